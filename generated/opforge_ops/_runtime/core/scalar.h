@@ -62,7 +62,7 @@ OF_INLINE T where(bool condition, T a, T b) {
 
 OF_INLINE bool any(bool condition) { return condition; }
 
-#define OF_LIBM(name, function)                      \
+#define OF_OVERLOADS(name, function)                 \
   template <class... Floats>                         \
   OF_INLINE float name(float x, Floats... rest) {    \
     return ::function##f(x, rest...);                \
@@ -72,15 +72,33 @@ OF_INLINE bool any(bool condition) { return condition; }
     return ::function(x, rest...);                   \
   }
 
-OF_LIBM(copysign, copysign)
-OF_LIBM(exponential, exp)
-OF_LIBM(float_abs, fabs)
-OF_LIBM(float_floor, floor)
-OF_LIBM(float_fma, fma)
-OF_LIBM(float_round, rint)
-OF_LIBM(float_sqrt, sqrt)
-OF_LIBM(sin, sin)
-#undef OF_LIBM
+OF_OVERLOADS(copysign, copysign)
+OF_OVERLOADS(exponential, exp)
+OF_OVERLOADS(float_abs, fabs)
+OF_OVERLOADS(float_floor, floor)
+OF_OVERLOADS(float_fma, fma)
+OF_OVERLOADS(float_round, rint)
+OF_OVERLOADS(float_sqrt, sqrt)
+OF_OVERLOADS(sin, sin)
+#undef OF_OVERLOADS
+
+// A function of C's maths library, in the precision of its operands: `expf` or `exp`.
+#define OF_LIBM(function, ...)                        \
+  [](auto x, auto... rest) {                          \
+    if constexpr (std::is_same_v<decltype(x), float>) \
+      return ::function##f(x, rest...);               \
+    else                                              \
+      return ::function(x, rest...);                  \
+  }(__VA_ARGS__)
+
+// A constant that has one value in a kernel for floats, and another in that for doubles.
+template <class T, class ForFloat, class ForDouble>
+OF_INLINE auto by_precision(ForFloat for_float, ForDouble for_double) {
+  if constexpr (std::is_same_v<T, float>)
+    return for_float;
+  else
+    return for_double;
+}
 
 // a mod b, exactly, for a and b that are not negative.
 OF_INLINE double positive_fmod(double a, double b) { return ::fmod(a, b); }

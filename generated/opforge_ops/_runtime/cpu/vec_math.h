@@ -13,8 +13,10 @@
 
 namespace of {
 
-using F32 = at::vec::Vectorized<float>;
-using F64 = at::vec::Vectorized<double>;
+template <class U>
+using AtenVec = at::vec::Vectorized<U>;
+using F32 = AtenVec<float>;
+using F64 = AtenVec<double>;
 
 constexpr bool kHasNativeRegisters = kRegisterBytes > 16;
 

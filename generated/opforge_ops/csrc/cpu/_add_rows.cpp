@@ -5,9 +5,9 @@ namespace {
 
 using of::Vec;
 
-// _add_rows, for T in f16, bf16, f32.
+// _add_rows, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void add_rows_stages(const of::Call& call) {
+void add_rows_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   of::Confined confined(
@@ -15,54 +15,55 @@ void add_rows_stages(const of::Call& call) {
       {.table = {5, kT}, .whole = 5, .rank = 2, .axis = 0, .keys = {/*to_rows*/ 2, of::i64},
        .keys_rank = 1, .may_renumber = false});
   const int64_t rows = call[4].as<int64_t>();
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  of::fill(call, {/*result*/ 5, of::f32}, 0.0f);
-  if ((0 < E_) && (0 < D_)) {
-    if (1 < D_) {
-      const int64_t terms = of::multiply(E_, D_);
+  const int64_t N = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  of::fill(call, {/*result*/ 5, of::kDType<T>}, T{0});
+  if (0 < E && 0 < D) {
+    if (1 < D) {
+      const int64_t terms = of::multiply(E, D);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
+          of::add(of::shift_right(of::subtract(D, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t threads = of::shares(int64_t{1}, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          D_);
+          D);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(D, int64_t{1}), slice_width), int64_t{1});
+      // For each slice < slices: loops over e, d; accumulates into result.
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
         const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::f32, 2>(call, 5);
-        const char* fault = "index {} is out of range for source, where N is {}";
-        const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::f32>;
+        const auto result = of::open<of::kDType<T>, 2>(call, 5);
+        const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+        const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<of::kDType<T>>;
         of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/slice_width, /*cost=*/30);
-        stage.repeats = E_;
+        stage.repeats = E;
         stage.follow(result, {1});
         stage.narrow(
-            {slices, int64_t{1}, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, N_,
-             rows},
+            {slices, 1, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D, E, N, rows},
             from_rows, to_rows, factors, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t D_2 = of::cast<int32_t>(D_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t rows_2 = of::cast<int32_t>(rows);
+          // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t D_i32 = of::cast<int32_t>(D);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t rows_i32 = of::cast<int32_t>(rows);
           const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
-            const int32_t d_start = of::multiply(slice, slice_width_2);
-            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t d_start = of::multiply(slice, slice_width_i32);
+            const int32_t d_stop = of::min(of::add(d_start, slice_width_i32), D_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               const int64_t later_from_rows = of::later(from_rows, e);
               bool condition{};
@@ -76,30 +77,31 @@ void add_rows_stages(const of::Call& call) {
                 const int32_t d_first = lanes.first;
                 if (condition) {
                   const T factors_value = factors.get(e);
-                  point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                from_rows_value, N_2);
+                  point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                                from_rows_value, N_i32);
                   const auto source_value = of::load(source, lanes, true,
                                                      of::key(from_rows_value, later_from_rows),
                                                      of::dense(d_first));
-                  const int64_t to_rows_value_2 = to_rows.get(e);
+                  const int64_t to_rows_value = to_rows.get(e);
                   const int64_t later_to_rows = of::later(to_rows, e);
-                  point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
-                                to_rows_value_2, rows_2);
+                  point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                                to_rows_value, rows_i32);
                   const auto old_result = of::load(result, lanes, true,
-                                                   of::key(to_rows_value_2, later_to_rows),
+                                                   of::key(to_rows_value, later_to_rows),
                                                    of::dense(d_first));
                   of::store(result, lanes, true, old_result + factors_value * source_value,
-                            of::key(to_rows_value_2, later_to_rows), of::dense(d_first));
+                            of::key(to_rows_value, later_to_rows), of::dense(d_first));
                 }
               });
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
             const int64_t d_start = of::multiply(slice, slice_width);
-            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t d_stop = of::min(of::add(d_start, slice_width), D);
+            for (int64_t e = 0; e < E; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               bool condition{};
               if (from_rows_value >= 0) {
@@ -111,14 +113,14 @@ void add_rows_stages(const of::Call& call) {
               for (int64_t d = d_start; d < d_stop; ++d) {
                 if (condition) {
                   const T factors_value = factors.get(e);
-                  point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                from_rows_value, N_);
+                  point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                                from_rows_value, N);
                   const T source_value = source.get(from_rows_value, d);
-                  const int64_t to_rows_value_2 = to_rows.get(e);
-                  point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
-                                to_rows_value_2, rows);
-                  const T old_result = result.get(to_rows_value_2, d);
-                  result.set(old_result + factors_value * source_value, to_rows_value_2, d);
+                  const int64_t to_rows_value = to_rows.get(e);
+                  point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                                to_rows_value, rows);
+                  const T old_result = result.get(to_rows_value, d);
+                  result.set(old_result + factors_value * source_value, to_rows_value, d);
                 }
               }
             }
@@ -126,21 +128,23 @@ void add_rows_stages(const of::Call& call) {
         }
       }
     } else {
+      // For each d < D: loops over e; accumulates into result.
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
         const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::f32, 2>(call, 5);
-        const char* fault = "index {} is out of range for source, where N is {}";
-        const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/27);
-        stage.repeats = E_;
+        const auto result = of::open<of::kDType<T>, 2>(call, 5);
+        const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+        const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*cost=*/27);
+        stage.repeats = E;
         stage.follow(result, {1});
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t d = point[0];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const int64_t from_rows_value = from_rows.get(e);
             bool condition{};
             if (from_rows_value >= 0) {
@@ -151,172 +155,14 @@ void add_rows_stages(const of::Call& call) {
             }
             if (condition) {
               const T factors_value = factors.get(e);
-              point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                            from_rows_value, N_);
+              point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                            from_rows_value, N);
               const T source_value = source.get(from_rows_value, d);
-              const int64_t to_rows_value_2 = to_rows.get(e);
-              point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
-                            to_rows_value_2, rows);
-              const T old_result = result.get(to_rows_value_2, d);
-              result.set(old_result + factors_value * source_value, to_rows_value_2, d);
-            }
-          }
-        });
-      }
-    }
-  }
-}
-
-// _add_rows, for T in f64.
-template <of::DType kT>
-void add_rows_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t rows = call[4].as<int64_t>();
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  of::fill(call, {/*result*/ 5, kT}, 0.0);
-  if ((0 < E_) && (0 < D_)) {
-    if (1 < D_) {
-      const int64_t terms = of::multiply(E_, D_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(int64_t{1}, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          D_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
-      {
-        const auto from_rows = of::open<of::i64, 1>(call, 1);
-        const auto to_rows = of::open<of::i64, 1>(call, 2);
-        const auto factors = of::open<of::kDType<T>, 1>(call, 3);
-        const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 5);
-        const char* fault = "index {} is out of range for source, where N is {}";
-        const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/slice_width, /*cost=*/30);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.narrow(
-            {slices, int64_t{1}, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, N_,
-             rows},
-            from_rows, to_rows, factors, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t D_2 = of::cast<int32_t>(D_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t rows_2 = of::cast<int32_t>(rows);
-          const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t slice = point[0];
-            const int32_t d_start = of::multiply(slice, slice_width_2);
-            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int64_t from_rows_value = from_rows.get(e);
-              const int64_t later_from_rows = of::later(from_rows, e);
-              bool condition{};
-              if (from_rows_value >= 0) {
-                const int64_t to_rows_value = to_rows.get(e);
-                condition = to_rows_value >= 0;
-              } else {
-                condition = false;
-              }
-              point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
-                const int32_t d_first = lanes.first;
-                if (condition) {
-                  const T factors_value = factors.get(e);
-                  point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                from_rows_value, N_2);
-                  const auto source_value = of::load(source, lanes, true,
-                                                     of::key(from_rows_value, later_from_rows),
-                                                     of::dense(d_first));
-                  const int64_t to_rows_value_2 = to_rows.get(e);
-                  const int64_t later_to_rows = of::later(to_rows, e);
-                  point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
-                                to_rows_value_2, rows_2);
-                  const auto old_result = of::load(result, lanes, true,
-                                                   of::key(to_rows_value_2, later_to_rows),
-                                                   of::dense(d_first));
-                  of::store(result, lanes, true, old_result + factors_value * source_value,
-                            of::key(to_rows_value_2, later_to_rows), of::dense(d_first));
-                }
-              });
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t slice = point[0];
-            const int64_t d_start = of::multiply(slice, slice_width);
-            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int64_t from_rows_value = from_rows.get(e);
-              bool condition{};
-              if (from_rows_value >= 0) {
-                const int64_t to_rows_value = to_rows.get(e);
-                condition = to_rows_value >= 0;
-              } else {
-                condition = false;
-              }
-              for (int64_t d = d_start; d < d_stop; ++d) {
-                if (condition) {
-                  const T factors_value = factors.get(e);
-                  point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                from_rows_value, N_);
-                  const T source_value = source.get(from_rows_value, d);
-                  const int64_t to_rows_value_2 = to_rows.get(e);
-                  point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
-                                to_rows_value_2, rows);
-                  const T old_result = result.get(to_rows_value_2, d);
-                  result.set(old_result + factors_value * source_value, to_rows_value_2, d);
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto from_rows = of::open<of::i64, 1>(call, 1);
-        const auto to_rows = of::open<of::i64, 1>(call, 2);
-        const auto factors = of::open<of::kDType<T>, 1>(call, 3);
-        const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 5);
-        const char* fault = "index {} is out of range for source, where N is {}";
-        const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/27);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t d = point[0];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int64_t from_rows_value = from_rows.get(e);
-            bool condition{};
-            if (from_rows_value >= 0) {
               const int64_t to_rows_value = to_rows.get(e);
-              condition = to_rows_value >= 0;
-            } else {
-              condition = false;
-            }
-            if (condition) {
-              const T factors_value = factors.get(e);
-              point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                            from_rows_value, N_);
-              const T source_value = source.get(from_rows_value, d);
-              const int64_t to_rows_value_2 = to_rows.get(e);
-              point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
-                            to_rows_value_2, rows);
-              const T old_result = result.get(to_rows_value_2, d);
-              result.set(old_result + factors_value * source_value, to_rows_value_2, d);
+              point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                            to_rows_value, rows);
+              const T old_result = result.get(to_rows_value, d);
+              result.set(old_result + factors_value * source_value, to_rows_value, d);
             }
           }
         });
@@ -330,8 +176,8 @@ void add_rows_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void add_rows_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {add_rows_stages<of::f16>, add_rows_stages<of::bf16>,
-                                             add_rows_stages<of::f32>, add_rows_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {add_rows_float<of::f16>, add_rows_float<of::bf16>,
+                                             add_rows_float<of::f32>, add_rows_float<of::f64>};
   kVariants[call.variant](call);
 }
 

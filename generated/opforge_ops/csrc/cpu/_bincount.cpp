@@ -5,25 +5,25 @@ namespace {
 
 using of::Vec;
 
-// _bincount, for I in i32; W in f32.
+// _bincount, for I in i32; W in f32; weights is absent.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i32(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool E_above_0_ = 0 < E_;
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const bool E_above_0 = 0 < E;
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -31,34 +31,36 @@ void bincount_kernel_2_stages(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*cost=*/20);
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(~exists | (self_value >= 0), fault, self_value);
+            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
@@ -73,21 +75,22 @@ void bincount_kernel_2_stages(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               top.set(top_2);
             }
           }
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int32_t own_largest = int32_t{-2147483648};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int32_t own_largest = -2147483648;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             own_largest = of::max(own_largest, self_value);
           }
           if (phase_is_0) {
@@ -100,8 +103,8 @@ void bincount_kernel_2_stages(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               top.set(top_2);
             }
           }
@@ -109,17 +112,19 @@ void bincount_kernel_2_stages(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk. A second copy of the loop takes whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> merged_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -130,9 +135,10 @@ void bincount_kernel_2_stages(const of::Call& call) {
             largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t merged_largest = int32_t{-2147483648};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+            int32_t merged_largest = -2147483648;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int32_t largest = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest);
             }
@@ -148,18 +154,20 @@ void bincount_kernel_2_stages(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
+  // Once: loops over e; accumulates into result.
   {
     const auto self = of::open<kI, 1>(call, 0);
     const auto result = of::open<of::i64, 1>(call, 3);
-    const char* fault = "index {} is out of range for result, where result_size is {}";
+    const char* bad_index = "index {} is out of range for result, where result_size is {}";
     using Tile = of::Tile<of::i64>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/10);
+    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/10);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = int64_t{0}; e < E_; ++e) {
+    // One point at a time, with 64-bit indices.
+    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+      for (int64_t e = 0; e < E; ++e) {
         const int32_t self_value = self.get(e);
         const int64_t index = of::cast<int64_t>(self_value);
-        point.require((index >= 0) && (index < result_size), fault, index, result_size);
+        point.require(index >= 0 && index < result_size, bad_index, index, result_size);
         const int64_t old_result = result.get(index);
         result.set(of::add(old_result, int64_t{1}), index);
       }
@@ -167,24 +175,24 @@ void bincount_kernel_2_stages(const of::Call& call) {
   }
 }
 
-// _bincount, for I in i64; W in f32.
+// _bincount, for I in i64; W in f32; weights is absent.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_2(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i64(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -192,34 +200,36 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*cost=*/18);
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(~exists | (self_value >= 0), fault, self_value);
+            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
@@ -234,20 +244,21 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               largest.set(largest_2);
             }
           }
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int64_t own_largest = int64_t{INT64_MIN};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int64_t own_largest = INT64_MIN;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             own_largest = of::max(own_largest, self_value);
           }
           if (phase_is_0) {
@@ -260,7 +271,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               largest.set(largest_2);
             }
           }
@@ -268,17 +279,19 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk. A second copy of the loop takes whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> merged_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -289,9 +302,10 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t merged_largest = int64_t{INT64_MIN};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+            int64_t merged_largest = INT64_MIN;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int64_t largest_2 = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest_2);
             }
@@ -302,23 +316,25 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     }
   }
   const int64_t largest_2 = largest.get();
-  const int64_t top = 0 < E_ ? largest_2 : int64_t{-1};
+  const int64_t top = 0 < E ? largest_2 : int64_t{-1};
   call.require(top < 1152921504606846976,
                "the input's largest value would need too many bins (top = {})", top);
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
+  // Once: loops over e; accumulates into result.
   {
     const auto self = of::open<kI, 1>(call, 0);
     const auto result = of::open<of::i64, 1>(call, 3);
-    const char* fault = "index {} is out of range for result, where result_size is {}";
+    const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
     using Tile = of::Tile<of::i64>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/9);
+    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/9);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = int64_t{0}; e < E_; ++e) {
+    // One point at a time, with 64-bit indices.
+    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+      for (int64_t e = 0; e < E; ++e) {
         const int64_t self_value = self.get(e);
-        point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+        point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                       result_size);
         const int64_t old_result = result.get(self_value);
         result.set(of::add(old_result, int64_t{1}), self_value);
@@ -327,25 +343,25 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
   }
 }
 
-// _bincount, for I in i32; W in f32.
+// _bincount, for I in i32; W in f32, f64; weights is present.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_3(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i32_2(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool E_above_0_ = 0 < E_;
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const bool E_above_0 = 0 < E;
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -353,34 +369,36 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*cost=*/20);
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(~exists | (self_value >= 0), fault, self_value);
+            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
@@ -395,21 +413,22 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               top.set(top_2);
             }
           }
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int32_t own_largest = int32_t{-2147483648};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int32_t own_largest = -2147483648;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             own_largest = of::max(own_largest, self_value);
           }
           if (phase_is_0) {
@@ -422,8 +441,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               top.set(top_2);
             }
           }
@@ -431,17 +450,19 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk. A second copy of the loop takes whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> merged_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -452,9 +473,10 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t merged_largest = int32_t{-2147483648};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+            int32_t merged_largest = -2147483648;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int32_t largest = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest);
             }
@@ -469,210 +491,48 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                "the input's largest value would need too many bins (top = {})", top_2);
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, of::f32}, 0.0f);
+  of::fill(call, {/*result*/ 3, of::kDType<W>}, W{0});
+  // Once: loops over e; accumulates into result.
   {
     const auto weights = of::open<kW, 1>(call, 1);
     const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<of::f32, 1>(call, 3);
-    const char* fault = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<of::f32>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/13);
+    const auto result = of::open<of::kDType<W>, 1>(call, 3);
+    const char* bad_index = "index {} is out of range for result, where result_size is {}";
+    using Tile = of::Tile<of::kDType<W>>;
+    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/13);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = int64_t{0}; e < E_; ++e) {
-        const T weights_value = weights.get(e);
+    // One point at a time, with 64-bit indices.
+    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+      for (int64_t e = 0; e < E; ++e) {
+        const W weights_value = weights.get(e);
         const int32_t self_value = self.get(e);
         const int64_t index = of::cast<int64_t>(self_value);
-        point.require((index >= 0) && (index < result_size), fault, index, result_size);
-        const T old_result = result.get(index);
+        point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+        const W old_result = result.get(index);
         result.set(old_result + weights_value, index);
       }
     });
   }
 }
 
-// _bincount, for I in i32; W in f64.
+// _bincount, for I in i64; W in f32, f64; weights is present.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_4(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i64_2(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool E_above_0_ = 0 < E_;
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
-  const auto largest_whole =
-      of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || (phase == 0)
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
-    const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
-    const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
-    {
-      const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
-                               /*cost=*/20);
-      stage.follow(self, {-1});
-      stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
-          self, largest_parts, largest_whole, top);
-      const int version =
-          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
-          const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
-          Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(~exists | (self_value >= 0), fault, self_value);
-            own_largest_lanes =
-                of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          });
-          const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (phase_is_0) {
-            largest_parts.set(own_largest, chunk);
-          } else {
-            int32_t largest{};
-            if (chunks_above_1) {
-              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
-              largest = largest_whole_value;
-            } else {
-              largest = own_largest;
-            }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
-              top.set(top_2);
-            }
-          }
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
-            own_largest = of::max(own_largest, self_value);
-          }
-          if (phase_is_0) {
-            largest_parts.set(own_largest, chunk);
-          } else {
-            int32_t largest{};
-            if (chunks_above_1) {
-              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
-              largest = largest_whole_value;
-            } else {
-              largest = own_largest;
-            }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
-              top.set(top_2);
-            }
-          }
-        });
-      }
-    }
-    if (phase == 0) {
-      {
-        using Tile = of::Tile<of::i32>;
-        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> merged_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              merged_largest_lanes =
-                  of::where(exists, of::max(merged_largest_lanes, largest), merged_largest_lanes);
-            });
-            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
-            largest_whole.set(merged_largest, int32_t{0});
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t merged_largest = int32_t{-2147483648};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t largest = largest_parts.get(chunk);
-              merged_largest = of::max(merged_largest, largest);
-            }
-            largest_whole.set(merged_largest, int64_t{0});
-          });
-        }
-      }
-    }
-  }
-  const int64_t top_2 = top.get();
-  call.require(top_2 < 1152921504606846976,
-               "the input's largest value would need too many bins (top = {})", top_2);
-  const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
-  call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, 0.0);
-  {
-    const auto weights = of::open<kW, 1>(call, 1);
-    const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<kW, 1>(call, 3);
-    const char* fault = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<kW>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/13);
-    stage.follow(result, {});
-    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = int64_t{0}; e < E_; ++e) {
-        const T weights_value = weights.get(e);
-        const int32_t self_value = self.get(e);
-        const int64_t index = of::cast<int64_t>(self_value);
-        point.require((index >= 0) && (index < result_size), fault, index, result_size);
-        const T old_result = result.get(index);
-        result.set(old_result + weights_value, index);
-      }
-    });
-  }
-}
-
-// _bincount, for I in i64; W in f32.
-template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_5(const of::Call& call) {
-  using T = of::Loaded<kW>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -680,34 +540,36 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*cost=*/18);
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(~exists | (self_value >= 0), fault, self_value);
+            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
@@ -722,20 +584,21 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               largest.set(largest_2);
             }
           }
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int64_t own_largest = int64_t{INT64_MIN};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int64_t own_largest = INT64_MIN;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             own_largest = of::max(own_largest, self_value);
           }
           if (phase_is_0) {
@@ -748,7 +611,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               largest.set(largest_2);
             }
           }
@@ -756,17 +619,19 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk. A second copy of the loop takes whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> merged_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -777,9 +642,10 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t merged_largest = int64_t{INT64_MIN};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+            int64_t merged_largest = INT64_MIN;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int64_t largest_2 = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest_2);
             }
@@ -790,189 +656,29 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     }
   }
   const int64_t largest_2 = largest.get();
-  const int64_t top = 0 < E_ ? largest_2 : int64_t{-1};
+  const int64_t top = 0 < E ? largest_2 : int64_t{-1};
   call.require(top < 1152921504606846976,
                "the input's largest value would need too many bins (top = {})", top);
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, of::f32}, 0.0f);
+  of::fill(call, {/*result*/ 3, of::kDType<W>}, W{0});
+  // Once: loops over e; accumulates into result.
   {
     const auto weights = of::open<kW, 1>(call, 1);
     const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<of::f32, 1>(call, 3);
-    const char* fault = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<of::f32>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/12);
+    const auto result = of::open<of::kDType<W>, 1>(call, 3);
+    const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+    using Tile = of::Tile<of::kDType<W>>;
+    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/12);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = int64_t{0}; e < E_; ++e) {
-        const T weights_value = weights.get(e);
+    // One point at a time, with 64-bit indices.
+    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+      for (int64_t e = 0; e < E; ++e) {
+        const W weights_value = weights.get(e);
         const int64_t self_value = self.get(e);
-        point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+        point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                       result_size);
-        const T old_result = result.get(self_value);
-        result.set(old_result + weights_value, self_value);
-      }
-    });
-  }
-}
-
-// _bincount, for I in i64; W in f64.
-template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_6(const of::Call& call) {
-  using T = of::Loaded<kW>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
-  const auto largest_whole =
-      of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || (phase == 0)
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
-    const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
-    const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
-    {
-      const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
-                               /*cost=*/18);
-      stage.follow(self, {-1});
-      stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
-          self, largest_parts, largest_whole, largest);
-      const int version =
-          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
-          const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
-          Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(~exists | (self_value >= 0), fault, self_value);
-            own_largest_lanes =
-                of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          });
-          const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (phase_is_0) {
-            largest_parts.set(own_largest, chunk);
-          } else {
-            int64_t largest_2{};
-            if (chunks_above_1) {
-              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
-              largest_2 = largest_whole_value;
-            } else {
-              largest_2 = own_largest;
-            }
-            if (phase_is_1 && (chunk == 0)) {
-              largest.set(largest_2);
-            }
-          }
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
-            own_largest = of::max(own_largest, self_value);
-          }
-          if (phase_is_0) {
-            largest_parts.set(own_largest, chunk);
-          } else {
-            int64_t largest_2{};
-            if (chunks_above_1) {
-              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
-              largest_2 = largest_whole_value;
-            } else {
-              largest_2 = own_largest;
-            }
-            if (phase_is_1 && (chunk == 0)) {
-              largest.set(largest_2);
-            }
-          }
-        });
-      }
-    }
-    if (phase == 0) {
-      {
-        using Tile = of::Tile<of::i64>;
-        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> merged_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              merged_largest_lanes =
-                  of::where(exists, of::max(merged_largest_lanes, largest_2), merged_largest_lanes);
-            });
-            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
-            largest_whole.set(merged_largest, int32_t{0});
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t merged_largest = int64_t{INT64_MIN};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t largest_2 = largest_parts.get(chunk);
-              merged_largest = of::max(merged_largest, largest_2);
-            }
-            largest_whole.set(merged_largest, int64_t{0});
-          });
-        }
-      }
-    }
-  }
-  const int64_t largest_2 = largest.get();
-  const int64_t top = 0 < E_ ? largest_2 : int64_t{-1};
-  call.require(top < 1152921504606846976,
-               "the input's largest value would need too many bins (top = {})", top);
-  const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
-  call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, 0.0);
-  {
-    const auto weights = of::open<kW, 1>(call, 1);
-    const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<kW, 1>(call, 3);
-    const char* fault = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<kW>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/12);
-    stage.follow(result, {});
-    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = int64_t{0}; e < E_; ++e) {
-        const T weights_value = weights.get(e);
-        const int64_t self_value = self.get(e);
-        point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                      result_size);
-        const T old_result = result.get(self_value);
+        const W old_result = result.get(self_value);
         result.set(old_result + weights_value, self_value);
       }
     });
@@ -984,12 +690,12 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void bincount_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {bincount_kernel_2_stages<of::i32, of::f32>,
-                                             bincount_kernel_2_stages_2<of::i64, of::f32>,
-                                             bincount_kernel_2_stages_3<of::i32, of::f32>,
-                                             bincount_kernel_2_stages_4<of::i32, of::f64>,
-                                             bincount_kernel_2_stages_5<of::i64, of::f32>,
-                                             bincount_kernel_2_stages_6<of::i64, of::f64>};
+  static constexpr of::Kernel kVariants[] = {bincount_i32<of::i32, of::f32>,
+                                             bincount_i64<of::i64, of::f32>,
+                                             bincount_i32_2<of::i32, of::f32>,
+                                             bincount_i32_2<of::i32, of::f64>,
+                                             bincount_i64_2<of::i64, of::f32>,
+                                             bincount_i64_2<of::i64, of::f64>};
   kVariants[call.variant](call);
 }
 

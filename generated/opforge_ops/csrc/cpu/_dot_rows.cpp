@@ -5,225 +5,116 @@ namespace {
 
 using of::Vec;
 
-// _dot_rows, for T in f16, bf16, f32.
+// _dot_rows, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void dot_rows_stages(const of::Call& call) {
+void dot_rows_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t M_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t N_ = call.tensors->size(2, 0);
+  const int64_t M = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t N = call.tensors->size(2, 0);
+  // For each e < E: loops over d; writes result.
   {
     const auto left_rows = of::open<of::i64, 1>(call, 1);
     const auto right_rows = of::open<of::i64, 1>(call, 3);
     const auto left = of::open<kT, 2>(call, 0);
     const auto right = of::open<kT, 2>(call, 2);
     const auto result = of::open<kT, 1>(call, 4);
-    const char* fault = "index {} is out of range for left, where M is {}";
-    const char* fault_2 = "index {} is out of range for right, where N is {}";
+    const char* bad_i = "index {} is out of range for left, where M is {}";
+    const char* bad_j = "index {} is out of range for right, where N is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/D_, /*cost=*/25);
+    of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/D, /*cost=*/25);
     stage.follow(left, {0});
     stage.follow(result, {0});
-    stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
+    stage.narrow({E, 1, D, M, N}, left_rows, right_rows, left, right, result);
     const int version = stage.choose(
         {{0, false}, {of::kRows, true}},
         /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
     if (version == 0) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along e. Its lanes lie unevenly in memory. A second copy of the loop takes
+      // whole, dense vectors.
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t M_i32 = of::cast<int32_t>(M);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       const bool is_dense =
           left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const auto i = of::load(left_rows, lanes, true, of::dense(e_first));
           const auto j = of::load(right_rows, lanes, true, of::dense(e_first));
-          const Vec<bool, Tile> condition = (i >= 0) & (j >= 0);
-          const Vec<bool, Tile> active = exists & condition;
-          Vec<T, Tile> value{};
-          if (of::any(active)) {
-            Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-            for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(~active | ((i >= 0) & (i < M_)), fault, i, M_2);
-              const auto left_value = of::load(left, lanes, active, i, d);
-              point.require(~active | ((j >= 0) & (j < N_)), fault_2, j, N_2);
-              const auto right_value = of::load(right, lanes, active, j, d);
+          const Vec<bool, Tile> i_condition = (i >= 0) & (j >= 0);
+          const Vec<bool, Tile> if_i_condition = exists & i_condition;
+          Vec<T, Tile> then{};
+          if (of::any(if_i_condition)) {
+            Vec<T, Tile> total = Vec<T, Tile>(T{0});
+            for (int32_t d = 0; d < D_i32; ++d) {
+              point.require(~if_i_condition | ((i >= 0) & (i < M)), bad_i, i, M_i32);
+              const auto left_value = of::load(left, lanes, if_i_condition, i, d);
+              point.require(~if_i_condition | ((j >= 0) & (j < N)), bad_j, j, N_i32);
+              const auto right_value = of::load(right, lanes, if_i_condition, j, d);
               total = total + left_value * right_value;
             }
-            value = total;
+            then = total;
           }
-          const Vec<T, Tile> value_2 = of::where(condition, value, Vec<T, Tile>(0.0f));
-          of::store(result, lanes, true, value_2, of::dense(e_first));
+          const Vec<T, Tile> value = of::where(i_condition, then, Vec<T, Tile>(T{0}));
+          of::store(result, lanes, true, value, of::dense(e_first));
         });
       });
     } else if (version == of::kRows) {
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t M_i32 = of::cast<int32_t>(M);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
-      stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
+      stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t i = left_rows.get(e);
         const int64_t later_left_rows = of::later(left_rows, e);
         const int64_t j = right_rows.get(e);
         const int64_t later_right_rows = of::later(right_rows, e);
         T value{};
-        if ((i >= 0) && (j >= 0)) {
-          Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0f);
-          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
+        if (i >= 0 && j >= 0) {
+          Vec<T, Tile> total_lanes = Vec<T, Tile>(T{0});
+          point.lanes(int32_t{0}, D_i32).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            point.require((i >= 0) && (i < M_), fault, i, M_2);
+            point.require(i >= 0 && i < M, bad_i, i, M_i32);
             const auto left_value =
                 of::load(left, lanes, true, of::key(i, later_left_rows), of::dense(d_first));
-            point.require((j >= 0) && (j < N_), fault_2, j, N_2);
+            point.require(j >= 0 && j < N, bad_j, j, N_i32);
             const auto right_value =
                 of::load(right, lanes, true, of::key(j, later_right_rows), of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
           });
-          const T total = point.across(of::Sum(), total_lanes);
-          value = total;
+          value = point.across(of::Sum(), total_lanes);
         } else {
-          value = 0.0f;
+          value = T{0};
         }
         result.set(value, e);
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
         const int64_t i = left_rows.get(e);
         const int64_t j = right_rows.get(e);
         T value{};
-        if ((i >= 0) && (j >= 0)) {
-          T total = 0.0f;
-          for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((i >= 0) && (i < M_), fault, i, M_);
+        if (i >= 0 && j >= 0) {
+          T total = T{0};
+          for (int64_t d = 0; d < D; ++d) {
+            point.require(i >= 0 && i < M, bad_i, i, M);
             const T left_value = left.get(i, d);
-            point.require((j >= 0) && (j < N_), fault_2, j, N_);
+            point.require(j >= 0 && j < N, bad_j, j, N);
             const T right_value = right.get(j, d);
             total = total + left_value * right_value;
           }
           value = total;
         } else {
-          value = 0.0f;
-        }
-        result.set(value, e);
-      });
-    }
-  }
-}
-
-// _dot_rows, for T in f64.
-template <of::DType kT>
-void dot_rows_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t M_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t N_ = call.tensors->size(2, 0);
-  {
-    const auto left_rows = of::open<of::i64, 1>(call, 1);
-    const auto right_rows = of::open<of::i64, 1>(call, 3);
-    const auto left = of::open<kT, 2>(call, 0);
-    const auto right = of::open<kT, 2>(call, 2);
-    const auto result = of::open<kT, 1>(call, 4);
-    const char* fault = "index {} is out of range for left, where M is {}";
-    const char* fault_2 = "index {} is out of range for right, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/D_, /*cost=*/25);
-    stage.follow(left, {0});
-    stage.follow(result, {0});
-    stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int version = stage.choose(
-        {{0, false}, {of::kRows, true}},
-        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
-    if (version == 0) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const bool is_dense =
-          left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto i = of::load(left_rows, lanes, true, of::dense(e_first));
-          const auto j = of::load(right_rows, lanes, true, of::dense(e_first));
-          const Vec<bool, Tile> condition = (i >= 0) & (j >= 0);
-          const Vec<bool, Tile> active = exists & condition;
-          Vec<T, Tile> value{};
-          if (of::any(active)) {
-            Vec<T, Tile> total = Vec<T, Tile>(0.0);
-            for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(~active | ((i >= 0) & (i < M_)), fault, i, M_2);
-              const auto left_value = of::load(left, lanes, active, i, d);
-              point.require(~active | ((j >= 0) & (j < N_)), fault_2, j, N_2);
-              const auto right_value = of::load(right, lanes, active, j, d);
-              total = total + left_value * right_value;
-            }
-            value = total;
-          }
-          const Vec<T, Tile> value_2 = of::where(condition, value, Vec<T, Tile>(0.0));
-          of::store(result, lanes, true, value_2, of::dense(e_first));
-        });
-      });
-    } else if (version == of::kRows) {
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
-      stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
-        const int32_t e = point[0];
-        const int64_t i = left_rows.get(e);
-        const int64_t later_left_rows = of::later(left_rows, e);
-        const int64_t j = right_rows.get(e);
-        const int64_t later_right_rows = of::later(right_rows, e);
-        T value{};
-        if ((i >= 0) && (j >= 0)) {
-          Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0);
-          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
-            const int32_t d_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            point.require((i >= 0) && (i < M_), fault, i, M_2);
-            const auto left_value =
-                of::load(left, lanes, true, of::key(i, later_left_rows), of::dense(d_first));
-            point.require((j >= 0) && (j < N_), fault_2, j, N_2);
-            const auto right_value =
-                of::load(right, lanes, true, of::key(j, later_right_rows), of::dense(d_first));
-            total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
-          });
-          const T total = point.across(of::Sum(), total_lanes);
-          value = total;
-        } else {
-          value = 0.0;
-        }
-        result.set(value, e);
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t e = point[0];
-        const int64_t i = left_rows.get(e);
-        const int64_t j = right_rows.get(e);
-        T value{};
-        if ((i >= 0) && (j >= 0)) {
-          T total = 0.0;
-          for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((i >= 0) && (i < M_), fault, i, M_);
-            const T left_value = left.get(i, d);
-            point.require((j >= 0) && (j < N_), fault_2, j, N_);
-            const T right_value = right.get(j, d);
-            total = total + left_value * right_value;
-          }
-          value = total;
-        } else {
-          value = 0.0;
+          value = T{0};
         }
         result.set(value, e);
       });
@@ -236,8 +127,8 @@ void dot_rows_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void dot_rows_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {dot_rows_stages<of::f16>, dot_rows_stages<of::bf16>,
-                                             dot_rows_stages<of::f32>, dot_rows_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {dot_rows_float<of::f16>, dot_rows_float<of::bf16>,
+                                             dot_rows_float<of::f32>, dot_rows_float<of::f64>};
   kVariants[call.variant](call);
 }
 

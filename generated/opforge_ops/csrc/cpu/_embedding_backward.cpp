@@ -5,9 +5,9 @@ namespace {
 
 using of::Vec;
 
-// _embedding_backward, for T in f16, bf16, f32; I in i32, i64.
+// _embedding_backward, for T in f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_backward_stages(const of::Call& call) {
+void embedding_backward_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   of::Confined confined(
@@ -16,51 +16,53 @@ void embedding_backward_stages(const of::Call& call) {
        .keys_rank = 1, .may_renumber = false});
   const int64_t rows = call[2].as<int64_t>();
   const int64_t padding_idx = call[3].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  of::fill(call, {/*result*/ 4, of::f32}, 0.0f);
-  if ((0 < E_) && (0 < D_)) {
-    if (1 < D_) {
-      const int64_t terms = of::multiply(E_, D_);
+  const int64_t E = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  of::fill(call, {/*result*/ 4, of::kDType<T>}, T{0});
+  if (0 < E && 0 < D) {
+    if (1 < D) {
+      const int64_t terms = of::multiply(E, D);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
+          of::add(of::shift_right(of::subtract(D, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t threads = of::shares(int64_t{1}, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          D_);
+          D);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(D, int64_t{1}), slice_width), int64_t{1});
       const int64_t owners = of::shares(slices, slice_width < 16 ? int64_t{1} : terms, terms);
+      // For each slice < slices, owner < owners: loops over e, d; accumulates into result.
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::f32, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::f32>;
+        const auto result = of::open<of::kDType<T>, 2>(call, 4);
+        const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<of::kDType<T>>;
         of::Stage<2, Tile> stage(call, {slices, owners}, /*inner_length=*/slice_width, /*cost=*/18);
-        stage.repeats = E_;
+        stage.repeats = E;
         stage.follow(result, {1, -1});
         stage.narrow(
-            {slices, int64_t{1}, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, rows,
+            {slices, 1, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D, E, rows,
              padding_idx},
             indices, upstream, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t D_2 = of::cast<int32_t>(D_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t rows_2 = of::cast<int32_t>(rows);
+          // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t D_i32 = of::cast<int32_t>(D);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t rows_i32 = of::cast<int32_t>(rows);
           const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<2, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t owner = point[1];
-            const int32_t d_start = of::multiply(slice, slice_width_2);
-            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t d_start = of::multiply(slice, slice_width_i32);
+            const int32_t d_stop = of::min(of::add(d_start, slice_width_i32), D_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices =
                   of::if_own(of::later(indices, e), indices_value, owners);
@@ -70,8 +72,8 @@ void embedding_backward_stages(const of::Call& call) {
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
                         of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
-                    point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                  indices_value, rows_2);
+                    point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                                  indices_value, rows_i32);
                     const auto old_result = of::load(result, lanes, true,
                                                      of::key(indices_value, later_indices),
                                                      of::dense(d_first));
@@ -83,18 +85,19 @@ void embedding_backward_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
             const int64_t owner = point[1];
             const int64_t d_start = of::multiply(slice, slice_width);
-            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t d_stop = of::min(of::add(d_start, slice_width), D);
+            for (int64_t e = 0; e < E; ++e) {
               const int64_t indices_value = indices.get(e);
               if (of::owner(indices_value, owners) == owner) {
                 for (int64_t d = d_start; d < d_stop; ++d) {
                   if (indices_value != padding_idx) {
                     const T upstream_value = upstream.get(e, d);
-                    point.require((indices_value >= 0) && (indices_value < rows), fault,
+                    point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
                                   indices_value, rows);
                     const T old_result = result.get(indices_value, d);
                     result.set(old_result + upstream_value, indices_value, d);
@@ -106,147 +109,25 @@ void embedding_backward_stages(const of::Call& call) {
         }
       }
     } else {
+      // For each d < D: loops over e; accumulates into result.
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::f32, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
+        const auto result = of::open<of::kDType<T>, 2>(call, 4);
+        const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*cost=*/13);
+        stage.repeats = E;
         stage.follow(result, {1});
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t d = point[0];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const int64_t indices_value = indices.get(e);
             if (indices_value != padding_idx) {
               const T upstream_value = upstream.get(e, d);
-              point.require((indices_value >= 0) && (indices_value < rows), fault, indices_value,
-                            rows);
-              const T old_result = result.get(indices_value, d);
-              result.set(old_result + upstream_value, indices_value, d);
-            }
-          }
-        });
-      }
-    }
-  }
-}
-
-// _embedding_backward, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_backward_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t rows = call[2].as<int64_t>();
-  const int64_t padding_idx = call[3].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  of::fill(call, {/*result*/ 4, kT}, 0.0);
-  if ((0 < E_) && (0 < D_)) {
-    if (1 < D_) {
-      const int64_t terms = of::multiply(E_, D_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(int64_t{1}, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          D_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners = of::shares(slices, slice_width < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {slices, owners}, /*inner_length=*/slice_width, /*cost=*/18);
-        stage.repeats = E_;
-        stage.follow(result, {1, -1});
-        stage.narrow(
-            {slices, int64_t{1}, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, rows,
-             padding_idx},
-            indices, upstream, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t D_2 = of::cast<int32_t>(D_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t rows_2 = of::cast<int32_t>(rows);
-          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<2, Tile, of::kRows>& point) {
-            const int32_t slice = point[0];
-            const int32_t owner = point[1];
-            const int32_t d_start = of::multiply(slice, slice_width_2);
-            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int64_t indices_value = indices.get(e);
-              const int64_t later_indices =
-                  of::if_own(of::later(indices, e), indices_value, owners);
-              if (of::owner(indices_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t d_first = lanes.first;
-                  if (indices_value != padding_idx) {
-                    const auto upstream_value =
-                        of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
-                    point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                  indices_value, rows_2);
-                    const auto old_result = of::load(result, lanes, true,
-                                                     of::key(indices_value, later_indices),
-                                                     of::dense(d_first));
-                    of::store(result, lanes, true, old_result + upstream_value,
-                              of::key(indices_value, later_indices), of::dense(d_first));
-                  }
-                });
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t slice = point[0];
-            const int64_t owner = point[1];
-            const int64_t d_start = of::multiply(slice, slice_width);
-            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int64_t indices_value = indices.get(e);
-              if (of::owner(indices_value, owners) == owner) {
-                for (int64_t d = d_start; d < d_stop; ++d) {
-                  if (indices_value != padding_idx) {
-                    const T upstream_value = upstream.get(e, d);
-                    point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                  indices_value, rows);
-                    const T old_result = result.get(indices_value, d);
-                    result.set(old_result + upstream_value, indices_value, d);
-                  }
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t d = point[0];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int64_t indices_value = indices.get(e);
-            if (indices_value != padding_idx) {
-              const T upstream_value = upstream.get(e, d);
-              point.require((indices_value >= 0) && (indices_value < rows), fault, indices_value,
-                            rows);
+              point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                            indices_value, rows);
               const T old_result = result.get(indices_value, d);
               result.set(old_result + upstream_value, indices_value, d);
             }
@@ -262,14 +143,14 @@ void embedding_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_backward_stages<of::f16, of::i32>,
-                                             embedding_backward_stages<of::f16, of::i64>,
-                                             embedding_backward_stages<of::bf16, of::i32>,
-                                             embedding_backward_stages<of::bf16, of::i64>,
-                                             embedding_backward_stages<of::f32, of::i32>,
-                                             embedding_backward_stages<of::f32, of::i64>,
-                                             embedding_backward_stages_2<of::f64, of::i32>,
-                                             embedding_backward_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_backward_float<of::f16, of::i32>,
+                                             embedding_backward_float<of::f16, of::i64>,
+                                             embedding_backward_float<of::bf16, of::i32>,
+                                             embedding_backward_float<of::bf16, of::i64>,
+                                             embedding_backward_float<of::f32, of::i32>,
+                                             embedding_backward_float<of::f32, of::i64>,
+                                             embedding_backward_float<of::f64, of::i32>,
+                                             embedding_backward_float<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

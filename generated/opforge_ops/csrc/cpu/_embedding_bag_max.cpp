@@ -5,32 +5,35 @@ namespace {
 
 using of::Vec;
 
-// _embedding_bag_max, for T in f16, bf16, f32.
+// _embedding_bag_max, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void embedding_bag_max_stages(const of::Call& call) {
+void embedding_bag_max_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[3].as<int64_t>();
   const int64_t padding_idx = call[4].as<int64_t>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t S = call.tensors->size(2, 0);
+  // For each s < S: checks the data.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
+    const char* bad_s = "offsets must start at 0 (s = {}, offset = {})";
+    const char* bad_previous = "offsets must not decrease (previous = {}, offset = {})";
+    const char* bad_offset = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+    of::Stage<1, Tile> stage(call, {S}, /*inner_length=*/1, /*cost=*/13);
     stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({S, 2, E}, offsets);
+    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
     if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
+      // Vectorized along s. Its lanes lie unevenly in memory. A second copy of the loop takes
+      // whole, dense vectors.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -38,305 +41,132 @@ void embedding_bag_max_stages(const of::Call& call) {
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto previous = of::load(offsets, lanes, true, index);
           const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
-          point.require(~exists | (previous <= offset), fault_2, previous, offset);
-          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
+          point.require(~exists | ((s > 0) | (offset == 0)), bad_s, s, offset);
+          point.require(~exists | (previous <= offset), bad_previous, previous, offset);
+          point.require(~exists | (offset <= E), bad_offset, offset, E_i32);
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t previous = offsets.get(index);
         const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        point.require(previous <= offset, fault_2, previous, offset);
-        point.require(offset <= E_, fault_3, offset, E_);
+        point.require(s > 0 || offset == 0, bad_s, s, offset);
+        point.require(previous <= offset, bad_previous, previous, offset);
+        point.require(offset <= E, bad_offset, offset, E);
       });
     }
   }
   const bool not_has_padding_idx = !call[4].present;
+  // For each b < bags, d < D: loops over e; writes values, winners.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<of::i64, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto values = of::open<kT, 2>(call, 5);
     const auto winners = of::open<of::i64, 2>(call, 6);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
+    const char* bad_start_value = "index {} is out of range for indices, where E is {}";
+    const char* bad_row = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
+    of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*cost=*/56);
     stage.follow(values, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, values,
-                 winners);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, values, winners);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
+      // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t V_i32 = of::cast<int32_t>(V);
       const bool is_dense =
           weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
+        if (of::add(b, int32_t{1}) < S_i32) {
           const int32_t index = of::add(b, int32_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+        point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          Vec<T, Tile> best = Vec<T, Tile>(0.0f);
-          Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V_);
+          Vec<T, Tile> best = Vec<T, Tile>(T{0});
+          Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V);
           bool is_first = true;
           for (int64_t e = start; e < start_stop; ++e) {
             const int64_t row = indices.get(e);
             const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
-            if (not_has_padding_idx || (row != padding_idx)) {
-              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
+            if (not_has_padding_idx || row != padding_idx) {
+              point.require(row >= 0 && row < V, bad_row, row, V_i32);
               const auto value =
                   of::load(weight, lanes, true, of::key(row, later_indices), of::dense(d_first));
-              const Vec<T, Tile> best_3 = of::where(
+              best_2 = of::where(
                   (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)), value,
                   best);
-              const Vec<int64_t, Tile> winner_3 = of::where(
+              winner_2 = of::where(
                   (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)),
                   Vec<int64_t, Tile>(row), winner);
-              best_2 = best_3;
-              winner_2 = winner_3;
             } else {
               best_2 = best;
               winner_2 = winner;
             }
-            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
+            is_first = !(not_has_padding_idx || row != padding_idx) && is_first;
             best = best_2;
             winner = winner_2;
-            is_first = is_first_2;
           }
           of::store(values, lanes, true, best, b, of::dense(d_first));
           of::store(winners, lanes, true, winner, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
+        if (of::add(b, int64_t{1}) < S) {
           const int64_t index = of::add(b, int64_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-        T best = 0.0f;
-        int64_t winner = V_;
+        point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+        T best = T{0};
+        int64_t winner = V;
         bool is_first = true;
         for (int64_t e = start; e < start_stop; ++e) {
           const int64_t row = indices.get(e);
           T best_2{};
           int64_t winner_2{};
-          if (not_has_padding_idx || (row != padding_idx)) {
-            point.require((row >= 0) && (row < V_), fault_2, row, V_);
+          if (not_has_padding_idx || row != padding_idx) {
+            point.require(row >= 0 && row < V, bad_row, row, V);
             const T value = weight.get(row, d);
-            const T best_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
+            best_2 =
+                (is_first || value > best) || (of::is_nan(value) && !of::is_nan(best)) ? value
                     : best;
-            const int64_t winner_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
+            winner_2 =
+                (is_first || value > best) || (of::is_nan(value) && !of::is_nan(best)) ? row
                     : winner;
-            best_2 = best_3;
-            winner_2 = winner_3;
           } else {
             best_2 = best;
             winner_2 = winner;
           }
-          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
+          is_first = !(not_has_padding_idx || row != padding_idx) && is_first;
           best = best_2;
           winner = winner_2;
-          is_first = is_first_2;
-        }
-        values.set(best, b, d);
-        winners.set(winner, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_max, for T in f64.
-template <of::DType kT>
-void embedding_bag_max_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[3].as<int64_t>();
-  const int64_t padding_idx = call[4].as<int64_t>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto previous = of::load(offsets, lanes, true, index);
-          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
-          point.require(~exists | (previous <= offset), fault_2, previous, offset);
-          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t previous = offsets.get(index);
-        const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        point.require(previous <= offset, fault_2, previous, offset);
-        point.require(offset <= E_, fault_3, offset, E_);
-      });
-    }
-  }
-  const bool not_has_padding_idx = !call[4].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<of::i64, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto values = of::open<kT, 2>(call, 5);
-    const auto winners = of::open<of::i64, 2>(call, 6);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/56);
-    stage.follow(values, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, values,
-                 winners);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense =
-          weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> best = Vec<T, Tile>(0.0);
-          Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V_);
-          bool is_first = true;
-          for (int64_t e = start; e < start_stop; ++e) {
-            const int64_t row = indices.get(e);
-            const int64_t later_indices = of::later(indices, e);
-            Vec<T, Tile> best_2{};
-            Vec<int64_t, Tile> winner_2{};
-            if (not_has_padding_idx || (row != padding_idx)) {
-              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
-              const auto value =
-                  of::load(weight, lanes, true, of::key(row, later_indices), of::dense(d_first));
-              const Vec<T, Tile> best_3 = of::where(
-                  (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)), value,
-                  best);
-              const Vec<int64_t, Tile> winner_3 = of::where(
-                  (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)),
-                  Vec<int64_t, Tile>(row), winner);
-              best_2 = best_3;
-              winner_2 = winner_3;
-            } else {
-              best_2 = best;
-              winner_2 = winner;
-            }
-            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
-            best = best_2;
-            winner = winner_2;
-            is_first = is_first_2;
-          }
-          of::store(values, lanes, true, best, b, of::dense(d_first));
-          of::store(winners, lanes, true, winner, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-        T best = 0.0;
-        int64_t winner = V_;
-        bool is_first = true;
-        for (int64_t e = start; e < start_stop; ++e) {
-          const int64_t row = indices.get(e);
-          T best_2{};
-          int64_t winner_2{};
-          if (not_has_padding_idx || (row != padding_idx)) {
-            point.require((row >= 0) && (row < V_), fault_2, row, V_);
-            const T value = weight.get(row, d);
-            const T best_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
-                    : best;
-            const int64_t winner_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
-                    : winner;
-            best_2 = best_3;
-            winner_2 = winner_3;
-          } else {
-            best_2 = best;
-            winner_2 = winner;
-          }
-          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
-          best = best_2;
-          winner = winner_2;
-          is_first = is_first_2;
         }
         values.set(best, b, d);
         winners.set(winner, b, d);
@@ -350,10 +180,10 @@ void embedding_bag_max_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_bag_max_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_bag_max_stages<of::f16>,
-                                             embedding_bag_max_stages<of::bf16>,
-                                             embedding_bag_max_stages<of::f32>,
-                                             embedding_bag_max_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_max_float<of::f16>,
+                                             embedding_bag_max_float<of::bf16>,
+                                             embedding_bag_max_float<of::f32>,
+                                             embedding_bag_max_float<of::f64>};
   kVariants[call.variant](call);
 }
 

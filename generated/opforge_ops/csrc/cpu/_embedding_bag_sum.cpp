@@ -5,33 +5,36 @@ namespace {
 
 using of::Vec;
 
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
+// _embedding_bag_sum, for T in f16, bf16, f32, f64; I in i32, i64; per_sample_weights is absent.
 template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages(const of::Call& call) {
+void embedding_bag_sum_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
   const int64_t padding_idx = call[5].as<int64_t>();
   const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t S = call.tensors->size(2, 0);
+  // For each s < S: checks the data.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
+    const char* bad_s = "offsets must start at 0 (s = {}, offset = {})";
+    const char* bad_previous = "offsets must not decrease (previous = {}, offset = {})";
+    const char* bad_offset = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+    of::Stage<1, Tile> stage(call, {S}, /*inner_length=*/1, /*cost=*/13);
     stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({S, 2, E}, offsets);
+    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
     if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
+      // Vectorized along s. Its lanes lie unevenly in memory. A second copy of the loop takes
+      // whole, dense vectors.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -39,53 +42,56 @@ void embedding_bag_sum_stages(const of::Call& call) {
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto previous = of::load(offsets, lanes, true, index);
           const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
-          point.require(~exists | (previous <= offset), fault_2, previous, offset);
-          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
+          point.require(~exists | ((s > 0) | (offset == 0)), bad_s, s, offset);
+          point.require(~exists | (previous <= offset), bad_previous, previous, offset);
+          point.require(~exists | (offset <= E), bad_offset, offset, E_i32);
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t previous = offsets.get(index);
         const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        point.require(previous <= offset, fault_2, previous, offset);
-        point.require(offset <= E_, fault_3, offset, E_);
+        point.require(s > 0 || offset == 0, bad_s, s, offset);
+        point.require(previous <= offset, bad_previous, previous, offset);
+        point.require(offset <= E, bad_offset, offset, E);
       });
     }
   }
   const bool not_has_padding_idx = !call[5].present;
+  // For each b < bags, d < D: loops over e; writes result.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
+    const char* bad_start_value = "index {} is out of range for indices, where E is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
+    of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*cost=*/65);
     stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
+      // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t V_i32 = of::cast<int32_t>(V);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
+        if (of::add(b, int32_t{1}) < S_i32) {
           const int32_t index = of::add(b, int32_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
@@ -94,156 +100,157 @@ void embedding_bag_sum_stages(const of::Call& call) {
           Vec<T, Tile> total{};
           int64_t count_2{};
           if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+            Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
             for (int64_t e = start; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V_i32);
               const auto value = of::load(weight, lanes, true,
                                           of::key(indices_value, later_indices),
                                           of::dense(d_first));
-              const Vec<T, Tile> total_3 = total_2 + value;
-              total_2 = total_3;
+              total_2 = total_2 + value;
             }
             total = total_2;
             count_2 = count;
           } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
             int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
+            Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
+            for (int64_t e = start; e < start_stop; ++e) {
+              const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, e);
+              Vec<T, Tile> total_3{};
               int64_t count_4{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
+              if (indices_value == padding_idx) {
+                count_4 = of::subtract(count_3, int64_t{1});
+                total_3 = total_2;
               } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const auto value_2 = of::load(weight, lanes, true,
-                                              of::key(indices_value_2, later_indices_2),
-                                              of::dense(d_first));
-                const Vec<T, Tile> total_6 = total_4 + value_2;
-                total_5 = total_6;
+                point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                              indices_value, V_i32);
+                const auto value = of::load(weight, lanes, true,
+                                            of::key(indices_value, later_indices),
+                                            of::dense(d_first));
+                total_3 = total_2 + value;
                 count_4 = count_3;
               }
               count_3 = count_4;
-              total_4 = total_5;
+              total_2 = total_3;
             }
-            total = total_4;
+            total = total_2;
             count_2 = count_3;
           }
-          Vec<T, Tile> value_3{};
+          Vec<T, Tile> value{};
           if (mean) {
-            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
+            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
           } else {
-            value_3 = total;
+            value = total;
           }
-          of::store(result, lanes, true, value_3, b, of::dense(d_first));
+          of::store(result, lanes, true, value, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
+        if (of::add(b, int64_t{1}) < S) {
           const int64_t index = of::add(b, int64_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          T total_2 = 0.0f;
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+          T total_2 = T{0};
           for (int64_t e = start; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
+            point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                          V);
             const T value = weight.get(indices_value, d);
-            const T total_3 = total_2 + value;
-            total_2 = total_3;
+            total_2 = total_2 + value;
           }
           total = total_2;
           count_2 = count;
         } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
           int64_t count_3 = count;
-          T total_4 = 0.0f;
-          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
+          T total_2 = T{0};
+          for (int64_t e = start; e < start_stop; ++e) {
+            const int64_t indices_value = indices.get(e);
+            T total_3{};
             int64_t count_4{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
+            if (indices_value == padding_idx) {
+              count_4 = of::subtract(count_3, int64_t{1});
+              total_3 = total_2;
             } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const T value_2 = weight.get(indices_value_2, d);
-              const T total_6 = total_4 + value_2;
-              total_5 = total_6;
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V);
+              const T value = weight.get(indices_value, d);
+              total_3 = total_2 + value;
               count_4 = count_3;
             }
             count_3 = count_4;
-            total_4 = total_5;
+            total_2 = total_3;
           }
-          total = total_4;
+          total = total_2;
           count_2 = count_3;
         }
-        T value_3{};
+        T value{};
         if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value_3 = total;
+          value = total;
         }
-        result.set(value_3, b, d);
+        result.set(value, b, d);
       });
     }
   }
 }
 
-// _embedding_bag_sum, for T in f64; I in i32, i64.
+// _embedding_bag_sum, for T in f16, bf16, f32, f64; I in i32, i64; per_sample_weights is present.
 template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_2(const of::Call& call) {
+void embedding_bag_sum_float_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
   const int64_t padding_idx = call[5].as<int64_t>();
   const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t S = call.tensors->size(2, 0);
+  // For each s < S: checks the data.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
+    const char* bad_s = "offsets must start at 0 (s = {}, offset = {})";
+    const char* bad_previous = "offsets must not decrease (previous = {}, offset = {})";
+    const char* bad_offset = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+    of::Stage<1, Tile> stage(call, {S}, /*inner_length=*/1, /*cost=*/13);
     stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({S, 2, E}, offsets);
+    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
     if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
+      // Vectorized along s. Its lanes lie unevenly in memory. A second copy of the loop takes
+      // whole, dense vectors.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -251,267 +258,58 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto previous = of::load(offsets, lanes, true, index);
           const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
-          point.require(~exists | (previous <= offset), fault_2, previous, offset);
-          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
+          point.require(~exists | ((s > 0) | (offset == 0)), bad_s, s, offset);
+          point.require(~exists | (previous <= offset), bad_previous, previous, offset);
+          point.require(~exists | (offset <= E), bad_offset, offset, E_i32);
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t previous = offsets.get(index);
         const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        point.require(previous <= offset, fault_2, previous, offset);
-        point.require(offset <= E_, fault_3, offset, E_);
+        point.require(s > 0 || offset == 0, bad_s, s, offset);
+        point.require(previous <= offset, bad_previous, previous, offset);
+        point.require(offset <= E, bad_offset, offset, E);
       });
     }
   }
   const bool not_has_padding_idx = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/65);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = start; e < start_stop; ++e) {
-              const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const auto value = of::load(weight, lanes, true,
-                                          of::key(indices_value, later_indices),
-                                          of::dense(d_first));
-              const Vec<T, Tile> total_3 = total_2 + value;
-              total_2 = total_3;
-            }
-            total = total_2;
-            count_2 = count;
-          } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-              } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const auto value_2 = of::load(weight, lanes, true,
-                                              of::key(indices_value_2, later_indices_2),
-                                              of::dense(d_first));
-                const Vec<T, Tile> total_6 = total_4 + value_2;
-                total_5 = total_6;
-                count_4 = count_3;
-              }
-              count_3 = count_4;
-              total_4 = total_5;
-            }
-            total = total_4;
-            count_2 = count_3;
-          }
-          Vec<T, Tile> value_3{};
-          if (mean) {
-            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
-          } else {
-            value_3 = total;
-          }
-          of::store(result, lanes, true, value_3, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        T total{};
-        int64_t count_2{};
-        if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          T total_2 = 0.0;
-          for (int64_t e = start; e < start_stop; ++e) {
-            const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T value = weight.get(indices_value, d);
-            const T total_3 = total_2 + value;
-            total_2 = total_3;
-          }
-          total = total_2;
-          count_2 = count;
-        } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const T value_2 = weight.get(indices_value_2, d);
-              const T total_6 = total_4 + value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-            }
-            count_3 = count_4;
-            total_4 = total_5;
-          }
-          total = total_4;
-          count_2 = count_3;
-        }
-        T value_3{};
-        if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value_3 = total;
-        }
-        result.set(value_3, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto previous = of::load(offsets, lanes, true, index);
-          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
-          point.require(~exists | (previous <= offset), fault_2, previous, offset);
-          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t previous = offsets.get(index);
-        const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        point.require(previous <= offset, fault_2, previous, offset);
-        point.require(offset <= E_, fault_3, offset, E_);
-      });
-    }
-  }
-  const bool not_has_padding_idx = !call[5].present;
+  // For each b < bags, d < D: loops over e; writes result.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto per_sample_weights = of::open<kT, 1>(call, 3);
     const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
+    const char* bad_start_value = "index {} is out of range for indices, where E is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
+    of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*cost=*/73);
     stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, per_sample_weights,
+                 result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
+      // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t V_i32 = of::cast<int32_t>(V);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
+        if (of::add(b, int32_t{1}) < S_i32) {
           const int32_t index = of::add(b, int32_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
@@ -520,346 +318,126 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           Vec<T, Tile> total{};
           int64_t count_2{};
           if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+            Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
             for (int64_t e = start; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V_i32);
               const auto value = of::load(weight, lanes, true,
                                           of::key(indices_value, later_indices),
                                           of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
-              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * value;
-              total_2 = total_3;
+              total_2 = total_2 + per_sample_weights_value * value;
             }
             total = total_2;
             count_2 = count;
           } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
             int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
+            Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
+            for (int64_t e = start; e < start_stop; ++e) {
+              const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, e);
+              Vec<T, Tile> total_3{};
               int64_t count_4{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
+              if (indices_value == padding_idx) {
+                count_4 = of::subtract(count_3, int64_t{1});
+                total_3 = total_2;
               } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const auto value_2 = of::load(weight, lanes, true,
-                                              of::key(indices_value_2, later_indices_2),
-                                              of::dense(d_first));
-                const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * value_2;
-                total_5 = total_6;
+                point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                              indices_value, V_i32);
+                const auto value = of::load(weight, lanes, true,
+                                            of::key(indices_value, later_indices),
+                                            of::dense(d_first));
+                const T per_sample_weights_value = per_sample_weights.get(e);
+                total_3 = total_2 + per_sample_weights_value * value;
                 count_4 = count_3;
               }
               count_3 = count_4;
-              total_4 = total_5;
+              total_2 = total_3;
             }
-            total = total_4;
+            total = total_2;
             count_2 = count_3;
           }
-          Vec<T, Tile> value_3{};
+          Vec<T, Tile> value{};
           if (mean) {
-            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
+            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
           } else {
-            value_3 = total;
+            value = total;
           }
-          of::store(result, lanes, true, value_3, b, of::dense(d_first));
+          of::store(result, lanes, true, value, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
+        if (of::add(b, int64_t{1}) < S) {
           const int64_t index = of::add(b, int64_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          T total_2 = 0.0f;
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+          T total_2 = T{0};
           for (int64_t e = start; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
+            point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                          V);
             const T value = weight.get(indices_value, d);
             const T per_sample_weights_value = per_sample_weights.get(e);
-            const T total_3 = total_2 + per_sample_weights_value * value;
-            total_2 = total_3;
+            total_2 = total_2 + per_sample_weights_value * value;
           }
           total = total_2;
           count_2 = count;
         } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
           int64_t count_3 = count;
-          T total_4 = 0.0f;
-          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
+          T total_2 = T{0};
+          for (int64_t e = start; e < start_stop; ++e) {
+            const int64_t indices_value = indices.get(e);
+            T total_3{};
             int64_t count_4{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
+            if (indices_value == padding_idx) {
+              count_4 = of::subtract(count_3, int64_t{1});
+              total_3 = total_2;
             } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const T value_2 = weight.get(indices_value_2, d);
-              const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-            }
-            count_3 = count_4;
-            total_4 = total_5;
-          }
-          total = total_4;
-          count_2 = count_3;
-        }
-        T value_3{};
-        if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value_3 = total;
-        }
-        result.set(value_3, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto previous = of::load(offsets, lanes, true, index);
-          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
-          point.require(~exists | (previous <= offset), fault_2, previous, offset);
-          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t previous = offsets.get(index);
-        const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        point.require(previous <= offset, fault_2, previous, offset);
-        point.require(offset <= E_, fault_3, offset, E_);
-      });
-    }
-  }
-  const bool not_has_padding_idx = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto per_sample_weights = of::open<kT, 1>(call, 3);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/73);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = start; e < start_stop; ++e) {
-              const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const auto value = of::load(weight, lanes, true,
-                                          of::key(indices_value, later_indices),
-                                          of::dense(d_first));
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V);
+              const T value = weight.get(indices_value, d);
               const T per_sample_weights_value = per_sample_weights.get(e);
-              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * value;
-              total_2 = total_3;
-            }
-            total = total_2;
-            count_2 = count;
-          } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-              } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const auto value_2 = of::load(weight, lanes, true,
-                                              of::key(indices_value_2, later_indices_2),
-                                              of::dense(d_first));
-                const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * value_2;
-                total_5 = total_6;
-                count_4 = count_3;
-              }
-              count_3 = count_4;
-              total_4 = total_5;
-            }
-            total = total_4;
-            count_2 = count_3;
-          }
-          Vec<T, Tile> value_3{};
-          if (mean) {
-            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
-          } else {
-            value_3 = total;
-          }
-          of::store(result, lanes, true, value_3, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        T total{};
-        int64_t count_2{};
-        if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          T total_2 = 0.0;
-          for (int64_t e = start; e < start_stop; ++e) {
-            const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T value = weight.get(indices_value, d);
-            const T per_sample_weights_value = per_sample_weights.get(e);
-            const T total_3 = total_2 + per_sample_weights_value * value;
-            total_2 = total_3;
-          }
-          total = total_2;
-          count_2 = count;
-        } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const T value_2 = weight.get(indices_value_2, d);
-              const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
-              total_5 = total_6;
+              total_3 = total_2 + per_sample_weights_value * value;
               count_4 = count_3;
             }
             count_3 = count_4;
-            total_4 = total_5;
+            total_2 = total_3;
           }
-          total = total_4;
+          total = total_2;
           count_2 = count_3;
         }
-        T value_3{};
+        T value{};
         if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value_3 = total;
+          value = total;
         }
-        result.set(value_3, b, d);
+        result.set(value, b, d);
       });
     }
   }
@@ -870,22 +448,22 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_bag_sum_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_bag_sum_stages<of::f16, of::i32>,
-                                             embedding_bag_sum_stages<of::f16, of::i64>,
-                                             embedding_bag_sum_stages<of::bf16, of::i32>,
-                                             embedding_bag_sum_stages<of::bf16, of::i64>,
-                                             embedding_bag_sum_stages<of::f32, of::i32>,
-                                             embedding_bag_sum_stages<of::f32, of::i64>,
-                                             embedding_bag_sum_stages_2<of::f64, of::i32>,
-                                             embedding_bag_sum_stages_2<of::f64, of::i64>,
-                                             embedding_bag_sum_stages_3<of::f16, of::i32>,
-                                             embedding_bag_sum_stages_3<of::f16, of::i64>,
-                                             embedding_bag_sum_stages_3<of::bf16, of::i32>,
-                                             embedding_bag_sum_stages_3<of::bf16, of::i64>,
-                                             embedding_bag_sum_stages_3<of::f32, of::i32>,
-                                             embedding_bag_sum_stages_3<of::f32, of::i64>,
-                                             embedding_bag_sum_stages_4<of::f64, of::i32>,
-                                             embedding_bag_sum_stages_4<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_sum_float<of::f16, of::i32>,
+                                             embedding_bag_sum_float<of::f16, of::i64>,
+                                             embedding_bag_sum_float<of::bf16, of::i32>,
+                                             embedding_bag_sum_float<of::bf16, of::i64>,
+                                             embedding_bag_sum_float<of::f32, of::i32>,
+                                             embedding_bag_sum_float<of::f32, of::i64>,
+                                             embedding_bag_sum_float<of::f64, of::i32>,
+                                             embedding_bag_sum_float<of::f64, of::i64>,
+                                             embedding_bag_sum_float_2<of::f16, of::i32>,
+                                             embedding_bag_sum_float_2<of::f16, of::i64>,
+                                             embedding_bag_sum_float_2<of::bf16, of::i32>,
+                                             embedding_bag_sum_float_2<of::bf16, of::i64>,
+                                             embedding_bag_sum_float_2<of::f32, of::i32>,
+                                             embedding_bag_sum_float_2<of::f32, of::i64>,
+                                             embedding_bag_sum_float_2<of::f64, of::i32>,
+                                             embedding_bag_sum_float_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,147 +5,38 @@ namespace {
 
 using of::Vec;
 
-// _gather, for T in bool; I in i32, i64.
+// _gather, for T in bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_value, later_index), of::dense(z_first));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, int64_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
-                                             of::ramp(z_first, int32_t{1}));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_2(const of::Call& call) {
+void gather_any(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
+  if (1 < Z && call.tensors->stride(2, 2) == 0) {
+    // For each a < A, e < E, z < Z: writes result.
     {
       const auto index = of::open<kI, 3>(call, 2);
       const auto self = of::open<kT, 3>(call, 4);
       const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
+      const char* bad_index_value = "index {} is out of range for self, where N is {}";
       using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+      stage.narrow({A, 1, E, Z, N}, index, self, result);
+      const int version = stage.choose({{2, true}}, /*row_stride=*/1);
       if (version == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
           const int64_t later_index = of::later(index, a, e, int32_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const auto self_value = of::load(of::bits(self), lanes, true, a,
@@ -154,33 +45,37 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
           const int64_t index_value = index.get(a, e, int64_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const T self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
     }
   } else {
+    // For each a < A, e < E, z < Z: writes result.
     {
       const auto index = of::open<kI, 3>(call, 2);
       const auto self = of::open<kT, 3>(call, 4);
       const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
+      const char* bad_index_value = "index {} is out of range for self, where N is {}";
       using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+      stage.narrow({A, 1, E, Z, N}, index, self, result);
+      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
       if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
+        // Vectorized along z. Its lanes lie unevenly in memory. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const int32_t N_i32 = of::cast<int32_t>(N);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -188,18 +83,20 @@ void gather_kernel_2_stages_2(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             const auto index_value =
                 of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
             const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
                                              of::ramp(z_first, int32_t{1}));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
       } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
+        // Vectorized along e. Its lanes lie unevenly in memory. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -207,245 +104,21 @@ void gather_kernel_2_stages_2(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             const auto index_value =
                 of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
             const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
             of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
           });
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
           const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const T self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_3(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_value, later_index), of::dense(z_first));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, int64_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const int32_t self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
-                                             of::ramp(z_first, int32_t{1}));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const int32_t self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in i64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::widened(
-                of::load(of::bits(self), lanes, true, a, of::key(index_value, later_index),
-                         of::dense(z_first)));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, int64_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const int64_t self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::widened(
-                of::load(of::bits(self), lanes, true, a, index_value,
-                         of::ramp(z_first, int32_t{1})));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value =
-                of::widened(of::load(of::bits(self), lanes, true, a, index_value, z));
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const int64_t self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -458,26 +131,26 @@ void gather_kernel_2_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void gather_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {gather_kernel_2_stages<of::boolean, of::i32>,
-                                             gather_kernel_2_stages<of::boolean, of::i64>,
-                                             gather_kernel_2_stages_2<of::u8, of::i32>,
-                                             gather_kernel_2_stages_2<of::u8, of::i64>,
-                                             gather_kernel_2_stages_2<of::i8, of::i32>,
-                                             gather_kernel_2_stages_2<of::i8, of::i64>,
-                                             gather_kernel_2_stages_2<of::i16, of::i32>,
-                                             gather_kernel_2_stages_2<of::i16, of::i64>,
-                                             gather_kernel_2_stages_3<of::i32, of::i32>,
-                                             gather_kernel_2_stages_3<of::i32, of::i64>,
-                                             gather_kernel_2_stages_4<of::i64, of::i32>,
-                                             gather_kernel_2_stages_4<of::i64, of::i64>,
-                                             gather_kernel_2_stages_2<of::f16, of::i32>,
-                                             gather_kernel_2_stages_2<of::f16, of::i64>,
-                                             gather_kernel_2_stages_2<of::bf16, of::i32>,
-                                             gather_kernel_2_stages_2<of::bf16, of::i64>,
-                                             gather_kernel_2_stages_2<of::f32, of::i32>,
-                                             gather_kernel_2_stages_2<of::f32, of::i64>,
-                                             gather_kernel_2_stages_2<of::f64, of::i32>,
-                                             gather_kernel_2_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {gather_any<of::boolean, of::i32>,
+                                             gather_any<of::boolean, of::i64>,
+                                             gather_any<of::u8, of::i32>,
+                                             gather_any<of::u8, of::i64>,
+                                             gather_any<of::i8, of::i32>,
+                                             gather_any<of::i8, of::i64>,
+                                             gather_any<of::i16, of::i32>,
+                                             gather_any<of::i16, of::i64>,
+                                             gather_any<of::i32, of::i32>,
+                                             gather_any<of::i32, of::i64>,
+                                             gather_any<of::i64, of::i32>,
+                                             gather_any<of::i64, of::i64>,
+                                             gather_any<of::f16, of::i32>,
+                                             gather_any<of::f16, of::i64>,
+                                             gather_any<of::bf16, of::i32>,
+                                             gather_any<of::bf16, of::i64>,
+                                             gather_any<of::f32, of::i32>,
+                                             gather_any<of::f32, of::i64>,
+                                             gather_any<of::f64, of::i32>,
+                                             gather_any<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

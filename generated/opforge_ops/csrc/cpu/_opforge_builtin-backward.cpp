@@ -5,10 +5,10 @@ namespace {
 
 using of::Vec;
 
-// _opforge_builtin: grad_a, grad_b, grad_c for f32.
+// _opforge_builtin: grad_a, grad_b, grad_c for f32, f64.
 template <class T>
-void opforge_builtin_backward_f32(const of::Call& call) {
-  const T grad_c_2 = 0.0f;
+void opforge_builtin_backward_float(const of::Call& call) {
+  const T grad_c_2 = T{0};
   const bool wants_a = call[6].item<bool>(0);
   const bool is_operator = call[3].is_text("*");
   const bool is_abs = call[3].is_text("abs");
@@ -25,112 +25,45 @@ void opforge_builtin_backward_f32(const of::Call& call) {
       if (is_operator) {
         value = of::strong_multiply(grad, b);
       } else {
-        value = Vec<T>(0.0f);
+        value = Vec<T>(T{0});
       }
       Vec<T> value_2{};
       if (is_abs) {
-        value_2 = of::where(a > 0.0f, grad, of::where(a < 0.0f, -grad, Vec<T>(0.0f)));
+        value_2 = of::where(a > T{0}, grad, of::where(a < T{0}, -grad, Vec<T>(T{0})));
       } else {
         value_2 = value;
       }
       Vec<T> value_3{};
       if (is_copysign) {
         const Vec<T> y = of::copysign(a, b);
-        value_3 = of::where(a == 0.0f, Vec<T>(0.0f), of::where(y == a, grad, -grad));
+        value_3 = of::where(a == T{0}, Vec<T>(T{0}), of::where(y == a, grad, -grad));
       } else {
         value_3 = value_2;
       }
-      const Vec<T> value_4 = is_identity ? grad : value_3;
-      Vec<T> value_5{};
+      value_3 = is_identity ? grad : value_3;
+      Vec<T> value_4{};
       if (is_strong_multiply) {
-        value_5 = of::strong_multiply(grad, b);
+        value_4 = of::strong_multiply(grad, b);
       } else {
-        value_5 = value_4;
+        value_4 = value_3;
       }
-      grad_a_2 = value_5;
+      grad_a_2 = value_4;
     }
     Vec<T> grad_b_2{};
     if (wants_b) {
-      Vec<T> value_6{};
-      if (is_operator) {
-        value_6 = of::strong_multiply(grad, a);
-      } else {
-        value_6 = Vec<T>(0.0f);
-      }
-      Vec<T> value_7{};
-      if (is_strong_multiply) {
-        value_7 = of::strong_multiply(grad, a);
-      } else {
-        value_7 = value_6;
-      }
-      grad_b_2 = value_7;
-    }
-    grad_a = grad_a_2;
-    grad_b = grad_b_2;
-    grad_c = Vec<T>(grad_c_2);
-  };
-  Loop::run(call, /*inputs=*/{0, 1, 5}, /*grain=*/8192, body);
-}
-
-// _opforge_builtin: grad_a, grad_b, grad_c for f64.
-template <class T>
-void opforge_builtin_backward_f64(const of::Call& call) {
-  const T grad_c_2 = 0.0;
-  const bool wants_a = call[6].item<bool>(0);
-  const bool is_operator = call[3].is_text("*");
-  const bool is_abs = call[3].is_text("abs");
-  const bool is_copysign = call[3].is_text("copysign");
-  const bool is_identity = call[3].is_text("identity");
-  const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  const bool wants_b = call[6].item<bool>(1);
-  using Loop = of::Pointwise<T, T, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false>;
-  const auto body = [=](const Vec<T> a, const Vec<T> b, const Vec<T> grad, Vec<T>& grad_a,
-                        Vec<T>& grad_b, Vec<T>& grad_c) {
-    Vec<T> grad_a_2{};
-    if (wants_a) {
       Vec<T> value{};
       if (is_operator) {
-        value = of::strong_multiply(grad, b);
+        value = of::strong_multiply(grad, a);
       } else {
-        value = Vec<T>(0.0);
+        value = Vec<T>(T{0});
       }
       Vec<T> value_2{};
-      if (is_abs) {
-        value_2 = of::where(a > 0.0, grad, of::where(a < 0.0, -grad, Vec<T>(0.0)));
+      if (is_strong_multiply) {
+        value_2 = of::strong_multiply(grad, a);
       } else {
         value_2 = value;
       }
-      Vec<T> value_3{};
-      if (is_copysign) {
-        const Vec<T> y = of::copysign(a, b);
-        value_3 = of::where(a == 0.0, Vec<T>(0.0), of::where(y == a, grad, -grad));
-      } else {
-        value_3 = value_2;
-      }
-      const Vec<T> value_4 = is_identity ? grad : value_3;
-      Vec<T> value_5{};
-      if (is_strong_multiply) {
-        value_5 = of::strong_multiply(grad, b);
-      } else {
-        value_5 = value_4;
-      }
-      grad_a_2 = value_5;
-    }
-    Vec<T> grad_b_2{};
-    if (wants_b) {
-      Vec<T> value_6{};
-      if (is_operator) {
-        value_6 = of::strong_multiply(grad, a);
-      } else {
-        value_6 = Vec<T>(0.0);
-      }
-      Vec<T> value_7{};
-      if (is_strong_multiply) {
-        value_7 = of::strong_multiply(grad, a);
-      } else {
-        value_7 = value_6;
-      }
-      grad_b_2 = value_7;
+      grad_b_2 = value_2;
     }
     grad_a = grad_a_2;
     grad_b = grad_b_2;
@@ -144,8 +77,8 @@ void opforge_builtin_backward_f64(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void opforge_builtin_backward(const of::Call& call) {
-  if (call.is(of::f32)) return opforge_builtin_backward_f32<float>(call);
-  if (call.is(of::f64)) return opforge_builtin_backward_f64<double>(call);
+  if (call.is(of::f32)) return opforge_builtin_backward_float<float>(call);
+  if (call.is(of::f64)) return opforge_builtin_backward_float<double>(call);
 }
 
 }  // namespace opforge_ops_cpu

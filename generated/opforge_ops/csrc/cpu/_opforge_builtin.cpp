@@ -5,9 +5,9 @@ namespace {
 
 using of::Vec;
 
-// _opforge_builtin: result for f32.
+// _opforge_builtin: result for f32, f64.
 template <class T>
-void opforge_builtin_f32(const of::Call& call) {
+void opforge_builtin_float(const of::Call& call) {
   const bool is_operator = call[3].is_text("*");
   const bool is_operator_2 = call[3].is_text("//");
   const bool is_abs = call[3].is_text("abs");
@@ -20,59 +20,7 @@ void opforge_builtin_f32(const of::Call& call) {
     if (is_operator) {
       value = a * b;
     } else {
-      value = Vec<T>(0.0f);
-    }
-    Vec<T> value_2{};
-    if (is_operator_2) {
-      value_2 = of::floor_divide(a, b);
-    } else {
-      value_2 = value;
-    }
-    Vec<T> value_3{};
-    if (is_abs) {
-      value_3 = of::abs(a);
-    } else {
-      value_3 = value_2;
-    }
-    Vec<T> value_4{};
-    if (is_copysign) {
-      value_4 = of::copysign(a, b);
-    } else {
-      value_4 = value_3;
-    }
-    Vec<T> value_5{};
-    if (is_identity) {
-      value_5 = a;
-    } else {
-      value_5 = value_4;
-    }
-    Vec<T> value_6{};
-    if (is_strong_multiply) {
-      value_6 = of::strong_multiply(a, b);
-    } else {
-      value_6 = value_5;
-    }
-    result = value_6;
-  };
-  Loop::run(call, /*inputs=*/{0, 1}, /*grain=*/4096, body);
-}
-
-// _opforge_builtin: result for f64.
-template <class T>
-void opforge_builtin_f64(const of::Call& call) {
-  const bool is_operator = call[3].is_text("*");
-  const bool is_operator_2 = call[3].is_text("//");
-  const bool is_abs = call[3].is_text("abs");
-  const bool is_copysign = call[3].is_text("copysign");
-  const bool is_identity = call[3].is_text("identity");
-  const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  using Loop = of::Pointwise<T, T, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false>;
-  const auto body = [=](const Vec<T> a, const Vec<T> b, Vec<T>& result) {
-    Vec<T> value{};
-    if (is_operator) {
-      value = a * b;
-    } else {
-      value = Vec<T>(0.0);
+      value = Vec<T>(T{0});
     }
     Vec<T> value_2{};
     if (is_operator_2) {
@@ -114,8 +62,8 @@ void opforge_builtin_f64(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void opforge_builtin_kernel(const of::Call& call) {
-  if (call.is(of::f32)) return opforge_builtin_f32<float>(call);
-  if (call.is(of::f64)) return opforge_builtin_f64<double>(call);
+  if (call.is(of::f32)) return opforge_builtin_float<float>(call);
+  if (call.is(of::f64)) return opforge_builtin_float<double>(call);
 }
 
 }  // namespace opforge_ops_cpu

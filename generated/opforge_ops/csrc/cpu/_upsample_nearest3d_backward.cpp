@@ -5,566 +5,107 @@ namespace {
 
 using of::Vec;
 
-// _upsample_nearest3d_backward, for T in f16, bf16, f32.
+// _upsample_nearest3d_backward, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void upsample_nearest3d_backward_stages(const of::Call& call) {
+void upsample_nearest3d_backward_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t OD_ = call[1].item<int64_t>(0);
-  const int64_t OH_ = call[1].item<int64_t>(1);
-  const int64_t OW_ = call[1].item<int64_t>(2);
-  const int64_t N_ = call[2].item<int64_t>(0);
-  const int64_t C_ = call[2].item<int64_t>(1);
-  const int64_t D_ = call[2].item<int64_t>(2);
-  const int64_t H_ = call[2].item<int64_t>(3);
-  const int64_t W_ = call[2].item<int64_t>(4);
+  const int64_t OD = call[1].item<int64_t>(0);
+  const int64_t OH = call[1].item<int64_t>(1);
+  const int64_t OW = call[1].item<int64_t>(2);
+  const int64_t N = call[2].item<int64_t>(0);
+  const int64_t C = call[2].item<int64_t>(1);
+  const int64_t D = call[2].item<int64_t>(2);
+  const int64_t H = call[2].item<int64_t>(3);
+  const int64_t W = call[2].item<int64_t>(4);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
   const bool is_ratio =
-      of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
-          8.881784197001252e-16 * of::cast<double>(OD_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
+      of::abs(factor * of::cast<double>(D) - of::cast<double>(OD)) <=
+          8.881784197001252e-16 * of::cast<double>(OD);
+  const bool factor_condition = factor > 0.0 && !is_ratio;
+  const int64_t D_minus_1 = of::subtract(D, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
   const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-          8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
+      of::abs(factor_2 * of::cast<double>(H) - of::cast<double>(OH)) <=
+          8.881784197001252e-16 * of::cast<double>(OH);
+  const bool factor_condition_2 = factor_2 > 0.0 && !is_ratio_2;
+  const int64_t H_minus_1 = of::subtract(H, int64_t{1});
   const double factor_3 = !call[5].present ? 0.0 : call[5].as<double>();
   const bool is_ratio_3 =
-      of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-          8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
-  auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
-  auto d_order = of::table(call, 3, of::max(OD_, int64_t{0}),
-                           of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
-  const auto h_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OH_, int64_t{0})});
-  auto h_starts = of::table(call, 5, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  auto h_order = of::table(call, 6, of::max(OH_, int64_t{0}),
-                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 7, {of::max(OW_, int64_t{0})});
-  auto w_starts = of::table(call, 8, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  auto w_order = of::table(call, 9, of::max(OW_, int64_t{0}),
-                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
-                                 of::max(OW_, int64_t{0}));
+      of::abs(factor_3 * of::cast<double>(W) - of::cast<double>(OW)) <=
+          8.881784197001252e-16 * of::cast<double>(OW);
+  const bool factor_condition_3 = factor_3 > 0.0 && !is_ratio_3;
+  const int64_t W_minus_1 = of::subtract(W, int64_t{1});
+  const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD, int64_t{0})});
+  auto d_starts = of::table(call, 2, of::add(D, int64_t{2}), of::max(OD, int64_t{0}));
+  auto d_order = of::table(call, 3, of::max(OD, int64_t{0}),
+                           of::subtract(of::max(OD, int64_t{0}), int64_t{1}));
+  const auto h_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OH, int64_t{0})});
+  auto h_starts = of::table(call, 5, of::add(H, int64_t{2}), of::max(OH, int64_t{0}));
+  auto h_order = of::table(call, 6, of::max(OH, int64_t{0}),
+                           of::subtract(of::max(OH, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 7, {of::max(OW, int64_t{0})});
+  auto w_starts = of::table(call, 8, of::add(W, int64_t{2}), of::max(OW, int64_t{0}));
+  auto w_order = of::table(call, 9, of::max(OW, int64_t{0}),
+                           of::subtract(of::max(OW, int64_t{0}), int64_t{1}));
+  const int64_t max_OD_0 = of::max(OD, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW, int64_t{0});
+  const int64_t entry_extent =
+      of::max(of::max(of::max(OD, int64_t{0}), of::max(OH, int64_t{0})), of::max(OW, int64_t{0}));
+  // For each entry < entry_extent: writes d_targets, h_targets, w_targets.
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
-    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+    of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*cost=*/348);
+    // One point at a time, with 64-bit indices.
+    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < max_OD_0) {
         int64_t source{};
         if (factor_condition) {
-          const int64_t source_2 =
+          source =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
-          source = source_2;
         } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OD_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OD), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
-          source = source_3;
+                  of::add(of::shift_left(of::floor_modulo(high, OD), int64_t{20}), low), OD));
         }
-        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
+        const int64_t from_d = of::max(of::min(source, D_minus_1), int64_t{0});
         d_targets.set(from_d, entry);
       }
       if (entry < max_OH_0) {
-        int64_t source_4{};
-        if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
-        } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OH_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
-          source_4 = source_6;
-        }
-        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
-        h_targets.set(from_h, entry);
-      }
-      if (entry < max_OW_0) {
-        int64_t source_7{};
-        if (factor_condition_3) {
-          const int64_t source_8 =
-              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
-          source_7 = source_8;
-        } else {
-          const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_3 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_9 = of::add(
-              of::shift_left(of::floor_divide(high_3, OW_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
-          source_7 = source_9;
-        }
-        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
-        w_targets.set(from_w, entry);
-      }
-    });
-  }
-  of::invert(
-      call,
-      {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
-       {w_targets, w_starts, w_order}});
-  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
-  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
-  const int64_t D_plus_1_ = of::add(D_, int64_t{1});
-  {
-    const auto grad_output = of::open<kT, 5>(call, 0);
-    const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/58);
-    stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         W_plus_1_, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), D_plus_1_,
-         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
-        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
-    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 4) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
-      const int32_t W_2 = of::cast<int32_t>(W_);
-      const int32_t OD_2 = of::cast<int32_t>(OD_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const bool is_dense = w_starts.strides[0] == 1 && result.strides[4] == 1;
-      stage.template run<4>([=] (const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t from_d = point[2];
-        const int32_t from_h = point[3];
-        const int32_t c_2 = of::add(c, int32_t{1});
-        const int32_t c_3 = of::add(c, int32_t{2});
-        const int32_t c_4 = of::add(c, int32_t{3});
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_start = h_starts.get(from_h);
-        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
-        const int32_t d_start = d_starts.get(from_d);
-        const int32_t d_stop = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t from_w_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_start = of::load(w_starts, lanes, true, of::dense(from_w_first));
-          const auto w_stop =
-              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
-          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-            int32_t d_position{};
-            if (d_is_shuffled == 0) {
-              d_position = d_rank;
-            } else {
-              const int32_t d_order_value = d_order.get(d_rank);
-              d_position = d_order_value;
-            }
-            Vec<T, Tile> total_5 = total;
-            Vec<T, Tile> total_6 = total_2;
-            Vec<T, Tile> total_7 = total_3;
-            Vec<T, Tile> total_8 = total_4;
-            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              int32_t h_position{};
-              if (h_is_shuffled == 0) {
-                h_position = h_rank;
-              } else {
-                const int32_t h_order_value = h_order.get(h_rank);
-                h_position = h_order_value;
-              }
-              Vec<int32_t, Tile> w_rank = w_start;
-              Vec<T, Tile> total_9 = total_5;
-              Vec<T, Tile> total_10 = total_6;
-              Vec<T, Tile> total_11 = total_7;
-              Vec<T, Tile> total_12 = total_8;
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> active = live & (w_rank < w_stop);
-                if (!of::any(active)) break;
-                Vec<int32_t, Tile> w_position{};
-                if (w_is_shuffled == 0) {
-                  w_position = w_rank;
-                } else {
-                  const auto w_order_value = of::load(w_order, lanes, active, w_rank);
-                  w_position = w_order_value;
-                }
-                Vec<T, Tile> total_13{};
-                Vec<T, Tile> total_14{};
-                Vec<T, Tile> total_15{};
-                Vec<T, Tile> total_16{};
-                if ((d_position >= 0) && (d_position < OD_2)) {
-                  Vec<T, Tile> total_17{};
-                  Vec<T, Tile> total_18{};
-                  Vec<T, Tile> total_19{};
-                  Vec<T, Tile> total_20{};
-                  if ((h_position >= 0) && (h_position < OH_2)) {
-                    const Vec<bool, Tile> condition = (w_position >= 0) & (w_position < OW_2);
-                    const Vec<bool, Tile> active_2 = active & condition;
-                    Vec<T, Tile> total_21{};
-                    Vec<T, Tile> total_22{};
-                    Vec<T, Tile> total_23{};
-                    Vec<T, Tile> total_24{};
-                    if (of::any(active_2)) {
-                      const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c,
-                                                              d_position, h_position, w_position);
-                      const auto grad_output_value_2 = of::load(grad_output, lanes,
-                                                                active_2 & (c_2 < C_2), n, c_2,
-                                                                d_position, h_position, w_position);
-                      const auto grad_output_value_3 = of::load(grad_output, lanes,
-                                                                active_2 & (c_3 < C_2), n, c_3,
-                                                                d_position, h_position, w_position);
-                      const auto grad_output_value_4 = of::load(grad_output, lanes,
-                                                                active_2 & (c_4 < C_2), n, c_4,
-                                                                d_position, h_position, w_position);
-                      total_21 = grad_output_value;
-                      total_22 = grad_output_value_2;
-                      total_23 = grad_output_value_3;
-                      total_24 = grad_output_value_4;
-                    }
-                    const Vec<T, Tile> total_25 =
-                        of::where(condition, total_21, Vec<T, Tile>(0.0f));
-                    const Vec<T, Tile> total_26 =
-                        of::where(condition, total_22, Vec<T, Tile>(0.0f));
-                    const Vec<T, Tile> total_27 =
-                        of::where(condition, total_23, Vec<T, Tile>(0.0f));
-                    const Vec<T, Tile> total_28 =
-                        of::where(condition, total_24, Vec<T, Tile>(0.0f));
-                    total_17 = total_25;
-                    total_18 = total_26;
-                    total_19 = total_27;
-                    total_20 = total_28;
-                  } else {
-                    total_17 = Vec<T, Tile>(0.0f);
-                    total_18 = Vec<T, Tile>(0.0f);
-                    total_19 = Vec<T, Tile>(0.0f);
-                    total_20 = Vec<T, Tile>(0.0f);
-                  }
-                  total_13 = total_17;
-                  total_14 = total_18;
-                  total_15 = total_19;
-                  total_16 = total_20;
-                } else {
-                  total_13 = Vec<T, Tile>(0.0f);
-                  total_14 = Vec<T, Tile>(0.0f);
-                  total_15 = Vec<T, Tile>(0.0f);
-                  total_16 = Vec<T, Tile>(0.0f);
-                }
-                w_rank = w_rank + 1;
-                total_9 = of::where(active, total_9 + total_13, total_9);
-                total_10 = of::where(active, total_10 + total_14, total_10);
-                total_11 = of::where(active, total_11 + total_15, total_11);
-                total_12 = of::where(active, total_12 + total_16, total_12);
-                live = active;
-              }
-              total_5 = total_9;
-              total_6 = total_10;
-              total_7 = total_11;
-              total_8 = total_12;
-            }
-            total = total_5;
-            total_2 = total_6;
-            total_3 = total_7;
-            total_4 = total_8;
-          }
-          of::store(result, lanes, true, 0.0f + total, n, c, from_d, from_h,
-                    of::dense(from_w_first));
-          if (c_2 < C_2) {
-            of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_d, from_h,
-                      of::dense(from_w_first));
-          }
-          if (c_3 < C_2) {
-            of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_d, from_h,
-                      of::dense(from_w_first));
-          }
-          if (c_4 < C_2) {
-            of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_d, from_h,
-                      of::dense(from_w_first));
-          }
-        });
-      }, {/*axis=*/1, /*points=*/4});
-    } else if (version == 1) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const int32_t OD_2 = of::cast<int32_t>(OD_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t from_d = point[2];
-        const int32_t from_h = point[3];
-        const int32_t from_w = point[4];
-        const int32_t w_start = w_starts.get(from_w);
-        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_start = h_starts.get(from_h);
-        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
-        const int32_t d_start = d_starts.get(from_d);
-        const int32_t d_stop = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-            int32_t d_position{};
-            if (d_is_shuffled == 0) {
-              d_position = d_rank;
-            } else {
-              const int32_t d_order_value = d_order.get(d_rank);
-              d_position = d_order_value;
-            }
-            Vec<T, Tile> total_2 = total;
-            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              int32_t h_position{};
-              if (h_is_shuffled == 0) {
-                h_position = h_rank;
-              } else {
-                const int32_t h_order_value = h_order.get(h_rank);
-                h_position = h_order_value;
-              }
-              Vec<T, Tile> total_3 = total_2;
-              for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                int32_t w_position{};
-                if (w_is_shuffled == 0) {
-                  w_position = w_rank;
-                } else {
-                  const int32_t w_order_value = w_order.get(w_rank);
-                  w_position = w_order_value;
-                }
-                Vec<T, Tile> total_4{};
-                if ((d_position >= 0) && (d_position < OD_2)) {
-                  Vec<T, Tile> total_5{};
-                  if ((h_position >= 0) && (h_position < OH_2)) {
-                    Vec<T, Tile> total_6{};
-                    if ((w_position >= 0) && (w_position < OW_2)) {
-                      const auto grad_output_value = of::load(grad_output, lanes, true, n,
-                                                              of::dense(c_first), d_position,
-                                                              h_position, w_position);
-                      total_6 = grad_output_value;
-                    } else {
-                      total_6 = Vec<T, Tile>(0.0f);
-                    }
-                    total_5 = total_6;
-                  } else {
-                    total_5 = Vec<T, Tile>(0.0f);
-                  }
-                  total_4 = total_5;
-                } else {
-                  total_4 = Vec<T, Tile>(0.0f);
-                }
-                total_3 = total_3 + total_4;
-              }
-              total_2 = total_3;
-            }
-            total = total_2;
-          }
-          of::store(result, lanes, true, 0.0f + total, n, of::dense(c_first), from_d, from_h,
-                    from_w);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t from_d = point[2];
-        const int64_t from_h = point[3];
-        const int64_t from_w = point[4];
-        const int64_t w_start = w_starts.get(from_w);
-        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
-        const int64_t h_start = h_starts.get(from_h);
-        const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
-        const int64_t d_start = d_starts.get(from_d);
-        const int64_t d_stop = d_starts.get(of::add(from_d, int64_t{1}));
-        const int64_t d_is_shuffled = d_starts.get(D_plus_1_);
-        T total = 0.0f;
-        for (int64_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-          int64_t d_position{};
-          if (d_is_shuffled == 0) {
-            d_position = d_rank;
-          } else {
-            const int64_t d_order_value = d_order.get(d_rank);
-            d_position = d_order_value;
-          }
-          T total_2 = total;
-          for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-            int64_t h_position{};
-            if (h_is_shuffled == 0) {
-              h_position = h_rank;
-            } else {
-              const int64_t h_order_value = h_order.get(h_rank);
-              h_position = h_order_value;
-            }
-            T total_3 = total_2;
-            for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              int64_t w_position{};
-              if (w_is_shuffled == 0) {
-                w_position = w_rank;
-              } else {
-                const int64_t w_order_value = w_order.get(w_rank);
-                w_position = w_order_value;
-              }
-              T total_4{};
-              if ((d_position >= 0) && (d_position < OD_)) {
-                T total_5{};
-                if ((h_position >= 0) && (h_position < OH_)) {
-                  T total_6{};
-                  if ((w_position >= 0) && (w_position < OW_)) {
-                    const T grad_output_value =
-                        grad_output.get(n, c, d_position, h_position, w_position);
-                    total_6 = grad_output_value;
-                  } else {
-                    total_6 = 0.0f;
-                  }
-                  total_5 = total_6;
-                } else {
-                  total_5 = 0.0f;
-                }
-                total_4 = total_5;
-              } else {
-                total_4 = 0.0f;
-              }
-              total_3 = total_3 + total_4;
-            }
-            total_2 = total_3;
-          }
-          total = total_2;
-        }
-        result.set(0.0f + total, n, c, from_d, from_h, from_w);
-      });
-    }
-  }
-}
-
-// _upsample_nearest3d_backward, for T in f64.
-template <of::DType kT>
-void upsample_nearest3d_backward_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t OD_ = call[1].item<int64_t>(0);
-  const int64_t OH_ = call[1].item<int64_t>(1);
-  const int64_t OW_ = call[1].item<int64_t>(2);
-  const int64_t N_ = call[2].item<int64_t>(0);
-  const int64_t C_ = call[2].item<int64_t>(1);
-  const int64_t D_ = call[2].item<int64_t>(2);
-  const int64_t H_ = call[2].item<int64_t>(3);
-  const int64_t W_ = call[2].item<int64_t>(4);
-  const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio =
-      of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
-          8.881784197001252e-16 * of::cast<T>(OD_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
-  const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-          8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
-  const T factor_3 = !call[5].present ? 0.0 : call[5].as<T>();
-  const bool is_ratio_3 =
-      of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-          8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
-  auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
-  auto d_order = of::table(call, 3, of::max(OD_, int64_t{0}),
-                           of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
-  const auto h_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OH_, int64_t{0})});
-  auto h_starts = of::table(call, 5, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  auto h_order = of::table(call, 6, of::max(OH_, int64_t{0}),
-                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 7, {of::max(OW_, int64_t{0})});
-  auto w_starts = of::table(call, 8, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  auto w_order = of::table(call, 9, of::max(OW_, int64_t{0}),
-                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
-                                 of::max(OW_, int64_t{0}));
-  {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
-    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < max_OD_0) {
         int64_t source{};
-        if (factor_condition) {
-          const int64_t source_2 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
-          source = source_2;
-        } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OD_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
-          source = source_3;
-        }
-        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
-        d_targets.set(from_d, entry);
-      }
-      if (entry < max_OH_0) {
-        int64_t source_4{};
         if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
+          source =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
         } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OH_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OH), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
-          source_4 = source_6;
+                  of::add(of::shift_left(of::floor_modulo(high, OH), int64_t{20}), low), OH));
         }
-        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1), int64_t{0});
         h_targets.set(from_h, entry);
       }
       if (entry < max_OW_0) {
-        int64_t source_7{};
+        int64_t source{};
         if (factor_condition_3) {
-          const int64_t source_8 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_3 * 1.0000000000000009));
-          source_7 = source_8;
+          source =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
         } else {
-          const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_3 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_9 = of::add(
-              of::shift_left(of::floor_divide(high_3, OW_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), W);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), W);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OW), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
-          source_7 = source_9;
+                  of::add(of::shift_left(of::floor_modulo(high, OW), int64_t{20}), low), OW));
         }
-        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
+        const int64_t from_w = of::max(of::min(source, W_minus_1), int64_t{0});
         w_targets.set(from_w, entry);
       }
     });
@@ -573,35 +114,38 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       call,
       {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
        {w_targets, w_starts, w_order}});
-  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
-  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
-  const int64_t D_plus_1_ = of::add(D_, int64_t{1});
+  const int64_t W_plus_1 = of::add(W, int64_t{1});
+  const int64_t H_plus_1 = of::add(H, int64_t{1});
+  const int64_t D_plus_1 = of::add(D, int64_t{1});
+  // For each n < N, c < C, from_d < D, from_h < H, from_w < W: loops over d_rank, h_rank, w_rank;
+  // writes result.
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
     using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/58);
+    of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*cost=*/58);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow(
-        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         W_plus_1_, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), D_plus_1_,
-         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
+        {N, 2, C, D, H, W, of::max(OW, int64_t{0}), of::max(OW, int64_t{0}), W_plus_1,
+         of::max(OH, int64_t{0}), of::max(OH, int64_t{0}), H_plus_1, of::max(OD, int64_t{0}),
+         of::max(OD, int64_t{0}), D_plus_1, of::subtract(of::max(OD, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OH, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW, int64_t{0}), int64_t{1}), OW, OH, OD},
         w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
-    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/1);
     if (version == 4) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
-      const int32_t W_2 = of::cast<int32_t>(W_);
-      const int32_t OD_2 = of::cast<int32_t>(OD_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
+      // Vectorized along from_w, for 4 values of c at once. Its lanes lie unevenly in memory. A
+      // second copy of the loop takes whole, dense vectors.
+      const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
+      const int32_t H_plus_1_i32 = of::cast<int32_t>(H_plus_1);
+      const int32_t D_plus_1_i32 = of::cast<int32_t>(D_plus_1);
+      const int32_t W_i32 = of::cast<int32_t>(W);
+      const int32_t OD_i32 = of::cast<int32_t>(OD);
+      const int32_t OH_i32 = of::cast<int32_t>(OH);
+      const int32_t OW_i32 = of::cast<int32_t>(OW);
+      const int32_t C_i32 = of::cast<int32_t>(C);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[4] == 1;
-      stage.template run<4>([=] (const of::Point<5, Tile, 4>& point) {
+      stage.template run<4>([=](const of::Point<5, Tile, 4>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t from_d = point[2];
@@ -609,23 +153,23 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int32_t c_2 = of::add(c, int32_t{1});
         const int32_t c_3 = of::add(c, int32_t{2});
         const int32_t c_4 = of::add(c, int32_t{3});
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_i32);
         const int32_t h_start = h_starts.get(from_h);
         const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_i32);
         const int32_t d_start = d_starts.get(from_d);
         const int32_t d_stop = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
+        const int32_t d_is_shuffled = d_starts.get(D_plus_1_i32);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const auto w_start = of::load(w_starts, lanes, true, of::dense(from_w_first));
           const auto w_stop =
               of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-          Vec<T, Tile> total = Vec<T, Tile>(0.0);
-          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
-          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total = Vec<T, Tile>(T{0});
+          Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
+          Vec<T, Tile> total_3 = Vec<T, Tile>(T{0});
+          Vec<T, Tile> total_4 = Vec<T, Tile>(T{0});
           for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
             int32_t d_position{};
             if (d_is_shuffled == 0) {
@@ -653,78 +197,76 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               Vec<T, Tile> total_12 = total_8;
               Vec<bool, Tile> live = exists;
               while (true) {
-                const Vec<bool, Tile> active = live & (w_rank < w_stop);
-                if (!of::any(active)) break;
+                const Vec<bool, Tile> running = live & (w_rank < w_stop);
+                if (!of::any(running)) break;
                 Vec<int32_t, Tile> w_position{};
                 if (w_is_shuffled == 0) {
                   w_position = w_rank;
                 } else {
-                  const auto w_order_value = of::load(w_order, lanes, active, w_rank);
+                  const auto w_order_value = of::load(w_order, lanes, running, w_rank);
                   w_position = w_order_value;
                 }
                 Vec<T, Tile> total_13{};
                 Vec<T, Tile> total_14{};
                 Vec<T, Tile> total_15{};
                 Vec<T, Tile> total_16{};
-                if ((d_position >= 0) && (d_position < OD_2)) {
+                if (d_position >= 0 && d_position < OD_i32) {
                   Vec<T, Tile> total_17{};
                   Vec<T, Tile> total_18{};
                   Vec<T, Tile> total_19{};
                   Vec<T, Tile> total_20{};
-                  if ((h_position >= 0) && (h_position < OH_2)) {
-                    const Vec<bool, Tile> condition = (w_position >= 0) & (w_position < OW_2);
-                    const Vec<bool, Tile> active_2 = active & condition;
-                    Vec<T, Tile> total_21{};
-                    Vec<T, Tile> total_22{};
-                    Vec<T, Tile> total_23{};
-                    Vec<T, Tile> total_24{};
-                    if (of::any(active_2)) {
-                      const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c,
+                  if (h_position >= 0 && h_position < OH_i32) {
+                    const Vec<bool, Tile> w_position_condition =
+                        (w_position >= 0) & (w_position < OW_i32);
+                    const Vec<bool, Tile> if_w_position_condition = running & w_position_condition;
+                    Vec<T, Tile> total_then{};
+                    Vec<T, Tile> total_then_2{};
+                    Vec<T, Tile> total_then_3{};
+                    Vec<T, Tile> total_then_4{};
+                    if (of::any(if_w_position_condition)) {
+                      const auto grad_output_value = of::load(grad_output, lanes,
+                                                              if_w_position_condition, n, c,
                                                               d_position, h_position, w_position);
-                      const auto grad_output_value_2 = of::load(grad_output, lanes,
-                                                                active_2 & (c_2 < C_2), n, c_2,
-                                                                d_position, h_position, w_position);
-                      const auto grad_output_value_3 = of::load(grad_output, lanes,
-                                                                active_2 & (c_3 < C_2), n, c_3,
-                                                                d_position, h_position, w_position);
-                      const auto grad_output_value_4 = of::load(grad_output, lanes,
-                                                                active_2 & (c_4 < C_2), n, c_4,
-                                                                d_position, h_position, w_position);
-                      total_21 = grad_output_value;
-                      total_22 = grad_output_value_2;
-                      total_23 = grad_output_value_3;
-                      total_24 = grad_output_value_4;
+                      const auto grad_output_value_2 = of::load(
+                          grad_output, lanes, if_w_position_condition & (c_2 < C_i32), n, c_2,
+                          d_position, h_position, w_position);
+                      const auto grad_output_value_3 = of::load(
+                          grad_output, lanes, if_w_position_condition & (c_3 < C_i32), n, c_3,
+                          d_position, h_position, w_position);
+                      const auto grad_output_value_4 = of::load(
+                          grad_output, lanes, if_w_position_condition & (c_4 < C_i32), n, c_4,
+                          d_position, h_position, w_position);
+                      total_then = grad_output_value;
+                      total_then_2 = grad_output_value_2;
+                      total_then_3 = grad_output_value_3;
+                      total_then_4 = grad_output_value_4;
                     }
-                    const Vec<T, Tile> total_25 = of::where(condition, total_21, Vec<T, Tile>(0.0));
-                    const Vec<T, Tile> total_26 = of::where(condition, total_22, Vec<T, Tile>(0.0));
-                    const Vec<T, Tile> total_27 = of::where(condition, total_23, Vec<T, Tile>(0.0));
-                    const Vec<T, Tile> total_28 = of::where(condition, total_24, Vec<T, Tile>(0.0));
-                    total_17 = total_25;
-                    total_18 = total_26;
-                    total_19 = total_27;
-                    total_20 = total_28;
+                    total_17 = of::where(w_position_condition, total_then, Vec<T, Tile>(T{0}));
+                    total_18 = of::where(w_position_condition, total_then_2, Vec<T, Tile>(T{0}));
+                    total_19 = of::where(w_position_condition, total_then_3, Vec<T, Tile>(T{0}));
+                    total_20 = of::where(w_position_condition, total_then_4, Vec<T, Tile>(T{0}));
                   } else {
-                    total_17 = Vec<T, Tile>(0.0);
-                    total_18 = Vec<T, Tile>(0.0);
-                    total_19 = Vec<T, Tile>(0.0);
-                    total_20 = Vec<T, Tile>(0.0);
+                    total_17 = Vec<T, Tile>(T{0});
+                    total_18 = Vec<T, Tile>(T{0});
+                    total_19 = Vec<T, Tile>(T{0});
+                    total_20 = Vec<T, Tile>(T{0});
                   }
                   total_13 = total_17;
                   total_14 = total_18;
                   total_15 = total_19;
                   total_16 = total_20;
                 } else {
-                  total_13 = Vec<T, Tile>(0.0);
-                  total_14 = Vec<T, Tile>(0.0);
-                  total_15 = Vec<T, Tile>(0.0);
-                  total_16 = Vec<T, Tile>(0.0);
+                  total_13 = Vec<T, Tile>(T{0});
+                  total_14 = Vec<T, Tile>(T{0});
+                  total_15 = Vec<T, Tile>(T{0});
+                  total_16 = Vec<T, Tile>(T{0});
                 }
                 w_rank = w_rank + 1;
-                total_9 = of::where(active, total_9 + total_13, total_9);
-                total_10 = of::where(active, total_10 + total_14, total_10);
-                total_11 = of::where(active, total_11 + total_15, total_11);
-                total_12 = of::where(active, total_12 + total_16, total_12);
-                live = active;
+                total_9 = of::where(running, total_9 + total_13, total_9);
+                total_10 = of::where(running, total_10 + total_14, total_10);
+                total_11 = of::where(running, total_11 + total_15, total_11);
+                total_12 = of::where(running, total_12 + total_16, total_12);
+                live = running;
               }
               total_5 = total_9;
               total_6 = total_10;
@@ -736,49 +278,50 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
             total_3 = total_7;
             total_4 = total_8;
           }
-          of::store(result, lanes, true, 0.0 + total, n, c, from_d, from_h,
+          of::store(result, lanes, true, T{0} + total, n, c, from_d, from_h,
                     of::dense(from_w_first));
-          if (c_2 < C_2) {
-            of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_d, from_h,
+          if (c_2 < C_i32) {
+            of::store(result, lanes, true, T{0} + total_2, n, c_2, from_d, from_h,
                       of::dense(from_w_first));
           }
-          if (c_3 < C_2) {
-            of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_d, from_h,
+          if (c_3 < C_i32) {
+            of::store(result, lanes, true, T{0} + total_3, n, c_3, from_d, from_h,
                       of::dense(from_w_first));
           }
-          if (c_4 < C_2) {
-            of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_d, from_h,
+          if (c_4 < C_i32) {
+            of::store(result, lanes, true, T{0} + total_4, n, c_4, from_d, from_h,
                       of::dense(from_w_first));
           }
         });
       }, {/*axis=*/1, /*points=*/4});
     } else if (version == 1) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const int32_t OD_2 = of::cast<int32_t>(OD_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      // Vectorized along c. A second copy of the loop takes whole, dense vectors.
+      const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
+      const int32_t H_plus_1_i32 = of::cast<int32_t>(H_plus_1);
+      const int32_t D_plus_1_i32 = of::cast<int32_t>(D_plus_1);
+      const int32_t C_i32 = of::cast<int32_t>(C);
+      const int32_t OD_i32 = of::cast<int32_t>(OD);
+      const int32_t OH_i32 = of::cast<int32_t>(OH);
+      const int32_t OW_i32 = of::cast<int32_t>(OW);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
         const int32_t from_h = point[3];
         const int32_t from_w = point[4];
         const int32_t w_start = w_starts.get(from_w);
         const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_i32);
         const int32_t h_start = h_starts.get(from_h);
         const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_i32);
         const int32_t d_start = d_starts.get(from_d);
         const int32_t d_stop = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
+        const int32_t d_is_shuffled = d_starts.get(D_plus_1_i32);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total = Vec<T, Tile>(T{0});
           for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
             int32_t d_position{};
             if (d_is_shuffled == 0) {
@@ -787,7 +330,6 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int32_t d_order_value = d_order.get(d_rank);
               d_position = d_order_value;
             }
-            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
               int32_t h_position{};
               if (h_is_shuffled == 0) {
@@ -796,7 +338,6 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int32_t h_order_value = h_order.get(h_rank);
                 h_position = h_order_value;
               }
-              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
                 int32_t w_position{};
                 if (w_is_shuffled == 0) {
@@ -805,39 +346,38 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   const int32_t w_order_value = w_order.get(w_rank);
                   w_position = w_order_value;
                 }
-                Vec<T, Tile> total_4{};
-                if ((d_position >= 0) && (d_position < OD_2)) {
-                  Vec<T, Tile> total_5{};
-                  if ((h_position >= 0) && (h_position < OH_2)) {
-                    Vec<T, Tile> total_6{};
-                    if ((w_position >= 0) && (w_position < OW_2)) {
+                Vec<T, Tile> total_2{};
+                if (d_position >= 0 && d_position < OD_i32) {
+                  Vec<T, Tile> total_3{};
+                  if (h_position >= 0 && h_position < OH_i32) {
+                    Vec<T, Tile> total_4{};
+                    if (w_position >= 0 && w_position < OW_i32) {
                       const auto grad_output_value = of::load(grad_output, lanes, true, n,
                                                               of::dense(c_first), d_position,
                                                               h_position, w_position);
-                      total_6 = grad_output_value;
+                      total_4 = grad_output_value;
                     } else {
-                      total_6 = Vec<T, Tile>(0.0);
+                      total_4 = Vec<T, Tile>(T{0});
                     }
-                    total_5 = total_6;
+                    total_3 = total_4;
                   } else {
-                    total_5 = Vec<T, Tile>(0.0);
+                    total_3 = Vec<T, Tile>(T{0});
                   }
-                  total_4 = total_5;
+                  total_2 = total_3;
                 } else {
-                  total_4 = Vec<T, Tile>(0.0);
+                  total_2 = Vec<T, Tile>(T{0});
                 }
-                total_3 = total_3 + total_4;
+                total = total + total_2;
               }
-              total_2 = total_3;
             }
-            total = total_2;
           }
-          of::store(result, lanes, true, 0.0 + total, n, of::dense(c_first), from_d, from_h,
+          of::store(result, lanes, true, T{0} + total, n, of::dense(c_first), from_d, from_h,
                     from_w);
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<5, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_d = point[2];
@@ -845,14 +385,14 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int64_t from_w = point[4];
         const int64_t w_start = w_starts.get(from_w);
         const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1);
         const int64_t h_start = h_starts.get(from_h);
         const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
+        const int64_t h_is_shuffled = h_starts.get(H_plus_1);
         const int64_t d_start = d_starts.get(from_d);
         const int64_t d_stop = d_starts.get(of::add(from_d, int64_t{1}));
-        const int64_t d_is_shuffled = d_starts.get(D_plus_1_);
-        T total = 0.0;
+        const int64_t d_is_shuffled = d_starts.get(D_plus_1);
+        T total = T{0};
         for (int64_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
           int64_t d_position{};
           if (d_is_shuffled == 0) {
@@ -861,7 +401,6 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
             const int64_t d_order_value = d_order.get(d_rank);
             d_position = d_order_value;
           }
-          T total_2 = total;
           for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
             int64_t h_position{};
             if (h_is_shuffled == 0) {
@@ -870,7 +409,6 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int64_t h_order_value = h_order.get(h_rank);
               h_position = h_order_value;
             }
-            T total_3 = total_2;
             for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
               int64_t w_position{};
               if (w_is_shuffled == 0) {
@@ -879,33 +417,31 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int64_t w_order_value = w_order.get(w_rank);
                 w_position = w_order_value;
               }
-              T total_4{};
-              if ((d_position >= 0) && (d_position < OD_)) {
-                T total_5{};
-                if ((h_position >= 0) && (h_position < OH_)) {
-                  T total_6{};
-                  if ((w_position >= 0) && (w_position < OW_)) {
+              T total_2{};
+              if (d_position >= 0 && d_position < OD) {
+                T total_3{};
+                if (h_position >= 0 && h_position < OH) {
+                  T total_4{};
+                  if (w_position >= 0 && w_position < OW) {
                     const T grad_output_value =
                         grad_output.get(n, c, d_position, h_position, w_position);
-                    total_6 = grad_output_value;
+                    total_4 = grad_output_value;
                   } else {
-                    total_6 = 0.0;
+                    total_4 = T{0};
                   }
-                  total_5 = total_6;
+                  total_3 = total_4;
                 } else {
-                  total_5 = 0.0;
+                  total_3 = T{0};
                 }
-                total_4 = total_5;
+                total_2 = total_3;
               } else {
-                total_4 = 0.0;
+                total_2 = T{0};
               }
-              total_3 = total_3 + total_4;
+              total = total + total_2;
             }
-            total_2 = total_3;
           }
-          total = total_2;
         }
-        result.set(0.0 + total, n, c, from_d, from_h, from_w);
+        result.set(T{0} + total, n, c, from_d, from_h, from_w);
       });
     }
   }
@@ -916,10 +452,10 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest3d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_backward_stages<of::f16>,
-                                             upsample_nearest3d_backward_stages<of::bf16>,
-                                             upsample_nearest3d_backward_stages<of::f32>,
-                                             upsample_nearest3d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_backward_float<of::f16>,
+                                             upsample_nearest3d_backward_float<of::bf16>,
+                                             upsample_nearest3d_backward_float<of::f32>,
+                                             upsample_nearest3d_backward_float<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -13,34 +13,34 @@ void digamma_backward_f32(const of::Call& call) {
   const auto body = [=](const Vec<T> self, const Vec<T> grad_result, Vec<T>& grad_self) {
     Vec<T> grad_self_2{};
     if (wants_self) {
-      const Vec<bool, T> condition = self < 0.0f;
-      const Vec<T> value = of::where(condition, 1.0f - self, self);
+      Vec<bool, T> self_below_0 = self < 0.0f;
+      Vec<T> value = of::where(self_below_0, 1.0f - self, self);
       const Vec<T> bounded = of::min(value, Vec<T>(100000000.0f));
-      const Vec<T> total = of::fma(Vec<T>(0.08333169f), bounded, Vec<T>(0.41636643f));
-      const Vec<T> total_2 = of::fma(total, bounded, Vec<T>(0.7891269f));
-      const Vec<T> total_3 = of::fma(total_2, bounded, Vec<T>(0.58037984f));
-      const Vec<T> total_4 = of::fma(Vec<T>(1.0f), bounded, Vec<T>(5.495876f));
-      const Vec<T> total_5 = of::fma(total_4, bounded, Vec<T>(12.239668f));
-      const Vec<T> total_6 = of::fma(total_5, bounded, Vec<T>(12.867141f));
-      const Vec<T> total_7 = of::fma(total_6, bounded, Vec<T>(5.377517f));
+      Vec<T> total = of::fma(Vec<T>(0.08333169f), bounded, Vec<T>(0.41636643f));
+      total = of::fma(total, bounded, Vec<T>(0.7891269f));
+      total = of::fma(total, bounded, Vec<T>(0.58037984f));
+      Vec<T> total_2 = of::fma(Vec<T>(1.0f), bounded, Vec<T>(5.495876f));
+      total_2 = of::fma(total_2, bounded, Vec<T>(12.239668f));
+      total_2 = of::fma(total_2, bounded, Vec<T>(12.867141f));
+      total_2 = of::fma(total_2, bounded, Vec<T>(5.377517f));
       const Vec<T> t = 1.0f / value;
-      const Vec<T> value_2 = of::fma(t, t, 1.0f / (value + (0.5f + total_3 / total_7)));
-      const Vec<bool, T> condition_2 = self < 0.0f;
-      Vec<T> trigamma{};
-      if (of::any(condition_2)) {
-        const Vec<T> r = self - of::vectorized<&of::F32::round>(self);
+      value = of::fma(t, t, 1.0f / (value + (0.5f + total / total_2)));
+      self_below_0 = self < 0.0f;
+      Vec<T> trigamma_then{};
+      if (of::any(self_below_0)) {
+        const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
         const Vec<T> s = r * r;
         const Vec<T> zeros = of::fma(-4.0f * r, r, Vec<T>(1.0f));
-        const Vec<T> total_8 = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
-        const Vec<T> total_9 = of::fma(total_8, s, Vec<T>(0.74463624f));
-        const Vec<T> total_10 = of::fma(total_9, s, Vec<T>(0.6620233f));
-        const Vec<T> total_11 = of::fma(total_10, s, Vec<T>(0.67615193f));
-        const Vec<T> total_12 = of::fma(total_11, s, Vec<T>(0.7101283f));
-        const Vec<T> cot = of::fma(zeros * s, total_12, zeros) / r;
-        trigamma = of::fma(cot, cot, 9.869604f - value_2);
+        Vec<T> total_3 = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
+        total_3 = of::fma(total_3, s, Vec<T>(0.74463624f));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6620233f));
+        total_3 = of::fma(total_3, s, Vec<T>(0.67615193f));
+        total_3 = of::fma(total_3, s, Vec<T>(0.7101283f));
+        const Vec<T> cot = of::fma(zeros * s, total_3, zeros) / r;
+        trigamma_then = of::fma(cot, cot, 9.869604f - value);
       }
-      const Vec<T> trigamma_2 = of::where(condition_2, trigamma, value_2);
-      const Vec<T> grad_self_3 = grad_result * trigamma_2;
+      const Vec<T> trigamma = of::where(self_below_0, trigamma_then, value);
+      const Vec<T> grad_self_3 = grad_result * trigamma;
       grad_self_2 =
           of::where(of::is_nan(grad_self_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_self_3);
     }
@@ -57,51 +57,50 @@ void digamma_backward_f64(const of::Call& call) {
   const auto body = [=](const Vec<T> self, const Vec<T> grad_result, Vec<T>& grad_self) {
     Vec<T> grad_self_2{};
     if (wants_self) {
-      const Vec<bool, T> condition = self < 0.0;
-      const Vec<T> value = of::where(condition, 1.0 - self, self);
+      Vec<bool, T> self_below_0 = self < 0.0;
+      Vec<T> value = of::where(self_below_0, 1.0 - self, self);
       const Vec<T> bounded = of::min(value, Vec<T>(100000000.0));
-      const Vec<T> total =
-          of::fma(Vec<T>(0.08333333333250921), bounded, Vec<T>(1.3180701286509984));
-      const Vec<T> total_2 = of::fma(total, bounded, Vec<T>(9.394529956629901));
-      const Vec<T> total_3 = of::fma(total_2, bounded, Vec<T>(38.843016772800034));
-      const Vec<T> total_4 = of::fma(total_3, bounded, Vec<T>(100.29918578462957));
-      const Vec<T> total_5 = of::fma(total_4, bounded, Vec<T>(161.78872556274413));
-      const Vec<T> total_6 = of::fma(total_5, bounded, Vec<T>(151.63153954268734));
-      const Vec<T> total_7 = of::fma(total_6, bounded, Vec<T>(64.41698720963775));
-      const Vec<T> total_8 = of::fma(Vec<T>(1.0), bounded, Vec<T>(16.316841542490522));
-      const Vec<T> total_9 = of::fma(total_8, bounded, Vec<T>(120.90944698775047));
-      const Vec<T> total_10 = of::fma(total_9, bounded, Vec<T>(526.5678700539125));
-      const Vec<T> total_11 = of::fma(total_10, bounded, Vec<T>(1464.514333127457));
-      const Vec<T> total_12 = of::fma(total_11, bounded, Vec<T>(2651.3379520594367));
-      const Vec<T> total_13 = of::fma(total_12, bounded, Vec<T>(3042.4113666852945));
-      const Vec<T> total_14 = of::fma(total_13, bounded, Vec<T>(2021.5524851837195));
-      const Vec<T> total_15 = of::fma(total_14, bounded, Vec<T>(596.8564531341062));
+      Vec<T> total = of::fma(Vec<T>(0.08333333333250921), bounded, Vec<T>(1.3180701286509984));
+      total = of::fma(total, bounded, Vec<T>(9.394529956629901));
+      total = of::fma(total, bounded, Vec<T>(38.843016772800034));
+      total = of::fma(total, bounded, Vec<T>(100.29918578462957));
+      total = of::fma(total, bounded, Vec<T>(161.78872556274413));
+      total = of::fma(total, bounded, Vec<T>(151.63153954268734));
+      total = of::fma(total, bounded, Vec<T>(64.41698720963775));
+      Vec<T> total_2 = of::fma(Vec<T>(1.0), bounded, Vec<T>(16.316841542490522));
+      total_2 = of::fma(total_2, bounded, Vec<T>(120.90944698775047));
+      total_2 = of::fma(total_2, bounded, Vec<T>(526.5678700539125));
+      total_2 = of::fma(total_2, bounded, Vec<T>(1464.514333127457));
+      total_2 = of::fma(total_2, bounded, Vec<T>(2651.3379520594367));
+      total_2 = of::fma(total_2, bounded, Vec<T>(3042.4113666852945));
+      total_2 = of::fma(total_2, bounded, Vec<T>(2021.5524851837195));
+      total_2 = of::fma(total_2, bounded, Vec<T>(596.8564531341062));
       const Vec<T> t = 1.0 / value;
-      const Vec<T> value_2 = of::fma(t, t, 1.0 / (value + (0.5 + total_7 / total_15)));
-      const Vec<bool, T> condition_2 = self < 0.0;
-      Vec<T> trigamma{};
-      if (of::any(condition_2)) {
-        const Vec<T> r = self - of::vectorized<&of::F64::round>(self);
+      value = of::fma(t, t, 1.0 / (value + (0.5 + total / total_2)));
+      self_below_0 = self < 0.0;
+      Vec<T> trigamma_then{};
+      if (of::any(self_below_0)) {
+        const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
         const Vec<T> s = r * r;
         const Vec<T> zeros = of::fma(-4.0 * r, r, Vec<T>(1.0));
-        const Vec<T> total_16 = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
-        const Vec<T> total_17 = of::fma(total_16, s, Vec<T>(3.719649702962979));
-        const Vec<T> total_18 = of::fma(total_17, s, Vec<T>(-0.43592833102536177));
-        const Vec<T> total_19 = of::fma(total_18, s, Vec<T>(0.9356452049657826));
-        const Vec<T> total_20 = of::fma(total_19, s, Vec<T>(0.6206724985028023));
-        const Vec<T> total_21 = of::fma(total_20, s, Vec<T>(0.6722622246695866));
-        const Vec<T> total_22 = of::fma(total_21, s, Vec<T>(0.6661914983239909));
-        const Vec<T> total_23 = of::fma(total_22, s, Vec<T>(0.6667285676826368));
-        const Vec<T> total_24 = of::fma(total_23, s, Vec<T>(0.6667966736284197));
-        const Vec<T> total_25 = of::fma(total_24, s, Vec<T>(0.6671967882700518));
-        const Vec<T> total_26 = of::fma(total_25, s, Vec<T>(0.66883786669856));
-        const Vec<T> total_27 = of::fma(total_26, s, Vec<T>(0.6758809977958778));
-        const Vec<T> total_28 = of::fma(total_27, s, Vec<T>(0.7101318663035361));
-        const Vec<T> cot = of::fma(zeros * s, total_28, zeros) / r;
-        trigamma = of::fma(cot, cot, 9.869604401089358 - value_2);
+        Vec<T> total_3 = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
+        total_3 = of::fma(total_3, s, Vec<T>(3.719649702962979));
+        total_3 = of::fma(total_3, s, Vec<T>(-0.43592833102536177));
+        total_3 = of::fma(total_3, s, Vec<T>(0.9356452049657826));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6206724985028023));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6722622246695866));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6661914983239909));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6667285676826368));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6667966736284197));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6671967882700518));
+        total_3 = of::fma(total_3, s, Vec<T>(0.66883786669856));
+        total_3 = of::fma(total_3, s, Vec<T>(0.6758809977958778));
+        total_3 = of::fma(total_3, s, Vec<T>(0.7101318663035361));
+        const Vec<T> cot = of::fma(zeros * s, total_3, zeros) / r;
+        trigamma_then = of::fma(cot, cot, 9.869604401089358 - value);
       }
-      const Vec<T> trigamma_2 = of::where(condition_2, trigamma, value_2);
-      const Vec<T> grad_self_3 = grad_result * trigamma_2;
+      const Vec<T> trigamma = of::where(self_below_0, trigamma_then, value);
+      const Vec<T> grad_self_3 = grad_result * trigamma;
       grad_self_2 =
           of::where(of::is_nan(grad_self_3) & (grad_result == 0.0), Vec<T>(0.0), grad_self_3);
     }

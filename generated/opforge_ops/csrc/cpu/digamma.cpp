@@ -11,58 +11,58 @@ void digamma_f32(const of::Call& call) {
   using Loop = of::Pointwise<T, T, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false>;
   const auto body = [=](const Vec<T> self, Vec<T>& result) {
     const Vec<bool, T> reflect = self < 0.0f;
-    const Vec<T> value = of::where(reflect, -self, self);
+    Vec<T> value = of::where(reflect, -self, self);
     const Vec<T> shift = of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f));
     const Vec<T> x = value + shift;
-    const Vec<bool, T> condition = x < 12.0f;
-    Vec<T> shifted_digamma{};
-    if (of::any(condition)) {
-      const Vec<T> total = of::fma(Vec<T>(-0.085980766f), x, Vec<T>(0.92431784f));
-      const Vec<T> total_2 = of::fma(total, x, Vec<T>(135.88017f));
-      const Vec<T> total_3 = of::fma(total_2, x, Vec<T>(1266.1111f));
-      const Vec<T> total_4 = of::fma(total_3, x, Vec<T>(3214.1936f));
-      const Vec<T> total_5 = of::fma(total_4, x, Vec<T>(2195.7202f));
-      const Vec<T> total_6 = of::fma(Vec<T>(1.0f), x, Vec<T>(73.20289f));
-      const Vec<T> total_7 = of::fma(total_6, x, Vec<T>(1005.7212f));
-      const Vec<T> total_8 = of::fma(total_7, x, Vec<T>(4089.8523f));
-      const Vec<T> total_9 = of::fma(total_8, x, Vec<T>(5410.3096f));
-      const Vec<T> total_10 = of::fma(total_9, x, Vec<T>(1812.2003f));
-      shifted_digamma =
-          of::fma(value - (1.4616321f - of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f))), total_10,
-                  -1.243815e-08f * total_10) /
-              (x * of::fma(Vec<T>(0.25f), total_10, total_5));
+    const Vec<bool, T> x_below_12 = x < 12.0f;
+    Vec<T> shifted_digamma_then{};
+    if (of::any(x_below_12)) {
+      Vec<T> total = of::fma(Vec<T>(-0.085980766f), x, Vec<T>(0.92431784f));
+      total = of::fma(total, x, Vec<T>(135.88017f));
+      total = of::fma(total, x, Vec<T>(1266.1111f));
+      total = of::fma(total, x, Vec<T>(3214.1936f));
+      total = of::fma(total, x, Vec<T>(2195.7202f));
+      Vec<T> total_2 = of::fma(Vec<T>(1.0f), x, Vec<T>(73.20289f));
+      total_2 = of::fma(total_2, x, Vec<T>(1005.7212f));
+      total_2 = of::fma(total_2, x, Vec<T>(4089.8523f));
+      total_2 = of::fma(total_2, x, Vec<T>(5410.3096f));
+      total_2 = of::fma(total_2, x, Vec<T>(1812.2003f));
+      shifted_digamma_then =
+          of::fma(value - (1.4616321f - of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f))), total_2,
+                  -1.243815e-08f * total_2) /
+              (x * of::fma(Vec<T>(0.25f), total_2, total));
     }
-    const Vec<bool, T> active = ~condition;
-    Vec<T> shifted_digamma_2{};
-    if (of::any(active)) {
+    const Vec<bool, T> unless_x_below_12 = ~x_below_12;
+    Vec<T> shifted_digamma_else{};
+    if (of::any(unless_x_below_12)) {
       const Vec<T> t = 1.0f / x;
       const Vec<T> x_2 = t * t;
-      const Vec<T> total_11 = of::fma(Vec<T>(-0.008333334f), x_2, Vec<T>(0.083333336f));
-      shifted_digamma_2 =
-          of::fma(-t, of::fma(t, total_11, Vec<T>(0.5f)), of::vectorized<&of::F32::log>(x));
+      const Vec<T> total = of::fma(Vec<T>(-0.008333334f), x_2, Vec<T>(0.083333336f));
+      shifted_digamma_else =
+          of::fma(-t, of::fma(t, total, Vec<T>(0.5f)), of::vectorized<&of::AtenVec<T>::log>(x));
     }
-    const Vec<T> shifted_digamma_3 = of::where(condition, shifted_digamma, shifted_digamma_2);
-    Vec<T> value_2{};
+    const Vec<T> shifted_digamma =
+        of::where(x_below_12, shifted_digamma_then, shifted_digamma_else);
+    Vec<T> value_then{};
     if (of::any(reflect)) {
-      const Vec<bool, T> condition_2 = self == of::vectorized<&of::F32::round>(self);
-      const Vec<bool, T> active_2 = reflect & ~condition_2;
-      Vec<T> value_3{};
-      if (of::any(active_2)) {
-        const Vec<T> r = self - of::vectorized<&of::F32::round>(self);
+      const Vec<bool, T> self_is_round_self = self == of::vectorized<&of::AtenVec<T>::round>(self);
+      const Vec<bool, T> unless_self_is_round_self = reflect & ~self_is_round_self;
+      Vec<T> value_else{};
+      if (of::any(unless_self_is_round_self)) {
+        const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
         const Vec<T> s = r * r;
         const Vec<T> zeros = of::fma(-4.0f * r, r, Vec<T>(1.0f));
-        const Vec<T> total_12 = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
-        const Vec<T> total_13 = of::fma(total_12, s, Vec<T>(0.74463624f));
-        const Vec<T> total_14 = of::fma(total_13, s, Vec<T>(0.6620233f));
-        const Vec<T> total_15 = of::fma(total_14, s, Vec<T>(0.67615193f));
-        const Vec<T> total_16 = of::fma(total_15, s, Vec<T>(0.7101283f));
-        value_3 = shifted_digamma_3 - of::fma(zeros * s, total_16, zeros) / r;
+        Vec<T> total = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
+        total = of::fma(total, s, Vec<T>(0.74463624f));
+        total = of::fma(total, s, Vec<T>(0.6620233f));
+        total = of::fma(total, s, Vec<T>(0.67615193f));
+        total = of::fma(total, s, Vec<T>(0.7101283f));
+        value_else = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
       }
-      const Vec<T> value_4 = of::where(condition_2, Vec<T>(of::kNan<float>), value_3);
-      value_2 = value_4;
+      value_then = of::where(self_is_round_self, Vec<T>(of::kNan<float>), value_else);
     }
-    const Vec<T> value_5 = of::where(reflect, value_2, shifted_digamma_3);
-    result = value_5;
+    value = of::where(reflect, value_then, shifted_digamma);
+    result = value;
   };
   Loop::run(call, /*inputs=*/{0}, /*grain=*/2048, body);
 }
@@ -73,79 +73,78 @@ void digamma_f64(const of::Call& call) {
   using Loop = of::Pointwise<T, T, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false>;
   const auto body = [=](const Vec<T> self, Vec<T>& result) {
     const Vec<bool, T> reflect = self < 0.0;
-    const Vec<T> value = of::where(reflect, -self, self);
+    Vec<T> value = of::where(reflect, -self, self);
     const Vec<T> shift = of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0));
     const Vec<T> x = value + shift;
-    const Vec<bool, T> condition = x < 12.0;
-    Vec<T> shifted_digamma{};
-    if (of::any(condition)) {
-      const Vec<T> total = of::fma(Vec<T>(-0.11455427265707242), x, Vec<T>(-19.32946585018462));
-      const Vec<T> total_2 = of::fma(total, x, Vec<T>(-149.0590088499892));
-      const Vec<T> total_3 = of::fma(total_2, x, Vec<T>(37249.42821042542));
-      const Vec<T> total_4 = of::fma(total_3, x, Vec<T>(1151673.1452499256));
-      const Vec<T> total_5 = of::fma(total_4, x, Vec<T>(13417816.901122468));
-      const Vec<T> total_6 = of::fma(total_5, x, Vec<T>(74795392.70460589));
-      const Vec<T> total_7 = of::fma(total_6, x, Vec<T>(208933955.9372649));
-      const Vec<T> total_8 = of::fma(total_7, x, Vec<T>(275357781.9623369));
-      const Vec<T> total_9 = of::fma(total_8, x, Vec<T>(131999558.69186263));
-      const Vec<T> total_10 = of::fma(Vec<T>(1.0), x, Vec<T>(328.9699434899485));
-      const Vec<T> total_11 = of::fma(total_10, x, Vec<T>(25022.505951977582));
-      const Vec<T> total_12 = of::fma(total_11, x, Vec<T>(724589.2387474511));
-      const Vec<T> total_13 = of::fma(total_12, x, Vec<T>(9767737.978509877));
-      const Vec<T> total_14 = of::fma(total_13, x, Vec<T>(67353375.24077317));
-      const Vec<T> total_15 = of::fma(total_14, x, Vec<T>(245162501.5855203));
-      const Vec<T> total_16 = of::fma(total_15, x, Vec<T>(458633537.6159698));
-      const Vec<T> total_17 = of::fma(total_16, x, Vec<T>(393035606.18726134));
-      const Vec<T> total_18 = of::fma(total_17, x, Vec<T>(108943592.52519614));
-      shifted_digamma =
+    const Vec<bool, T> x_below_12 = x < 12.0;
+    Vec<T> shifted_digamma_then{};
+    if (of::any(x_below_12)) {
+      Vec<T> total = of::fma(Vec<T>(-0.11455427265707242), x, Vec<T>(-19.32946585018462));
+      total = of::fma(total, x, Vec<T>(-149.0590088499892));
+      total = of::fma(total, x, Vec<T>(37249.42821042542));
+      total = of::fma(total, x, Vec<T>(1151673.1452499256));
+      total = of::fma(total, x, Vec<T>(13417816.901122468));
+      total = of::fma(total, x, Vec<T>(74795392.70460589));
+      total = of::fma(total, x, Vec<T>(208933955.9372649));
+      total = of::fma(total, x, Vec<T>(275357781.9623369));
+      total = of::fma(total, x, Vec<T>(131999558.69186263));
+      Vec<T> total_2 = of::fma(Vec<T>(1.0), x, Vec<T>(328.9699434899485));
+      total_2 = of::fma(total_2, x, Vec<T>(25022.505951977582));
+      total_2 = of::fma(total_2, x, Vec<T>(724589.2387474511));
+      total_2 = of::fma(total_2, x, Vec<T>(9767737.978509877));
+      total_2 = of::fma(total_2, x, Vec<T>(67353375.24077317));
+      total_2 = of::fma(total_2, x, Vec<T>(245162501.5855203));
+      total_2 = of::fma(total_2, x, Vec<T>(458633537.6159698));
+      total_2 = of::fma(total_2, x, Vec<T>(393035606.18726134));
+      total_2 = of::fma(total_2, x, Vec<T>(108943592.52519614));
+      shifted_digamma_then =
           of::fma(value - (1.4616321449683622 - of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0))),
-                  total_18, -9.549995429965697e-17 * total_18) /
-              (x * of::fma(Vec<T>(0.25), total_18, total_9));
+                  total_2, -9.549995429965697e-17 * total_2) /
+              (x * of::fma(Vec<T>(0.25), total_2, total));
     }
-    const Vec<bool, T> active = ~condition;
-    Vec<T> shifted_digamma_2{};
-    if (of::any(active)) {
+    const Vec<bool, T> unless_x_below_12 = ~x_below_12;
+    Vec<T> shifted_digamma_else{};
+    if (of::any(unless_x_below_12)) {
       const Vec<T> t = 1.0 / x;
       const Vec<T> x_2 = t * t;
-      const Vec<T> total_19 =
-          of::fma(Vec<T>(-0.021092796092796094), x_2, Vec<T>(0.007575757575757576));
-      const Vec<T> total_20 = of::fma(total_19, x_2, Vec<T>(-0.004166666666666667));
-      const Vec<T> total_21 = of::fma(total_20, x_2, Vec<T>(0.003968253968253968));
-      const Vec<T> total_22 = of::fma(total_21, x_2, Vec<T>(-0.008333333333333333));
-      const Vec<T> total_23 = of::fma(total_22, x_2, Vec<T>(0.08333333333333333));
-      shifted_digamma_2 =
-          of::fma(-t, of::fma(t, total_23, Vec<T>(0.5)), of::vectorized<&of::F64::log>(x));
+      Vec<T> total = of::fma(Vec<T>(-0.021092796092796094), x_2, Vec<T>(0.007575757575757576));
+      total = of::fma(total, x_2, Vec<T>(-0.004166666666666667));
+      total = of::fma(total, x_2, Vec<T>(0.003968253968253968));
+      total = of::fma(total, x_2, Vec<T>(-0.008333333333333333));
+      total = of::fma(total, x_2, Vec<T>(0.08333333333333333));
+      shifted_digamma_else =
+          of::fma(-t, of::fma(t, total, Vec<T>(0.5)), of::vectorized<&of::AtenVec<T>::log>(x));
     }
-    const Vec<T> shifted_digamma_3 = of::where(condition, shifted_digamma, shifted_digamma_2);
-    Vec<T> value_2{};
+    const Vec<T> shifted_digamma =
+        of::where(x_below_12, shifted_digamma_then, shifted_digamma_else);
+    Vec<T> value_then{};
     if (of::any(reflect)) {
-      const Vec<bool, T> condition_2 = self == of::vectorized<&of::F64::round>(self);
-      const Vec<bool, T> active_2 = reflect & ~condition_2;
-      Vec<T> value_3{};
-      if (of::any(active_2)) {
-        const Vec<T> r = self - of::vectorized<&of::F64::round>(self);
+      const Vec<bool, T> self_is_round_self = self == of::vectorized<&of::AtenVec<T>::round>(self);
+      const Vec<bool, T> unless_self_is_round_self = reflect & ~self_is_round_self;
+      Vec<T> value_else{};
+      if (of::any(unless_self_is_round_self)) {
+        const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
         const Vec<T> s = r * r;
         const Vec<T> zeros = of::fma(-4.0 * r, r, Vec<T>(1.0));
-        const Vec<T> total_24 = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
-        const Vec<T> total_25 = of::fma(total_24, s, Vec<T>(3.719649702962979));
-        const Vec<T> total_26 = of::fma(total_25, s, Vec<T>(-0.43592833102536177));
-        const Vec<T> total_27 = of::fma(total_26, s, Vec<T>(0.9356452049657826));
-        const Vec<T> total_28 = of::fma(total_27, s, Vec<T>(0.6206724985028023));
-        const Vec<T> total_29 = of::fma(total_28, s, Vec<T>(0.6722622246695866));
-        const Vec<T> total_30 = of::fma(total_29, s, Vec<T>(0.6661914983239909));
-        const Vec<T> total_31 = of::fma(total_30, s, Vec<T>(0.6667285676826368));
-        const Vec<T> total_32 = of::fma(total_31, s, Vec<T>(0.6667966736284197));
-        const Vec<T> total_33 = of::fma(total_32, s, Vec<T>(0.6671967882700518));
-        const Vec<T> total_34 = of::fma(total_33, s, Vec<T>(0.66883786669856));
-        const Vec<T> total_35 = of::fma(total_34, s, Vec<T>(0.6758809977958778));
-        const Vec<T> total_36 = of::fma(total_35, s, Vec<T>(0.7101318663035361));
-        value_3 = shifted_digamma_3 - of::fma(zeros * s, total_36, zeros) / r;
+        Vec<T> total = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
+        total = of::fma(total, s, Vec<T>(3.719649702962979));
+        total = of::fma(total, s, Vec<T>(-0.43592833102536177));
+        total = of::fma(total, s, Vec<T>(0.9356452049657826));
+        total = of::fma(total, s, Vec<T>(0.6206724985028023));
+        total = of::fma(total, s, Vec<T>(0.6722622246695866));
+        total = of::fma(total, s, Vec<T>(0.6661914983239909));
+        total = of::fma(total, s, Vec<T>(0.6667285676826368));
+        total = of::fma(total, s, Vec<T>(0.6667966736284197));
+        total = of::fma(total, s, Vec<T>(0.6671967882700518));
+        total = of::fma(total, s, Vec<T>(0.66883786669856));
+        total = of::fma(total, s, Vec<T>(0.6758809977958778));
+        total = of::fma(total, s, Vec<T>(0.7101318663035361));
+        value_else = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
       }
-      const Vec<T> value_4 = of::where(condition_2, Vec<T>(of::kNan<double>), value_3);
-      value_2 = value_4;
+      value_then = of::where(self_is_round_self, Vec<T>(of::kNan<double>), value_else);
     }
-    const Vec<T> value_5 = of::where(reflect, value_2, shifted_digamma_3);
-    result = value_5;
+    value = of::where(reflect, value_then, shifted_digamma);
+    result = value;
   };
   Loop::run(call, /*inputs=*/{0}, /*grain=*/2048, body);
 }

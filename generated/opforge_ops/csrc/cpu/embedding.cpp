@@ -5,80 +5,36 @@ namespace {
 
 using of::Vec;
 
-// embedding, for T in bool; I in i32, i64.
+// embedding, for T in bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value = of::load(of::bits(weight), lanes, true,
-                                             of::key(indices_value, later_indices),
-                                             of::dense(d_first));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool weight_value = weight.get(indices_value, d);
-        result.set(weight_value, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_2(const of::Call& call) {
+void embedding_any(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t B = call.tensors->size(1, 0);
+  // For each b < B, d < D: writes result.
   {
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+    of::Stage<2, Tile> stage(call, {B, D}, /*inner_length=*/1, /*cost=*/12);
     stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({B, 1, D, V}, indices, weight, result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
+      // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      const int32_t D_i32 = of::cast<int32_t>(D);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
         const int64_t later_indices = of::later(indices, b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                      V_i32);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           const auto weight_value = of::load(of::bits(weight), lanes, true,
@@ -88,106 +44,13 @@ void embedding_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value, V);
         const T weight_value = weight.get(indices_value, d);
-        result.set(weight_value, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_3(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value = of::load(of::bits(weight), lanes, true,
-                                             of::key(indices_value, later_indices),
-                                             of::dense(d_first));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const int32_t weight_value = weight.get(indices_value, d);
-        result.set(weight_value, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in i64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value = of::widened(
-              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
-                       of::dense(d_first)));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const int64_t weight_value = weight.get(indices_value, d);
         result.set(weight_value, b, d);
       });
     }
@@ -199,26 +62,26 @@ void embedding_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_stages<of::boolean, of::i32>,
-                                             embedding_stages<of::boolean, of::i64>,
-                                             embedding_stages_2<of::u8, of::i32>,
-                                             embedding_stages_2<of::u8, of::i64>,
-                                             embedding_stages_2<of::i8, of::i32>,
-                                             embedding_stages_2<of::i8, of::i64>,
-                                             embedding_stages_2<of::i16, of::i32>,
-                                             embedding_stages_2<of::i16, of::i64>,
-                                             embedding_stages_3<of::i32, of::i32>,
-                                             embedding_stages_3<of::i32, of::i64>,
-                                             embedding_stages_4<of::i64, of::i32>,
-                                             embedding_stages_4<of::i64, of::i64>,
-                                             embedding_stages_2<of::f16, of::i32>,
-                                             embedding_stages_2<of::f16, of::i64>,
-                                             embedding_stages_2<of::bf16, of::i32>,
-                                             embedding_stages_2<of::bf16, of::i64>,
-                                             embedding_stages_2<of::f32, of::i32>,
-                                             embedding_stages_2<of::f32, of::i64>,
-                                             embedding_stages_2<of::f64, of::i32>,
-                                             embedding_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_any<of::boolean, of::i32>,
+                                             embedding_any<of::boolean, of::i64>,
+                                             embedding_any<of::u8, of::i32>,
+                                             embedding_any<of::u8, of::i64>,
+                                             embedding_any<of::i8, of::i32>,
+                                             embedding_any<of::i8, of::i64>,
+                                             embedding_any<of::i16, of::i32>,
+                                             embedding_any<of::i16, of::i64>,
+                                             embedding_any<of::i32, of::i32>,
+                                             embedding_any<of::i32, of::i64>,
+                                             embedding_any<of::i64, of::i32>,
+                                             embedding_any<of::i64, of::i64>,
+                                             embedding_any<of::f16, of::i32>,
+                                             embedding_any<of::f16, of::i64>,
+                                             embedding_any<of::bf16, of::i32>,
+                                             embedding_any<of::bf16, of::i64>,
+                                             embedding_any<of::f32, of::i32>,
+                                             embedding_any<of::f32, of::i64>,
+                                             embedding_any<of::f64, of::i32>,
+                                             embedding_any<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

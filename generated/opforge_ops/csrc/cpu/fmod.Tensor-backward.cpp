@@ -5,9 +5,9 @@ namespace {
 
 using of::Vec;
 
-// fmod.Tensor: grad_self, grad_other for f16, bf16, f32.
+// fmod.Tensor: grad_self, grad_other for f16, bf16, f32, f64.
 template <class T>
-void fmod_Tensor_backward_f32(const of::Call& call) {
+void fmod_Tensor_backward_float(const of::Call& call) {
   const bool wants_other = call[4].item<bool>(1);
   using Loop = of::Pointwise<T, T, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false>;
   const auto body = [=](const Vec<T> self, const Vec<T> other, const Vec<T> grad_result,
@@ -18,28 +18,7 @@ void fmod_Tensor_backward_f32(const of::Call& call) {
           -grad_result *
               of::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
       grad_other_2 =
-          of::where(of::is_nan(grad_other_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_other_3);
-    }
-    grad_self = grad_result;
-    grad_other = grad_other_2;
-  };
-  Loop::run(call, /*inputs=*/{0, 1, 3}, /*grain=*/4096, body);
-}
-
-// fmod.Tensor: grad_self, grad_other for f64.
-template <class T>
-void fmod_Tensor_backward_f64(const of::Call& call) {
-  const bool wants_other = call[4].item<bool>(1);
-  using Loop = of::Pointwise<T, T, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false>;
-  const auto body = [=](const Vec<T> self, const Vec<T> other, const Vec<T> grad_result,
-                        Vec<T>& grad_self, Vec<T>& grad_other) {
-    Vec<T> grad_other_2{};
-    if (wants_other) {
-      const Vec<T> grad_other_3 =
-          -grad_result *
-              of::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
-      grad_other_2 =
-          of::where(of::is_nan(grad_other_3) & (grad_result == 0.0), Vec<T>(0.0), grad_other_3);
+          of::where(of::is_nan(grad_other_3) & (grad_result == T{0}), Vec<T>(T{0}), grad_other_3);
     }
     grad_self = grad_result;
     grad_other = grad_other_2;
@@ -52,8 +31,8 @@ void fmod_Tensor_backward_f64(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void fmod_Tensor_backward(const of::Call& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return fmod_Tensor_backward_f32<float>(call);
-  if (call.is(of::f64)) return fmod_Tensor_backward_f64<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return fmod_Tensor_backward_float<float>(call);
+  if (call.is(of::f64)) return fmod_Tensor_backward_float<double>(call);
 }
 
 }  // namespace opforge_ops_cpu

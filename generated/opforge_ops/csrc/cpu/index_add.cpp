@@ -5,44 +5,215 @@ namespace {
 
 using of::Vec;
 
-// index_add, for T in bool; I in i32, i64.
+// index_add, for T in f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages(const of::Call& call) {
+void index_add_float(const of::Call& call) {
+  using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
+  of::Confined confined(
+      call,
+      {.table = {5, kT}, .whole = 5, .rank = 3, .axis = 1, .keys = {/*index*/ 2, kI},
+       .keys_rank = 1, .may_renumber = true});
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
+  const T alpha = call[4].as<T>();
   if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
+    if (0 < A && 0 < Z) {
+      // For each e < E: checks the data.
       {
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*cost=*/6);
         stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({E, 1, N}, index);
+        const int version = stage.choose({{0, true}}, /*row_stride=*/1);
         if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
+              point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                            index_value, N_i32);
             });
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          });
+        }
+      }
+    }
+  }
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, of::kDType<T>}, {/*self*/ 0, kT});
+  }
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
+      const int64_t slice_width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+              int64_t{512}),
+          Z);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<of::kDType<T>, 3>(call, 5);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
+        stage.repeats = E;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow(
+            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
+            index, source, result);
+        const int version =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (version == of::kRows) {
+          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
+              const int64_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
+                  const T source_value = source.get(a, e, z);
+                  const T old_result = result.get(a, index_value, z);
+                  result.set(old_result + alpha * source_value, a, index_value, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<of::kDType<T>, 3>(call, 5);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+        stage.repeats = E;
+        stage.follow(result, {0, 2});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = 0; e < E; ++e) {
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const T old_result = result.get(a, index_value, z);
+            result.set(old_result + alpha * source_value, a, index_value, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in bool; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void index_add_bool(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
+  const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
+  if (!call.is_fresh) {
+    if (0 < A && 0 < Z) {
+      // For each e < E: checks the data.
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*cost=*/6);
+        stage.follow(index, {0});
+        stage.narrow({E, 1, N}, index);
+        const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+        if (version == 0) {
+          // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value =
+                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
+              point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                            index_value, N_i32);
+            });
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           });
         }
       }
@@ -51,53 +222,56 @@ void index_add_stages(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          Z_);
+          Z);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
       const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
                                  /*cost=*/18);
-        stage.repeats = E_;
+        stage.repeats = E;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
+            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
               if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
                 point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -113,15 +287,16 @@ void index_add_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t owner = point[2];
             const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
               if (of::owner(index_value, owners) == owner) {
                 for (int64_t z = z_start; z < z_stop; ++z) {
                   const bool source_value = source.get(a, e, z);
@@ -135,22 +310,24 @@ void index_add_stages(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+        stage.repeats = E;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const bool source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
             const bool old_result = result.get(a, index_value, z);
             result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value, z);
           }
@@ -162,43 +339,45 @@ void index_add_stages(const of::Call& call) {
 
 // index_add, for T in u8; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
+void index_add_u8(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
+  const uint8_t factor = of::cast<uint8_t>(of::cast<int64_t>(call[4].as<double>()));
   if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
+    if (0 < A && 0 < Z) {
+      // For each e < E: checks the data.
       {
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*cost=*/6);
         stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({E, 1, N}, index);
+        const int version = stage.choose({{0, true}}, /*row_stride=*/1);
         if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
+              point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                            index_value, N_i32);
             });
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           });
         }
       }
@@ -207,53 +386,56 @@ void index_add_stages_2(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          Z_);
+          Z);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
       const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
                                  /*cost=*/18);
-        stage.repeats = E_;
+        stage.repeats = E;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
+            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
               if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
                 point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -269,19 +451,20 @@ void index_add_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t owner = point[2];
             const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
               if (of::owner(index_value, owners) == owner) {
                 for (int64_t z = z_start; z < z_stop; ++z) {
-                  const T source_value = source.get(a, e, z);
-                  const T old_result = result.get(a, index_value, z);
+                  const uint8_t source_value = source.get(a, e, z);
+                  const uint8_t old_result = result.get(a, index_value, z);
                   result.set(of::add(old_result, of::multiply(factor, source_value)), a,
                              index_value, z);
                 }
@@ -291,23 +474,25 @@ void index_add_stages_2(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+        stage.repeats = E;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const T source_value = source.get(a, e, z);
+          for (int64_t e = 0; e < E; ++e) {
+            const uint8_t source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const T old_result = result.get(a, index_value, z);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const uint8_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_value, z);
           }
         });
@@ -316,45 +501,48 @@ void index_add_stages_2(const of::Call& call) {
   }
 }
 
-// index_add, for T in i8, i16; I in i32, i64.
+// index_add, for T in i8, i16, i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_3(const of::Call& call) {
+void index_add_int(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
   const T alpha = call[4].as<T>();
   if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
+    if (0 < A && 0 < Z) {
+      // For each e < E: checks the data.
       {
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*cost=*/6);
         stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({E, 1, N}, index);
+        const int version = stage.choose({{0, true}}, /*row_stride=*/1);
         if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
+              point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                            index_value, N_i32);
             });
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           });
         }
       }
@@ -363,53 +551,56 @@ void index_add_stages_3(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          Z_);
+          Z);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
       const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
                                  /*cost=*/18);
-        stage.repeats = E_;
+        stage.repeats = E;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
+            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
               if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
                 point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -425,15 +616,16 @@ void index_add_stages_3(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t owner = point[2];
             const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
               if (of::owner(index_value, owners) == owner) {
                 for (int64_t z = z_start; z < z_stop; ++z) {
                   const T source_value = source.get(a, e, z);
@@ -447,178 +639,25 @@ void index_add_stages_3(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+        stage.repeats = E;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const T source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
             const T old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// index_add, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  const int32_t alpha = call[4].as<int32_t>();
-  if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-        stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-            });
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          });
-        }
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
-                                                   of::dense(z_first));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const int32_t source_value = source.get(a, e, z);
-                  const int32_t old_result = result.get(a, index_value, z);
-                  result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
-                             z);
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int32_t source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const int32_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
           }
         });
@@ -629,42 +668,45 @@ void index_add_stages_4(const of::Call& call) {
 
 // index_add, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_5(const of::Call& call) {
+void index_add_i64(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
   const int64_t alpha = call[4].as<int64_t>();
   if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
+    if (0 < A && 0 < Z) {
+      // For each e < E: checks the data.
       {
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*cost=*/6);
         stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({E, 1, N}, index);
+        const int version = stage.choose({{0, true}}, /*row_stride=*/1);
         if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
+              point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                            index_value, N_i32);
             });
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           });
         }
       }
@@ -673,54 +715,56 @@ void index_add_stages_5(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          Z_);
+          Z);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
       const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
                                  /*cost=*/18);
-        stage.repeats = E_;
+        stage.repeats = E;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_,
-             alpha},
+            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N, alpha},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
               if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
                 point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -736,15 +780,16 @@ void index_add_stages_5(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t owner = point[2];
             const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
               if (of::owner(index_value, owners) == owner) {
                 for (int64_t z = z_start; z < z_stop; ++z) {
                   const int64_t source_value = source.get(a, e, z);
@@ -758,338 +803,26 @@ void index_add_stages_5(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+        stage.repeats = E;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const int64_t source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
             const int64_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// index_add, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_6(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  of::Confined confined(
-      call,
-      {.table = {5, kT}, .whole = 5, .rank = 3, .axis = 1, .keys = {/*index*/ 2, kI},
-       .keys_rank = 1, .may_renumber = true});
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  const T alpha = call[4].as<T>();
-  if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-        stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-            });
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          });
-        }
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, of::f32}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<of::f32, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
-                                                   of::dense(z_first));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const T source_value = source.get(a, e, z);
-                  const T old_result = result.get(a, index_value, z);
-                  result.set(old_result + alpha * source_value, a, index_value, z);
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<of::f32, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const T source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const T old_result = result.get(a, index_value, z);
-            result.set(old_result + alpha * source_value, a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// index_add, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_7(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  const T alpha = call[4].as<T>();
-  if (!call.is_fresh) {
-    if ((0 < A_) && (0 < Z_)) {
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-        stage.follow(index, {0});
-        stage.narrow({E_, int64_t{1}, N_}, index);
-        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-            });
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          });
-        }
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
-                                                   of::dense(z_first));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const T source_value = source.get(a, e, z);
-                  const T old_result = result.get(a, index_value, z);
-                  result.set(old_result + alpha * source_value, a, index_value, z);
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const T source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const T old_result = result.get(a, index_value, z);
-            result.set(old_result + alpha * source_value, a, index_value, z);
           }
         });
       }
@@ -1102,26 +835,26 @@ void index_add_stages_7(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void index_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {index_add_stages<of::boolean, of::i32>,
-                                             index_add_stages<of::boolean, of::i64>,
-                                             index_add_stages_2<of::u8, of::i32>,
-                                             index_add_stages_2<of::u8, of::i64>,
-                                             index_add_stages_3<of::i8, of::i32>,
-                                             index_add_stages_3<of::i8, of::i64>,
-                                             index_add_stages_3<of::i16, of::i32>,
-                                             index_add_stages_3<of::i16, of::i64>,
-                                             index_add_stages_4<of::i32, of::i32>,
-                                             index_add_stages_4<of::i32, of::i64>,
-                                             index_add_stages_5<of::i64, of::i32>,
-                                             index_add_stages_5<of::i64, of::i64>,
-                                             index_add_stages_6<of::f16, of::i32>,
-                                             index_add_stages_6<of::f16, of::i64>,
-                                             index_add_stages_6<of::bf16, of::i32>,
-                                             index_add_stages_6<of::bf16, of::i64>,
-                                             index_add_stages_6<of::f32, of::i32>,
-                                             index_add_stages_6<of::f32, of::i64>,
-                                             index_add_stages_7<of::f64, of::i32>,
-                                             index_add_stages_7<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_add_bool<of::boolean, of::i32>,
+                                             index_add_bool<of::boolean, of::i64>,
+                                             index_add_u8<of::u8, of::i32>,
+                                             index_add_u8<of::u8, of::i64>,
+                                             index_add_int<of::i8, of::i32>,
+                                             index_add_int<of::i8, of::i64>,
+                                             index_add_int<of::i16, of::i32>,
+                                             index_add_int<of::i16, of::i64>,
+                                             index_add_int<of::i32, of::i32>,
+                                             index_add_int<of::i32, of::i64>,
+                                             index_add_i64<of::i64, of::i32>,
+                                             index_add_i64<of::i64, of::i64>,
+                                             index_add_float<of::f16, of::i32>,
+                                             index_add_float<of::f16, of::i64>,
+                                             index_add_float<of::bf16, of::i32>,
+                                             index_add_float<of::bf16, of::i64>,
+                                             index_add_float<of::f32, of::i32>,
+                                             index_add_float<of::f32, of::i64>,
+                                             index_add_float<of::f64, of::i32>,
+                                             index_add_float<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

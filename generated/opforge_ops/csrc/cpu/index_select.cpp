@@ -5,117 +5,37 @@ namespace {
 
 using of::Vec;
 
-// index_select, for T in bool; I in i32, i64.
+// index_select, for T in bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_select_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                           of::key(index_value, later_index), of::dense(z_first));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        const int32_t a_2 = of::add(a, int32_t{1});
-        const int32_t a_3 = of::add(a, int32_t{2});
-        const int32_t a_4 = of::add(a, int32_t{3});
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
-          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                        N_2);
-          const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
-          const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
-          const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          if (a_2 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-          }
-          if (a_3 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-          }
-          if (a_4 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-          }
-        });
-      }, {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool self_value = self.get(a, index_value, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_2(const of::Call& call) {
+void index_select_any(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
+  // For each a < A, e < E, z < Z: writes result.
   {
     const auto index = of::open<kI, 1>(call, 2);
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
+    const char* bad_index_value = "index {} is out of range for self, where N is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+    of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/12);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({A, 1, E, Z, N}, index, self, result);
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
     if (version == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+      const int32_t N_i32 = of::cast<int32_t>(N);
+      const int32_t Z_i32 = of::cast<int32_t>(Z);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
         const int64_t later_index = of::later(index, e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+        point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const auto self_value = of::load(of::bits(self), lanes, true, a,
@@ -124,11 +44,13 @@ void index_select_stages_2(const of::Call& call) {
         });
       });
     } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
+      // Vectorized along e, for 4 values of a at once. Its lanes lie unevenly in memory. A second
+      // copy of the loop takes whole, dense vectors.
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t N_i32 = of::cast<int32_t>(N);
+      const int32_t A_i32 = of::cast<int32_t>(A);
       const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
         const int32_t a_2 = of::add(a, int32_t{1});
@@ -138,201 +60,36 @@ void index_select_stages_2(const of::Call& call) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
-          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                        N_2);
+          point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                        index_value, N_i32);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
-          const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
-          const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          if (a_2 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-          }
-          if (a_3 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-          }
-          if (a_4 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-          }
-        });
-      }, {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const T self_value = self.get(a, index_value, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_3(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                           of::key(index_value, later_index), of::dense(z_first));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        const int32_t a_2 = of::add(a, int32_t{1});
-        const int32_t a_3 = of::add(a, int32_t{2});
-        const int32_t a_4 = of::add(a, int32_t{3});
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
-          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                        N_2);
-          const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
-          const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
-          const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          if (a_2 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-          }
-          if (a_3 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-          }
-          if (a_4 < A_2) {
-            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-          }
-        });
-      }, {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const int32_t self_value = self.get(a, index_value, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in i64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::widened(
-              of::load(of::bits(self), lanes, true, a, of::key(index_value, later_index),
-                       of::dense(z_first)));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        const int32_t a_2 = of::add(a, int32_t{1});
-        const int32_t a_3 = of::add(a, int32_t{2});
-        const int32_t a_4 = of::add(a, int32_t{3});
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
-          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                        N_2);
-          const auto self_value =
-              of::widened(of::load(of::bits(self), lanes, true, a, index_value, z));
           const auto self_value_2 =
-              of::widened(of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z));
+              of::load(of::bits(self), lanes, a_2 < A_i32, a_2, index_value, z);
           const auto self_value_3 =
-              of::widened(of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z));
+              of::load(of::bits(self), lanes, a_3 < A_i32, a_3, index_value, z);
           const auto self_value_4 =
-              of::widened(of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z));
+              of::load(of::bits(self), lanes, a_4 < A_i32, a_4, index_value, z);
           of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          if (a_2 < A_2) {
+          if (a_2 < A_i32) {
             of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
           }
-          if (a_3 < A_2) {
+          if (a_3 < A_i32) {
             of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
           }
-          if (a_4 < A_2) {
+          if (a_4 < A_i32) {
             of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
           }
         });
       }, {/*axis=*/0, /*points=*/4});
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
         const int64_t index_value = index.get(e);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const int64_t self_value = self.get(a, index_value, z);
+        point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+        const T self_value = self.get(a, index_value, z);
         result.set(self_value, a, e, z);
       });
     }
@@ -344,26 +101,26 @@ void index_select_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void index_select_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {index_select_stages<of::boolean, of::i32>,
-                                             index_select_stages<of::boolean, of::i64>,
-                                             index_select_stages_2<of::u8, of::i32>,
-                                             index_select_stages_2<of::u8, of::i64>,
-                                             index_select_stages_2<of::i8, of::i32>,
-                                             index_select_stages_2<of::i8, of::i64>,
-                                             index_select_stages_2<of::i16, of::i32>,
-                                             index_select_stages_2<of::i16, of::i64>,
-                                             index_select_stages_3<of::i32, of::i32>,
-                                             index_select_stages_3<of::i32, of::i64>,
-                                             index_select_stages_4<of::i64, of::i32>,
-                                             index_select_stages_4<of::i64, of::i64>,
-                                             index_select_stages_2<of::f16, of::i32>,
-                                             index_select_stages_2<of::f16, of::i64>,
-                                             index_select_stages_2<of::bf16, of::i32>,
-                                             index_select_stages_2<of::bf16, of::i64>,
-                                             index_select_stages_2<of::f32, of::i32>,
-                                             index_select_stages_2<of::f32, of::i64>,
-                                             index_select_stages_2<of::f64, of::i32>,
-                                             index_select_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_select_any<of::boolean, of::i32>,
+                                             index_select_any<of::boolean, of::i64>,
+                                             index_select_any<of::u8, of::i32>,
+                                             index_select_any<of::u8, of::i64>,
+                                             index_select_any<of::i8, of::i32>,
+                                             index_select_any<of::i8, of::i64>,
+                                             index_select_any<of::i16, of::i32>,
+                                             index_select_any<of::i16, of::i64>,
+                                             index_select_any<of::i32, of::i32>,
+                                             index_select_any<of::i32, of::i64>,
+                                             index_select_any<of::i64, of::i32>,
+                                             index_select_any<of::i64, of::i64>,
+                                             index_select_any<of::f16, of::i32>,
+                                             index_select_any<of::f16, of::i64>,
+                                             index_select_any<of::bf16, of::i32>,
+                                             index_select_any<of::bf16, of::i64>,
+                                             index_select_any<of::f32, of::i32>,
+                                             index_select_any<of::f32, of::i64>,
+                                             index_select_any<of::f64, of::i32>,
+                                             index_select_any<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -13,15 +13,15 @@ void polygamma_backward_f32(const of::Call& call) {
     call.require(n >= 0, "the order n must not be negative");
   }
   const bool wants_self = call[4].item<bool>(0);
-  const int64_t n_2 = of::add(call[0].as<int64_t>(), int64_t{1});
-  const double scale = ::exp(::lgamma(of::cast<double>(n_2) + 1.0) / (of::cast<double>(n_2) + 1.0));
-  const bool n_is_0 = n_2 == 0;
-  const bool n_is_1 = n_2 == 1;
-  const bool odd = int64_t(n_2 & int64_t{1}) == 1;
-  const double far = (of::cast<double>(n_2) + 8.0) * 0.5;
-  const bool n_and_1_is_1 = int64_t(n_2 & int64_t{1}) == 1;
-  const int64_t bits = of::shift_right(n_2, int64_t{1});
-  const double order = of::cast<double>(n_2);
+  const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
+  const double scale = ::exp(::lgamma(of::cast<double>(n) + 1.0) / (of::cast<double>(n) + 1.0));
+  const bool n_is_0 = n == 0;
+  const bool n_is_1 = n == 1;
+  const bool odd = int64_t(n & int64_t{1}) == 1;
+  const double far = (of::cast<double>(n) + 8.0) * 0.5;
+  const bool n_and_1_is_1 = int64_t(n & int64_t{1}) == 1;
+  const int64_t bits = of::shift_right(n, int64_t{1});
+  const double order = of::cast<double>(n);
   const double order_times_0_5 = 0.5 * order;
   const double rising_product = (order + 0.0) * (order + 1.0);
   const double rising_product_2 = (order + 2.0) * (order + 3.0);
@@ -31,15 +31,15 @@ void polygamma_backward_f32(const of::Call& call) {
   const double rising_product_6 = (order + 10.0) * (order + 11.0);
   const double rising_product_7 = (order + 12.0) * (order + 13.0);
   const double rising_product_8 = (order + 14.0) * (order + 15.0);
-  const int64_t bits_2 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_2 = of::shift_right(n, int64_t{1});
   const double scale_over_order = scale / order;
-  const double order_2 = of::cast<double>(n_2);
-  const bool even = int64_t(n_2 & int64_t{1}) == 0;
+  const double order_2 = of::cast<double>(n);
+  const bool even = int64_t(n & int64_t{1}) == 0;
   const double order_plus_4 = order_2 + 4.0;
   const double order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
-  const double far_2 = (of::cast<double>(n_2) + 8.0) * 0.5;
-  const int64_t bits_3 = of::shift_right(n_2, int64_t{1});
-  const double order_3 = of::cast<double>(n_2);
+  const double far_2 = (of::cast<double>(n) + 8.0) * 0.5;
+  const int64_t bits_3 = of::shift_right(n, int64_t{1});
+  const double order_3 = of::cast<double>(n);
   const double order_times_0_5_2 = 0.5 * order_3;
   const double rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
   const double rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
@@ -49,11 +49,11 @@ void polygamma_backward_f32(const of::Call& call) {
   const double rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
   const double rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
   const double rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
-  const int64_t bits_4 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_4 = of::shift_right(n, int64_t{1});
   const double scale_over_order_2 = scale / order_3;
-  const double far_3 = (of::cast<double>(n_2) + 8.0) * 0.5;
-  const int64_t bits_5 = of::shift_right(n_2, int64_t{1});
-  const double order_4 = of::cast<double>(n_2);
+  const double far_3 = (of::cast<double>(n) + 8.0) * 0.5;
+  const int64_t bits_5 = of::shift_right(n, int64_t{1});
+  const double order_4 = of::cast<double>(n);
   const double order_times_0_5_3 = 0.5 * order_4;
   const double rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
   const double rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
@@ -63,7 +63,7 @@ void polygamma_backward_f32(const of::Call& call) {
   const double rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
   const double rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
   const double rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
-  const int64_t bits_6 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_6 = of::shift_right(n, int64_t{1});
   const double scale_over_order_3 = scale / order_4;
   const bool not_odd = !odd;
   using Loop = of::Pointwise<T, T, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false>;
@@ -76,624 +76,534 @@ void polygamma_backward_f32(const of::Call& call) {
         const Vec<T> value = of::where(reflect, -self, self);
         const Vec<T> shift = of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f));
         const Vec<T> x = value + shift;
-        const Vec<bool, T> condition = x < 12.0f;
-        Vec<T> shifted_digamma{};
-        if (of::any(condition)) {
-          const Vec<T> total = of::fma(Vec<T>(-0.085980766f), x, Vec<T>(0.92431784f));
-          const Vec<T> total_2 = of::fma(total, x, Vec<T>(135.88017f));
-          const Vec<T> total_3 = of::fma(total_2, x, Vec<T>(1266.1111f));
-          const Vec<T> total_4 = of::fma(total_3, x, Vec<T>(3214.1936f));
-          const Vec<T> total_5 = of::fma(total_4, x, Vec<T>(2195.7202f));
-          const Vec<T> total_6 = of::fma(Vec<T>(1.0f), x, Vec<T>(73.20289f));
-          const Vec<T> total_7 = of::fma(total_6, x, Vec<T>(1005.7212f));
-          const Vec<T> total_8 = of::fma(total_7, x, Vec<T>(4089.8523f));
-          const Vec<T> total_9 = of::fma(total_8, x, Vec<T>(5410.3096f));
-          const Vec<T> total_10 = of::fma(total_9, x, Vec<T>(1812.2003f));
-          shifted_digamma =
+        const Vec<bool, T> x_below_12 = x < 12.0f;
+        Vec<T> shifted_digamma_then{};
+        if (of::any(x_below_12)) {
+          Vec<T> total = of::fma(Vec<T>(-0.085980766f), x, Vec<T>(0.92431784f));
+          total = of::fma(total, x, Vec<T>(135.88017f));
+          total = of::fma(total, x, Vec<T>(1266.1111f));
+          total = of::fma(total, x, Vec<T>(3214.1936f));
+          total = of::fma(total, x, Vec<T>(2195.7202f));
+          Vec<T> total_2 = of::fma(Vec<T>(1.0f), x, Vec<T>(73.20289f));
+          total_2 = of::fma(total_2, x, Vec<T>(1005.7212f));
+          total_2 = of::fma(total_2, x, Vec<T>(4089.8523f));
+          total_2 = of::fma(total_2, x, Vec<T>(5410.3096f));
+          total_2 = of::fma(total_2, x, Vec<T>(1812.2003f));
+          shifted_digamma_then =
               of::fma(value - (1.4616321f - of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f))),
-                      total_10, -1.243815e-08f * total_10) /
-                  (x * of::fma(Vec<T>(0.25f), total_10, total_5));
+                      total_2, -1.243815e-08f * total_2) /
+                  (x * of::fma(Vec<T>(0.25f), total_2, total));
         }
-        const Vec<bool, T> active = ~condition;
-        Vec<T> shifted_digamma_2{};
-        if (of::any(active)) {
+        const Vec<bool, T> unless_x_below_12 = ~x_below_12;
+        Vec<T> shifted_digamma_else{};
+        if (of::any(unless_x_below_12)) {
           const Vec<T> t = 1.0f / x;
           const Vec<T> x_2 = t * t;
-          const Vec<T> total_11 = of::fma(Vec<T>(-0.008333334f), x_2, Vec<T>(0.083333336f));
-          shifted_digamma_2 =
-              of::fma(-t, of::fma(t, total_11, Vec<T>(0.5f)), of::vectorized<&of::F32::log>(x));
+          const Vec<T> total = of::fma(Vec<T>(-0.008333334f), x_2, Vec<T>(0.083333336f));
+          shifted_digamma_else =
+              of::fma(-t, of::fma(t, total, Vec<T>(0.5f)), of::vectorized<&of::AtenVec<T>::log>(x));
         }
-        const Vec<T> shifted_digamma_3 = of::where(condition, shifted_digamma, shifted_digamma_2);
-        Vec<T> digamma{};
+        const Vec<T> shifted_digamma =
+            of::where(x_below_12, shifted_digamma_then, shifted_digamma_else);
+        Vec<T> digamma_then{};
         if (of::any(reflect)) {
-          const Vec<bool, T> condition_2 = self == of::vectorized<&of::F32::round>(self);
-          const Vec<bool, T> active_2 = reflect & ~condition_2;
-          Vec<T> digamma_2{};
-          if (of::any(active_2)) {
-            const Vec<T> r = self - of::vectorized<&of::F32::round>(self);
+          const Vec<bool, T> self_is_round_self =
+              self == of::vectorized<&of::AtenVec<T>::round>(self);
+          const Vec<bool, T> unless_self_is_round_self = reflect & ~self_is_round_self;
+          Vec<T> digamma_else{};
+          if (of::any(unless_self_is_round_self)) {
+            const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
             const Vec<T> s = r * r;
             const Vec<T> zeros = of::fma(-4.0f * r, r, Vec<T>(1.0f));
-            const Vec<T> total_12 = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
-            const Vec<T> total_13 = of::fma(total_12, s, Vec<T>(0.74463624f));
-            const Vec<T> total_14 = of::fma(total_13, s, Vec<T>(0.6620233f));
-            const Vec<T> total_15 = of::fma(total_14, s, Vec<T>(0.67615193f));
-            const Vec<T> total_16 = of::fma(total_15, s, Vec<T>(0.7101283f));
-            digamma_2 = shifted_digamma_3 - of::fma(zeros * s, total_16, zeros) / r;
+            Vec<T> total = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
+            total = of::fma(total, s, Vec<T>(0.74463624f));
+            total = of::fma(total, s, Vec<T>(0.6620233f));
+            total = of::fma(total, s, Vec<T>(0.67615193f));
+            total = of::fma(total, s, Vec<T>(0.7101283f));
+            digamma_else = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
           }
-          const Vec<T> digamma_3 = of::where(condition_2, Vec<T>(of::kNan<float>), digamma_2);
-          digamma = digamma_3;
+          digamma_then = of::where(self_is_round_self, Vec<T>(of::kNan<float>), digamma_else);
         }
-        const Vec<T> digamma_4 = of::where(reflect, digamma, shifted_digamma_3);
-        polygamma = digamma_4;
+        polygamma = of::where(reflect, digamma_then, shifted_digamma);
       } else {
         Vec<T> polygamma_2{};
         if (n_is_1) {
-          const Vec<bool, T> condition_3 = self < 0.0f;
-          const Vec<T> value_2 = of::where(condition_3, 1.0f - self, self);
-          const Vec<T> bounded = of::min(value_2, Vec<T>(100000000.0f));
-          const Vec<T> total_17 = of::fma(Vec<T>(0.08333169f), bounded, Vec<T>(0.41636643f));
-          const Vec<T> total_18 = of::fma(total_17, bounded, Vec<T>(0.7891269f));
-          const Vec<T> total_19 = of::fma(total_18, bounded, Vec<T>(0.58037984f));
-          const Vec<T> total_20 = of::fma(Vec<T>(1.0f), bounded, Vec<T>(5.495876f));
-          const Vec<T> total_21 = of::fma(total_20, bounded, Vec<T>(12.239668f));
-          const Vec<T> total_22 = of::fma(total_21, bounded, Vec<T>(12.867141f));
-          const Vec<T> total_23 = of::fma(total_22, bounded, Vec<T>(5.377517f));
-          const Vec<T> t_2 = 1.0f / value_2;
-          const Vec<T> value_3 = of::fma(t_2, t_2, 1.0f / (value_2 + (0.5f + total_19 / total_23)));
-          const Vec<bool, T> condition_4 = self < 0.0f;
-          Vec<T> trigamma{};
-          if (of::any(condition_4)) {
-            const Vec<T> r_2 = self - of::vectorized<&of::F32::round>(self);
-            const Vec<T> s_2 = r_2 * r_2;
-            const Vec<T> zeros_2 = of::fma(-4.0f * r_2, r_2, Vec<T>(1.0f));
-            const Vec<T> total_24 = of::fma(Vec<T>(1.7382939f), s_2, Vec<T>(0.23728205f));
-            const Vec<T> total_25 = of::fma(total_24, s_2, Vec<T>(0.74463624f));
-            const Vec<T> total_26 = of::fma(total_25, s_2, Vec<T>(0.6620233f));
-            const Vec<T> total_27 = of::fma(total_26, s_2, Vec<T>(0.67615193f));
-            const Vec<T> total_28 = of::fma(total_27, s_2, Vec<T>(0.7101283f));
-            const Vec<T> cot = of::fma(zeros_2 * s_2, total_28, zeros_2) / r_2;
-            trigamma = of::fma(cot, cot, 9.869604f - value_3);
+          Vec<bool, T> self_below_0 = self < 0.0f;
+          Vec<T> value = of::where(self_below_0, 1.0f - self, self);
+          const Vec<T> bounded = of::min(value, Vec<T>(100000000.0f));
+          Vec<T> total = of::fma(Vec<T>(0.08333169f), bounded, Vec<T>(0.41636643f));
+          total = of::fma(total, bounded, Vec<T>(0.7891269f));
+          total = of::fma(total, bounded, Vec<T>(0.58037984f));
+          Vec<T> total_2 = of::fma(Vec<T>(1.0f), bounded, Vec<T>(5.495876f));
+          total_2 = of::fma(total_2, bounded, Vec<T>(12.239668f));
+          total_2 = of::fma(total_2, bounded, Vec<T>(12.867141f));
+          total_2 = of::fma(total_2, bounded, Vec<T>(5.377517f));
+          const Vec<T> t = 1.0f / value;
+          value = of::fma(t, t, 1.0f / (value + (0.5f + total / total_2)));
+          self_below_0 = self < 0.0f;
+          Vec<T> trigamma_then{};
+          if (of::any(self_below_0)) {
+            const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
+            const Vec<T> s = r * r;
+            const Vec<T> zeros = of::fma(-4.0f * r, r, Vec<T>(1.0f));
+            Vec<T> total_3 = of::fma(Vec<T>(1.7382939f), s, Vec<T>(0.23728205f));
+            total_3 = of::fma(total_3, s, Vec<T>(0.74463624f));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6620233f));
+            total_3 = of::fma(total_3, s, Vec<T>(0.67615193f));
+            total_3 = of::fma(total_3, s, Vec<T>(0.7101283f));
+            const Vec<T> cot = of::fma(zeros * s, total_3, zeros) / r;
+            trigamma_then = of::fma(cot, cot, 9.869604f - value);
           }
-          const Vec<T> trigamma_2 = of::where(condition_4, trigamma, value_3);
-          polygamma_2 = trigamma_2;
+          polygamma_2 = of::where(self_below_0, trigamma_then, value);
         } else {
-          const Vec<double, T> x_3 = of::cast<double>(self);
-          const Vec<bool, T> condition_5 = x_3 < 0.0;
-          const Vec<double, T> total_29 = of::where(condition_5, 1.0 - x_3, x_3);
-          int64_t k = int64_t{0};
-          Vec<double, T> total_30 = Vec<double, T>(0.0);
-          Vec<double, T> y = total_29;
+          const Vec<double, T> x = of::cast<double>(self);
+          Vec<bool, T> x_below_0 = x < 0.0;
+          const Vec<double, T> total = of::where(x_below_0, 1.0 - x, x);
+          int64_t k = 0;
+          Vec<double, T> total_2 = Vec<double, T>(0.0);
+          Vec<double, T> y = total;
           Vec<bool, T> stop = Vec<bool, T>(false);
           Vec<bool, T> returned = Vec<bool, T>(false);
           Vec<double, T> scaled_zeta = Vec<double, T>(double{});
           Vec<bool, T> live = Vec<bool, T>(true);
           while (true) {
-            const Vec<bool, T> active_3 = live & (~stop & (k < 50));
-            if (!of::any(active_3)) break;
-            const Vec<bool, T> condition_6 = (y >= far) | of::is_nan(y);
-            const Vec<bool, T> active_4 = active_3 & ~condition_6;
-            Vec<bool, T> stop_2{};
-            Vec<bool, T> returned_2{};
-            Vec<double, T> total_31{};
-            Vec<double, T> y_2{};
-            Vec<double, T> scaled_zeta_2{};
-            if (of::any(active_4)) {
+            const Vec<bool, T> running = live & (~stop & (k < 50));
+            if (!of::any(running)) break;
+            const Vec<bool, T> y_at_least_far_or_isnan_y = (y >= far) | of::is_nan(y);
+            const Vec<bool, T> unless_y_at_least_far_or_isnan_y =
+                running & ~y_at_least_far_or_isnan_y;
+            Vec<bool, T> stop_else{};
+            Vec<bool, T> returned_else{};
+            Vec<double, T> total_else{};
+            Vec<double, T> y_else{};
+            Vec<double, T> scaled_zeta_else{};
+            if (of::any(unless_y_at_least_far_or_isnan_y)) {
               const Vec<double, T> ratio = scale / y;
-              const Vec<double, T> product = n_and_1_is_1 ? ratio : Vec<double, T>(1.0);
+              Vec<double, T> product = n_and_1_is_1 ? ratio : Vec<double, T>(1.0);
               Vec<double, T> base = ratio;
-              Vec<double, T> product_2 = product;
               int64_t bits_7 = bits;
               while (bits_7 > 0) {
-                const Vec<double, T> base_2 = base * base;
-                Vec<double, T> product_3{};
+                base = base * base;
+                Vec<double, T> product_2{};
                 if (int64_t(bits_7 & int64_t{1}) == 1) {
-                  const Vec<double, T> product_4 = product_2 * base_2;
-                  product_3 = product_4;
+                  product_2 = product * base;
                 } else {
-                  product_3 = product_2;
+                  product_2 = product;
                 }
-                const int64_t bits_8 = of::shift_right(bits_7, int64_t{1});
-                base = base_2;
-                product_2 = product_3;
-                bits_7 = bits_8;
+                bits_7 = of::shift_right(bits_7, int64_t{1});
+                product = product_2;
               }
-              const Vec<double, T> term = product_2 * ratio;
-              const Vec<double, T> total_32 = total_30 + term;
-              const Vec<double, T> y_3 = y + 1.0;
-              const Vec<bool, T> stop_3 = term <= total_32 * 1e-08;
-              const Vec<bool, T> returned_3 = term <= total_32 * 1e-08;
-              stop_2 = stop_3;
-              returned_2 = returned_3;
-              total_31 = total_32;
-              y_2 = y_3;
-              scaled_zeta_2 = total_32;
+              const Vec<double, T> term = product * ratio;
+              scaled_zeta_else = total_2 + term;
+              y_else = y + 1.0;
+              stop_else = term <= scaled_zeta_else * 1e-08;
+              returned_else = term <= scaled_zeta_else * 1e-08;
+              total_else = scaled_zeta_else;
             }
-            const Vec<bool, T> stop_4 = condition_6 | stop_2;
-            const Vec<bool, T> returned_4 = ~condition_6 & returned_2;
-            const Vec<double, T> total_33 = of::where(condition_6, total_30, total_31);
-            const Vec<double, T> y_4 = of::where(condition_6, y, y_2);
+            stop = y_at_least_far_or_isnan_y | stop_else;
+            const Vec<bool, T> returned_2 = ~y_at_least_far_or_isnan_y & returned_else;
+            const Vec<double, T> total_3 =
+                of::where(y_at_least_far_or_isnan_y, total_2, total_else);
+            const Vec<double, T> y_2 = of::where(y_at_least_far_or_isnan_y, y, y_else);
             k = of::add(k, int64_t{1});
-            total_30 = of::where(active_3, total_33, total_30);
-            y = of::where(active_3, y_4, y);
-            stop = stop_4;
-            returned = of::where(active_3, returned_4, returned);
-            scaled_zeta = of::where(active_3, scaled_zeta_2, scaled_zeta);
-            live = active_3;
+            total_2 = of::where(running, total_3, total_2);
+            y = of::where(running, y_2, y);
+            returned = of::where(running, returned_2, returned);
+            scaled_zeta = of::where(running, scaled_zeta_else, scaled_zeta);
+            live = running;
           }
-          const Vec<bool, T> condition_7 = ~returned;
-          Vec<double, T> scaled_zeta_3{};
-          if (of::any(condition_7)) {
-            const Vec<double, T> t_3 = 1.0 / y;
-            const Vec<double, T> series =
-                of::fma(Vec<double, T>(order_times_0_5), t_3, Vec<double, T>(1.0));
-            const Vec<double, T> rising = rising_product * (t_3 * t_3);
-            const Vec<double, T> series_2 =
-                of::fma(Vec<double, T>(0.08333333333333333), rising, series);
-            const Vec<double, T> rising_2 = rising * (rising_product_2 * (t_3 * t_3));
-            const Vec<double, T> series_3 =
-                of::fma(Vec<double, T>(-0.001388888888888889), rising_2, series_2);
-            const Vec<double, T> rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
-            const Vec<double, T> series_4 =
-                of::fma(Vec<double, T>(3.306878306878307e-05), rising_3, series_3);
-            const Vec<double, T> rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
-            const Vec<double, T> series_5 =
-                of::fma(Vec<double, T>(-8.267195767195768e-07), rising_4, series_4);
-            const Vec<double, T> rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
-            const Vec<double, T> series_6 =
-                of::fma(Vec<double, T>(2.08767569878681e-08), rising_5, series_5);
-            const Vec<double, T> rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
-            const Vec<double, T> series_7 =
-                of::fma(Vec<double, T>(-5.284190138687493e-10), rising_6, series_6);
-            const Vec<double, T> rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
-            const Vec<double, T> series_8 =
-                of::fma(Vec<double, T>(1.3382536530684679e-11), rising_7, series_7);
-            const Vec<double, T> rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
-            const Vec<double, T> series_9 =
-                of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_8, series_8);
-            const Vec<double, T> base_3 = scale * t_3;
-            const Vec<double, T> product_5 = n_and_1_is_1 ? base_3 : Vec<double, T>(1.0);
-            Vec<double, T> base_4 = base_3;
-            Vec<double, T> product_6 = product_5;
-            int64_t bits_9 = bits_2;
-            while (bits_9 > 0) {
-              const Vec<double, T> base_5 = base_4 * base_4;
-              Vec<double, T> product_7{};
-              if (int64_t(bits_9 & int64_t{1}) == 1) {
-                const Vec<double, T> product_8 = product_6 * base_5;
-                product_7 = product_8;
+          const Vec<bool, T> not_returned = ~returned;
+          Vec<double, T> scaled_zeta_then{};
+          if (of::any(not_returned)) {
+            const Vec<double, T> t = 1.0 / y;
+            Vec<double, T> series =
+                of::fma(Vec<double, T>(order_times_0_5), t, Vec<double, T>(1.0));
+            Vec<double, T> rising = rising_product * (t * t);
+            series = of::fma(Vec<double, T>(0.08333333333333333), rising, series);
+            rising = rising * (rising_product_2 * (t * t));
+            series = of::fma(Vec<double, T>(-0.001388888888888889), rising, series);
+            rising = rising * (rising_product_3 * (t * t));
+            series = of::fma(Vec<double, T>(3.306878306878307e-05), rising, series);
+            rising = rising * (rising_product_4 * (t * t));
+            series = of::fma(Vec<double, T>(-8.267195767195768e-07), rising, series);
+            rising = rising * (rising_product_5 * (t * t));
+            series = of::fma(Vec<double, T>(2.08767569878681e-08), rising, series);
+            rising = rising * (rising_product_6 * (t * t));
+            series = of::fma(Vec<double, T>(-5.284190138687493e-10), rising, series);
+            rising = rising * (rising_product_7 * (t * t));
+            series = of::fma(Vec<double, T>(1.3382536530684679e-11), rising, series);
+            rising = rising * (rising_product_8 * (t * t));
+            series = of::fma(Vec<double, T>(-3.3896802963225827e-13), rising, series);
+            Vec<double, T> base = scale * t;
+            Vec<double, T> product = n_and_1_is_1 ? base : Vec<double, T>(1.0);
+            int64_t bits_7 = bits_2;
+            while (bits_7 > 0) {
+              base = base * base;
+              Vec<double, T> product_2{};
+              if (int64_t(bits_7 & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_7 = product_6;
+                product_2 = product;
               }
-              const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-              base_4 = base_5;
-              product_6 = product_7;
-              bits_9 = bits_10;
+              bits_7 = of::shift_right(bits_7, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_3 = total_30 + product_6 * (scale_over_order * series_9);
+            scaled_zeta_then = total_2 + product * (scale_over_order * series);
           }
-          const Vec<double, T> scaled_zeta_4 = of::where(condition_7, scaled_zeta_3, scaled_zeta);
-          const Vec<bool, T> condition_8 = x_3 < 0.0;
-          Vec<double, T> total_34{};
-          if (of::any(condition_8)) {
-            const Vec<double, T> r_3 = x_3 - of::vectorized<&of::F64::round>(x_3);
-            const Vec<double, T> a = of::abs(r_3);
+          scaled_zeta = of::where(not_returned, scaled_zeta_then, scaled_zeta);
+          x_below_0 = x < 0.0;
+          Vec<double, T> total_then{};
+          if (of::any(x_below_0)) {
+            const Vec<double, T> r = x - of::vectorized<&of::AtenVec<double>::round>(x);
+            const Vec<double, T> a = of::abs(r);
             const Vec<double, T> h = 0.5 - a;
-            const Vec<bool, T> condition_9 = even & (h * order_plus_4 < 0.03);
-            const Vec<bool, T> active_5 = condition_8 & condition_9;
-            Vec<double, T> two_sided_zeta{};
-            if (of::any(active_5)) {
-              const Vec<bool, T> condition_10 = h > 0.0;
-              const Vec<bool, T> active_6 = active_5 & condition_10;
-              Vec<double, T> total_35{};
-              if (of::any(active_6)) {
+            const Vec<bool, T> even_condition = even & (h * order_plus_4 < 0.03);
+            const Vec<bool, T> if_even_condition = x_below_0 & even_condition;
+            Vec<double, T> two_sided_zeta_then{};
+            if (of::any(if_even_condition)) {
+              const Vec<bool, T> h_above_0 = h > 0.0;
+              const Vec<bool, T> if_h_above_0 = if_even_condition & h_above_0;
+              Vec<double, T> total_then_2{};
+              if (of::any(if_h_above_0)) {
                 const Vec<double, T> step = h / scale;
-                const Vec<double, T> weight = order_plus_1_times_2 * step;
-                int64_t j = int64_t{1};
-                Vec<double, T> total_36 = Vec<double, T>(0.0);
-                Vec<double, T> weight_2 = weight;
+                Vec<double, T> weight = order_plus_1_times_2 * step;
+                int64_t j = 1;
+                Vec<double, T> total_3 = Vec<double, T>(0.0);
                 while (j < 9) {
-                  const int64_t n_3 = of::add(n_2, j);
-                  const double far_4 = (of::cast<double>(n_3) + 8.0) * 0.5;
-                  int64_t k_2 = int64_t{0};
-                  double total_37 = 0.0;
-                  double y_5 = 0.5;
-                  bool stop_5 = false;
-                  bool returned_5 = false;
-                  double scaled_zeta_5 = double{};
-                  while (!stop_5 && (k_2 < 50)) {
-                    bool stop_6{};
-                    bool returned_6{};
-                    double total_38{};
-                    double y_6{};
-                    double scaled_zeta_6{};
-                    if ((y_5 >= far_4) || of::is_nan(y_5)) {
-                      stop_6 = true;
-                      returned_6 = false;
-                      total_38 = total_37;
-                      y_6 = y_5;
+                  const int64_t n_2 = of::add(n, j);
+                  const double far_4 = (of::cast<double>(n_2) + 8.0) * 0.5;
+                  int64_t k_2 = 0;
+                  double total_4 = 0.0;
+                  double y_2 = 0.5;
+                  bool stop_2 = false;
+                  bool returned_2 = false;
+                  double scaled_zeta_2 = double{};
+                  while (!stop_2 && k_2 < 50) {
+                    bool stop_3{};
+                    bool returned_3{};
+                    double total_5{};
+                    double y_3{};
+                    double scaled_zeta_3{};
+                    if (y_2 >= far_4 || of::is_nan(y_2)) {
+                      stop_3 = true;
+                      returned_3 = false;
+                      total_5 = total_4;
+                      y_3 = y_2;
                     } else {
-                      const double ratio_2 = scale / y_5;
-                      const double product_9 = int64_t(n_3 & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                      const int64_t bits_11 = of::shift_right(n_3, int64_t{1});
-                      double base_6 = ratio_2;
-                      double product_10 = product_9;
-                      int64_t bits_12 = bits_11;
-                      while (bits_12 > 0) {
-                        const double base_7 = base_6 * base_6;
-                        double product_11{};
-                        if (int64_t(bits_12 & int64_t{1}) == 1) {
-                          const double product_12 = product_10 * base_7;
-                          product_11 = product_12;
+                      const double ratio = scale / y_2;
+                      double product = int64_t(n_2 & int64_t{1}) == 1 ? ratio : 1.0;
+                      int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                      double base = ratio;
+                      while (bits_7 > 0) {
+                        base = base * base;
+                        double product_2{};
+                        if (int64_t(bits_7 & int64_t{1}) == 1) {
+                          product_2 = product * base;
                         } else {
-                          product_11 = product_10;
+                          product_2 = product;
                         }
-                        const int64_t bits_13 = of::shift_right(bits_12, int64_t{1});
-                        base_6 = base_7;
-                        product_10 = product_11;
-                        bits_12 = bits_13;
+                        bits_7 = of::shift_right(bits_7, int64_t{1});
+                        product = product_2;
                       }
-                      const double term_2 = product_10 * ratio_2;
-                      const double total_39 = total_37 + term_2;
-                      double y_7{};
-                      if (!(term_2 <= total_39 * 1e-08)) {
-                        const double y_8 = y_5 + 1.0;
-                        y_7 = y_8;
+                      const double term = product * ratio;
+                      scaled_zeta_3 = total_4 + term;
+                      double y_4{};
+                      if (!(term <= scaled_zeta_3 * 1e-08)) {
+                        y_4 = y_2 + 1.0;
                       }
-                      const bool stop_7 = term_2 <= total_39 * 1e-08;
-                      const bool returned_7 = term_2 <= total_39 * 1e-08;
-                      stop_6 = stop_7;
-                      returned_6 = returned_7;
-                      total_38 = total_39;
-                      y_6 = y_7;
-                      scaled_zeta_6 = total_39;
+                      stop_3 = term <= scaled_zeta_3 * 1e-08;
+                      returned_3 = term <= scaled_zeta_3 * 1e-08;
+                      total_5 = scaled_zeta_3;
+                      y_3 = y_4;
                     }
                     k_2 = of::add(k_2, int64_t{1});
-                    total_37 = total_38;
-                    y_5 = y_6;
-                    stop_5 = stop_6;
-                    returned_5 = returned_6;
-                    scaled_zeta_5 = scaled_zeta_6;
+                    total_4 = total_5;
+                    y_2 = y_3;
+                    stop_2 = stop_3;
+                    returned_2 = returned_3;
+                    scaled_zeta_2 = scaled_zeta_3;
                   }
-                  double scaled_zeta_7{};
-                  if (!returned_5) {
-                    const double order_5 = of::cast<double>(n_3);
-                    const double t_4 = 1.0 / y_5;
-                    const double series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const double rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
-                    const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                    const double rising_10 =
-                        rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
-                    const double series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                    const double rising_11 =
-                        rising_10 * ((order_5 + 4.0) * (order_5 + 5.0) * (t_4 * t_4));
-                    const double series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                    const double rising_12 =
-                        rising_11 * ((order_5 + 6.0) * (order_5 + 7.0) * (t_4 * t_4));
-                    const double series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                    const double rising_13 =
-                        rising_12 * ((order_5 + 8.0) * (order_5 + 9.0) * (t_4 * t_4));
-                    const double series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                    const double rising_14 =
-                        rising_13 * ((order_5 + 10.0) * (order_5 + 11.0) * (t_4 * t_4));
-                    const double series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                    const double rising_15 =
-                        rising_14 * ((order_5 + 12.0) * (order_5 + 13.0) * (t_4 * t_4));
-                    const double series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                    const double rising_16 =
-                        rising_15 * ((order_5 + 14.0) * (order_5 + 15.0) * (t_4 * t_4));
-                    const double series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                    const double base_8 = scale * t_4;
-                    const double product_13 = int64_t(n_3 & int64_t{1}) == 1 ? base_8 : 1.0;
-                    const int64_t bits_14 = of::shift_right(n_3, int64_t{1});
-                    double base_9 = base_8;
-                    double product_14 = product_13;
-                    int64_t bits_15 = bits_14;
-                    while (bits_15 > 0) {
-                      const double base_10 = base_9 * base_9;
-                      double product_15{};
-                      if (int64_t(bits_15 & int64_t{1}) == 1) {
-                        const double product_16 = product_14 * base_10;
-                        product_15 = product_16;
+                  double scaled_zeta_3{};
+                  if (!returned_2) {
+                    const double order_5 = of::cast<double>(n_2);
+                    const double t = 1.0 / y_2;
+                    double series = of::fma(0.5 * order_5, t, 1.0);
+                    double rising = (order_5 + 0.0) * (order_5 + 1.0) * (t * t);
+                    series = of::fma(0.08333333333333333, rising, series);
+                    rising = rising * ((order_5 + 2.0) * (order_5 + 3.0) * (t * t));
+                    series = of::fma(-0.001388888888888889, rising, series);
+                    rising = rising * ((order_5 + 4.0) * (order_5 + 5.0) * (t * t));
+                    series = of::fma(3.306878306878307e-05, rising, series);
+                    rising = rising * ((order_5 + 6.0) * (order_5 + 7.0) * (t * t));
+                    series = of::fma(-8.267195767195768e-07, rising, series);
+                    rising = rising * ((order_5 + 8.0) * (order_5 + 9.0) * (t * t));
+                    series = of::fma(2.08767569878681e-08, rising, series);
+                    rising = rising * ((order_5 + 10.0) * (order_5 + 11.0) * (t * t));
+                    series = of::fma(-5.284190138687493e-10, rising, series);
+                    rising = rising * ((order_5 + 12.0) * (order_5 + 13.0) * (t * t));
+                    series = of::fma(1.3382536530684679e-11, rising, series);
+                    rising = rising * ((order_5 + 14.0) * (order_5 + 15.0) * (t * t));
+                    series = of::fma(-3.3896802963225827e-13, rising, series);
+                    double base = scale * t;
+                    double product = int64_t(n_2 & int64_t{1}) == 1 ? base : 1.0;
+                    int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      double product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_15 = product_14;
+                        product_2 = product;
                       }
-                      const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                      base_9 = base_10;
-                      product_14 = product_15;
-                      bits_15 = bits_16;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    scaled_zeta_7 = total_37 + product_14 * (scale / order_5 * series_18);
+                    scaled_zeta_3 = total_4 + product * (scale / order_5 * series);
                   } else {
-                    scaled_zeta_7 = scaled_zeta_5;
+                    scaled_zeta_3 = scaled_zeta_2;
                   }
-                  const Vec<double, T> total_40 = total_36 + weight_2 * scaled_zeta_7;
-                  const Vec<double, T> weight_3 =
-                      weight_2 *
+                  total_3 = total_3 + weight * scaled_zeta_3;
+                  weight =
+                      weight *
                           ((order_2 + of::cast<double>(j) + 1.0) *
                            (order_2 + of::cast<double>(j) + 2.0) * (step * step));
-                  const Vec<double, T> weight_4 =
-                      weight_3 /
+                  weight =
+                      weight /
                           of::cast<double>(
                               of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                   j = of::add(j, int64_t{2});
-                  total_36 = total_40;
-                  weight_2 = weight_4;
                 }
-                total_35 = total_36;
+                total_then_2 = total_3;
               }
-              const Vec<double, T> total_41 =
-                  of::where(condition_10, total_35, Vec<double, T>(0.0));
-              two_sided_zeta = total_41;
+              two_sided_zeta_then = of::where(h_above_0, total_then_2, Vec<double, T>(0.0));
             }
-            const Vec<bool, T> active_7 = condition_8 & ~condition_9;
-            Vec<double, T> two_sided_zeta_2{};
-            if (of::any(active_7)) {
-              int64_t k_3 = int64_t{0};
-              Vec<double, T> total_42 = Vec<double, T>(0.0);
-              Vec<double, T> y_9 = a;
-              Vec<bool, T> stop_8 = Vec<bool, T>(false);
-              Vec<bool, T> returned_8 = Vec<bool, T>(false);
-              Vec<double, T> scaled_zeta_8 = Vec<double, T>(double{});
-              Vec<bool, T> live_2 = active_7;
+            const Vec<bool, T> unless_even_condition = x_below_0 & ~even_condition;
+            Vec<double, T> two_sided_zeta_else{};
+            if (of::any(unless_even_condition)) {
+              int64_t k_2 = 0;
+              Vec<double, T> total_3 = Vec<double, T>(0.0);
+              Vec<double, T> y_2 = a;
+              Vec<bool, T> stop_2 = Vec<bool, T>(false);
+              Vec<bool, T> returned_2 = Vec<bool, T>(false);
+              Vec<double, T> scaled_zeta_2 = Vec<double, T>(double{});
+              Vec<bool, T> live_2 = unless_even_condition;
               while (true) {
-                const Vec<bool, T> active_8 = live_2 & (~stop_8 & (k_3 < 50));
-                if (!of::any(active_8)) break;
-                const Vec<bool, T> condition_11 = (y_9 >= far_2) | of::is_nan(y_9);
-                const Vec<bool, T> active_9 = active_8 & ~condition_11;
-                Vec<bool, T> stop_9{};
-                Vec<bool, T> returned_9{};
-                Vec<double, T> total_43{};
-                Vec<double, T> y_10{};
-                Vec<double, T> scaled_zeta_9{};
-                if (of::any(active_9)) {
-                  const Vec<double, T> ratio_3 = scale / y_9;
-                  const Vec<double, T> product_17 = n_and_1_is_1 ? ratio_3 : Vec<double, T>(1.0);
-                  Vec<double, T> base_11 = ratio_3;
-                  Vec<double, T> product_18 = product_17;
-                  int64_t bits_17 = bits_3;
-                  while (bits_17 > 0) {
-                    const Vec<double, T> base_12 = base_11 * base_11;
-                    Vec<double, T> product_19{};
-                    if (int64_t(bits_17 & int64_t{1}) == 1) {
-                      const Vec<double, T> product_20 = product_18 * base_12;
-                      product_19 = product_20;
+                const Vec<bool, T> running = live_2 & (~stop_2 & (k_2 < 50));
+                if (!of::any(running)) break;
+                const Vec<bool, T> y_at_least_far_or_isnan_y = (y_2 >= far_2) | of::is_nan(y_2);
+                const Vec<bool, T> unless_y_at_least_far_or_isnan_y =
+                    running & ~y_at_least_far_or_isnan_y;
+                Vec<bool, T> stop_else{};
+                Vec<bool, T> returned_else{};
+                Vec<double, T> total_else{};
+                Vec<double, T> y_else{};
+                Vec<double, T> scaled_zeta_else{};
+                if (of::any(unless_y_at_least_far_or_isnan_y)) {
+                  const Vec<double, T> ratio = scale / y_2;
+                  Vec<double, T> product = n_and_1_is_1 ? ratio : Vec<double, T>(1.0);
+                  Vec<double, T> base = ratio;
+                  int64_t bits_7 = bits_3;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    Vec<double, T> product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_19 = product_18;
+                      product_2 = product;
                     }
-                    const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                    base_11 = base_12;
-                    product_18 = product_19;
-                    bits_17 = bits_18;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  const Vec<double, T> term_3 = product_18 * ratio_3;
-                  const Vec<double, T> total_44 = total_42 + term_3;
-                  const Vec<double, T> y_11 = y_9 + 1.0;
-                  const Vec<bool, T> stop_10 = term_3 <= total_44 * 1e-08;
-                  const Vec<bool, T> returned_10 = term_3 <= total_44 * 1e-08;
-                  stop_9 = stop_10;
-                  returned_9 = returned_10;
-                  total_43 = total_44;
-                  y_10 = y_11;
-                  scaled_zeta_9 = total_44;
+                  const Vec<double, T> term = product * ratio;
+                  scaled_zeta_else = total_3 + term;
+                  y_else = y_2 + 1.0;
+                  stop_else = term <= scaled_zeta_else * 1e-08;
+                  returned_else = term <= scaled_zeta_else * 1e-08;
+                  total_else = scaled_zeta_else;
                 }
-                const Vec<bool, T> stop_11 = condition_11 | stop_9;
-                const Vec<bool, T> returned_11 = ~condition_11 & returned_9;
-                const Vec<double, T> total_45 = of::where(condition_11, total_42, total_43);
-                const Vec<double, T> y_12 = of::where(condition_11, y_9, y_10);
-                k_3 = of::add(k_3, int64_t{1});
-                total_42 = of::where(active_8, total_45, total_42);
-                y_9 = of::where(active_8, y_12, y_9);
-                stop_8 = stop_11;
-                returned_8 = of::where(active_8, returned_11, returned_8);
-                scaled_zeta_8 = of::where(active_8, scaled_zeta_9, scaled_zeta_8);
-                live_2 = active_8;
+                stop_2 = y_at_least_far_or_isnan_y | stop_else;
+                const Vec<bool, T> returned_3 = ~y_at_least_far_or_isnan_y & returned_else;
+                const Vec<double, T> total_4 =
+                    of::where(y_at_least_far_or_isnan_y, total_3, total_else);
+                const Vec<double, T> y_3 = of::where(y_at_least_far_or_isnan_y, y_2, y_else);
+                k_2 = of::add(k_2, int64_t{1});
+                total_3 = of::where(running, total_4, total_3);
+                y_2 = of::where(running, y_3, y_2);
+                returned_2 = of::where(running, returned_3, returned_2);
+                scaled_zeta_2 = of::where(running, scaled_zeta_else, scaled_zeta_2);
+                live_2 = running;
               }
-              const Vec<bool, T> condition_12 = ~returned_8;
-              const Vec<bool, T> active_10 = active_7 & condition_12;
-              Vec<double, T> scaled_zeta_10{};
-              if (of::any(active_10)) {
-                const Vec<double, T> t_5 = 1.0 / y_9;
-                const Vec<double, T> series_19 =
-                    of::fma(Vec<double, T>(order_times_0_5_2), t_5, Vec<double, T>(1.0));
-                const Vec<double, T> rising_17 = rising_product_9 * (t_5 * t_5);
-                const Vec<double, T> series_20 =
-                    of::fma(Vec<double, T>(0.08333333333333333), rising_17, series_19);
-                const Vec<double, T> rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
-                const Vec<double, T> series_21 =
-                    of::fma(Vec<double, T>(-0.001388888888888889), rising_18, series_20);
-                const Vec<double, T> rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
-                const Vec<double, T> series_22 =
-                    of::fma(Vec<double, T>(3.306878306878307e-05), rising_19, series_21);
-                const Vec<double, T> rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
-                const Vec<double, T> series_23 =
-                    of::fma(Vec<double, T>(-8.267195767195768e-07), rising_20, series_22);
-                const Vec<double, T> rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
-                const Vec<double, T> series_24 =
-                    of::fma(Vec<double, T>(2.08767569878681e-08), rising_21, series_23);
-                const Vec<double, T> rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
-                const Vec<double, T> series_25 =
-                    of::fma(Vec<double, T>(-5.284190138687493e-10), rising_22, series_24);
-                const Vec<double, T> rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
-                const Vec<double, T> series_26 =
-                    of::fma(Vec<double, T>(1.3382536530684679e-11), rising_23, series_25);
-                const Vec<double, T> rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
-                const Vec<double, T> series_27 =
-                    of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_24, series_26);
-                const Vec<double, T> base_13 = scale * t_5;
-                const Vec<double, T> product_21 = n_and_1_is_1 ? base_13 : Vec<double, T>(1.0);
-                Vec<double, T> base_14 = base_13;
-                Vec<double, T> product_22 = product_21;
-                int64_t bits_19 = bits_4;
-                while (bits_19 > 0) {
-                  const Vec<double, T> base_15 = base_14 * base_14;
-                  Vec<double, T> product_23{};
-                  if (int64_t(bits_19 & int64_t{1}) == 1) {
-                    const Vec<double, T> product_24 = product_22 * base_15;
-                    product_23 = product_24;
+              const Vec<bool, T> not_returned_2 = ~returned_2;
+              const Vec<bool, T> if_not_returned = unless_even_condition & not_returned_2;
+              Vec<double, T> scaled_zeta_then_2{};
+              if (of::any(if_not_returned)) {
+                const Vec<double, T> t = 1.0 / y_2;
+                Vec<double, T> series =
+                    of::fma(Vec<double, T>(order_times_0_5_2), t, Vec<double, T>(1.0));
+                Vec<double, T> rising = rising_product_9 * (t * t);
+                series = of::fma(Vec<double, T>(0.08333333333333333), rising, series);
+                rising = rising * (rising_product_10 * (t * t));
+                series = of::fma(Vec<double, T>(-0.001388888888888889), rising, series);
+                rising = rising * (rising_product_11 * (t * t));
+                series = of::fma(Vec<double, T>(3.306878306878307e-05), rising, series);
+                rising = rising * (rising_product_12 * (t * t));
+                series = of::fma(Vec<double, T>(-8.267195767195768e-07), rising, series);
+                rising = rising * (rising_product_13 * (t * t));
+                series = of::fma(Vec<double, T>(2.08767569878681e-08), rising, series);
+                rising = rising * (rising_product_14 * (t * t));
+                series = of::fma(Vec<double, T>(-5.284190138687493e-10), rising, series);
+                rising = rising * (rising_product_15 * (t * t));
+                series = of::fma(Vec<double, T>(1.3382536530684679e-11), rising, series);
+                rising = rising * (rising_product_16 * (t * t));
+                series = of::fma(Vec<double, T>(-3.3896802963225827e-13), rising, series);
+                Vec<double, T> base = scale * t;
+                Vec<double, T> product = n_and_1_is_1 ? base : Vec<double, T>(1.0);
+                int64_t bits_7 = bits_4;
+                while (bits_7 > 0) {
+                  base = base * base;
+                  Vec<double, T> product_2{};
+                  if (int64_t(bits_7 & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_23 = product_22;
+                    product_2 = product;
                   }
-                  const int64_t bits_20 = of::shift_right(bits_19, int64_t{1});
-                  base_14 = base_15;
-                  product_22 = product_23;
-                  bits_19 = bits_20;
+                  bits_7 = of::shift_right(bits_7, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_10 = total_42 + product_22 * (scale_over_order_2 * series_27);
+                scaled_zeta_then_2 = total_3 + product * (scale_over_order_2 * series);
               }
-              const Vec<double, T> scaled_zeta_11 =
-                  of::where(condition_12, scaled_zeta_10, scaled_zeta_8);
-              const Vec<bool, T> condition_13 = of::is_inf(scaled_zeta_11);
-              const Vec<bool, T> active_11 = active_7 & ~condition_13;
-              Vec<double, T> two_sided_zeta_3{};
-              if (of::any(active_11)) {
-                const Vec<double, T> x_4 = 1.0 - a;
-                int64_t k_4 = int64_t{0};
-                Vec<double, T> total_46 = Vec<double, T>(0.0);
-                Vec<double, T> y_13 = x_4;
-                Vec<bool, T> stop_12 = Vec<bool, T>(false);
-                Vec<bool, T> returned_12 = Vec<bool, T>(false);
-                Vec<double, T> scaled_zeta_12 = Vec<double, T>(double{});
-                Vec<bool, T> live_3 = active_11;
+              scaled_zeta_2 = of::where(not_returned_2, scaled_zeta_then_2, scaled_zeta_2);
+              const Vec<bool, T> isinf_scaled_zeta = of::is_inf(scaled_zeta_2);
+              const Vec<bool, T> unless_isinf_scaled_zeta =
+                  unless_even_condition & ~isinf_scaled_zeta;
+              Vec<double, T> two_sided_zeta_else_2{};
+              if (of::any(unless_isinf_scaled_zeta)) {
+                const Vec<double, T> x_2 = 1.0 - a;
+                int64_t k_3 = 0;
+                Vec<double, T> total_4 = Vec<double, T>(0.0);
+                Vec<double, T> y_3 = x_2;
+                Vec<bool, T> stop_3 = Vec<bool, T>(false);
+                Vec<bool, T> returned_3 = Vec<bool, T>(false);
+                Vec<double, T> scaled_zeta_3 = Vec<double, T>(double{});
+                Vec<bool, T> live_3 = unless_isinf_scaled_zeta;
                 while (true) {
-                  const Vec<bool, T> active_12 = live_3 & (~stop_12 & (k_4 < 50));
-                  if (!of::any(active_12)) break;
-                  const Vec<bool, T> condition_14 = (y_13 >= far_3) | of::is_nan(y_13);
-                  const Vec<bool, T> active_13 = active_12 & ~condition_14;
-                  Vec<bool, T> stop_13{};
-                  Vec<bool, T> returned_13{};
-                  Vec<double, T> total_47{};
-                  Vec<double, T> y_14{};
-                  Vec<double, T> scaled_zeta_13{};
-                  if (of::any(active_13)) {
-                    const Vec<double, T> ratio_4 = scale / y_13;
-                    const Vec<double, T> product_25 = n_and_1_is_1 ? ratio_4 : Vec<double, T>(1.0);
-                    Vec<double, T> base_16 = ratio_4;
-                    Vec<double, T> product_26 = product_25;
-                    int64_t bits_21 = bits_5;
-                    while (bits_21 > 0) {
-                      const Vec<double, T> base_17 = base_16 * base_16;
-                      Vec<double, T> product_27{};
-                      if (int64_t(bits_21 & int64_t{1}) == 1) {
-                        const Vec<double, T> product_28 = product_26 * base_17;
-                        product_27 = product_28;
+                  const Vec<bool, T> running = live_3 & (~stop_3 & (k_3 < 50));
+                  if (!of::any(running)) break;
+                  const Vec<bool, T> y_at_least_far_or_isnan_y = (y_3 >= far_3) | of::is_nan(y_3);
+                  const Vec<bool, T> unless_y_at_least_far_or_isnan_y =
+                      running & ~y_at_least_far_or_isnan_y;
+                  Vec<bool, T> stop_else{};
+                  Vec<bool, T> returned_else{};
+                  Vec<double, T> total_else{};
+                  Vec<double, T> y_else{};
+                  Vec<double, T> scaled_zeta_else{};
+                  if (of::any(unless_y_at_least_far_or_isnan_y)) {
+                    const Vec<double, T> ratio = scale / y_3;
+                    Vec<double, T> product = n_and_1_is_1 ? ratio : Vec<double, T>(1.0);
+                    Vec<double, T> base = ratio;
+                    int64_t bits_7 = bits_5;
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      Vec<double, T> product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_27 = product_26;
+                        product_2 = product;
                       }
-                      const int64_t bits_22 = of::shift_right(bits_21, int64_t{1});
-                      base_16 = base_17;
-                      product_26 = product_27;
-                      bits_21 = bits_22;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    const Vec<double, T> term_4 = product_26 * ratio_4;
-                    const Vec<double, T> total_48 = total_46 + term_4;
-                    const Vec<double, T> y_15 = y_13 + 1.0;
-                    const Vec<bool, T> stop_14 = term_4 <= total_48 * 1e-08;
-                    const Vec<bool, T> returned_14 = term_4 <= total_48 * 1e-08;
-                    stop_13 = stop_14;
-                    returned_13 = returned_14;
-                    total_47 = total_48;
-                    y_14 = y_15;
-                    scaled_zeta_13 = total_48;
+                    const Vec<double, T> term = product * ratio;
+                    scaled_zeta_else = total_4 + term;
+                    y_else = y_3 + 1.0;
+                    stop_else = term <= scaled_zeta_else * 1e-08;
+                    returned_else = term <= scaled_zeta_else * 1e-08;
+                    total_else = scaled_zeta_else;
                   }
-                  const Vec<bool, T> stop_15 = condition_14 | stop_13;
-                  const Vec<bool, T> returned_15 = ~condition_14 & returned_13;
-                  const Vec<double, T> total_49 = of::where(condition_14, total_46, total_47);
-                  const Vec<double, T> y_16 = of::where(condition_14, y_13, y_14);
-                  k_4 = of::add(k_4, int64_t{1});
-                  total_46 = of::where(active_12, total_49, total_46);
-                  y_13 = of::where(active_12, y_16, y_13);
-                  stop_12 = stop_15;
-                  returned_12 = of::where(active_12, returned_15, returned_12);
-                  scaled_zeta_12 = of::where(active_12, scaled_zeta_13, scaled_zeta_12);
-                  live_3 = active_12;
+                  stop_3 = y_at_least_far_or_isnan_y | stop_else;
+                  const Vec<bool, T> returned_4 = ~y_at_least_far_or_isnan_y & returned_else;
+                  const Vec<double, T> total_5 =
+                      of::where(y_at_least_far_or_isnan_y, total_4, total_else);
+                  const Vec<double, T> y_4 = of::where(y_at_least_far_or_isnan_y, y_3, y_else);
+                  k_3 = of::add(k_3, int64_t{1});
+                  total_4 = of::where(running, total_5, total_4);
+                  y_3 = of::where(running, y_4, y_3);
+                  returned_3 = of::where(running, returned_4, returned_3);
+                  scaled_zeta_3 = of::where(running, scaled_zeta_else, scaled_zeta_3);
+                  live_3 = running;
                 }
-                const Vec<bool, T> condition_15 = ~returned_12;
-                const Vec<bool, T> active_14 = active_11 & condition_15;
-                Vec<double, T> scaled_zeta_14{};
-                if (of::any(active_14)) {
-                  const Vec<double, T> t_6 = 1.0 / y_13;
-                  const Vec<double, T> series_28 =
-                      of::fma(Vec<double, T>(order_times_0_5_3), t_6, Vec<double, T>(1.0));
-                  const Vec<double, T> rising_25 = rising_product_17 * (t_6 * t_6);
-                  const Vec<double, T> series_29 =
-                      of::fma(Vec<double, T>(0.08333333333333333), rising_25, series_28);
-                  const Vec<double, T> rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
-                  const Vec<double, T> series_30 =
-                      of::fma(Vec<double, T>(-0.001388888888888889), rising_26, series_29);
-                  const Vec<double, T> rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
-                  const Vec<double, T> series_31 =
-                      of::fma(Vec<double, T>(3.306878306878307e-05), rising_27, series_30);
-                  const Vec<double, T> rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
-                  const Vec<double, T> series_32 =
-                      of::fma(Vec<double, T>(-8.267195767195768e-07), rising_28, series_31);
-                  const Vec<double, T> rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
-                  const Vec<double, T> series_33 =
-                      of::fma(Vec<double, T>(2.08767569878681e-08), rising_29, series_32);
-                  const Vec<double, T> rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
-                  const Vec<double, T> series_34 =
-                      of::fma(Vec<double, T>(-5.284190138687493e-10), rising_30, series_33);
-                  const Vec<double, T> rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
-                  const Vec<double, T> series_35 =
-                      of::fma(Vec<double, T>(1.3382536530684679e-11), rising_31, series_34);
-                  const Vec<double, T> rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
-                  const Vec<double, T> series_36 =
-                      of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_32, series_35);
-                  const Vec<double, T> base_18 = scale * t_6;
-                  const Vec<double, T> product_29 = n_and_1_is_1 ? base_18 : Vec<double, T>(1.0);
-                  Vec<double, T> base_19 = base_18;
-                  Vec<double, T> product_30 = product_29;
-                  int64_t bits_23 = bits_6;
-                  while (bits_23 > 0) {
-                    const Vec<double, T> base_20 = base_19 * base_19;
-                    Vec<double, T> product_31{};
-                    if (int64_t(bits_23 & int64_t{1}) == 1) {
-                      const Vec<double, T> product_32 = product_30 * base_20;
-                      product_31 = product_32;
+                const Vec<bool, T> not_returned_3 = ~returned_3;
+                const Vec<bool, T> if_not_returned_2 = unless_isinf_scaled_zeta & not_returned_3;
+                Vec<double, T> scaled_zeta_then_3{};
+                if (of::any(if_not_returned_2)) {
+                  const Vec<double, T> t = 1.0 / y_3;
+                  Vec<double, T> series =
+                      of::fma(Vec<double, T>(order_times_0_5_3), t, Vec<double, T>(1.0));
+                  Vec<double, T> rising = rising_product_17 * (t * t);
+                  series = of::fma(Vec<double, T>(0.08333333333333333), rising, series);
+                  rising = rising * (rising_product_18 * (t * t));
+                  series = of::fma(Vec<double, T>(-0.001388888888888889), rising, series);
+                  rising = rising * (rising_product_19 * (t * t));
+                  series = of::fma(Vec<double, T>(3.306878306878307e-05), rising, series);
+                  rising = rising * (rising_product_20 * (t * t));
+                  series = of::fma(Vec<double, T>(-8.267195767195768e-07), rising, series);
+                  rising = rising * (rising_product_21 * (t * t));
+                  series = of::fma(Vec<double, T>(2.08767569878681e-08), rising, series);
+                  rising = rising * (rising_product_22 * (t * t));
+                  series = of::fma(Vec<double, T>(-5.284190138687493e-10), rising, series);
+                  rising = rising * (rising_product_23 * (t * t));
+                  series = of::fma(Vec<double, T>(1.3382536530684679e-11), rising, series);
+                  rising = rising * (rising_product_24 * (t * t));
+                  series = of::fma(Vec<double, T>(-3.3896802963225827e-13), rising, series);
+                  Vec<double, T> base = scale * t;
+                  Vec<double, T> product = n_and_1_is_1 ? base : Vec<double, T>(1.0);
+                  int64_t bits_7 = bits_6;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    Vec<double, T> product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_31 = product_30;
+                      product_2 = product;
                     }
-                    const int64_t bits_24 = of::shift_right(bits_23, int64_t{1});
-                    base_19 = base_20;
-                    product_30 = product_31;
-                    bits_23 = bits_24;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  scaled_zeta_14 = total_46 + product_30 * (scale_over_order_3 * series_36);
+                  scaled_zeta_then_3 = total_4 + product * (scale_over_order_3 * series);
                 }
-                const Vec<double, T> scaled_zeta_15 =
-                    of::where(condition_15, scaled_zeta_14, scaled_zeta_12);
-                Vec<double, T> two_sided_zeta_4{};
+                scaled_zeta_3 = of::where(not_returned_3, scaled_zeta_then_3, scaled_zeta_3);
+                Vec<double, T> two_sided_zeta{};
                 if (even) {
-                  two_sided_zeta_4 = scaled_zeta_11 - scaled_zeta_15;
+                  two_sided_zeta = scaled_zeta_2 - scaled_zeta_3;
                 } else {
-                  two_sided_zeta_4 = scaled_zeta_11 + scaled_zeta_15;
+                  two_sided_zeta = scaled_zeta_2 + scaled_zeta_3;
                 }
-                two_sided_zeta_3 = two_sided_zeta_4;
+                two_sided_zeta_else_2 = two_sided_zeta;
               }
-              const Vec<double, T> two_sided_zeta_5 =
-                  of::where(condition_13, scaled_zeta_11, two_sided_zeta_3);
-              two_sided_zeta_2 = two_sided_zeta_5;
+              two_sided_zeta_else =
+                  of::where(isinf_scaled_zeta, scaled_zeta_2, two_sided_zeta_else_2);
             }
-            const Vec<double, T> two_sided_zeta_6 =
-                of::where(condition_9, two_sided_zeta, two_sided_zeta_2);
-            const Vec<bool, T> condition_16 = (r_3 < 0.0) & not_odd;
-            const Vec<double, T> whole = -two_sided_zeta_6;
-            const Vec<double, T> whole_2 = of::where(condition_16, whole, two_sided_zeta_6);
-            const Vec<bool, T> condition_17 = of::is_inf(whole_2);
-            Vec<double, T> total_50{};
+            const Vec<double, T> two_sided_zeta =
+                of::where(even_condition, two_sided_zeta_then, two_sided_zeta_else);
+            const Vec<bool, T> r_below_0_and_not_odd = (r < 0.0) & not_odd;
+            Vec<double, T> whole = -two_sided_zeta;
+            whole = of::where(r_below_0_and_not_odd, whole, two_sided_zeta);
+            const Vec<bool, T> isinf_whole = of::is_inf(whole);
+            Vec<double, T> total_3{};
             if (odd) {
-              total_50 = scaled_zeta_4;
+              total_3 = scaled_zeta;
             } else {
-              total_50 = -scaled_zeta_4;
+              total_3 = -scaled_zeta;
             }
-            const Vec<double, T> total_51 = of::where(condition_17, whole_2, whole_2 - total_50);
-            total_34 = total_51;
+            total_3 = of::where(isinf_whole, whole, whole - total_3);
+            total_then = total_3;
           }
-          const Vec<double, T> total_52 = of::where(condition_8, total_34, scaled_zeta_4);
+          total_2 = of::where(x_below_0, total_then, scaled_zeta);
           Vec<double, T> polygamma_3{};
           if (odd) {
-            polygamma_3 = total_52;
+            polygamma_3 = total_2;
           } else {
-            polygamma_3 = -total_52;
+            polygamma_3 = -total_2;
           }
           polygamma_2 = of::cast<T>(polygamma_3);
         }
@@ -716,15 +626,15 @@ void polygamma_backward_f64(const of::Call& call) {
     call.require(n >= 0, "the order n must not be negative");
   }
   const bool wants_self = call[4].item<bool>(0);
-  const int64_t n_2 = of::add(call[0].as<int64_t>(), int64_t{1});
-  const T scale = ::exp(::lgamma(of::cast<T>(n_2) + 1.0) / (of::cast<T>(n_2) + 1.0));
-  const bool n_is_0 = n_2 == 0;
-  const bool n_is_1 = n_2 == 1;
-  const bool odd = int64_t(n_2 & int64_t{1}) == 1;
-  const T far = (of::cast<T>(n_2) + 8.0) * 1.2;
-  const bool n_and_1_is_1 = int64_t(n_2 & int64_t{1}) == 1;
-  const int64_t bits = of::shift_right(n_2, int64_t{1});
-  const T order = of::cast<T>(n_2);
+  const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
+  const T scale = ::exp(::lgamma(of::cast<T>(n) + 1.0) / (of::cast<T>(n) + 1.0));
+  const bool n_is_0 = n == 0;
+  const bool n_is_1 = n == 1;
+  const bool odd = int64_t(n & int64_t{1}) == 1;
+  const T far = (of::cast<T>(n) + 8.0) * 1.2;
+  const bool n_and_1_is_1 = int64_t(n & int64_t{1}) == 1;
+  const int64_t bits = of::shift_right(n, int64_t{1});
+  const T order = of::cast<T>(n);
   const T order_times_0_5 = 0.5 * order;
   const T rising_product = (order + 0.0) * (order + 1.0);
   const T rising_product_2 = (order + 2.0) * (order + 3.0);
@@ -734,15 +644,15 @@ void polygamma_backward_f64(const of::Call& call) {
   const T rising_product_6 = (order + 10.0) * (order + 11.0);
   const T rising_product_7 = (order + 12.0) * (order + 13.0);
   const T rising_product_8 = (order + 14.0) * (order + 15.0);
-  const int64_t bits_2 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_2 = of::shift_right(n, int64_t{1});
   const T scale_over_order = scale / order;
-  const T order_2 = of::cast<T>(n_2);
-  const bool even = int64_t(n_2 & int64_t{1}) == 0;
+  const T order_2 = of::cast<T>(n);
+  const bool even = int64_t(n & int64_t{1}) == 0;
   const T order_plus_4 = order_2 + 4.0;
   const T order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
-  const T far_2 = (of::cast<T>(n_2) + 8.0) * 1.2;
-  const int64_t bits_3 = of::shift_right(n_2, int64_t{1});
-  const T order_3 = of::cast<T>(n_2);
+  const T far_2 = (of::cast<T>(n) + 8.0) * 1.2;
+  const int64_t bits_3 = of::shift_right(n, int64_t{1});
+  const T order_3 = of::cast<T>(n);
   const T order_times_0_5_2 = 0.5 * order_3;
   const T rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
   const T rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
@@ -752,11 +662,11 @@ void polygamma_backward_f64(const of::Call& call) {
   const T rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
   const T rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
   const T rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
-  const int64_t bits_4 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_4 = of::shift_right(n, int64_t{1});
   const T scale_over_order_2 = scale / order_3;
-  const T far_3 = (of::cast<T>(n_2) + 8.0) * 1.2;
-  const int64_t bits_5 = of::shift_right(n_2, int64_t{1});
-  const T order_4 = of::cast<T>(n_2);
+  const T far_3 = (of::cast<T>(n) + 8.0) * 1.2;
+  const int64_t bits_5 = of::shift_right(n, int64_t{1});
+  const T order_4 = of::cast<T>(n);
   const T order_times_0_5_3 = 0.5 * order_4;
   const T rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
   const T rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
@@ -766,7 +676,7 @@ void polygamma_backward_f64(const of::Call& call) {
   const T rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
   const T rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
   const T rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
-  const int64_t bits_6 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_6 = of::shift_right(n, int64_t{1});
   const T scale_over_order_3 = scale / order_4;
   const bool not_odd = !odd;
   using Loop = of::Pointwise<T, T, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false>;
@@ -779,648 +689,563 @@ void polygamma_backward_f64(const of::Call& call) {
         const Vec<T> value = of::where(reflect, -self, self);
         const Vec<T> shift = of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0));
         const Vec<T> x = value + shift;
-        const Vec<bool, T> condition = x < 12.0;
-        Vec<T> shifted_digamma{};
-        if (of::any(condition)) {
-          const Vec<T> total = of::fma(Vec<T>(-0.11455427265707242), x, Vec<T>(-19.32946585018462));
-          const Vec<T> total_2 = of::fma(total, x, Vec<T>(-149.0590088499892));
-          const Vec<T> total_3 = of::fma(total_2, x, Vec<T>(37249.42821042542));
-          const Vec<T> total_4 = of::fma(total_3, x, Vec<T>(1151673.1452499256));
-          const Vec<T> total_5 = of::fma(total_4, x, Vec<T>(13417816.901122468));
-          const Vec<T> total_6 = of::fma(total_5, x, Vec<T>(74795392.70460589));
-          const Vec<T> total_7 = of::fma(total_6, x, Vec<T>(208933955.9372649));
-          const Vec<T> total_8 = of::fma(total_7, x, Vec<T>(275357781.9623369));
-          const Vec<T> total_9 = of::fma(total_8, x, Vec<T>(131999558.69186263));
-          const Vec<T> total_10 = of::fma(Vec<T>(1.0), x, Vec<T>(328.9699434899485));
-          const Vec<T> total_11 = of::fma(total_10, x, Vec<T>(25022.505951977582));
-          const Vec<T> total_12 = of::fma(total_11, x, Vec<T>(724589.2387474511));
-          const Vec<T> total_13 = of::fma(total_12, x, Vec<T>(9767737.978509877));
-          const Vec<T> total_14 = of::fma(total_13, x, Vec<T>(67353375.24077317));
-          const Vec<T> total_15 = of::fma(total_14, x, Vec<T>(245162501.5855203));
-          const Vec<T> total_16 = of::fma(total_15, x, Vec<T>(458633537.6159698));
-          const Vec<T> total_17 = of::fma(total_16, x, Vec<T>(393035606.18726134));
-          const Vec<T> total_18 = of::fma(total_17, x, Vec<T>(108943592.52519614));
-          shifted_digamma =
+        const Vec<bool, T> x_below_12 = x < 12.0;
+        Vec<T> shifted_digamma_then{};
+        if (of::any(x_below_12)) {
+          Vec<T> total = of::fma(Vec<T>(-0.11455427265707242), x, Vec<T>(-19.32946585018462));
+          total = of::fma(total, x, Vec<T>(-149.0590088499892));
+          total = of::fma(total, x, Vec<T>(37249.42821042542));
+          total = of::fma(total, x, Vec<T>(1151673.1452499256));
+          total = of::fma(total, x, Vec<T>(13417816.901122468));
+          total = of::fma(total, x, Vec<T>(74795392.70460589));
+          total = of::fma(total, x, Vec<T>(208933955.9372649));
+          total = of::fma(total, x, Vec<T>(275357781.9623369));
+          total = of::fma(total, x, Vec<T>(131999558.69186263));
+          Vec<T> total_2 = of::fma(Vec<T>(1.0), x, Vec<T>(328.9699434899485));
+          total_2 = of::fma(total_2, x, Vec<T>(25022.505951977582));
+          total_2 = of::fma(total_2, x, Vec<T>(724589.2387474511));
+          total_2 = of::fma(total_2, x, Vec<T>(9767737.978509877));
+          total_2 = of::fma(total_2, x, Vec<T>(67353375.24077317));
+          total_2 = of::fma(total_2, x, Vec<T>(245162501.5855203));
+          total_2 = of::fma(total_2, x, Vec<T>(458633537.6159698));
+          total_2 = of::fma(total_2, x, Vec<T>(393035606.18726134));
+          total_2 = of::fma(total_2, x, Vec<T>(108943592.52519614));
+          shifted_digamma_then =
               of::fma(
                   value - (1.4616321449683622 - of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0))),
-                  total_18, -9.549995429965697e-17 * total_18) /
-                  (x * of::fma(Vec<T>(0.25), total_18, total_9));
+                  total_2, -9.549995429965697e-17 * total_2) /
+                  (x * of::fma(Vec<T>(0.25), total_2, total));
         }
-        const Vec<bool, T> active = ~condition;
-        Vec<T> shifted_digamma_2{};
-        if (of::any(active)) {
+        const Vec<bool, T> unless_x_below_12 = ~x_below_12;
+        Vec<T> shifted_digamma_else{};
+        if (of::any(unless_x_below_12)) {
           const Vec<T> t = 1.0 / x;
           const Vec<T> x_2 = t * t;
-          const Vec<T> total_19 =
-              of::fma(Vec<T>(-0.021092796092796094), x_2, Vec<T>(0.007575757575757576));
-          const Vec<T> total_20 = of::fma(total_19, x_2, Vec<T>(-0.004166666666666667));
-          const Vec<T> total_21 = of::fma(total_20, x_2, Vec<T>(0.003968253968253968));
-          const Vec<T> total_22 = of::fma(total_21, x_2, Vec<T>(-0.008333333333333333));
-          const Vec<T> total_23 = of::fma(total_22, x_2, Vec<T>(0.08333333333333333));
-          shifted_digamma_2 =
-              of::fma(-t, of::fma(t, total_23, Vec<T>(0.5)), of::vectorized<&of::F64::log>(x));
+          Vec<T> total = of::fma(Vec<T>(-0.021092796092796094), x_2, Vec<T>(0.007575757575757576));
+          total = of::fma(total, x_2, Vec<T>(-0.004166666666666667));
+          total = of::fma(total, x_2, Vec<T>(0.003968253968253968));
+          total = of::fma(total, x_2, Vec<T>(-0.008333333333333333));
+          total = of::fma(total, x_2, Vec<T>(0.08333333333333333));
+          shifted_digamma_else =
+              of::fma(-t, of::fma(t, total, Vec<T>(0.5)), of::vectorized<&of::AtenVec<T>::log>(x));
         }
-        const Vec<T> shifted_digamma_3 = of::where(condition, shifted_digamma, shifted_digamma_2);
-        Vec<T> digamma{};
+        const Vec<T> shifted_digamma =
+            of::where(x_below_12, shifted_digamma_then, shifted_digamma_else);
+        Vec<T> digamma_then{};
         if (of::any(reflect)) {
-          const Vec<bool, T> condition_2 = self == of::vectorized<&of::F64::round>(self);
-          const Vec<bool, T> active_2 = reflect & ~condition_2;
-          Vec<T> digamma_2{};
-          if (of::any(active_2)) {
-            const Vec<T> r = self - of::vectorized<&of::F64::round>(self);
+          const Vec<bool, T> self_is_round_self =
+              self == of::vectorized<&of::AtenVec<T>::round>(self);
+          const Vec<bool, T> unless_self_is_round_self = reflect & ~self_is_round_self;
+          Vec<T> digamma_else{};
+          if (of::any(unless_self_is_round_self)) {
+            const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
             const Vec<T> s = r * r;
             const Vec<T> zeros = of::fma(-4.0 * r, r, Vec<T>(1.0));
-            const Vec<T> total_24 = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
-            const Vec<T> total_25 = of::fma(total_24, s, Vec<T>(3.719649702962979));
-            const Vec<T> total_26 = of::fma(total_25, s, Vec<T>(-0.43592833102536177));
-            const Vec<T> total_27 = of::fma(total_26, s, Vec<T>(0.9356452049657826));
-            const Vec<T> total_28 = of::fma(total_27, s, Vec<T>(0.6206724985028023));
-            const Vec<T> total_29 = of::fma(total_28, s, Vec<T>(0.6722622246695866));
-            const Vec<T> total_30 = of::fma(total_29, s, Vec<T>(0.6661914983239909));
-            const Vec<T> total_31 = of::fma(total_30, s, Vec<T>(0.6667285676826368));
-            const Vec<T> total_32 = of::fma(total_31, s, Vec<T>(0.6667966736284197));
-            const Vec<T> total_33 = of::fma(total_32, s, Vec<T>(0.6671967882700518));
-            const Vec<T> total_34 = of::fma(total_33, s, Vec<T>(0.66883786669856));
-            const Vec<T> total_35 = of::fma(total_34, s, Vec<T>(0.6758809977958778));
-            const Vec<T> total_36 = of::fma(total_35, s, Vec<T>(0.7101318663035361));
-            digamma_2 = shifted_digamma_3 - of::fma(zeros * s, total_36, zeros) / r;
+            Vec<T> total = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
+            total = of::fma(total, s, Vec<T>(3.719649702962979));
+            total = of::fma(total, s, Vec<T>(-0.43592833102536177));
+            total = of::fma(total, s, Vec<T>(0.9356452049657826));
+            total = of::fma(total, s, Vec<T>(0.6206724985028023));
+            total = of::fma(total, s, Vec<T>(0.6722622246695866));
+            total = of::fma(total, s, Vec<T>(0.6661914983239909));
+            total = of::fma(total, s, Vec<T>(0.6667285676826368));
+            total = of::fma(total, s, Vec<T>(0.6667966736284197));
+            total = of::fma(total, s, Vec<T>(0.6671967882700518));
+            total = of::fma(total, s, Vec<T>(0.66883786669856));
+            total = of::fma(total, s, Vec<T>(0.6758809977958778));
+            total = of::fma(total, s, Vec<T>(0.7101318663035361));
+            digamma_else = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
           }
-          const Vec<T> digamma_3 = of::where(condition_2, Vec<T>(of::kNan<double>), digamma_2);
-          digamma = digamma_3;
+          digamma_then = of::where(self_is_round_self, Vec<T>(of::kNan<double>), digamma_else);
         }
-        const Vec<T> digamma_4 = of::where(reflect, digamma, shifted_digamma_3);
-        polygamma = digamma_4;
+        polygamma = of::where(reflect, digamma_then, shifted_digamma);
       } else {
         Vec<T> polygamma_2{};
         if (n_is_1) {
-          const Vec<bool, T> condition_3 = self < 0.0;
-          const Vec<T> value_2 = of::where(condition_3, 1.0 - self, self);
-          const Vec<T> bounded = of::min(value_2, Vec<T>(100000000.0));
-          const Vec<T> total_37 =
-              of::fma(Vec<T>(0.08333333333250921), bounded, Vec<T>(1.3180701286509984));
-          const Vec<T> total_38 = of::fma(total_37, bounded, Vec<T>(9.394529956629901));
-          const Vec<T> total_39 = of::fma(total_38, bounded, Vec<T>(38.843016772800034));
-          const Vec<T> total_40 = of::fma(total_39, bounded, Vec<T>(100.29918578462957));
-          const Vec<T> total_41 = of::fma(total_40, bounded, Vec<T>(161.78872556274413));
-          const Vec<T> total_42 = of::fma(total_41, bounded, Vec<T>(151.63153954268734));
-          const Vec<T> total_43 = of::fma(total_42, bounded, Vec<T>(64.41698720963775));
-          const Vec<T> total_44 = of::fma(Vec<T>(1.0), bounded, Vec<T>(16.316841542490522));
-          const Vec<T> total_45 = of::fma(total_44, bounded, Vec<T>(120.90944698775047));
-          const Vec<T> total_46 = of::fma(total_45, bounded, Vec<T>(526.5678700539125));
-          const Vec<T> total_47 = of::fma(total_46, bounded, Vec<T>(1464.514333127457));
-          const Vec<T> total_48 = of::fma(total_47, bounded, Vec<T>(2651.3379520594367));
-          const Vec<T> total_49 = of::fma(total_48, bounded, Vec<T>(3042.4113666852945));
-          const Vec<T> total_50 = of::fma(total_49, bounded, Vec<T>(2021.5524851837195));
-          const Vec<T> total_51 = of::fma(total_50, bounded, Vec<T>(596.8564531341062));
-          const Vec<T> t_2 = 1.0 / value_2;
-          const Vec<T> value_3 = of::fma(t_2, t_2, 1.0 / (value_2 + (0.5 + total_43 / total_51)));
-          const Vec<bool, T> condition_4 = self < 0.0;
-          Vec<T> trigamma{};
-          if (of::any(condition_4)) {
-            const Vec<T> r_2 = self - of::vectorized<&of::F64::round>(self);
-            const Vec<T> s_2 = r_2 * r_2;
-            const Vec<T> zeros_2 = of::fma(-4.0 * r_2, r_2, Vec<T>(1.0));
-            const Vec<T> total_52 =
-                of::fma(Vec<T>(5.299157064636584), s_2, Vec<T>(-4.6025374976125));
-            const Vec<T> total_53 = of::fma(total_52, s_2, Vec<T>(3.719649702962979));
-            const Vec<T> total_54 = of::fma(total_53, s_2, Vec<T>(-0.43592833102536177));
-            const Vec<T> total_55 = of::fma(total_54, s_2, Vec<T>(0.9356452049657826));
-            const Vec<T> total_56 = of::fma(total_55, s_2, Vec<T>(0.6206724985028023));
-            const Vec<T> total_57 = of::fma(total_56, s_2, Vec<T>(0.6722622246695866));
-            const Vec<T> total_58 = of::fma(total_57, s_2, Vec<T>(0.6661914983239909));
-            const Vec<T> total_59 = of::fma(total_58, s_2, Vec<T>(0.6667285676826368));
-            const Vec<T> total_60 = of::fma(total_59, s_2, Vec<T>(0.6667966736284197));
-            const Vec<T> total_61 = of::fma(total_60, s_2, Vec<T>(0.6671967882700518));
-            const Vec<T> total_62 = of::fma(total_61, s_2, Vec<T>(0.66883786669856));
-            const Vec<T> total_63 = of::fma(total_62, s_2, Vec<T>(0.6758809977958778));
-            const Vec<T> total_64 = of::fma(total_63, s_2, Vec<T>(0.7101318663035361));
-            const Vec<T> cot = of::fma(zeros_2 * s_2, total_64, zeros_2) / r_2;
-            trigamma = of::fma(cot, cot, 9.869604401089358 - value_3);
+          Vec<bool, T> self_below_0 = self < 0.0;
+          Vec<T> value = of::where(self_below_0, 1.0 - self, self);
+          const Vec<T> bounded = of::min(value, Vec<T>(100000000.0));
+          Vec<T> total = of::fma(Vec<T>(0.08333333333250921), bounded, Vec<T>(1.3180701286509984));
+          total = of::fma(total, bounded, Vec<T>(9.394529956629901));
+          total = of::fma(total, bounded, Vec<T>(38.843016772800034));
+          total = of::fma(total, bounded, Vec<T>(100.29918578462957));
+          total = of::fma(total, bounded, Vec<T>(161.78872556274413));
+          total = of::fma(total, bounded, Vec<T>(151.63153954268734));
+          total = of::fma(total, bounded, Vec<T>(64.41698720963775));
+          Vec<T> total_2 = of::fma(Vec<T>(1.0), bounded, Vec<T>(16.316841542490522));
+          total_2 = of::fma(total_2, bounded, Vec<T>(120.90944698775047));
+          total_2 = of::fma(total_2, bounded, Vec<T>(526.5678700539125));
+          total_2 = of::fma(total_2, bounded, Vec<T>(1464.514333127457));
+          total_2 = of::fma(total_2, bounded, Vec<T>(2651.3379520594367));
+          total_2 = of::fma(total_2, bounded, Vec<T>(3042.4113666852945));
+          total_2 = of::fma(total_2, bounded, Vec<T>(2021.5524851837195));
+          total_2 = of::fma(total_2, bounded, Vec<T>(596.8564531341062));
+          const Vec<T> t = 1.0 / value;
+          value = of::fma(t, t, 1.0 / (value + (0.5 + total / total_2)));
+          self_below_0 = self < 0.0;
+          Vec<T> trigamma_then{};
+          if (of::any(self_below_0)) {
+            const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
+            const Vec<T> s = r * r;
+            const Vec<T> zeros = of::fma(-4.0 * r, r, Vec<T>(1.0));
+            Vec<T> total_3 = of::fma(Vec<T>(5.299157064636584), s, Vec<T>(-4.6025374976125));
+            total_3 = of::fma(total_3, s, Vec<T>(3.719649702962979));
+            total_3 = of::fma(total_3, s, Vec<T>(-0.43592833102536177));
+            total_3 = of::fma(total_3, s, Vec<T>(0.9356452049657826));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6206724985028023));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6722622246695866));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6661914983239909));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6667285676826368));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6667966736284197));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6671967882700518));
+            total_3 = of::fma(total_3, s, Vec<T>(0.66883786669856));
+            total_3 = of::fma(total_3, s, Vec<T>(0.6758809977958778));
+            total_3 = of::fma(total_3, s, Vec<T>(0.7101318663035361));
+            const Vec<T> cot = of::fma(zeros * s, total_3, zeros) / r;
+            trigamma_then = of::fma(cot, cot, 9.869604401089358 - value);
           }
-          const Vec<T> trigamma_2 = of::where(condition_4, trigamma, value_3);
-          polygamma_2 = trigamma_2;
+          polygamma_2 = of::where(self_below_0, trigamma_then, value);
         } else {
-          const Vec<bool, T> condition_5 = self < 0.0;
-          const Vec<T> total_65 = of::where(condition_5, 1.0 - self, self);
-          int64_t k = int64_t{0};
-          Vec<T> total_66 = Vec<T>(0.0);
-          Vec<T> y = total_65;
+          Vec<bool, T> self_below_0 = self < 0.0;
+          const Vec<T> total = of::where(self_below_0, 1.0 - self, self);
+          int64_t k = 0;
+          Vec<T> total_2 = Vec<T>(0.0);
+          Vec<T> y = total;
           Vec<bool, T> stop = Vec<bool, T>(false);
           Vec<bool, T> returned = Vec<bool, T>(false);
           Vec<T> scaled_zeta = Vec<T>(T{});
           Vec<bool, T> live = Vec<bool, T>(true);
           while (true) {
-            const Vec<bool, T> active_3 = live & (~stop & (k < 50));
-            if (!of::any(active_3)) break;
-            const Vec<bool, T> condition_6 = (y >= far) | of::is_nan(y);
-            const Vec<bool, T> active_4 = active_3 & ~condition_6;
-            Vec<bool, T> stop_2{};
-            Vec<bool, T> returned_2{};
-            Vec<T> total_67{};
-            Vec<T> y_2{};
-            Vec<T> scaled_zeta_2{};
-            if (of::any(active_4)) {
+            const Vec<bool, T> running = live & (~stop & (k < 50));
+            if (!of::any(running)) break;
+            const Vec<bool, T> y_at_least_far_or_isnan_y = (y >= far) | of::is_nan(y);
+            const Vec<bool, T> unless_y_at_least_far_or_isnan_y =
+                running & ~y_at_least_far_or_isnan_y;
+            Vec<bool, T> stop_else{};
+            Vec<bool, T> returned_else{};
+            Vec<T> total_else{};
+            Vec<T> y_else{};
+            Vec<T> scaled_zeta_else{};
+            if (of::any(unless_y_at_least_far_or_isnan_y)) {
               const Vec<T> ratio = scale / y;
-              const Vec<T> product = n_and_1_is_1 ? ratio : Vec<T>(1.0);
+              Vec<T> product = n_and_1_is_1 ? ratio : Vec<T>(1.0);
               Vec<T> base = ratio;
-              Vec<T> product_2 = product;
               int64_t bits_7 = bits;
               while (bits_7 > 0) {
-                const Vec<T> base_2 = base * base;
-                Vec<T> product_3{};
+                base = base * base;
+                Vec<T> product_2{};
                 if (int64_t(bits_7 & int64_t{1}) == 1) {
-                  const Vec<T> product_4 = product_2 * base_2;
-                  product_3 = product_4;
+                  product_2 = product * base;
                 } else {
-                  product_3 = product_2;
+                  product_2 = product;
                 }
-                const int64_t bits_8 = of::shift_right(bits_7, int64_t{1});
-                base = base_2;
-                product_2 = product_3;
-                bits_7 = bits_8;
+                bits_7 = of::shift_right(bits_7, int64_t{1});
+                product = product_2;
               }
-              const Vec<T> term = product_2 * ratio;
-              const Vec<T> total_68 = total_66 + term;
-              const Vec<T> y_3 = y + 1.0;
-              const Vec<bool, T> stop_3 = term <= total_68 * 1e-16;
-              const Vec<bool, T> returned_3 = term <= total_68 * 1e-16;
-              stop_2 = stop_3;
-              returned_2 = returned_3;
-              total_67 = total_68;
-              y_2 = y_3;
-              scaled_zeta_2 = total_68;
+              const Vec<T> term = product * ratio;
+              scaled_zeta_else = total_2 + term;
+              y_else = y + 1.0;
+              stop_else = term <= scaled_zeta_else * 1e-16;
+              returned_else = term <= scaled_zeta_else * 1e-16;
+              total_else = scaled_zeta_else;
             }
-            const Vec<bool, T> stop_4 = condition_6 | stop_2;
-            const Vec<bool, T> returned_4 = ~condition_6 & returned_2;
-            const Vec<T> total_69 = of::where(condition_6, total_66, total_67);
-            const Vec<T> y_4 = of::where(condition_6, y, y_2);
+            stop = y_at_least_far_or_isnan_y | stop_else;
+            const Vec<bool, T> returned_2 = ~y_at_least_far_or_isnan_y & returned_else;
+            const Vec<T> total_3 = of::where(y_at_least_far_or_isnan_y, total_2, total_else);
+            const Vec<T> y_2 = of::where(y_at_least_far_or_isnan_y, y, y_else);
             k = of::add(k, int64_t{1});
-            total_66 = of::where(active_3, total_69, total_66);
-            y = of::where(active_3, y_4, y);
-            stop = stop_4;
-            returned = of::where(active_3, returned_4, returned);
-            scaled_zeta = of::where(active_3, scaled_zeta_2, scaled_zeta);
-            live = active_3;
+            total_2 = of::where(running, total_3, total_2);
+            y = of::where(running, y_2, y);
+            returned = of::where(running, returned_2, returned);
+            scaled_zeta = of::where(running, scaled_zeta_else, scaled_zeta);
+            live = running;
           }
-          const Vec<bool, T> condition_7 = ~returned;
-          Vec<T> scaled_zeta_3{};
-          if (of::any(condition_7)) {
-            const Vec<T> t_3 = 1.0 / y;
-            const Vec<T> series = of::fma(Vec<T>(order_times_0_5), t_3, Vec<T>(1.0));
-            const Vec<T> rising = rising_product * (t_3 * t_3);
-            const Vec<T> series_2 = of::fma(Vec<T>(0.08333333333333333), rising, series);
-            const Vec<T> rising_2 = rising * (rising_product_2 * (t_3 * t_3));
-            const Vec<T> series_3 = of::fma(Vec<T>(-0.001388888888888889), rising_2, series_2);
-            const Vec<T> rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
-            const Vec<T> series_4 = of::fma(Vec<T>(3.306878306878307e-05), rising_3, series_3);
-            const Vec<T> rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
-            const Vec<T> series_5 = of::fma(Vec<T>(-8.267195767195768e-07), rising_4, series_4);
-            const Vec<T> rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
-            const Vec<T> series_6 = of::fma(Vec<T>(2.08767569878681e-08), rising_5, series_5);
-            const Vec<T> rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
-            const Vec<T> series_7 = of::fma(Vec<T>(-5.284190138687493e-10), rising_6, series_6);
-            const Vec<T> rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
-            const Vec<T> series_8 = of::fma(Vec<T>(1.3382536530684679e-11), rising_7, series_7);
-            const Vec<T> rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
-            const Vec<T> series_9 = of::fma(Vec<T>(-3.3896802963225827e-13), rising_8, series_8);
-            const Vec<T> base_3 = scale * t_3;
-            const Vec<T> product_5 = n_and_1_is_1 ? base_3 : Vec<T>(1.0);
-            Vec<T> base_4 = base_3;
-            Vec<T> product_6 = product_5;
-            int64_t bits_9 = bits_2;
-            while (bits_9 > 0) {
-              const Vec<T> base_5 = base_4 * base_4;
-              Vec<T> product_7{};
-              if (int64_t(bits_9 & int64_t{1}) == 1) {
-                const Vec<T> product_8 = product_6 * base_5;
-                product_7 = product_8;
+          const Vec<bool, T> not_returned = ~returned;
+          Vec<T> scaled_zeta_then{};
+          if (of::any(not_returned)) {
+            const Vec<T> t = 1.0 / y;
+            Vec<T> series = of::fma(Vec<T>(order_times_0_5), t, Vec<T>(1.0));
+            Vec<T> rising = rising_product * (t * t);
+            series = of::fma(Vec<T>(0.08333333333333333), rising, series);
+            rising = rising * (rising_product_2 * (t * t));
+            series = of::fma(Vec<T>(-0.001388888888888889), rising, series);
+            rising = rising * (rising_product_3 * (t * t));
+            series = of::fma(Vec<T>(3.306878306878307e-05), rising, series);
+            rising = rising * (rising_product_4 * (t * t));
+            series = of::fma(Vec<T>(-8.267195767195768e-07), rising, series);
+            rising = rising * (rising_product_5 * (t * t));
+            series = of::fma(Vec<T>(2.08767569878681e-08), rising, series);
+            rising = rising * (rising_product_6 * (t * t));
+            series = of::fma(Vec<T>(-5.284190138687493e-10), rising, series);
+            rising = rising * (rising_product_7 * (t * t));
+            series = of::fma(Vec<T>(1.3382536530684679e-11), rising, series);
+            rising = rising * (rising_product_8 * (t * t));
+            series = of::fma(Vec<T>(-3.3896802963225827e-13), rising, series);
+            Vec<T> base = scale * t;
+            Vec<T> product = n_and_1_is_1 ? base : Vec<T>(1.0);
+            int64_t bits_7 = bits_2;
+            while (bits_7 > 0) {
+              base = base * base;
+              Vec<T> product_2{};
+              if (int64_t(bits_7 & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_7 = product_6;
+                product_2 = product;
               }
-              const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-              base_4 = base_5;
-              product_6 = product_7;
-              bits_9 = bits_10;
+              bits_7 = of::shift_right(bits_7, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_3 = total_66 + product_6 * (scale_over_order * series_9);
+            scaled_zeta_then = total_2 + product * (scale_over_order * series);
           }
-          const Vec<T> scaled_zeta_4 = of::where(condition_7, scaled_zeta_3, scaled_zeta);
-          const Vec<bool, T> condition_8 = self < 0.0;
-          Vec<T> total_70{};
-          if (of::any(condition_8)) {
-            const Vec<T> r_3 = self - of::vectorized<&of::F64::round>(self);
-            const Vec<T> a = of::abs(r_3);
+          scaled_zeta = of::where(not_returned, scaled_zeta_then, scaled_zeta);
+          self_below_0 = self < 0.0;
+          Vec<T> total_then{};
+          if (of::any(self_below_0)) {
+            const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
+            const Vec<T> a = of::abs(r);
             const Vec<T> h = 0.5 - a;
-            const Vec<bool, T> condition_9 = even & (h * order_plus_4 < 0.03);
-            const Vec<bool, T> active_5 = condition_8 & condition_9;
-            Vec<T> two_sided_zeta{};
-            if (of::any(active_5)) {
-              const Vec<bool, T> condition_10 = h > 0.0;
-              const Vec<bool, T> active_6 = active_5 & condition_10;
-              Vec<T> total_71{};
-              if (of::any(active_6)) {
+            const Vec<bool, T> even_condition = even & (h * order_plus_4 < 0.03);
+            const Vec<bool, T> if_even_condition = self_below_0 & even_condition;
+            Vec<T> two_sided_zeta_then{};
+            if (of::any(if_even_condition)) {
+              const Vec<bool, T> h_above_0 = h > 0.0;
+              const Vec<bool, T> if_h_above_0 = if_even_condition & h_above_0;
+              Vec<T> total_then_2{};
+              if (of::any(if_h_above_0)) {
                 const Vec<T> step = h / scale;
-                const Vec<T> weight = order_plus_1_times_2 * step;
-                int64_t j = int64_t{1};
-                Vec<T> total_72 = Vec<T>(0.0);
-                Vec<T> weight_2 = weight;
+                Vec<T> weight = order_plus_1_times_2 * step;
+                int64_t j = 1;
+                Vec<T> total_3 = Vec<T>(0.0);
                 while (j < 9) {
-                  const int64_t n_3 = of::add(n_2, j);
-                  const T far_4 = (of::cast<T>(n_3) + 8.0) * 1.2;
-                  int64_t k_2 = int64_t{0};
-                  T total_73 = 0.0;
-                  T y_5 = 0.5;
-                  bool stop_5 = false;
-                  bool returned_5 = false;
-                  T scaled_zeta_5 = T{};
-                  while (!stop_5 && (k_2 < 50)) {
-                    bool stop_6{};
-                    bool returned_6{};
-                    T total_74{};
-                    T y_6{};
-                    T scaled_zeta_6{};
-                    if ((y_5 >= far_4) || of::is_nan(y_5)) {
-                      stop_6 = true;
-                      returned_6 = false;
-                      total_74 = total_73;
-                      y_6 = y_5;
+                  const int64_t n_2 = of::add(n, j);
+                  const T far_4 = (of::cast<T>(n_2) + 8.0) * 1.2;
+                  int64_t k_2 = 0;
+                  T total_4 = 0.0;
+                  T y_2 = 0.5;
+                  bool stop_2 = false;
+                  bool returned_2 = false;
+                  T scaled_zeta_2 = T{};
+                  while (!stop_2 && k_2 < 50) {
+                    bool stop_3{};
+                    bool returned_3{};
+                    T total_5{};
+                    T y_3{};
+                    T scaled_zeta_3{};
+                    if (y_2 >= far_4 || of::is_nan(y_2)) {
+                      stop_3 = true;
+                      returned_3 = false;
+                      total_5 = total_4;
+                      y_3 = y_2;
                     } else {
-                      const T ratio_2 = scale / y_5;
-                      const T product_9 = int64_t(n_3 & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                      const int64_t bits_11 = of::shift_right(n_3, int64_t{1});
-                      T base_6 = ratio_2;
-                      T product_10 = product_9;
-                      int64_t bits_12 = bits_11;
-                      while (bits_12 > 0) {
-                        const T base_7 = base_6 * base_6;
-                        T product_11{};
-                        if (int64_t(bits_12 & int64_t{1}) == 1) {
-                          const T product_12 = product_10 * base_7;
-                          product_11 = product_12;
+                      const T ratio = scale / y_2;
+                      T product = int64_t(n_2 & int64_t{1}) == 1 ? ratio : 1.0;
+                      int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                      T base = ratio;
+                      while (bits_7 > 0) {
+                        base = base * base;
+                        T product_2{};
+                        if (int64_t(bits_7 & int64_t{1}) == 1) {
+                          product_2 = product * base;
                         } else {
-                          product_11 = product_10;
+                          product_2 = product;
                         }
-                        const int64_t bits_13 = of::shift_right(bits_12, int64_t{1});
-                        base_6 = base_7;
-                        product_10 = product_11;
-                        bits_12 = bits_13;
+                        bits_7 = of::shift_right(bits_7, int64_t{1});
+                        product = product_2;
                       }
-                      const T term_2 = product_10 * ratio_2;
-                      const T total_75 = total_73 + term_2;
-                      T y_7{};
-                      if (!(term_2 <= total_75 * 1e-16)) {
-                        const T y_8 = y_5 + 1.0;
-                        y_7 = y_8;
+                      const T term = product * ratio;
+                      scaled_zeta_3 = total_4 + term;
+                      T y_4{};
+                      if (!(term <= scaled_zeta_3 * 1e-16)) {
+                        y_4 = y_2 + 1.0;
                       }
-                      const bool stop_7 = term_2 <= total_75 * 1e-16;
-                      const bool returned_7 = term_2 <= total_75 * 1e-16;
-                      stop_6 = stop_7;
-                      returned_6 = returned_7;
-                      total_74 = total_75;
-                      y_6 = y_7;
-                      scaled_zeta_6 = total_75;
+                      stop_3 = term <= scaled_zeta_3 * 1e-16;
+                      returned_3 = term <= scaled_zeta_3 * 1e-16;
+                      total_5 = scaled_zeta_3;
+                      y_3 = y_4;
                     }
                     k_2 = of::add(k_2, int64_t{1});
-                    total_73 = total_74;
-                    y_5 = y_6;
-                    stop_5 = stop_6;
-                    returned_5 = returned_6;
-                    scaled_zeta_5 = scaled_zeta_6;
+                    total_4 = total_5;
+                    y_2 = y_3;
+                    stop_2 = stop_3;
+                    returned_2 = returned_3;
+                    scaled_zeta_2 = scaled_zeta_3;
                   }
-                  T scaled_zeta_7{};
-                  if (!returned_5) {
-                    const T order_5 = of::cast<T>(n_3);
-                    const T t_4 = 1.0 / y_5;
-                    const T series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const T rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
-                    const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                    const T rising_10 =
-                        rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
-                    const T series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                    const T rising_11 =
-                        rising_10 * ((order_5 + 4.0) * (order_5 + 5.0) * (t_4 * t_4));
-                    const T series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                    const T rising_12 =
-                        rising_11 * ((order_5 + 6.0) * (order_5 + 7.0) * (t_4 * t_4));
-                    const T series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                    const T rising_13 =
-                        rising_12 * ((order_5 + 8.0) * (order_5 + 9.0) * (t_4 * t_4));
-                    const T series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                    const T rising_14 =
-                        rising_13 * ((order_5 + 10.0) * (order_5 + 11.0) * (t_4 * t_4));
-                    const T series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                    const T rising_15 =
-                        rising_14 * ((order_5 + 12.0) * (order_5 + 13.0) * (t_4 * t_4));
-                    const T series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                    const T rising_16 =
-                        rising_15 * ((order_5 + 14.0) * (order_5 + 15.0) * (t_4 * t_4));
-                    const T series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                    const T base_8 = scale * t_4;
-                    const T product_13 = int64_t(n_3 & int64_t{1}) == 1 ? base_8 : 1.0;
-                    const int64_t bits_14 = of::shift_right(n_3, int64_t{1});
-                    T base_9 = base_8;
-                    T product_14 = product_13;
-                    int64_t bits_15 = bits_14;
-                    while (bits_15 > 0) {
-                      const T base_10 = base_9 * base_9;
-                      T product_15{};
-                      if (int64_t(bits_15 & int64_t{1}) == 1) {
-                        const T product_16 = product_14 * base_10;
-                        product_15 = product_16;
+                  T scaled_zeta_3{};
+                  if (!returned_2) {
+                    const T order_5 = of::cast<T>(n_2);
+                    const T t = 1.0 / y_2;
+                    T series = of::fma(0.5 * order_5, t, 1.0);
+                    T rising = (order_5 + 0.0) * (order_5 + 1.0) * (t * t);
+                    series = of::fma(0.08333333333333333, rising, series);
+                    rising = rising * ((order_5 + 2.0) * (order_5 + 3.0) * (t * t));
+                    series = of::fma(-0.001388888888888889, rising, series);
+                    rising = rising * ((order_5 + 4.0) * (order_5 + 5.0) * (t * t));
+                    series = of::fma(3.306878306878307e-05, rising, series);
+                    rising = rising * ((order_5 + 6.0) * (order_5 + 7.0) * (t * t));
+                    series = of::fma(-8.267195767195768e-07, rising, series);
+                    rising = rising * ((order_5 + 8.0) * (order_5 + 9.0) * (t * t));
+                    series = of::fma(2.08767569878681e-08, rising, series);
+                    rising = rising * ((order_5 + 10.0) * (order_5 + 11.0) * (t * t));
+                    series = of::fma(-5.284190138687493e-10, rising, series);
+                    rising = rising * ((order_5 + 12.0) * (order_5 + 13.0) * (t * t));
+                    series = of::fma(1.3382536530684679e-11, rising, series);
+                    rising = rising * ((order_5 + 14.0) * (order_5 + 15.0) * (t * t));
+                    series = of::fma(-3.3896802963225827e-13, rising, series);
+                    T base = scale * t;
+                    T product = int64_t(n_2 & int64_t{1}) == 1 ? base : 1.0;
+                    int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      T product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_15 = product_14;
+                        product_2 = product;
                       }
-                      const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                      base_9 = base_10;
-                      product_14 = product_15;
-                      bits_15 = bits_16;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    scaled_zeta_7 = total_73 + product_14 * (scale / order_5 * series_18);
+                    scaled_zeta_3 = total_4 + product * (scale / order_5 * series);
                   } else {
-                    scaled_zeta_7 = scaled_zeta_5;
+                    scaled_zeta_3 = scaled_zeta_2;
                   }
-                  const Vec<T> total_76 = total_72 + weight_2 * scaled_zeta_7;
-                  const Vec<T> weight_3 =
-                      weight_2 *
+                  total_3 = total_3 + weight * scaled_zeta_3;
+                  weight =
+                      weight *
                           ((order_2 + of::cast<T>(j) + 1.0) * (order_2 + of::cast<T>(j) + 2.0) *
                            (step * step));
-                  const Vec<T> weight_4 =
-                      weight_3 /
+                  weight =
+                      weight /
                           of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                   j = of::add(j, int64_t{2});
-                  total_72 = total_76;
-                  weight_2 = weight_4;
                 }
-                total_71 = total_72;
+                total_then_2 = total_3;
               }
-              const Vec<T> total_77 = of::where(condition_10, total_71, Vec<T>(0.0));
-              two_sided_zeta = total_77;
+              two_sided_zeta_then = of::where(h_above_0, total_then_2, Vec<T>(0.0));
             }
-            const Vec<bool, T> active_7 = condition_8 & ~condition_9;
-            Vec<T> two_sided_zeta_2{};
-            if (of::any(active_7)) {
-              int64_t k_3 = int64_t{0};
-              Vec<T> total_78 = Vec<T>(0.0);
-              Vec<T> y_9 = a;
-              Vec<bool, T> stop_8 = Vec<bool, T>(false);
-              Vec<bool, T> returned_8 = Vec<bool, T>(false);
-              Vec<T> scaled_zeta_8 = Vec<T>(T{});
-              Vec<bool, T> live_2 = active_7;
+            const Vec<bool, T> unless_even_condition = self_below_0 & ~even_condition;
+            Vec<T> two_sided_zeta_else{};
+            if (of::any(unless_even_condition)) {
+              int64_t k_2 = 0;
+              Vec<T> total_3 = Vec<T>(0.0);
+              Vec<T> y_2 = a;
+              Vec<bool, T> stop_2 = Vec<bool, T>(false);
+              Vec<bool, T> returned_2 = Vec<bool, T>(false);
+              Vec<T> scaled_zeta_2 = Vec<T>(T{});
+              Vec<bool, T> live_2 = unless_even_condition;
               while (true) {
-                const Vec<bool, T> active_8 = live_2 & (~stop_8 & (k_3 < 50));
-                if (!of::any(active_8)) break;
-                const Vec<bool, T> condition_11 = (y_9 >= far_2) | of::is_nan(y_9);
-                const Vec<bool, T> active_9 = active_8 & ~condition_11;
-                Vec<bool, T> stop_9{};
-                Vec<bool, T> returned_9{};
-                Vec<T> total_79{};
-                Vec<T> y_10{};
-                Vec<T> scaled_zeta_9{};
-                if (of::any(active_9)) {
-                  const Vec<T> ratio_3 = scale / y_9;
-                  const Vec<T> product_17 = n_and_1_is_1 ? ratio_3 : Vec<T>(1.0);
-                  Vec<T> base_11 = ratio_3;
-                  Vec<T> product_18 = product_17;
-                  int64_t bits_17 = bits_3;
-                  while (bits_17 > 0) {
-                    const Vec<T> base_12 = base_11 * base_11;
-                    Vec<T> product_19{};
-                    if (int64_t(bits_17 & int64_t{1}) == 1) {
-                      const Vec<T> product_20 = product_18 * base_12;
-                      product_19 = product_20;
+                const Vec<bool, T> running = live_2 & (~stop_2 & (k_2 < 50));
+                if (!of::any(running)) break;
+                const Vec<bool, T> y_at_least_far_or_isnan_y = (y_2 >= far_2) | of::is_nan(y_2);
+                const Vec<bool, T> unless_y_at_least_far_or_isnan_y =
+                    running & ~y_at_least_far_or_isnan_y;
+                Vec<bool, T> stop_else{};
+                Vec<bool, T> returned_else{};
+                Vec<T> total_else{};
+                Vec<T> y_else{};
+                Vec<T> scaled_zeta_else{};
+                if (of::any(unless_y_at_least_far_or_isnan_y)) {
+                  const Vec<T> ratio = scale / y_2;
+                  Vec<T> product = n_and_1_is_1 ? ratio : Vec<T>(1.0);
+                  Vec<T> base = ratio;
+                  int64_t bits_7 = bits_3;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    Vec<T> product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_19 = product_18;
+                      product_2 = product;
                     }
-                    const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                    base_11 = base_12;
-                    product_18 = product_19;
-                    bits_17 = bits_18;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  const Vec<T> term_3 = product_18 * ratio_3;
-                  const Vec<T> total_80 = total_78 + term_3;
-                  const Vec<T> y_11 = y_9 + 1.0;
-                  const Vec<bool, T> stop_10 = term_3 <= total_80 * 1e-16;
-                  const Vec<bool, T> returned_10 = term_3 <= total_80 * 1e-16;
-                  stop_9 = stop_10;
-                  returned_9 = returned_10;
-                  total_79 = total_80;
-                  y_10 = y_11;
-                  scaled_zeta_9 = total_80;
+                  const Vec<T> term = product * ratio;
+                  scaled_zeta_else = total_3 + term;
+                  y_else = y_2 + 1.0;
+                  stop_else = term <= scaled_zeta_else * 1e-16;
+                  returned_else = term <= scaled_zeta_else * 1e-16;
+                  total_else = scaled_zeta_else;
                 }
-                const Vec<bool, T> stop_11 = condition_11 | stop_9;
-                const Vec<bool, T> returned_11 = ~condition_11 & returned_9;
-                const Vec<T> total_81 = of::where(condition_11, total_78, total_79);
-                const Vec<T> y_12 = of::where(condition_11, y_9, y_10);
-                k_3 = of::add(k_3, int64_t{1});
-                total_78 = of::where(active_8, total_81, total_78);
-                y_9 = of::where(active_8, y_12, y_9);
-                stop_8 = stop_11;
-                returned_8 = of::where(active_8, returned_11, returned_8);
-                scaled_zeta_8 = of::where(active_8, scaled_zeta_9, scaled_zeta_8);
-                live_2 = active_8;
+                stop_2 = y_at_least_far_or_isnan_y | stop_else;
+                const Vec<bool, T> returned_3 = ~y_at_least_far_or_isnan_y & returned_else;
+                const Vec<T> total_4 = of::where(y_at_least_far_or_isnan_y, total_3, total_else);
+                const Vec<T> y_3 = of::where(y_at_least_far_or_isnan_y, y_2, y_else);
+                k_2 = of::add(k_2, int64_t{1});
+                total_3 = of::where(running, total_4, total_3);
+                y_2 = of::where(running, y_3, y_2);
+                returned_2 = of::where(running, returned_3, returned_2);
+                scaled_zeta_2 = of::where(running, scaled_zeta_else, scaled_zeta_2);
+                live_2 = running;
               }
-              const Vec<bool, T> condition_12 = ~returned_8;
-              const Vec<bool, T> active_10 = active_7 & condition_12;
-              Vec<T> scaled_zeta_10{};
-              if (of::any(active_10)) {
-                const Vec<T> t_5 = 1.0 / y_9;
-                const Vec<T> series_19 = of::fma(Vec<T>(order_times_0_5_2), t_5, Vec<T>(1.0));
-                const Vec<T> rising_17 = rising_product_9 * (t_5 * t_5);
-                const Vec<T> series_20 = of::fma(Vec<T>(0.08333333333333333), rising_17, series_19);
-                const Vec<T> rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
-                const Vec<T> series_21 =
-                    of::fma(Vec<T>(-0.001388888888888889), rising_18, series_20);
-                const Vec<T> rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
-                const Vec<T> series_22 =
-                    of::fma(Vec<T>(3.306878306878307e-05), rising_19, series_21);
-                const Vec<T> rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
-                const Vec<T> series_23 =
-                    of::fma(Vec<T>(-8.267195767195768e-07), rising_20, series_22);
-                const Vec<T> rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
-                const Vec<T> series_24 =
-                    of::fma(Vec<T>(2.08767569878681e-08), rising_21, series_23);
-                const Vec<T> rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
-                const Vec<T> series_25 =
-                    of::fma(Vec<T>(-5.284190138687493e-10), rising_22, series_24);
-                const Vec<T> rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
-                const Vec<T> series_26 =
-                    of::fma(Vec<T>(1.3382536530684679e-11), rising_23, series_25);
-                const Vec<T> rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
-                const Vec<T> series_27 =
-                    of::fma(Vec<T>(-3.3896802963225827e-13), rising_24, series_26);
-                const Vec<T> base_13 = scale * t_5;
-                const Vec<T> product_21 = n_and_1_is_1 ? base_13 : Vec<T>(1.0);
-                Vec<T> base_14 = base_13;
-                Vec<T> product_22 = product_21;
-                int64_t bits_19 = bits_4;
-                while (bits_19 > 0) {
-                  const Vec<T> base_15 = base_14 * base_14;
-                  Vec<T> product_23{};
-                  if (int64_t(bits_19 & int64_t{1}) == 1) {
-                    const Vec<T> product_24 = product_22 * base_15;
-                    product_23 = product_24;
+              const Vec<bool, T> not_returned_2 = ~returned_2;
+              const Vec<bool, T> if_not_returned = unless_even_condition & not_returned_2;
+              Vec<T> scaled_zeta_then_2{};
+              if (of::any(if_not_returned)) {
+                const Vec<T> t = 1.0 / y_2;
+                Vec<T> series = of::fma(Vec<T>(order_times_0_5_2), t, Vec<T>(1.0));
+                Vec<T> rising = rising_product_9 * (t * t);
+                series = of::fma(Vec<T>(0.08333333333333333), rising, series);
+                rising = rising * (rising_product_10 * (t * t));
+                series = of::fma(Vec<T>(-0.001388888888888889), rising, series);
+                rising = rising * (rising_product_11 * (t * t));
+                series = of::fma(Vec<T>(3.306878306878307e-05), rising, series);
+                rising = rising * (rising_product_12 * (t * t));
+                series = of::fma(Vec<T>(-8.267195767195768e-07), rising, series);
+                rising = rising * (rising_product_13 * (t * t));
+                series = of::fma(Vec<T>(2.08767569878681e-08), rising, series);
+                rising = rising * (rising_product_14 * (t * t));
+                series = of::fma(Vec<T>(-5.284190138687493e-10), rising, series);
+                rising = rising * (rising_product_15 * (t * t));
+                series = of::fma(Vec<T>(1.3382536530684679e-11), rising, series);
+                rising = rising * (rising_product_16 * (t * t));
+                series = of::fma(Vec<T>(-3.3896802963225827e-13), rising, series);
+                Vec<T> base = scale * t;
+                Vec<T> product = n_and_1_is_1 ? base : Vec<T>(1.0);
+                int64_t bits_7 = bits_4;
+                while (bits_7 > 0) {
+                  base = base * base;
+                  Vec<T> product_2{};
+                  if (int64_t(bits_7 & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_23 = product_22;
+                    product_2 = product;
                   }
-                  const int64_t bits_20 = of::shift_right(bits_19, int64_t{1});
-                  base_14 = base_15;
-                  product_22 = product_23;
-                  bits_19 = bits_20;
+                  bits_7 = of::shift_right(bits_7, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_10 = total_78 + product_22 * (scale_over_order_2 * series_27);
+                scaled_zeta_then_2 = total_3 + product * (scale_over_order_2 * series);
               }
-              const Vec<T> scaled_zeta_11 = of::where(condition_12, scaled_zeta_10, scaled_zeta_8);
-              const Vec<bool, T> condition_13 = of::is_inf(scaled_zeta_11);
-              const Vec<bool, T> active_11 = active_7 & ~condition_13;
-              Vec<T> two_sided_zeta_3{};
-              if (of::any(active_11)) {
-                const Vec<T> x_3 = 1.0 - a;
-                int64_t k_4 = int64_t{0};
-                Vec<T> total_82 = Vec<T>(0.0);
-                Vec<T> y_13 = x_3;
-                Vec<bool, T> stop_12 = Vec<bool, T>(false);
-                Vec<bool, T> returned_12 = Vec<bool, T>(false);
-                Vec<T> scaled_zeta_12 = Vec<T>(T{});
-                Vec<bool, T> live_3 = active_11;
+              scaled_zeta_2 = of::where(not_returned_2, scaled_zeta_then_2, scaled_zeta_2);
+              const Vec<bool, T> isinf_scaled_zeta = of::is_inf(scaled_zeta_2);
+              const Vec<bool, T> unless_isinf_scaled_zeta =
+                  unless_even_condition & ~isinf_scaled_zeta;
+              Vec<T> two_sided_zeta_else_2{};
+              if (of::any(unless_isinf_scaled_zeta)) {
+                const Vec<T> x = 1.0 - a;
+                int64_t k_3 = 0;
+                Vec<T> total_4 = Vec<T>(0.0);
+                Vec<T> y_3 = x;
+                Vec<bool, T> stop_3 = Vec<bool, T>(false);
+                Vec<bool, T> returned_3 = Vec<bool, T>(false);
+                Vec<T> scaled_zeta_3 = Vec<T>(T{});
+                Vec<bool, T> live_3 = unless_isinf_scaled_zeta;
                 while (true) {
-                  const Vec<bool, T> active_12 = live_3 & (~stop_12 & (k_4 < 50));
-                  if (!of::any(active_12)) break;
-                  const Vec<bool, T> condition_14 = (y_13 >= far_3) | of::is_nan(y_13);
-                  const Vec<bool, T> active_13 = active_12 & ~condition_14;
-                  Vec<bool, T> stop_13{};
-                  Vec<bool, T> returned_13{};
-                  Vec<T> total_83{};
-                  Vec<T> y_14{};
-                  Vec<T> scaled_zeta_13{};
-                  if (of::any(active_13)) {
-                    const Vec<T> ratio_4 = scale / y_13;
-                    const Vec<T> product_25 = n_and_1_is_1 ? ratio_4 : Vec<T>(1.0);
-                    Vec<T> base_16 = ratio_4;
-                    Vec<T> product_26 = product_25;
-                    int64_t bits_21 = bits_5;
-                    while (bits_21 > 0) {
-                      const Vec<T> base_17 = base_16 * base_16;
-                      Vec<T> product_27{};
-                      if (int64_t(bits_21 & int64_t{1}) == 1) {
-                        const Vec<T> product_28 = product_26 * base_17;
-                        product_27 = product_28;
+                  const Vec<bool, T> running = live_3 & (~stop_3 & (k_3 < 50));
+                  if (!of::any(running)) break;
+                  const Vec<bool, T> y_at_least_far_or_isnan_y = (y_3 >= far_3) | of::is_nan(y_3);
+                  const Vec<bool, T> unless_y_at_least_far_or_isnan_y =
+                      running & ~y_at_least_far_or_isnan_y;
+                  Vec<bool, T> stop_else{};
+                  Vec<bool, T> returned_else{};
+                  Vec<T> total_else{};
+                  Vec<T> y_else{};
+                  Vec<T> scaled_zeta_else{};
+                  if (of::any(unless_y_at_least_far_or_isnan_y)) {
+                    const Vec<T> ratio = scale / y_3;
+                    Vec<T> product = n_and_1_is_1 ? ratio : Vec<T>(1.0);
+                    Vec<T> base = ratio;
+                    int64_t bits_7 = bits_5;
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      Vec<T> product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_27 = product_26;
+                        product_2 = product;
                       }
-                      const int64_t bits_22 = of::shift_right(bits_21, int64_t{1});
-                      base_16 = base_17;
-                      product_26 = product_27;
-                      bits_21 = bits_22;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    const Vec<T> term_4 = product_26 * ratio_4;
-                    const Vec<T> total_84 = total_82 + term_4;
-                    const Vec<T> y_15 = y_13 + 1.0;
-                    const Vec<bool, T> stop_14 = term_4 <= total_84 * 1e-16;
-                    const Vec<bool, T> returned_14 = term_4 <= total_84 * 1e-16;
-                    stop_13 = stop_14;
-                    returned_13 = returned_14;
-                    total_83 = total_84;
-                    y_14 = y_15;
-                    scaled_zeta_13 = total_84;
+                    const Vec<T> term = product * ratio;
+                    scaled_zeta_else = total_4 + term;
+                    y_else = y_3 + 1.0;
+                    stop_else = term <= scaled_zeta_else * 1e-16;
+                    returned_else = term <= scaled_zeta_else * 1e-16;
+                    total_else = scaled_zeta_else;
                   }
-                  const Vec<bool, T> stop_15 = condition_14 | stop_13;
-                  const Vec<bool, T> returned_15 = ~condition_14 & returned_13;
-                  const Vec<T> total_85 = of::where(condition_14, total_82, total_83);
-                  const Vec<T> y_16 = of::where(condition_14, y_13, y_14);
-                  k_4 = of::add(k_4, int64_t{1});
-                  total_82 = of::where(active_12, total_85, total_82);
-                  y_13 = of::where(active_12, y_16, y_13);
-                  stop_12 = stop_15;
-                  returned_12 = of::where(active_12, returned_15, returned_12);
-                  scaled_zeta_12 = of::where(active_12, scaled_zeta_13, scaled_zeta_12);
-                  live_3 = active_12;
+                  stop_3 = y_at_least_far_or_isnan_y | stop_else;
+                  const Vec<bool, T> returned_4 = ~y_at_least_far_or_isnan_y & returned_else;
+                  const Vec<T> total_5 = of::where(y_at_least_far_or_isnan_y, total_4, total_else);
+                  const Vec<T> y_4 = of::where(y_at_least_far_or_isnan_y, y_3, y_else);
+                  k_3 = of::add(k_3, int64_t{1});
+                  total_4 = of::where(running, total_5, total_4);
+                  y_3 = of::where(running, y_4, y_3);
+                  returned_3 = of::where(running, returned_4, returned_3);
+                  scaled_zeta_3 = of::where(running, scaled_zeta_else, scaled_zeta_3);
+                  live_3 = running;
                 }
-                const Vec<bool, T> condition_15 = ~returned_12;
-                const Vec<bool, T> active_14 = active_11 & condition_15;
-                Vec<T> scaled_zeta_14{};
-                if (of::any(active_14)) {
-                  const Vec<T> t_6 = 1.0 / y_13;
-                  const Vec<T> series_28 = of::fma(Vec<T>(order_times_0_5_3), t_6, Vec<T>(1.0));
-                  const Vec<T> rising_25 = rising_product_17 * (t_6 * t_6);
-                  const Vec<T> series_29 =
-                      of::fma(Vec<T>(0.08333333333333333), rising_25, series_28);
-                  const Vec<T> rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
-                  const Vec<T> series_30 =
-                      of::fma(Vec<T>(-0.001388888888888889), rising_26, series_29);
-                  const Vec<T> rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
-                  const Vec<T> series_31 =
-                      of::fma(Vec<T>(3.306878306878307e-05), rising_27, series_30);
-                  const Vec<T> rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
-                  const Vec<T> series_32 =
-                      of::fma(Vec<T>(-8.267195767195768e-07), rising_28, series_31);
-                  const Vec<T> rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
-                  const Vec<T> series_33 =
-                      of::fma(Vec<T>(2.08767569878681e-08), rising_29, series_32);
-                  const Vec<T> rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
-                  const Vec<T> series_34 =
-                      of::fma(Vec<T>(-5.284190138687493e-10), rising_30, series_33);
-                  const Vec<T> rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
-                  const Vec<T> series_35 =
-                      of::fma(Vec<T>(1.3382536530684679e-11), rising_31, series_34);
-                  const Vec<T> rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
-                  const Vec<T> series_36 =
-                      of::fma(Vec<T>(-3.3896802963225827e-13), rising_32, series_35);
-                  const Vec<T> base_18 = scale * t_6;
-                  const Vec<T> product_29 = n_and_1_is_1 ? base_18 : Vec<T>(1.0);
-                  Vec<T> base_19 = base_18;
-                  Vec<T> product_30 = product_29;
-                  int64_t bits_23 = bits_6;
-                  while (bits_23 > 0) {
-                    const Vec<T> base_20 = base_19 * base_19;
-                    Vec<T> product_31{};
-                    if (int64_t(bits_23 & int64_t{1}) == 1) {
-                      const Vec<T> product_32 = product_30 * base_20;
-                      product_31 = product_32;
+                const Vec<bool, T> not_returned_3 = ~returned_3;
+                const Vec<bool, T> if_not_returned_2 = unless_isinf_scaled_zeta & not_returned_3;
+                Vec<T> scaled_zeta_then_3{};
+                if (of::any(if_not_returned_2)) {
+                  const Vec<T> t = 1.0 / y_3;
+                  Vec<T> series = of::fma(Vec<T>(order_times_0_5_3), t, Vec<T>(1.0));
+                  Vec<T> rising = rising_product_17 * (t * t);
+                  series = of::fma(Vec<T>(0.08333333333333333), rising, series);
+                  rising = rising * (rising_product_18 * (t * t));
+                  series = of::fma(Vec<T>(-0.001388888888888889), rising, series);
+                  rising = rising * (rising_product_19 * (t * t));
+                  series = of::fma(Vec<T>(3.306878306878307e-05), rising, series);
+                  rising = rising * (rising_product_20 * (t * t));
+                  series = of::fma(Vec<T>(-8.267195767195768e-07), rising, series);
+                  rising = rising * (rising_product_21 * (t * t));
+                  series = of::fma(Vec<T>(2.08767569878681e-08), rising, series);
+                  rising = rising * (rising_product_22 * (t * t));
+                  series = of::fma(Vec<T>(-5.284190138687493e-10), rising, series);
+                  rising = rising * (rising_product_23 * (t * t));
+                  series = of::fma(Vec<T>(1.3382536530684679e-11), rising, series);
+                  rising = rising * (rising_product_24 * (t * t));
+                  series = of::fma(Vec<T>(-3.3896802963225827e-13), rising, series);
+                  Vec<T> base = scale * t;
+                  Vec<T> product = n_and_1_is_1 ? base : Vec<T>(1.0);
+                  int64_t bits_7 = bits_6;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    Vec<T> product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_31 = product_30;
+                      product_2 = product;
                     }
-                    const int64_t bits_24 = of::shift_right(bits_23, int64_t{1});
-                    base_19 = base_20;
-                    product_30 = product_31;
-                    bits_23 = bits_24;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  scaled_zeta_14 = total_82 + product_30 * (scale_over_order_3 * series_36);
+                  scaled_zeta_then_3 = total_4 + product * (scale_over_order_3 * series);
                 }
-                const Vec<T> scaled_zeta_15 =
-                    of::where(condition_15, scaled_zeta_14, scaled_zeta_12);
-                Vec<T> two_sided_zeta_4{};
+                scaled_zeta_3 = of::where(not_returned_3, scaled_zeta_then_3, scaled_zeta_3);
+                Vec<T> two_sided_zeta{};
                 if (even) {
-                  two_sided_zeta_4 = scaled_zeta_11 - scaled_zeta_15;
+                  two_sided_zeta = scaled_zeta_2 - scaled_zeta_3;
                 } else {
-                  two_sided_zeta_4 = scaled_zeta_11 + scaled_zeta_15;
+                  two_sided_zeta = scaled_zeta_2 + scaled_zeta_3;
                 }
-                two_sided_zeta_3 = two_sided_zeta_4;
+                two_sided_zeta_else_2 = two_sided_zeta;
               }
-              const Vec<T> two_sided_zeta_5 =
-                  of::where(condition_13, scaled_zeta_11, two_sided_zeta_3);
-              two_sided_zeta_2 = two_sided_zeta_5;
+              two_sided_zeta_else =
+                  of::where(isinf_scaled_zeta, scaled_zeta_2, two_sided_zeta_else_2);
             }
-            const Vec<T> two_sided_zeta_6 =
-                of::where(condition_9, two_sided_zeta, two_sided_zeta_2);
-            const Vec<bool, T> condition_16 = (r_3 < 0.0) & not_odd;
-            const Vec<T> whole = -two_sided_zeta_6;
-            const Vec<T> whole_2 = of::where(condition_16, whole, two_sided_zeta_6);
-            const Vec<bool, T> condition_17 = of::is_inf(whole_2);
-            Vec<T> total_86{};
+            const Vec<T> two_sided_zeta =
+                of::where(even_condition, two_sided_zeta_then, two_sided_zeta_else);
+            const Vec<bool, T> r_below_0_and_not_odd = (r < 0.0) & not_odd;
+            Vec<T> whole = -two_sided_zeta;
+            whole = of::where(r_below_0_and_not_odd, whole, two_sided_zeta);
+            const Vec<bool, T> isinf_whole = of::is_inf(whole);
+            Vec<T> total_3{};
             if (odd) {
-              total_86 = scaled_zeta_4;
+              total_3 = scaled_zeta;
             } else {
-              total_86 = -scaled_zeta_4;
+              total_3 = -scaled_zeta;
             }
-            const Vec<T> total_87 = of::where(condition_17, whole_2, whole_2 - total_86);
-            total_70 = total_87;
+            total_3 = of::where(isinf_whole, whole, whole - total_3);
+            total_then = total_3;
           }
-          const Vec<T> total_88 = of::where(condition_8, total_70, scaled_zeta_4);
+          total_2 = of::where(self_below_0, total_then, scaled_zeta);
           Vec<T> polygamma_3{};
           if (odd) {
-            polygamma_3 = total_88;
+            polygamma_3 = total_2;
           } else {
-            polygamma_3 = -total_88;
+            polygamma_3 = -total_2;
           }
           polygamma_2 = polygamma_3;
         }

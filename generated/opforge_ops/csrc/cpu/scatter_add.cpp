@@ -5,28 +5,35 @@ namespace {
 
 using of::Vec;
 
-// scatter_add, for T in bool; I in i32, i64.
+// scatter_add, for T in f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages(const of::Call& call) {
+void scatter_add_float(const of::Call& call) {
+  using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
+  of::Confined confined(
+      call,
+      {.table = {6, kT}, .whole = 4, .rank = 3, .axis = 1, .keys = {/*index*/ 2, kI},
+       .keys_rank = 3, .may_renumber = true});
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
   if (!call.is_fresh) {
+    // For each a < A, e < E, z < Z: checks the data.
     {
       const auto index = of::open<kI, 3>(call, 2);
-      const char* fault = "index {} is out of range for result, where N is {}";
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
       using Tile = of::Tile<kI>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
+      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      stage.narrow({A, 1, E, Z, N}, index);
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
       if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const int32_t N_i32 = of::cast<int32_t>(N);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -34,15 +41,16 @@ void scatter_add_stages(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             const auto index_value =
                 of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
           });
         });
       } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -50,78 +58,281 @@ void scatter_add_stages(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             const auto index_value =
                 of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
           });
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
           const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
         });
       }
     }
   }
   if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+    of::copy(call, {/*result*/ 4, of::kDType<T>}, {/*self*/ 0, kT});
   }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          Z_);
+          Z);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t owners = of::shares(
-          of::multiply(A_, slices),
+          of::multiply(A, slices),
           (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z_key, z_row; accumulates
+      // into result.
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+        const auto result = of::open<of::kDType<T>, 3>(call, 6);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<3, Tile> stage(call, {A, slices, owners},
                                  /*inner_length=*/is_expanded ? slice_width : int64_t{1},
                                  /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
+        stage.repeats = of::multiply(E, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+            {A, 4, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
              of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               for (int32_t z_key = z_start;
                    z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value =
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + src_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
+                }
+              }
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
+                const int64_t index_value = index.get(a, e, z_key);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                if (of::owner(index_value, owners) == owner) {
+                  for (int64_t z_row = 0;
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const T src_value = src.get(a, e, z);
+                    const T old_result = result.get(a, index_value, z);
+                    result.set(old_result + src_value, a, index_value, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<of::kDType<T>, 3>(call, 6);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
+        stage.repeats = E;
+        stage.follow(result, {0, 2});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = 0; e < E; ++e) {
+            const T src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const T old_result = result.get(a, index_value, z);
+            result.set(old_result + src_value, a, index_value, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in bool; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_bool(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
+  if (!call.is_fresh) {
+    // For each a < A, e < E, z < Z: checks the data.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/6);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A, 1, E, Z, N}, index);
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
+      if (version == 2) {
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value =
+                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
+          });
+        });
+      } else if (version == 1) {
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value =
+                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int64_t index_value = index.get(a, e, z);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+        });
+      }
+    }
+  }
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
+      const int64_t slice_width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+              int64_t{512}),
+          Z);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t owners = of::shares(
+          of::multiply(A, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z_key, z_row; accumulates
+      // into result.
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E, is_expanded ? int64_t{1} : slice_width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow(
+            {A, 4, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
+            index, src, result);
+        const int version =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (version == of::kRows) {
+          // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
+                const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
                 if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -140,19 +351,20 @@ void scatter_add_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t owner = point[2];
             const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
               for (int64_t z_key = z_start;
                    z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
                 if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = int64_t{0};
+                  for (int64_t z_row = 0;
                        z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
                        ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
@@ -167,22 +379,24 @@ void scatter_add_stages(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
+        stage.repeats = E;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const bool src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
             const bool old_result = result.get(a, index_value, z);
             result.set(of::max(old_result, src_value), a, index_value, z);
           }
@@ -192,29 +406,31 @@ void scatter_add_stages(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in u8, i8, i16; I in i32, i64.
+// scatter_add, for T in u8, i8, i16, i32, i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_2(const of::Call& call) {
+void scatter_add_int(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
   if (!call.is_fresh) {
+    // For each a < A, e < E, z < Z: checks the data.
     {
       const auto index = of::open<kI, 3>(call, 2);
-      const char* fault = "index {} is out of range for result, where N is {}";
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
       using Tile = of::Tile<kI>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
+      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      stage.narrow({A, 1, E, Z, N}, index);
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
       if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const int32_t N_i32 = of::cast<int32_t>(N);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -222,15 +438,16 @@ void scatter_add_stages_2(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             const auto index_value =
                 of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
           });
         });
       } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
+        // Vectorized along e. A second copy of the loop takes whole, dense vectors.
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -238,78 +455,83 @@ void scatter_add_stages_2(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             const auto index_value =
                 of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
+            point.require(~exists | ((index_value >= 0) & (index_value < N)), bad_index_value,
+                          index_value, N_i32);
           });
         });
       } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
           const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
         });
       }
     }
   }
   if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+    of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (1 < Z) {
+      const int64_t terms = of::multiply(of::multiply(A, E), Z);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
+          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t threads = of::shares(A, steps, terms);
       const int64_t slice_width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
-          Z_);
+          Z);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t owners = of::shares(
-          of::multiply(A_, slices),
+          of::multiply(A, slices),
           (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      // For each a < A, slice < slices, owner < owners: loops over e, z_key, z_row; accumulates
+      // into result.
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+        of::Stage<3, Tile> stage(call, {A, slices, owners},
                                  /*inner_length=*/is_expanded ? slice_width : int64_t{1},
                                  /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
+        stage.repeats = of::multiply(E, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+            {A, 4, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
              of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
+            const int32_t z_start = of::multiply(slice, slice_width_i32);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+            for (int32_t e = 0; e < E_i32; ++e) {
               for (int32_t z_key = z_start;
                    z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
                 if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -328,19 +550,20 @@ void scatter_add_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t owner = point[2];
             const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+            for (int64_t e = 0; e < E; ++e) {
               for (int64_t z_key = z_start;
                    z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
                 if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = int64_t{0};
+                  for (int64_t z_row = 0;
                        z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
                        ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
@@ -355,778 +578,26 @@ void scatter_add_stages_2(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, z < Z: loops over e; accumulates into result.
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_;
+        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
+        stage.repeats = E;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
+          for (int64_t e = 0; e < E; ++e) {
             const T src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
             const T old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, src_value), a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_3(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.is_fresh) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const char* fault = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-      stage.follow(index, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        });
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A_, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                    const auto old_result = of::load(result, lanes, true, a,
-                                                     of::key(index_value, later_index),
-                                                     of::dense(z_first));
-                    of::store(result, lanes, true, old_result + src_value, a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const int32_t src_value = src.get(a, e, z);
-                    const int32_t old_result = result.get(a, index_value, z);
-                    result.set(of::add(old_result, src_value), a, index_value, z);
-                  }
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int32_t src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const int32_t old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, src_value), a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.is_fresh) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const char* fault = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-      stage.follow(index, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        });
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A_, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value = of::widened(
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first)));
-                    const auto old_result = of::widened(
-                        of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                 of::dense(z_first)));
-                    of::store(result, lanes, true, old_result + src_value, a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const int64_t src_value = src.get(a, e, z);
-                    const int64_t old_result = result.get(a, index_value, z);
-                    result.set(of::add(old_result, src_value), a, index_value, z);
-                  }
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int64_t src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const int64_t old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, src_value), a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// scatter_add, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  of::Confined confined(
-      call,
-      {.table = {6, kT}, .whole = 4, .rank = 3, .axis = 1, .keys = {/*index*/ 2, kI},
-       .keys_rank = 3, .may_renumber = true});
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.is_fresh) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const char* fault = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-      stage.follow(index, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        });
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, of::f32}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A_, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<of::f32, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                    const auto old_result = of::load(result, lanes, true, a,
-                                                     of::key(index_value, later_index),
-                                                     of::dense(z_first));
-                    of::store(result, lanes, true, old_result + src_value, a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const T src_value = src.get(a, e, z);
-                    const T old_result = result.get(a, index_value, z);
-                    result.set(old_result + src_value, a, index_value, z);
-                  }
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<of::f32, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const T src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const T old_result = result.get(a, index_value, z);
-            result.set(old_result + src_value, a, index_value, z);
-          }
-        });
-      }
-    }
-  }
-}
-
-// scatter_add, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_6(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.is_fresh) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const char* fault = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
-      stage.follow(index, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (version == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else if (version == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        });
-      }
-    }
-  }
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    if (1 < Z_) {
-      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A_, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A_, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_2);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                    const auto old_result = of::load(result, lanes, true, a,
-                                                     of::key(index_value, later_index),
-                                                     of::dense(z_first));
-                    of::store(result, lanes, true, old_result + src_value, a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const T src_value = src.get(a, e, z);
-                    const T old_result = result.get(a, index_value, z);
-                    result.set(old_result + src_value, a, index_value, z);
-                  }
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_;
-        stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const T src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const T old_result = result.get(a, index_value, z);
-            result.set(old_result + src_value, a, index_value, z);
           }
         });
       }
@@ -1139,26 +610,26 @@ void scatter_add_stages_6(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void scatter_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {scatter_add_stages<of::boolean, of::i32>,
-                                             scatter_add_stages<of::boolean, of::i64>,
-                                             scatter_add_stages_2<of::u8, of::i32>,
-                                             scatter_add_stages_2<of::u8, of::i64>,
-                                             scatter_add_stages_2<of::i8, of::i32>,
-                                             scatter_add_stages_2<of::i8, of::i64>,
-                                             scatter_add_stages_2<of::i16, of::i32>,
-                                             scatter_add_stages_2<of::i16, of::i64>,
-                                             scatter_add_stages_3<of::i32, of::i32>,
-                                             scatter_add_stages_3<of::i32, of::i64>,
-                                             scatter_add_stages_4<of::i64, of::i32>,
-                                             scatter_add_stages_4<of::i64, of::i64>,
-                                             scatter_add_stages_5<of::f16, of::i32>,
-                                             scatter_add_stages_5<of::f16, of::i64>,
-                                             scatter_add_stages_5<of::bf16, of::i32>,
-                                             scatter_add_stages_5<of::bf16, of::i64>,
-                                             scatter_add_stages_5<of::f32, of::i32>,
-                                             scatter_add_stages_5<of::f32, of::i64>,
-                                             scatter_add_stages_6<of::f64, of::i32>,
-                                             scatter_add_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {scatter_add_bool<of::boolean, of::i32>,
+                                             scatter_add_bool<of::boolean, of::i64>,
+                                             scatter_add_int<of::u8, of::i32>,
+                                             scatter_add_int<of::u8, of::i64>,
+                                             scatter_add_int<of::i8, of::i32>,
+                                             scatter_add_int<of::i8, of::i64>,
+                                             scatter_add_int<of::i16, of::i32>,
+                                             scatter_add_int<of::i16, of::i64>,
+                                             scatter_add_int<of::i32, of::i32>,
+                                             scatter_add_int<of::i32, of::i64>,
+                                             scatter_add_int<of::i64, of::i32>,
+                                             scatter_add_int<of::i64, of::i64>,
+                                             scatter_add_float<of::f16, of::i32>,
+                                             scatter_add_float<of::f16, of::i64>,
+                                             scatter_add_float<of::bf16, of::i32>,
+                                             scatter_add_float<of::bf16, of::i64>,
+                                             scatter_add_float<of::f32, of::i32>,
+                                             scatter_add_float<of::f32, of::i64>,
+                                             scatter_add_float<of::f64, of::i32>,
+                                             scatter_add_float<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -14,9 +14,9 @@ void trigamma_backward_f32(const of::Call& call) {
     Vec<T> grad_self_2{};
     if (wants_self) {
       const Vec<double, T> x = of::cast<double>(self);
-      const Vec<bool, T> condition = x < 0.0;
-      const Vec<double, T> total = of::where(condition, 1.0 - x, x);
-      int64_t k = int64_t{0};
+      Vec<bool, T> x_below_0 = x < 0.0;
+      const Vec<double, T> total = of::where(x_below_0, 1.0 - x, x);
+      int64_t k = 0;
       Vec<double, T> total_2 = Vec<double, T>(0.0);
       Vec<double, T> y = total;
       Vec<bool, T> stop = Vec<bool, T>(false);
@@ -24,503 +24,418 @@ void trigamma_backward_f32(const of::Call& call) {
       Vec<double, T> scaled_zeta = Vec<double, T>(double{});
       Vec<bool, T> live = Vec<bool, T>(true);
       while (true) {
-        const Vec<bool, T> active = live & (~stop & (k < 50));
-        if (!of::any(active)) break;
-        const Vec<bool, T> condition_2 = (y >= 5.0) | of::is_nan(y);
-        const Vec<bool, T> active_2 = active & ~condition_2;
-        Vec<bool, T> stop_2{};
-        Vec<bool, T> returned_2{};
-        Vec<double, T> total_3{};
-        Vec<double, T> y_2{};
-        Vec<double, T> scaled_zeta_2{};
-        if (of::any(active_2)) {
+        const Vec<bool, T> running = live & (~stop & (k < 50));
+        if (!of::any(running)) break;
+        const Vec<bool, T> y_at_least_5_or_isnan_y = (y >= 5.0) | of::is_nan(y);
+        const Vec<bool, T> unless_y_at_least_5_or_isnan_y = running & ~y_at_least_5_or_isnan_y;
+        Vec<bool, T> stop_else{};
+        Vec<bool, T> returned_else{};
+        Vec<double, T> total_else{};
+        Vec<double, T> y_else{};
+        Vec<double, T> scaled_zeta_else{};
+        if (of::any(unless_y_at_least_5_or_isnan_y)) {
           const Vec<double, T> ratio = 1.259921049894873 / y;
           Vec<double, T> base = ratio;
           Vec<double, T> product = Vec<double, T>(1.0);
-          int64_t bits = int64_t{1};
+          int64_t bits = 1;
           while (bits > 0) {
-            const Vec<double, T> base_2 = base * base;
+            base = base * base;
             Vec<double, T> product_2{};
             if (int64_t(bits & int64_t{1}) == 1) {
-              const Vec<double, T> product_3 = product * base_2;
-              product_2 = product_3;
+              product_2 = product * base;
             } else {
               product_2 = product;
             }
-            const int64_t bits_2 = of::shift_right(bits, int64_t{1});
-            base = base_2;
+            bits = of::shift_right(bits, int64_t{1});
             product = product_2;
-            bits = bits_2;
           }
           const Vec<double, T> term = product * ratio;
-          const Vec<double, T> total_4 = total_2 + term;
-          const Vec<double, T> y_3 = y + 1.0;
-          const Vec<bool, T> stop_3 = term <= total_4 * 1e-08;
-          const Vec<bool, T> returned_3 = term <= total_4 * 1e-08;
-          stop_2 = stop_3;
-          returned_2 = returned_3;
-          total_3 = total_4;
-          y_2 = y_3;
-          scaled_zeta_2 = total_4;
+          scaled_zeta_else = total_2 + term;
+          y_else = y + 1.0;
+          stop_else = term <= scaled_zeta_else * 1e-08;
+          returned_else = term <= scaled_zeta_else * 1e-08;
+          total_else = scaled_zeta_else;
         }
-        const Vec<bool, T> stop_4 = condition_2 | stop_2;
-        const Vec<bool, T> returned_4 = ~condition_2 & returned_2;
-        const Vec<double, T> total_5 = of::where(condition_2, total_2, total_3);
-        const Vec<double, T> y_4 = of::where(condition_2, y, y_2);
+        stop = y_at_least_5_or_isnan_y | stop_else;
+        const Vec<bool, T> returned_2 = ~y_at_least_5_or_isnan_y & returned_else;
+        const Vec<double, T> total_3 = of::where(y_at_least_5_or_isnan_y, total_2, total_else);
+        const Vec<double, T> y_2 = of::where(y_at_least_5_or_isnan_y, y, y_else);
         k = of::add(k, int64_t{1});
-        total_2 = of::where(active, total_5, total_2);
-        y = of::where(active, y_4, y);
-        stop = stop_4;
-        returned = of::where(active, returned_4, returned);
-        scaled_zeta = of::where(active, scaled_zeta_2, scaled_zeta);
-        live = active;
+        total_2 = of::where(running, total_3, total_2);
+        y = of::where(running, y_2, y);
+        returned = of::where(running, returned_2, returned);
+        scaled_zeta = of::where(running, scaled_zeta_else, scaled_zeta);
+        live = running;
       }
-      const Vec<bool, T> condition_3 = ~returned;
-      Vec<double, T> scaled_zeta_3{};
-      if (of::any(condition_3)) {
+      const Vec<bool, T> not_returned = ~returned;
+      Vec<double, T> scaled_zeta_then{};
+      if (of::any(not_returned)) {
         const Vec<double, T> t = 1.0 / y;
-        const Vec<double, T> series = of::fma(Vec<double, T>(1.0), t, Vec<double, T>(1.0));
-        const Vec<double, T> rising = 6.0 * (t * t);
-        const Vec<double, T> series_2 =
-            of::fma(Vec<double, T>(0.08333333333333333), rising, series);
-        const Vec<double, T> rising_2 = rising * (20.0 * (t * t));
-        const Vec<double, T> series_3 =
-            of::fma(Vec<double, T>(-0.001388888888888889), rising_2, series_2);
-        const Vec<double, T> rising_3 = rising_2 * (42.0 * (t * t));
-        const Vec<double, T> series_4 =
-            of::fma(Vec<double, T>(3.306878306878307e-05), rising_3, series_3);
-        const Vec<double, T> rising_4 = rising_3 * (72.0 * (t * t));
-        const Vec<double, T> series_5 =
-            of::fma(Vec<double, T>(-8.267195767195768e-07), rising_4, series_4);
-        const Vec<double, T> rising_5 = rising_4 * (110.0 * (t * t));
-        const Vec<double, T> series_6 =
-            of::fma(Vec<double, T>(2.08767569878681e-08), rising_5, series_5);
-        const Vec<double, T> rising_6 = rising_5 * (156.0 * (t * t));
-        const Vec<double, T> series_7 =
-            of::fma(Vec<double, T>(-5.284190138687493e-10), rising_6, series_6);
-        const Vec<double, T> rising_7 = rising_6 * (210.0 * (t * t));
-        const Vec<double, T> series_8 =
-            of::fma(Vec<double, T>(1.3382536530684679e-11), rising_7, series_7);
-        const Vec<double, T> rising_8 = rising_7 * (272.0 * (t * t));
-        const Vec<double, T> series_9 =
-            of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_8, series_8);
-        const Vec<double, T> base_3 = 1.259921049894873 * t;
-        Vec<double, T> base_4 = base_3;
-        Vec<double, T> product_4 = Vec<double, T>(1.0);
-        int64_t bits_3 = int64_t{1};
-        while (bits_3 > 0) {
-          const Vec<double, T> base_5 = base_4 * base_4;
-          Vec<double, T> product_5{};
-          if (int64_t(bits_3 & int64_t{1}) == 1) {
-            const Vec<double, T> product_6 = product_4 * base_5;
-            product_5 = product_6;
+        Vec<double, T> series = of::fma(Vec<double, T>(1.0), t, Vec<double, T>(1.0));
+        Vec<double, T> rising = 6.0 * (t * t);
+        series = of::fma(Vec<double, T>(0.08333333333333333), rising, series);
+        rising = rising * (20.0 * (t * t));
+        series = of::fma(Vec<double, T>(-0.001388888888888889), rising, series);
+        rising = rising * (42.0 * (t * t));
+        series = of::fma(Vec<double, T>(3.306878306878307e-05), rising, series);
+        rising = rising * (72.0 * (t * t));
+        series = of::fma(Vec<double, T>(-8.267195767195768e-07), rising, series);
+        rising = rising * (110.0 * (t * t));
+        series = of::fma(Vec<double, T>(2.08767569878681e-08), rising, series);
+        rising = rising * (156.0 * (t * t));
+        series = of::fma(Vec<double, T>(-5.284190138687493e-10), rising, series);
+        rising = rising * (210.0 * (t * t));
+        series = of::fma(Vec<double, T>(1.3382536530684679e-11), rising, series);
+        rising = rising * (272.0 * (t * t));
+        series = of::fma(Vec<double, T>(-3.3896802963225827e-13), rising, series);
+        Vec<double, T> base = 1.259921049894873 * t;
+        Vec<double, T> product = Vec<double, T>(1.0);
+        int64_t bits = 1;
+        while (bits > 0) {
+          base = base * base;
+          Vec<double, T> product_2{};
+          if (int64_t(bits & int64_t{1}) == 1) {
+            product_2 = product * base;
           } else {
-            product_5 = product_4;
+            product_2 = product;
           }
-          const int64_t bits_4 = of::shift_right(bits_3, int64_t{1});
-          base_4 = base_5;
-          product_4 = product_5;
-          bits_3 = bits_4;
+          bits = of::shift_right(bits, int64_t{1});
+          product = product_2;
         }
-        scaled_zeta_3 = total_2 + product_4 * (0.6299605249474365 * series_9);
+        scaled_zeta_then = total_2 + product * (0.6299605249474365 * series);
       }
-      const Vec<double, T> scaled_zeta_4 = of::where(condition_3, scaled_zeta_3, scaled_zeta);
-      const Vec<bool, T> condition_4 = x < 0.0;
-      Vec<double, T> total_6{};
-      if (of::any(condition_4)) {
-        const Vec<double, T> r = x - of::vectorized<&of::F64::round>(x);
+      scaled_zeta = of::where(not_returned, scaled_zeta_then, scaled_zeta);
+      x_below_0 = x < 0.0;
+      Vec<double, T> total_then{};
+      if (of::any(x_below_0)) {
+        const Vec<double, T> r = x - of::vectorized<&of::AtenVec<double>::round>(x);
         const Vec<double, T> a = of::abs(r);
         const Vec<double, T> h = 0.5 - a;
-        const Vec<bool, T> condition_5 = h * 6.0 < 0.03;
-        const Vec<bool, T> active_3 = condition_4 & condition_5;
-        Vec<double, T> two_sided_zeta{};
-        if (of::any(active_3)) {
-          const Vec<bool, T> condition_6 = h > 0.0;
-          const Vec<bool, T> active_4 = active_3 & condition_6;
-          Vec<double, T> total_7{};
-          if (of::any(active_4)) {
+        const Vec<bool, T> h_times_6_below_0_03 = h * 6.0 < 0.03;
+        const Vec<bool, T> if_h_times_6_below_0_03 = x_below_0 & h_times_6_below_0_03;
+        Vec<double, T> two_sided_zeta_then{};
+        if (of::any(if_h_times_6_below_0_03)) {
+          const Vec<bool, T> h_above_0 = h > 0.0;
+          const Vec<bool, T> if_h_above_0 = if_h_times_6_below_0_03 & h_above_0;
+          Vec<double, T> total_then_2{};
+          if (of::any(if_h_above_0)) {
             const Vec<double, T> step = h / 1.259921049894873;
-            const Vec<double, T> weight = 6.0 * step;
-            int64_t j = int64_t{1};
-            Vec<double, T> total_8 = Vec<double, T>(0.0);
-            Vec<double, T> weight_2 = weight;
+            Vec<double, T> weight = 6.0 * step;
+            int64_t j = 1;
+            Vec<double, T> total_3 = Vec<double, T>(0.0);
             while (j < 9) {
               const int64_t n = of::add(int64_t{2}, j);
               const double far = (of::cast<double>(n) + 8.0) * 0.5;
-              int64_t k_2 = int64_t{0};
-              double total_9 = 0.0;
-              double y_5 = 0.5;
-              bool stop_5 = false;
-              bool returned_5 = false;
-              double scaled_zeta_5 = double{};
-              while (!stop_5 && (k_2 < 50)) {
-                bool stop_6{};
-                bool returned_6{};
-                double total_10{};
-                double y_6{};
-                double scaled_zeta_6{};
-                if ((y_5 >= far) || of::is_nan(y_5)) {
-                  stop_6 = true;
-                  returned_6 = false;
-                  total_10 = total_9;
-                  y_6 = y_5;
+              int64_t k_2 = 0;
+              double total_4 = 0.0;
+              double y_2 = 0.5;
+              bool stop_2 = false;
+              bool returned_2 = false;
+              double scaled_zeta_2 = double{};
+              while (!stop_2 && k_2 < 50) {
+                bool stop_3{};
+                bool returned_3{};
+                double total_5{};
+                double y_3{};
+                double scaled_zeta_3{};
+                if (y_2 >= far || of::is_nan(y_2)) {
+                  stop_3 = true;
+                  returned_3 = false;
+                  total_5 = total_4;
+                  y_3 = y_2;
                 } else {
-                  const double ratio_2 = 1.259921049894873 / y_5;
-                  const double product_7 = int64_t(n & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                  const int64_t bits_5 = of::shift_right(n, int64_t{1});
-                  double base_6 = ratio_2;
-                  double product_8 = product_7;
-                  int64_t bits_6 = bits_5;
-                  while (bits_6 > 0) {
-                    const double base_7 = base_6 * base_6;
-                    double product_9{};
-                    if (int64_t(bits_6 & int64_t{1}) == 1) {
-                      const double product_10 = product_8 * base_7;
-                      product_9 = product_10;
+                  const double ratio = 1.259921049894873 / y_2;
+                  double product = int64_t(n & int64_t{1}) == 1 ? ratio : 1.0;
+                  int64_t bits = of::shift_right(n, int64_t{1});
+                  double base = ratio;
+                  while (bits > 0) {
+                    base = base * base;
+                    double product_2{};
+                    if (int64_t(bits & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_9 = product_8;
+                      product_2 = product;
                     }
-                    const int64_t bits_7 = of::shift_right(bits_6, int64_t{1});
-                    base_6 = base_7;
-                    product_8 = product_9;
-                    bits_6 = bits_7;
+                    bits = of::shift_right(bits, int64_t{1});
+                    product = product_2;
                   }
-                  const double term_2 = product_8 * ratio_2;
-                  const double total_11 = total_9 + term_2;
-                  double y_7{};
-                  if (!(term_2 <= total_11 * 1e-08)) {
-                    const double y_8 = y_5 + 1.0;
-                    y_7 = y_8;
+                  const double term = product * ratio;
+                  scaled_zeta_3 = total_4 + term;
+                  double y_4{};
+                  if (!(term <= scaled_zeta_3 * 1e-08)) {
+                    y_4 = y_2 + 1.0;
                   }
-                  const bool stop_7 = term_2 <= total_11 * 1e-08;
-                  const bool returned_7 = term_2 <= total_11 * 1e-08;
-                  stop_6 = stop_7;
-                  returned_6 = returned_7;
-                  total_10 = total_11;
-                  y_6 = y_7;
-                  scaled_zeta_6 = total_11;
+                  stop_3 = term <= scaled_zeta_3 * 1e-08;
+                  returned_3 = term <= scaled_zeta_3 * 1e-08;
+                  total_5 = scaled_zeta_3;
+                  y_3 = y_4;
                 }
                 k_2 = of::add(k_2, int64_t{1});
-                total_9 = total_10;
-                y_5 = y_6;
-                stop_5 = stop_6;
-                returned_5 = returned_6;
-                scaled_zeta_5 = scaled_zeta_6;
+                total_4 = total_5;
+                y_2 = y_3;
+                stop_2 = stop_3;
+                returned_2 = returned_3;
+                scaled_zeta_2 = scaled_zeta_3;
               }
-              double scaled_zeta_7{};
-              if (!returned_5) {
+              double scaled_zeta_3{};
+              if (!returned_2) {
                 const double order = of::cast<double>(n);
-                const double t_2 = 1.0 / y_5;
-                const double series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const double rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
-                const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                const double rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
-                const double series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                const double rising_11 = rising_10 * ((order + 4.0) * (order + 5.0) * (t_2 * t_2));
-                const double series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                const double rising_12 = rising_11 * ((order + 6.0) * (order + 7.0) * (t_2 * t_2));
-                const double series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                const double rising_13 = rising_12 * ((order + 8.0) * (order + 9.0) * (t_2 * t_2));
-                const double series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                const double rising_14 =
-                    rising_13 * ((order + 10.0) * (order + 11.0) * (t_2 * t_2));
-                const double series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                const double rising_15 =
-                    rising_14 * ((order + 12.0) * (order + 13.0) * (t_2 * t_2));
-                const double series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                const double rising_16 =
-                    rising_15 * ((order + 14.0) * (order + 15.0) * (t_2 * t_2));
-                const double series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                const double base_8 = 1.259921049894873 * t_2;
-                const double product_11 = int64_t(n & int64_t{1}) == 1 ? base_8 : 1.0;
-                const int64_t bits_8 = of::shift_right(n, int64_t{1});
-                double base_9 = base_8;
-                double product_12 = product_11;
-                int64_t bits_9 = bits_8;
-                while (bits_9 > 0) {
-                  const double base_10 = base_9 * base_9;
-                  double product_13{};
-                  if (int64_t(bits_9 & int64_t{1}) == 1) {
-                    const double product_14 = product_12 * base_10;
-                    product_13 = product_14;
+                const double t = 1.0 / y_2;
+                double series = of::fma(0.5 * order, t, 1.0);
+                double rising = (order + 0.0) * (order + 1.0) * (t * t);
+                series = of::fma(0.08333333333333333, rising, series);
+                rising = rising * ((order + 2.0) * (order + 3.0) * (t * t));
+                series = of::fma(-0.001388888888888889, rising, series);
+                rising = rising * ((order + 4.0) * (order + 5.0) * (t * t));
+                series = of::fma(3.306878306878307e-05, rising, series);
+                rising = rising * ((order + 6.0) * (order + 7.0) * (t * t));
+                series = of::fma(-8.267195767195768e-07, rising, series);
+                rising = rising * ((order + 8.0) * (order + 9.0) * (t * t));
+                series = of::fma(2.08767569878681e-08, rising, series);
+                rising = rising * ((order + 10.0) * (order + 11.0) * (t * t));
+                series = of::fma(-5.284190138687493e-10, rising, series);
+                rising = rising * ((order + 12.0) * (order + 13.0) * (t * t));
+                series = of::fma(1.3382536530684679e-11, rising, series);
+                rising = rising * ((order + 14.0) * (order + 15.0) * (t * t));
+                series = of::fma(-3.3896802963225827e-13, rising, series);
+                double base = 1.259921049894873 * t;
+                double product = int64_t(n & int64_t{1}) == 1 ? base : 1.0;
+                int64_t bits = of::shift_right(n, int64_t{1});
+                while (bits > 0) {
+                  base = base * base;
+                  double product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_13 = product_12;
+                    product_2 = product;
                   }
-                  const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-                  base_9 = base_10;
-                  product_12 = product_13;
-                  bits_9 = bits_10;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_7 = total_9 + product_12 * (1.259921049894873 / order * series_18);
+                scaled_zeta_3 = total_4 + product * (1.259921049894873 / order * series);
               } else {
-                scaled_zeta_7 = scaled_zeta_5;
+                scaled_zeta_3 = scaled_zeta_2;
               }
-              const Vec<double, T> total_12 = total_8 + weight_2 * scaled_zeta_7;
-              const Vec<double, T> weight_3 =
-                  weight_2 *
+              total_3 = total_3 + weight * scaled_zeta_3;
+              weight =
+                  weight *
                       ((2.0 + of::cast<double>(j) + 1.0) * (2.0 + of::cast<double>(j) + 2.0) *
                        (step * step));
-              const Vec<double, T> weight_4 =
-                  weight_3 /
+              weight =
+                  weight /
                       of::cast<double>(
                           of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
-              total_8 = total_12;
-              weight_2 = weight_4;
             }
-            total_7 = total_8;
+            total_then_2 = total_3;
           }
-          const Vec<double, T> total_13 = of::where(condition_6, total_7, Vec<double, T>(0.0));
-          two_sided_zeta = total_13;
+          two_sided_zeta_then = of::where(h_above_0, total_then_2, Vec<double, T>(0.0));
         }
-        const Vec<bool, T> active_5 = condition_4 & ~condition_5;
-        Vec<double, T> two_sided_zeta_2{};
-        if (of::any(active_5)) {
-          int64_t k_3 = int64_t{0};
-          Vec<double, T> total_14 = Vec<double, T>(0.0);
-          Vec<double, T> y_9 = a;
-          Vec<bool, T> stop_8 = Vec<bool, T>(false);
-          Vec<bool, T> returned_8 = Vec<bool, T>(false);
-          Vec<double, T> scaled_zeta_8 = Vec<double, T>(double{});
-          Vec<bool, T> live_2 = active_5;
+        const Vec<bool, T> unless_h_times_6_below_0_03 = x_below_0 & ~h_times_6_below_0_03;
+        Vec<double, T> two_sided_zeta_else{};
+        if (of::any(unless_h_times_6_below_0_03)) {
+          int64_t k_2 = 0;
+          Vec<double, T> total_3 = Vec<double, T>(0.0);
+          Vec<double, T> y_2 = a;
+          Vec<bool, T> stop_2 = Vec<bool, T>(false);
+          Vec<bool, T> returned_2 = Vec<bool, T>(false);
+          Vec<double, T> scaled_zeta_2 = Vec<double, T>(double{});
+          Vec<bool, T> live_2 = unless_h_times_6_below_0_03;
           while (true) {
-            const Vec<bool, T> active_6 = live_2 & (~stop_8 & (k_3 < 50));
-            if (!of::any(active_6)) break;
-            const Vec<bool, T> condition_7 = (y_9 >= 5.0) | of::is_nan(y_9);
-            const Vec<bool, T> active_7 = active_6 & ~condition_7;
-            Vec<bool, T> stop_9{};
-            Vec<bool, T> returned_9{};
-            Vec<double, T> total_15{};
-            Vec<double, T> y_10{};
-            Vec<double, T> scaled_zeta_9{};
-            if (of::any(active_7)) {
-              const Vec<double, T> ratio_3 = 1.259921049894873 / y_9;
-              Vec<double, T> base_11 = ratio_3;
-              Vec<double, T> product_15 = Vec<double, T>(1.0);
-              int64_t bits_11 = int64_t{1};
-              while (bits_11 > 0) {
-                const Vec<double, T> base_12 = base_11 * base_11;
-                Vec<double, T> product_16{};
-                if (int64_t(bits_11 & int64_t{1}) == 1) {
-                  const Vec<double, T> product_17 = product_15 * base_12;
-                  product_16 = product_17;
+            const Vec<bool, T> running = live_2 & (~stop_2 & (k_2 < 50));
+            if (!of::any(running)) break;
+            const Vec<bool, T> y_at_least_5_or_isnan_y = (y_2 >= 5.0) | of::is_nan(y_2);
+            const Vec<bool, T> unless_y_at_least_5_or_isnan_y = running & ~y_at_least_5_or_isnan_y;
+            Vec<bool, T> stop_else{};
+            Vec<bool, T> returned_else{};
+            Vec<double, T> total_else{};
+            Vec<double, T> y_else{};
+            Vec<double, T> scaled_zeta_else{};
+            if (of::any(unless_y_at_least_5_or_isnan_y)) {
+              const Vec<double, T> ratio = 1.259921049894873 / y_2;
+              Vec<double, T> base = ratio;
+              Vec<double, T> product = Vec<double, T>(1.0);
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                Vec<double, T> product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_16 = product_15;
+                  product_2 = product;
                 }
-                const int64_t bits_12 = of::shift_right(bits_11, int64_t{1});
-                base_11 = base_12;
-                product_15 = product_16;
-                bits_11 = bits_12;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              const Vec<double, T> term_3 = product_15 * ratio_3;
-              const Vec<double, T> total_16 = total_14 + term_3;
-              const Vec<double, T> y_11 = y_9 + 1.0;
-              const Vec<bool, T> stop_10 = term_3 <= total_16 * 1e-08;
-              const Vec<bool, T> returned_10 = term_3 <= total_16 * 1e-08;
-              stop_9 = stop_10;
-              returned_9 = returned_10;
-              total_15 = total_16;
-              y_10 = y_11;
-              scaled_zeta_9 = total_16;
+              const Vec<double, T> term = product * ratio;
+              scaled_zeta_else = total_3 + term;
+              y_else = y_2 + 1.0;
+              stop_else = term <= scaled_zeta_else * 1e-08;
+              returned_else = term <= scaled_zeta_else * 1e-08;
+              total_else = scaled_zeta_else;
             }
-            const Vec<bool, T> stop_11 = condition_7 | stop_9;
-            const Vec<bool, T> returned_11 = ~condition_7 & returned_9;
-            const Vec<double, T> total_17 = of::where(condition_7, total_14, total_15);
-            const Vec<double, T> y_12 = of::where(condition_7, y_9, y_10);
-            k_3 = of::add(k_3, int64_t{1});
-            total_14 = of::where(active_6, total_17, total_14);
-            y_9 = of::where(active_6, y_12, y_9);
-            stop_8 = stop_11;
-            returned_8 = of::where(active_6, returned_11, returned_8);
-            scaled_zeta_8 = of::where(active_6, scaled_zeta_9, scaled_zeta_8);
-            live_2 = active_6;
+            stop_2 = y_at_least_5_or_isnan_y | stop_else;
+            const Vec<bool, T> returned_3 = ~y_at_least_5_or_isnan_y & returned_else;
+            const Vec<double, T> total_4 = of::where(y_at_least_5_or_isnan_y, total_3, total_else);
+            const Vec<double, T> y_3 = of::where(y_at_least_5_or_isnan_y, y_2, y_else);
+            k_2 = of::add(k_2, int64_t{1});
+            total_3 = of::where(running, total_4, total_3);
+            y_2 = of::where(running, y_3, y_2);
+            returned_2 = of::where(running, returned_3, returned_2);
+            scaled_zeta_2 = of::where(running, scaled_zeta_else, scaled_zeta_2);
+            live_2 = running;
           }
-          const Vec<bool, T> condition_8 = ~returned_8;
-          const Vec<bool, T> active_8 = active_5 & condition_8;
-          Vec<double, T> scaled_zeta_10{};
-          if (of::any(active_8)) {
-            const Vec<double, T> t_3 = 1.0 / y_9;
-            const Vec<double, T> series_19 = of::fma(Vec<double, T>(1.0), t_3, Vec<double, T>(1.0));
-            const Vec<double, T> rising_17 = 6.0 * (t_3 * t_3);
-            const Vec<double, T> series_20 =
-                of::fma(Vec<double, T>(0.08333333333333333), rising_17, series_19);
-            const Vec<double, T> rising_18 = rising_17 * (20.0 * (t_3 * t_3));
-            const Vec<double, T> series_21 =
-                of::fma(Vec<double, T>(-0.001388888888888889), rising_18, series_20);
-            const Vec<double, T> rising_19 = rising_18 * (42.0 * (t_3 * t_3));
-            const Vec<double, T> series_22 =
-                of::fma(Vec<double, T>(3.306878306878307e-05), rising_19, series_21);
-            const Vec<double, T> rising_20 = rising_19 * (72.0 * (t_3 * t_3));
-            const Vec<double, T> series_23 =
-                of::fma(Vec<double, T>(-8.267195767195768e-07), rising_20, series_22);
-            const Vec<double, T> rising_21 = rising_20 * (110.0 * (t_3 * t_3));
-            const Vec<double, T> series_24 =
-                of::fma(Vec<double, T>(2.08767569878681e-08), rising_21, series_23);
-            const Vec<double, T> rising_22 = rising_21 * (156.0 * (t_3 * t_3));
-            const Vec<double, T> series_25 =
-                of::fma(Vec<double, T>(-5.284190138687493e-10), rising_22, series_24);
-            const Vec<double, T> rising_23 = rising_22 * (210.0 * (t_3 * t_3));
-            const Vec<double, T> series_26 =
-                of::fma(Vec<double, T>(1.3382536530684679e-11), rising_23, series_25);
-            const Vec<double, T> rising_24 = rising_23 * (272.0 * (t_3 * t_3));
-            const Vec<double, T> series_27 =
-                of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_24, series_26);
-            const Vec<double, T> base_13 = 1.259921049894873 * t_3;
-            Vec<double, T> base_14 = base_13;
-            Vec<double, T> product_18 = Vec<double, T>(1.0);
-            int64_t bits_13 = int64_t{1};
-            while (bits_13 > 0) {
-              const Vec<double, T> base_15 = base_14 * base_14;
-              Vec<double, T> product_19{};
-              if (int64_t(bits_13 & int64_t{1}) == 1) {
-                const Vec<double, T> product_20 = product_18 * base_15;
-                product_19 = product_20;
+          const Vec<bool, T> not_returned_2 = ~returned_2;
+          const Vec<bool, T> if_not_returned = unless_h_times_6_below_0_03 & not_returned_2;
+          Vec<double, T> scaled_zeta_then_2{};
+          if (of::any(if_not_returned)) {
+            const Vec<double, T> t = 1.0 / y_2;
+            Vec<double, T> series = of::fma(Vec<double, T>(1.0), t, Vec<double, T>(1.0));
+            Vec<double, T> rising = 6.0 * (t * t);
+            series = of::fma(Vec<double, T>(0.08333333333333333), rising, series);
+            rising = rising * (20.0 * (t * t));
+            series = of::fma(Vec<double, T>(-0.001388888888888889), rising, series);
+            rising = rising * (42.0 * (t * t));
+            series = of::fma(Vec<double, T>(3.306878306878307e-05), rising, series);
+            rising = rising * (72.0 * (t * t));
+            series = of::fma(Vec<double, T>(-8.267195767195768e-07), rising, series);
+            rising = rising * (110.0 * (t * t));
+            series = of::fma(Vec<double, T>(2.08767569878681e-08), rising, series);
+            rising = rising * (156.0 * (t * t));
+            series = of::fma(Vec<double, T>(-5.284190138687493e-10), rising, series);
+            rising = rising * (210.0 * (t * t));
+            series = of::fma(Vec<double, T>(1.3382536530684679e-11), rising, series);
+            rising = rising * (272.0 * (t * t));
+            series = of::fma(Vec<double, T>(-3.3896802963225827e-13), rising, series);
+            Vec<double, T> base = 1.259921049894873 * t;
+            Vec<double, T> product = Vec<double, T>(1.0);
+            int64_t bits = 1;
+            while (bits > 0) {
+              base = base * base;
+              Vec<double, T> product_2{};
+              if (int64_t(bits & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_19 = product_18;
+                product_2 = product;
               }
-              const int64_t bits_14 = of::shift_right(bits_13, int64_t{1});
-              base_14 = base_15;
-              product_18 = product_19;
-              bits_13 = bits_14;
+              bits = of::shift_right(bits, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_10 = total_14 + product_18 * (0.6299605249474365 * series_27);
+            scaled_zeta_then_2 = total_3 + product * (0.6299605249474365 * series);
           }
-          const Vec<double, T> scaled_zeta_11 =
-              of::where(condition_8, scaled_zeta_10, scaled_zeta_8);
-          const Vec<bool, T> condition_9 = of::is_inf(scaled_zeta_11);
-          const Vec<bool, T> active_9 = active_5 & ~condition_9;
-          Vec<double, T> two_sided_zeta_3{};
-          if (of::any(active_9)) {
+          scaled_zeta_2 = of::where(not_returned_2, scaled_zeta_then_2, scaled_zeta_2);
+          const Vec<bool, T> isinf_scaled_zeta = of::is_inf(scaled_zeta_2);
+          const Vec<bool, T> unless_isinf_scaled_zeta =
+              unless_h_times_6_below_0_03 & ~isinf_scaled_zeta;
+          Vec<double, T> two_sided_zeta_else_2{};
+          if (of::any(unless_isinf_scaled_zeta)) {
             const Vec<double, T> x_2 = 1.0 - a;
-            int64_t k_4 = int64_t{0};
-            Vec<double, T> total_18 = Vec<double, T>(0.0);
-            Vec<double, T> y_13 = x_2;
-            Vec<bool, T> stop_12 = Vec<bool, T>(false);
-            Vec<bool, T> returned_12 = Vec<bool, T>(false);
-            Vec<double, T> scaled_zeta_12 = Vec<double, T>(double{});
-            Vec<bool, T> live_3 = active_9;
+            int64_t k_3 = 0;
+            Vec<double, T> total_4 = Vec<double, T>(0.0);
+            Vec<double, T> y_3 = x_2;
+            Vec<bool, T> stop_3 = Vec<bool, T>(false);
+            Vec<bool, T> returned_3 = Vec<bool, T>(false);
+            Vec<double, T> scaled_zeta_3 = Vec<double, T>(double{});
+            Vec<bool, T> live_3 = unless_isinf_scaled_zeta;
             while (true) {
-              const Vec<bool, T> active_10 = live_3 & (~stop_12 & (k_4 < 50));
-              if (!of::any(active_10)) break;
-              const Vec<bool, T> condition_10 = (y_13 >= 5.0) | of::is_nan(y_13);
-              const Vec<bool, T> active_11 = active_10 & ~condition_10;
-              Vec<bool, T> stop_13{};
-              Vec<bool, T> returned_13{};
-              Vec<double, T> total_19{};
-              Vec<double, T> y_14{};
-              Vec<double, T> scaled_zeta_13{};
-              if (of::any(active_11)) {
-                const Vec<double, T> ratio_4 = 1.259921049894873 / y_13;
-                Vec<double, T> base_16 = ratio_4;
-                Vec<double, T> product_21 = Vec<double, T>(1.0);
-                int64_t bits_15 = int64_t{1};
-                while (bits_15 > 0) {
-                  const Vec<double, T> base_17 = base_16 * base_16;
-                  Vec<double, T> product_22{};
-                  if (int64_t(bits_15 & int64_t{1}) == 1) {
-                    const Vec<double, T> product_23 = product_21 * base_17;
-                    product_22 = product_23;
+              const Vec<bool, T> running = live_3 & (~stop_3 & (k_3 < 50));
+              if (!of::any(running)) break;
+              const Vec<bool, T> y_at_least_5_or_isnan_y = (y_3 >= 5.0) | of::is_nan(y_3);
+              const Vec<bool, T> unless_y_at_least_5_or_isnan_y =
+                  running & ~y_at_least_5_or_isnan_y;
+              Vec<bool, T> stop_else{};
+              Vec<bool, T> returned_else{};
+              Vec<double, T> total_else{};
+              Vec<double, T> y_else{};
+              Vec<double, T> scaled_zeta_else{};
+              if (of::any(unless_y_at_least_5_or_isnan_y)) {
+                const Vec<double, T> ratio = 1.259921049894873 / y_3;
+                Vec<double, T> base = ratio;
+                Vec<double, T> product = Vec<double, T>(1.0);
+                int64_t bits = 1;
+                while (bits > 0) {
+                  base = base * base;
+                  Vec<double, T> product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_22 = product_21;
+                    product_2 = product;
                   }
-                  const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                  base_16 = base_17;
-                  product_21 = product_22;
-                  bits_15 = bits_16;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                const Vec<double, T> term_4 = product_21 * ratio_4;
-                const Vec<double, T> total_20 = total_18 + term_4;
-                const Vec<double, T> y_15 = y_13 + 1.0;
-                const Vec<bool, T> stop_14 = term_4 <= total_20 * 1e-08;
-                const Vec<bool, T> returned_14 = term_4 <= total_20 * 1e-08;
-                stop_13 = stop_14;
-                returned_13 = returned_14;
-                total_19 = total_20;
-                y_14 = y_15;
-                scaled_zeta_13 = total_20;
+                const Vec<double, T> term = product * ratio;
+                scaled_zeta_else = total_4 + term;
+                y_else = y_3 + 1.0;
+                stop_else = term <= scaled_zeta_else * 1e-08;
+                returned_else = term <= scaled_zeta_else * 1e-08;
+                total_else = scaled_zeta_else;
               }
-              const Vec<bool, T> stop_15 = condition_10 | stop_13;
-              const Vec<bool, T> returned_15 = ~condition_10 & returned_13;
-              const Vec<double, T> total_21 = of::where(condition_10, total_18, total_19);
-              const Vec<double, T> y_16 = of::where(condition_10, y_13, y_14);
-              k_4 = of::add(k_4, int64_t{1});
-              total_18 = of::where(active_10, total_21, total_18);
-              y_13 = of::where(active_10, y_16, y_13);
-              stop_12 = stop_15;
-              returned_12 = of::where(active_10, returned_15, returned_12);
-              scaled_zeta_12 = of::where(active_10, scaled_zeta_13, scaled_zeta_12);
-              live_3 = active_10;
+              stop_3 = y_at_least_5_or_isnan_y | stop_else;
+              const Vec<bool, T> returned_4 = ~y_at_least_5_or_isnan_y & returned_else;
+              const Vec<double, T> total_5 =
+                  of::where(y_at_least_5_or_isnan_y, total_4, total_else);
+              const Vec<double, T> y_4 = of::where(y_at_least_5_or_isnan_y, y_3, y_else);
+              k_3 = of::add(k_3, int64_t{1});
+              total_4 = of::where(running, total_5, total_4);
+              y_3 = of::where(running, y_4, y_3);
+              returned_3 = of::where(running, returned_4, returned_3);
+              scaled_zeta_3 = of::where(running, scaled_zeta_else, scaled_zeta_3);
+              live_3 = running;
             }
-            const Vec<bool, T> condition_11 = ~returned_12;
-            const Vec<bool, T> active_12 = active_9 & condition_11;
-            Vec<double, T> scaled_zeta_14{};
-            if (of::any(active_12)) {
-              const Vec<double, T> t_4 = 1.0 / y_13;
-              const Vec<double, T> series_28 =
-                  of::fma(Vec<double, T>(1.0), t_4, Vec<double, T>(1.0));
-              const Vec<double, T> rising_25 = 6.0 * (t_4 * t_4);
-              const Vec<double, T> series_29 =
-                  of::fma(Vec<double, T>(0.08333333333333333), rising_25, series_28);
-              const Vec<double, T> rising_26 = rising_25 * (20.0 * (t_4 * t_4));
-              const Vec<double, T> series_30 =
-                  of::fma(Vec<double, T>(-0.001388888888888889), rising_26, series_29);
-              const Vec<double, T> rising_27 = rising_26 * (42.0 * (t_4 * t_4));
-              const Vec<double, T> series_31 =
-                  of::fma(Vec<double, T>(3.306878306878307e-05), rising_27, series_30);
-              const Vec<double, T> rising_28 = rising_27 * (72.0 * (t_4 * t_4));
-              const Vec<double, T> series_32 =
-                  of::fma(Vec<double, T>(-8.267195767195768e-07), rising_28, series_31);
-              const Vec<double, T> rising_29 = rising_28 * (110.0 * (t_4 * t_4));
-              const Vec<double, T> series_33 =
-                  of::fma(Vec<double, T>(2.08767569878681e-08), rising_29, series_32);
-              const Vec<double, T> rising_30 = rising_29 * (156.0 * (t_4 * t_4));
-              const Vec<double, T> series_34 =
-                  of::fma(Vec<double, T>(-5.284190138687493e-10), rising_30, series_33);
-              const Vec<double, T> rising_31 = rising_30 * (210.0 * (t_4 * t_4));
-              const Vec<double, T> series_35 =
-                  of::fma(Vec<double, T>(1.3382536530684679e-11), rising_31, series_34);
-              const Vec<double, T> rising_32 = rising_31 * (272.0 * (t_4 * t_4));
-              const Vec<double, T> series_36 =
-                  of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_32, series_35);
-              const Vec<double, T> base_18 = 1.259921049894873 * t_4;
-              Vec<double, T> base_19 = base_18;
-              Vec<double, T> product_24 = Vec<double, T>(1.0);
-              int64_t bits_17 = int64_t{1};
-              while (bits_17 > 0) {
-                const Vec<double, T> base_20 = base_19 * base_19;
-                Vec<double, T> product_25{};
-                if (int64_t(bits_17 & int64_t{1}) == 1) {
-                  const Vec<double, T> product_26 = product_24 * base_20;
-                  product_25 = product_26;
+            const Vec<bool, T> not_returned_3 = ~returned_3;
+            const Vec<bool, T> if_not_returned_2 = unless_isinf_scaled_zeta & not_returned_3;
+            Vec<double, T> scaled_zeta_then_3{};
+            if (of::any(if_not_returned_2)) {
+              const Vec<double, T> t = 1.0 / y_3;
+              Vec<double, T> series = of::fma(Vec<double, T>(1.0), t, Vec<double, T>(1.0));
+              Vec<double, T> rising = 6.0 * (t * t);
+              series = of::fma(Vec<double, T>(0.08333333333333333), rising, series);
+              rising = rising * (20.0 * (t * t));
+              series = of::fma(Vec<double, T>(-0.001388888888888889), rising, series);
+              rising = rising * (42.0 * (t * t));
+              series = of::fma(Vec<double, T>(3.306878306878307e-05), rising, series);
+              rising = rising * (72.0 * (t * t));
+              series = of::fma(Vec<double, T>(-8.267195767195768e-07), rising, series);
+              rising = rising * (110.0 * (t * t));
+              series = of::fma(Vec<double, T>(2.08767569878681e-08), rising, series);
+              rising = rising * (156.0 * (t * t));
+              series = of::fma(Vec<double, T>(-5.284190138687493e-10), rising, series);
+              rising = rising * (210.0 * (t * t));
+              series = of::fma(Vec<double, T>(1.3382536530684679e-11), rising, series);
+              rising = rising * (272.0 * (t * t));
+              series = of::fma(Vec<double, T>(-3.3896802963225827e-13), rising, series);
+              Vec<double, T> base = 1.259921049894873 * t;
+              Vec<double, T> product = Vec<double, T>(1.0);
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                Vec<double, T> product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_25 = product_24;
+                  product_2 = product;
                 }
-                const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                base_19 = base_20;
-                product_24 = product_25;
-                bits_17 = bits_18;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              scaled_zeta_14 = total_18 + product_24 * (0.6299605249474365 * series_36);
+              scaled_zeta_then_3 = total_4 + product * (0.6299605249474365 * series);
             }
-            const Vec<double, T> scaled_zeta_15 =
-                of::where(condition_11, scaled_zeta_14, scaled_zeta_12);
-            two_sided_zeta_3 = scaled_zeta_11 - scaled_zeta_15;
+            scaled_zeta_3 = of::where(not_returned_3, scaled_zeta_then_3, scaled_zeta_3);
+            two_sided_zeta_else_2 = scaled_zeta_2 - scaled_zeta_3;
           }
-          const Vec<double, T> two_sided_zeta_4 =
-              of::where(condition_9, scaled_zeta_11, two_sided_zeta_3);
-          two_sided_zeta_2 = two_sided_zeta_4;
+          two_sided_zeta_else = of::where(isinf_scaled_zeta, scaled_zeta_2, two_sided_zeta_else_2);
         }
-        const Vec<double, T> two_sided_zeta_5 =
-            of::where(condition_5, two_sided_zeta, two_sided_zeta_2);
-        const Vec<bool, T> condition_12 = r < 0.0;
-        const Vec<double, T> whole = -two_sided_zeta_5;
-        const Vec<double, T> whole_2 = of::where(condition_12, whole, two_sided_zeta_5);
-        const Vec<bool, T> condition_13 = of::is_inf(whole_2);
-        const Vec<double, T> total_22 = of::where(condition_13, whole_2, whole_2 - -scaled_zeta_4);
-        total_6 = total_22;
+        const Vec<double, T> two_sided_zeta =
+            of::where(h_times_6_below_0_03, two_sided_zeta_then, two_sided_zeta_else);
+        const Vec<bool, T> r_below_0 = r < 0.0;
+        Vec<double, T> whole = -two_sided_zeta;
+        whole = of::where(r_below_0, whole, two_sided_zeta);
+        const Vec<bool, T> isinf_whole = of::is_inf(whole);
+        total_then = of::where(isinf_whole, whole, whole - -scaled_zeta);
       }
-      const Vec<double, T> total_23 = of::where(condition_4, total_6, scaled_zeta_4);
-      const Vec<T> grad_self_3 = grad_result * of::cast<T>(-total_23);
+      total_2 = of::where(x_below_0, total_then, scaled_zeta);
+      const Vec<T> grad_self_3 = grad_result * of::cast<T>(-total_2);
       grad_self_2 =
           of::where(of::is_nan(grad_self_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_self_3);
     }
@@ -537,9 +452,9 @@ void trigamma_backward_f64(const of::Call& call) {
   const auto body = [=](const Vec<T> self, const Vec<T> grad_result, Vec<T>& grad_self) {
     Vec<T> grad_self_2{};
     if (wants_self) {
-      const Vec<bool, T> condition = self < 0.0;
-      const Vec<T> total = of::where(condition, 1.0 - self, self);
-      int64_t k = int64_t{0};
+      Vec<bool, T> self_below_0 = self < 0.0;
+      const Vec<T> total = of::where(self_below_0, 1.0 - self, self);
+      int64_t k = 0;
       Vec<T> total_2 = Vec<T>(0.0);
       Vec<T> y = total;
       Vec<bool, T> stop = Vec<bool, T>(false);
@@ -547,473 +462,416 @@ void trigamma_backward_f64(const of::Call& call) {
       Vec<T> scaled_zeta = Vec<T>(T{});
       Vec<bool, T> live = Vec<bool, T>(true);
       while (true) {
-        const Vec<bool, T> active = live & (~stop & (k < 50));
-        if (!of::any(active)) break;
-        const Vec<bool, T> condition_2 = (y >= 12.0) | of::is_nan(y);
-        const Vec<bool, T> active_2 = active & ~condition_2;
-        Vec<bool, T> stop_2{};
-        Vec<bool, T> returned_2{};
-        Vec<T> total_3{};
-        Vec<T> y_2{};
-        Vec<T> scaled_zeta_2{};
-        if (of::any(active_2)) {
+        const Vec<bool, T> running = live & (~stop & (k < 50));
+        if (!of::any(running)) break;
+        const Vec<bool, T> y_at_least_12_or_isnan_y = (y >= 12.0) | of::is_nan(y);
+        const Vec<bool, T> unless_y_at_least_12_or_isnan_y = running & ~y_at_least_12_or_isnan_y;
+        Vec<bool, T> stop_else{};
+        Vec<bool, T> returned_else{};
+        Vec<T> total_else{};
+        Vec<T> y_else{};
+        Vec<T> scaled_zeta_else{};
+        if (of::any(unless_y_at_least_12_or_isnan_y)) {
           const Vec<T> ratio = 1.259921049894873 / y;
           Vec<T> base = ratio;
           Vec<T> product = Vec<T>(1.0);
-          int64_t bits = int64_t{1};
+          int64_t bits = 1;
           while (bits > 0) {
-            const Vec<T> base_2 = base * base;
+            base = base * base;
             Vec<T> product_2{};
             if (int64_t(bits & int64_t{1}) == 1) {
-              const Vec<T> product_3 = product * base_2;
-              product_2 = product_3;
+              product_2 = product * base;
             } else {
               product_2 = product;
             }
-            const int64_t bits_2 = of::shift_right(bits, int64_t{1});
-            base = base_2;
+            bits = of::shift_right(bits, int64_t{1});
             product = product_2;
-            bits = bits_2;
           }
           const Vec<T> term = product * ratio;
-          const Vec<T> total_4 = total_2 + term;
-          const Vec<T> y_3 = y + 1.0;
-          const Vec<bool, T> stop_3 = term <= total_4 * 1e-16;
-          const Vec<bool, T> returned_3 = term <= total_4 * 1e-16;
-          stop_2 = stop_3;
-          returned_2 = returned_3;
-          total_3 = total_4;
-          y_2 = y_3;
-          scaled_zeta_2 = total_4;
+          scaled_zeta_else = total_2 + term;
+          y_else = y + 1.0;
+          stop_else = term <= scaled_zeta_else * 1e-16;
+          returned_else = term <= scaled_zeta_else * 1e-16;
+          total_else = scaled_zeta_else;
         }
-        const Vec<bool, T> stop_4 = condition_2 | stop_2;
-        const Vec<bool, T> returned_4 = ~condition_2 & returned_2;
-        const Vec<T> total_5 = of::where(condition_2, total_2, total_3);
-        const Vec<T> y_4 = of::where(condition_2, y, y_2);
+        stop = y_at_least_12_or_isnan_y | stop_else;
+        const Vec<bool, T> returned_2 = ~y_at_least_12_or_isnan_y & returned_else;
+        const Vec<T> total_3 = of::where(y_at_least_12_or_isnan_y, total_2, total_else);
+        const Vec<T> y_2 = of::where(y_at_least_12_or_isnan_y, y, y_else);
         k = of::add(k, int64_t{1});
-        total_2 = of::where(active, total_5, total_2);
-        y = of::where(active, y_4, y);
-        stop = stop_4;
-        returned = of::where(active, returned_4, returned);
-        scaled_zeta = of::where(active, scaled_zeta_2, scaled_zeta);
-        live = active;
+        total_2 = of::where(running, total_3, total_2);
+        y = of::where(running, y_2, y);
+        returned = of::where(running, returned_2, returned);
+        scaled_zeta = of::where(running, scaled_zeta_else, scaled_zeta);
+        live = running;
       }
-      const Vec<bool, T> condition_3 = ~returned;
-      Vec<T> scaled_zeta_3{};
-      if (of::any(condition_3)) {
+      const Vec<bool, T> not_returned = ~returned;
+      Vec<T> scaled_zeta_then{};
+      if (of::any(not_returned)) {
         const Vec<T> t = 1.0 / y;
-        const Vec<T> series = of::fma(Vec<T>(1.0), t, Vec<T>(1.0));
-        const Vec<T> rising = 6.0 * (t * t);
-        const Vec<T> series_2 = of::fma(Vec<T>(0.08333333333333333), rising, series);
-        const Vec<T> rising_2 = rising * (20.0 * (t * t));
-        const Vec<T> series_3 = of::fma(Vec<T>(-0.001388888888888889), rising_2, series_2);
-        const Vec<T> rising_3 = rising_2 * (42.0 * (t * t));
-        const Vec<T> series_4 = of::fma(Vec<T>(3.306878306878307e-05), rising_3, series_3);
-        const Vec<T> rising_4 = rising_3 * (72.0 * (t * t));
-        const Vec<T> series_5 = of::fma(Vec<T>(-8.267195767195768e-07), rising_4, series_4);
-        const Vec<T> rising_5 = rising_4 * (110.0 * (t * t));
-        const Vec<T> series_6 = of::fma(Vec<T>(2.08767569878681e-08), rising_5, series_5);
-        const Vec<T> rising_6 = rising_5 * (156.0 * (t * t));
-        const Vec<T> series_7 = of::fma(Vec<T>(-5.284190138687493e-10), rising_6, series_6);
-        const Vec<T> rising_7 = rising_6 * (210.0 * (t * t));
-        const Vec<T> series_8 = of::fma(Vec<T>(1.3382536530684679e-11), rising_7, series_7);
-        const Vec<T> rising_8 = rising_7 * (272.0 * (t * t));
-        const Vec<T> series_9 = of::fma(Vec<T>(-3.3896802963225827e-13), rising_8, series_8);
-        const Vec<T> base_3 = 1.259921049894873 * t;
-        Vec<T> base_4 = base_3;
-        Vec<T> product_4 = Vec<T>(1.0);
-        int64_t bits_3 = int64_t{1};
-        while (bits_3 > 0) {
-          const Vec<T> base_5 = base_4 * base_4;
-          Vec<T> product_5{};
-          if (int64_t(bits_3 & int64_t{1}) == 1) {
-            const Vec<T> product_6 = product_4 * base_5;
-            product_5 = product_6;
+        Vec<T> series = of::fma(Vec<T>(1.0), t, Vec<T>(1.0));
+        Vec<T> rising = 6.0 * (t * t);
+        series = of::fma(Vec<T>(0.08333333333333333), rising, series);
+        rising = rising * (20.0 * (t * t));
+        series = of::fma(Vec<T>(-0.001388888888888889), rising, series);
+        rising = rising * (42.0 * (t * t));
+        series = of::fma(Vec<T>(3.306878306878307e-05), rising, series);
+        rising = rising * (72.0 * (t * t));
+        series = of::fma(Vec<T>(-8.267195767195768e-07), rising, series);
+        rising = rising * (110.0 * (t * t));
+        series = of::fma(Vec<T>(2.08767569878681e-08), rising, series);
+        rising = rising * (156.0 * (t * t));
+        series = of::fma(Vec<T>(-5.284190138687493e-10), rising, series);
+        rising = rising * (210.0 * (t * t));
+        series = of::fma(Vec<T>(1.3382536530684679e-11), rising, series);
+        rising = rising * (272.0 * (t * t));
+        series = of::fma(Vec<T>(-3.3896802963225827e-13), rising, series);
+        Vec<T> base = 1.259921049894873 * t;
+        Vec<T> product = Vec<T>(1.0);
+        int64_t bits = 1;
+        while (bits > 0) {
+          base = base * base;
+          Vec<T> product_2{};
+          if (int64_t(bits & int64_t{1}) == 1) {
+            product_2 = product * base;
           } else {
-            product_5 = product_4;
+            product_2 = product;
           }
-          const int64_t bits_4 = of::shift_right(bits_3, int64_t{1});
-          base_4 = base_5;
-          product_4 = product_5;
-          bits_3 = bits_4;
+          bits = of::shift_right(bits, int64_t{1});
+          product = product_2;
         }
-        scaled_zeta_3 = total_2 + product_4 * (0.6299605249474365 * series_9);
+        scaled_zeta_then = total_2 + product * (0.6299605249474365 * series);
       }
-      const Vec<T> scaled_zeta_4 = of::where(condition_3, scaled_zeta_3, scaled_zeta);
-      const Vec<bool, T> condition_4 = self < 0.0;
-      Vec<T> total_6{};
-      if (of::any(condition_4)) {
-        const Vec<T> r = self - of::vectorized<&of::F64::round>(self);
+      scaled_zeta = of::where(not_returned, scaled_zeta_then, scaled_zeta);
+      self_below_0 = self < 0.0;
+      Vec<T> total_then{};
+      if (of::any(self_below_0)) {
+        const Vec<T> r = self - of::vectorized<&of::AtenVec<T>::round>(self);
         const Vec<T> a = of::abs(r);
         const Vec<T> h = 0.5 - a;
-        const Vec<bool, T> condition_5 = h * 6.0 < 0.03;
-        const Vec<bool, T> active_3 = condition_4 & condition_5;
-        Vec<T> two_sided_zeta{};
-        if (of::any(active_3)) {
-          const Vec<bool, T> condition_6 = h > 0.0;
-          const Vec<bool, T> active_4 = active_3 & condition_6;
-          Vec<T> total_7{};
-          if (of::any(active_4)) {
+        const Vec<bool, T> h_times_6_below_0_03 = h * 6.0 < 0.03;
+        const Vec<bool, T> if_h_times_6_below_0_03 = self_below_0 & h_times_6_below_0_03;
+        Vec<T> two_sided_zeta_then{};
+        if (of::any(if_h_times_6_below_0_03)) {
+          const Vec<bool, T> h_above_0 = h > 0.0;
+          const Vec<bool, T> if_h_above_0 = if_h_times_6_below_0_03 & h_above_0;
+          Vec<T> total_then_2{};
+          if (of::any(if_h_above_0)) {
             const Vec<T> step = h / 1.259921049894873;
-            const Vec<T> weight = 6.0 * step;
-            int64_t j = int64_t{1};
-            Vec<T> total_8 = Vec<T>(0.0);
-            Vec<T> weight_2 = weight;
+            Vec<T> weight = 6.0 * step;
+            int64_t j = 1;
+            Vec<T> total_3 = Vec<T>(0.0);
             while (j < 9) {
               const int64_t n = of::add(int64_t{2}, j);
               const T far = (of::cast<T>(n) + 8.0) * 1.2;
-              int64_t k_2 = int64_t{0};
-              T total_9 = 0.0;
-              T y_5 = 0.5;
-              bool stop_5 = false;
-              bool returned_5 = false;
-              T scaled_zeta_5 = T{};
-              while (!stop_5 && (k_2 < 50)) {
-                bool stop_6{};
-                bool returned_6{};
-                T total_10{};
-                T y_6{};
-                T scaled_zeta_6{};
-                if ((y_5 >= far) || of::is_nan(y_5)) {
-                  stop_6 = true;
-                  returned_6 = false;
-                  total_10 = total_9;
-                  y_6 = y_5;
+              int64_t k_2 = 0;
+              T total_4 = 0.0;
+              T y_2 = 0.5;
+              bool stop_2 = false;
+              bool returned_2 = false;
+              T scaled_zeta_2 = T{};
+              while (!stop_2 && k_2 < 50) {
+                bool stop_3{};
+                bool returned_3{};
+                T total_5{};
+                T y_3{};
+                T scaled_zeta_3{};
+                if (y_2 >= far || of::is_nan(y_2)) {
+                  stop_3 = true;
+                  returned_3 = false;
+                  total_5 = total_4;
+                  y_3 = y_2;
                 } else {
-                  const T ratio_2 = 1.259921049894873 / y_5;
-                  const T product_7 = int64_t(n & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                  const int64_t bits_5 = of::shift_right(n, int64_t{1});
-                  T base_6 = ratio_2;
-                  T product_8 = product_7;
-                  int64_t bits_6 = bits_5;
-                  while (bits_6 > 0) {
-                    const T base_7 = base_6 * base_6;
-                    T product_9{};
-                    if (int64_t(bits_6 & int64_t{1}) == 1) {
-                      const T product_10 = product_8 * base_7;
-                      product_9 = product_10;
+                  const T ratio = 1.259921049894873 / y_2;
+                  T product = int64_t(n & int64_t{1}) == 1 ? ratio : 1.0;
+                  int64_t bits = of::shift_right(n, int64_t{1});
+                  T base = ratio;
+                  while (bits > 0) {
+                    base = base * base;
+                    T product_2{};
+                    if (int64_t(bits & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_9 = product_8;
+                      product_2 = product;
                     }
-                    const int64_t bits_7 = of::shift_right(bits_6, int64_t{1});
-                    base_6 = base_7;
-                    product_8 = product_9;
-                    bits_6 = bits_7;
+                    bits = of::shift_right(bits, int64_t{1});
+                    product = product_2;
                   }
-                  const T term_2 = product_8 * ratio_2;
-                  const T total_11 = total_9 + term_2;
-                  T y_7{};
-                  if (!(term_2 <= total_11 * 1e-16)) {
-                    const T y_8 = y_5 + 1.0;
-                    y_7 = y_8;
+                  const T term = product * ratio;
+                  scaled_zeta_3 = total_4 + term;
+                  T y_4{};
+                  if (!(term <= scaled_zeta_3 * 1e-16)) {
+                    y_4 = y_2 + 1.0;
                   }
-                  const bool stop_7 = term_2 <= total_11 * 1e-16;
-                  const bool returned_7 = term_2 <= total_11 * 1e-16;
-                  stop_6 = stop_7;
-                  returned_6 = returned_7;
-                  total_10 = total_11;
-                  y_6 = y_7;
-                  scaled_zeta_6 = total_11;
+                  stop_3 = term <= scaled_zeta_3 * 1e-16;
+                  returned_3 = term <= scaled_zeta_3 * 1e-16;
+                  total_5 = scaled_zeta_3;
+                  y_3 = y_4;
                 }
                 k_2 = of::add(k_2, int64_t{1});
-                total_9 = total_10;
-                y_5 = y_6;
-                stop_5 = stop_6;
-                returned_5 = returned_6;
-                scaled_zeta_5 = scaled_zeta_6;
+                total_4 = total_5;
+                y_2 = y_3;
+                stop_2 = stop_3;
+                returned_2 = returned_3;
+                scaled_zeta_2 = scaled_zeta_3;
               }
-              T scaled_zeta_7{};
-              if (!returned_5) {
+              T scaled_zeta_3{};
+              if (!returned_2) {
                 const T order = of::cast<T>(n);
-                const T t_2 = 1.0 / y_5;
-                const T series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const T rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
-                const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                const T rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
-                const T series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                const T rising_11 = rising_10 * ((order + 4.0) * (order + 5.0) * (t_2 * t_2));
-                const T series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                const T rising_12 = rising_11 * ((order + 6.0) * (order + 7.0) * (t_2 * t_2));
-                const T series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                const T rising_13 = rising_12 * ((order + 8.0) * (order + 9.0) * (t_2 * t_2));
-                const T series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                const T rising_14 = rising_13 * ((order + 10.0) * (order + 11.0) * (t_2 * t_2));
-                const T series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                const T rising_15 = rising_14 * ((order + 12.0) * (order + 13.0) * (t_2 * t_2));
-                const T series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                const T rising_16 = rising_15 * ((order + 14.0) * (order + 15.0) * (t_2 * t_2));
-                const T series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                const T base_8 = 1.259921049894873 * t_2;
-                const T product_11 = int64_t(n & int64_t{1}) == 1 ? base_8 : 1.0;
-                const int64_t bits_8 = of::shift_right(n, int64_t{1});
-                T base_9 = base_8;
-                T product_12 = product_11;
-                int64_t bits_9 = bits_8;
-                while (bits_9 > 0) {
-                  const T base_10 = base_9 * base_9;
-                  T product_13{};
-                  if (int64_t(bits_9 & int64_t{1}) == 1) {
-                    const T product_14 = product_12 * base_10;
-                    product_13 = product_14;
+                const T t = 1.0 / y_2;
+                T series = of::fma(0.5 * order, t, 1.0);
+                T rising = (order + 0.0) * (order + 1.0) * (t * t);
+                series = of::fma(0.08333333333333333, rising, series);
+                rising = rising * ((order + 2.0) * (order + 3.0) * (t * t));
+                series = of::fma(-0.001388888888888889, rising, series);
+                rising = rising * ((order + 4.0) * (order + 5.0) * (t * t));
+                series = of::fma(3.306878306878307e-05, rising, series);
+                rising = rising * ((order + 6.0) * (order + 7.0) * (t * t));
+                series = of::fma(-8.267195767195768e-07, rising, series);
+                rising = rising * ((order + 8.0) * (order + 9.0) * (t * t));
+                series = of::fma(2.08767569878681e-08, rising, series);
+                rising = rising * ((order + 10.0) * (order + 11.0) * (t * t));
+                series = of::fma(-5.284190138687493e-10, rising, series);
+                rising = rising * ((order + 12.0) * (order + 13.0) * (t * t));
+                series = of::fma(1.3382536530684679e-11, rising, series);
+                rising = rising * ((order + 14.0) * (order + 15.0) * (t * t));
+                series = of::fma(-3.3896802963225827e-13, rising, series);
+                T base = 1.259921049894873 * t;
+                T product = int64_t(n & int64_t{1}) == 1 ? base : 1.0;
+                int64_t bits = of::shift_right(n, int64_t{1});
+                while (bits > 0) {
+                  base = base * base;
+                  T product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_13 = product_12;
+                    product_2 = product;
                   }
-                  const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-                  base_9 = base_10;
-                  product_12 = product_13;
-                  bits_9 = bits_10;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_7 = total_9 + product_12 * (1.259921049894873 / order * series_18);
+                scaled_zeta_3 = total_4 + product * (1.259921049894873 / order * series);
               } else {
-                scaled_zeta_7 = scaled_zeta_5;
+                scaled_zeta_3 = scaled_zeta_2;
               }
-              const Vec<T> total_12 = total_8 + weight_2 * scaled_zeta_7;
-              const Vec<T> weight_3 =
-                  weight_2 *
+              total_3 = total_3 + weight * scaled_zeta_3;
+              weight =
+                  weight *
                       ((2.0 + of::cast<T>(j) + 1.0) * (2.0 + of::cast<T>(j) + 2.0) * (step * step));
-              const Vec<T> weight_4 =
-                  weight_3 /
+              weight =
+                  weight /
                       of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
-              total_8 = total_12;
-              weight_2 = weight_4;
             }
-            total_7 = total_8;
+            total_then_2 = total_3;
           }
-          const Vec<T> total_13 = of::where(condition_6, total_7, Vec<T>(0.0));
-          two_sided_zeta = total_13;
+          two_sided_zeta_then = of::where(h_above_0, total_then_2, Vec<T>(0.0));
         }
-        const Vec<bool, T> active_5 = condition_4 & ~condition_5;
-        Vec<T> two_sided_zeta_2{};
-        if (of::any(active_5)) {
-          int64_t k_3 = int64_t{0};
-          Vec<T> total_14 = Vec<T>(0.0);
-          Vec<T> y_9 = a;
-          Vec<bool, T> stop_8 = Vec<bool, T>(false);
-          Vec<bool, T> returned_8 = Vec<bool, T>(false);
-          Vec<T> scaled_zeta_8 = Vec<T>(T{});
-          Vec<bool, T> live_2 = active_5;
+        const Vec<bool, T> unless_h_times_6_below_0_03 = self_below_0 & ~h_times_6_below_0_03;
+        Vec<T> two_sided_zeta_else{};
+        if (of::any(unless_h_times_6_below_0_03)) {
+          int64_t k_2 = 0;
+          Vec<T> total_3 = Vec<T>(0.0);
+          Vec<T> y_2 = a;
+          Vec<bool, T> stop_2 = Vec<bool, T>(false);
+          Vec<bool, T> returned_2 = Vec<bool, T>(false);
+          Vec<T> scaled_zeta_2 = Vec<T>(T{});
+          Vec<bool, T> live_2 = unless_h_times_6_below_0_03;
           while (true) {
-            const Vec<bool, T> active_6 = live_2 & (~stop_8 & (k_3 < 50));
-            if (!of::any(active_6)) break;
-            const Vec<bool, T> condition_7 = (y_9 >= 12.0) | of::is_nan(y_9);
-            const Vec<bool, T> active_7 = active_6 & ~condition_7;
-            Vec<bool, T> stop_9{};
-            Vec<bool, T> returned_9{};
-            Vec<T> total_15{};
-            Vec<T> y_10{};
-            Vec<T> scaled_zeta_9{};
-            if (of::any(active_7)) {
-              const Vec<T> ratio_3 = 1.259921049894873 / y_9;
-              Vec<T> base_11 = ratio_3;
-              Vec<T> product_15 = Vec<T>(1.0);
-              int64_t bits_11 = int64_t{1};
-              while (bits_11 > 0) {
-                const Vec<T> base_12 = base_11 * base_11;
-                Vec<T> product_16{};
-                if (int64_t(bits_11 & int64_t{1}) == 1) {
-                  const Vec<T> product_17 = product_15 * base_12;
-                  product_16 = product_17;
+            const Vec<bool, T> running = live_2 & (~stop_2 & (k_2 < 50));
+            if (!of::any(running)) break;
+            const Vec<bool, T> y_at_least_12_or_isnan_y = (y_2 >= 12.0) | of::is_nan(y_2);
+            const Vec<bool, T> unless_y_at_least_12_or_isnan_y =
+                running & ~y_at_least_12_or_isnan_y;
+            Vec<bool, T> stop_else{};
+            Vec<bool, T> returned_else{};
+            Vec<T> total_else{};
+            Vec<T> y_else{};
+            Vec<T> scaled_zeta_else{};
+            if (of::any(unless_y_at_least_12_or_isnan_y)) {
+              const Vec<T> ratio = 1.259921049894873 / y_2;
+              Vec<T> base = ratio;
+              Vec<T> product = Vec<T>(1.0);
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                Vec<T> product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_16 = product_15;
+                  product_2 = product;
                 }
-                const int64_t bits_12 = of::shift_right(bits_11, int64_t{1});
-                base_11 = base_12;
-                product_15 = product_16;
-                bits_11 = bits_12;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              const Vec<T> term_3 = product_15 * ratio_3;
-              const Vec<T> total_16 = total_14 + term_3;
-              const Vec<T> y_11 = y_9 + 1.0;
-              const Vec<bool, T> stop_10 = term_3 <= total_16 * 1e-16;
-              const Vec<bool, T> returned_10 = term_3 <= total_16 * 1e-16;
-              stop_9 = stop_10;
-              returned_9 = returned_10;
-              total_15 = total_16;
-              y_10 = y_11;
-              scaled_zeta_9 = total_16;
+              const Vec<T> term = product * ratio;
+              scaled_zeta_else = total_3 + term;
+              y_else = y_2 + 1.0;
+              stop_else = term <= scaled_zeta_else * 1e-16;
+              returned_else = term <= scaled_zeta_else * 1e-16;
+              total_else = scaled_zeta_else;
             }
-            const Vec<bool, T> stop_11 = condition_7 | stop_9;
-            const Vec<bool, T> returned_11 = ~condition_7 & returned_9;
-            const Vec<T> total_17 = of::where(condition_7, total_14, total_15);
-            const Vec<T> y_12 = of::where(condition_7, y_9, y_10);
-            k_3 = of::add(k_3, int64_t{1});
-            total_14 = of::where(active_6, total_17, total_14);
-            y_9 = of::where(active_6, y_12, y_9);
-            stop_8 = stop_11;
-            returned_8 = of::where(active_6, returned_11, returned_8);
-            scaled_zeta_8 = of::where(active_6, scaled_zeta_9, scaled_zeta_8);
-            live_2 = active_6;
+            stop_2 = y_at_least_12_or_isnan_y | stop_else;
+            const Vec<bool, T> returned_3 = ~y_at_least_12_or_isnan_y & returned_else;
+            const Vec<T> total_4 = of::where(y_at_least_12_or_isnan_y, total_3, total_else);
+            const Vec<T> y_3 = of::where(y_at_least_12_or_isnan_y, y_2, y_else);
+            k_2 = of::add(k_2, int64_t{1});
+            total_3 = of::where(running, total_4, total_3);
+            y_2 = of::where(running, y_3, y_2);
+            returned_2 = of::where(running, returned_3, returned_2);
+            scaled_zeta_2 = of::where(running, scaled_zeta_else, scaled_zeta_2);
+            live_2 = running;
           }
-          const Vec<bool, T> condition_8 = ~returned_8;
-          const Vec<bool, T> active_8 = active_5 & condition_8;
-          Vec<T> scaled_zeta_10{};
-          if (of::any(active_8)) {
-            const Vec<T> t_3 = 1.0 / y_9;
-            const Vec<T> series_19 = of::fma(Vec<T>(1.0), t_3, Vec<T>(1.0));
-            const Vec<T> rising_17 = 6.0 * (t_3 * t_3);
-            const Vec<T> series_20 = of::fma(Vec<T>(0.08333333333333333), rising_17, series_19);
-            const Vec<T> rising_18 = rising_17 * (20.0 * (t_3 * t_3));
-            const Vec<T> series_21 = of::fma(Vec<T>(-0.001388888888888889), rising_18, series_20);
-            const Vec<T> rising_19 = rising_18 * (42.0 * (t_3 * t_3));
-            const Vec<T> series_22 = of::fma(Vec<T>(3.306878306878307e-05), rising_19, series_21);
-            const Vec<T> rising_20 = rising_19 * (72.0 * (t_3 * t_3));
-            const Vec<T> series_23 = of::fma(Vec<T>(-8.267195767195768e-07), rising_20, series_22);
-            const Vec<T> rising_21 = rising_20 * (110.0 * (t_3 * t_3));
-            const Vec<T> series_24 = of::fma(Vec<T>(2.08767569878681e-08), rising_21, series_23);
-            const Vec<T> rising_22 = rising_21 * (156.0 * (t_3 * t_3));
-            const Vec<T> series_25 = of::fma(Vec<T>(-5.284190138687493e-10), rising_22, series_24);
-            const Vec<T> rising_23 = rising_22 * (210.0 * (t_3 * t_3));
-            const Vec<T> series_26 = of::fma(Vec<T>(1.3382536530684679e-11), rising_23, series_25);
-            const Vec<T> rising_24 = rising_23 * (272.0 * (t_3 * t_3));
-            const Vec<T> series_27 = of::fma(Vec<T>(-3.3896802963225827e-13), rising_24, series_26);
-            const Vec<T> base_13 = 1.259921049894873 * t_3;
-            Vec<T> base_14 = base_13;
-            Vec<T> product_18 = Vec<T>(1.0);
-            int64_t bits_13 = int64_t{1};
-            while (bits_13 > 0) {
-              const Vec<T> base_15 = base_14 * base_14;
-              Vec<T> product_19{};
-              if (int64_t(bits_13 & int64_t{1}) == 1) {
-                const Vec<T> product_20 = product_18 * base_15;
-                product_19 = product_20;
+          const Vec<bool, T> not_returned_2 = ~returned_2;
+          const Vec<bool, T> if_not_returned = unless_h_times_6_below_0_03 & not_returned_2;
+          Vec<T> scaled_zeta_then_2{};
+          if (of::any(if_not_returned)) {
+            const Vec<T> t = 1.0 / y_2;
+            Vec<T> series = of::fma(Vec<T>(1.0), t, Vec<T>(1.0));
+            Vec<T> rising = 6.0 * (t * t);
+            series = of::fma(Vec<T>(0.08333333333333333), rising, series);
+            rising = rising * (20.0 * (t * t));
+            series = of::fma(Vec<T>(-0.001388888888888889), rising, series);
+            rising = rising * (42.0 * (t * t));
+            series = of::fma(Vec<T>(3.306878306878307e-05), rising, series);
+            rising = rising * (72.0 * (t * t));
+            series = of::fma(Vec<T>(-8.267195767195768e-07), rising, series);
+            rising = rising * (110.0 * (t * t));
+            series = of::fma(Vec<T>(2.08767569878681e-08), rising, series);
+            rising = rising * (156.0 * (t * t));
+            series = of::fma(Vec<T>(-5.284190138687493e-10), rising, series);
+            rising = rising * (210.0 * (t * t));
+            series = of::fma(Vec<T>(1.3382536530684679e-11), rising, series);
+            rising = rising * (272.0 * (t * t));
+            series = of::fma(Vec<T>(-3.3896802963225827e-13), rising, series);
+            Vec<T> base = 1.259921049894873 * t;
+            Vec<T> product = Vec<T>(1.0);
+            int64_t bits = 1;
+            while (bits > 0) {
+              base = base * base;
+              Vec<T> product_2{};
+              if (int64_t(bits & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_19 = product_18;
+                product_2 = product;
               }
-              const int64_t bits_14 = of::shift_right(bits_13, int64_t{1});
-              base_14 = base_15;
-              product_18 = product_19;
-              bits_13 = bits_14;
+              bits = of::shift_right(bits, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_10 = total_14 + product_18 * (0.6299605249474365 * series_27);
+            scaled_zeta_then_2 = total_3 + product * (0.6299605249474365 * series);
           }
-          const Vec<T> scaled_zeta_11 = of::where(condition_8, scaled_zeta_10, scaled_zeta_8);
-          const Vec<bool, T> condition_9 = of::is_inf(scaled_zeta_11);
-          const Vec<bool, T> active_9 = active_5 & ~condition_9;
-          Vec<T> two_sided_zeta_3{};
-          if (of::any(active_9)) {
+          scaled_zeta_2 = of::where(not_returned_2, scaled_zeta_then_2, scaled_zeta_2);
+          const Vec<bool, T> isinf_scaled_zeta = of::is_inf(scaled_zeta_2);
+          const Vec<bool, T> unless_isinf_scaled_zeta =
+              unless_h_times_6_below_0_03 & ~isinf_scaled_zeta;
+          Vec<T> two_sided_zeta_else_2{};
+          if (of::any(unless_isinf_scaled_zeta)) {
             const Vec<T> x = 1.0 - a;
-            int64_t k_4 = int64_t{0};
-            Vec<T> total_18 = Vec<T>(0.0);
-            Vec<T> y_13 = x;
-            Vec<bool, T> stop_12 = Vec<bool, T>(false);
-            Vec<bool, T> returned_12 = Vec<bool, T>(false);
-            Vec<T> scaled_zeta_12 = Vec<T>(T{});
-            Vec<bool, T> live_3 = active_9;
+            int64_t k_3 = 0;
+            Vec<T> total_4 = Vec<T>(0.0);
+            Vec<T> y_3 = x;
+            Vec<bool, T> stop_3 = Vec<bool, T>(false);
+            Vec<bool, T> returned_3 = Vec<bool, T>(false);
+            Vec<T> scaled_zeta_3 = Vec<T>(T{});
+            Vec<bool, T> live_3 = unless_isinf_scaled_zeta;
             while (true) {
-              const Vec<bool, T> active_10 = live_3 & (~stop_12 & (k_4 < 50));
-              if (!of::any(active_10)) break;
-              const Vec<bool, T> condition_10 = (y_13 >= 12.0) | of::is_nan(y_13);
-              const Vec<bool, T> active_11 = active_10 & ~condition_10;
-              Vec<bool, T> stop_13{};
-              Vec<bool, T> returned_13{};
-              Vec<T> total_19{};
-              Vec<T> y_14{};
-              Vec<T> scaled_zeta_13{};
-              if (of::any(active_11)) {
-                const Vec<T> ratio_4 = 1.259921049894873 / y_13;
-                Vec<T> base_16 = ratio_4;
-                Vec<T> product_21 = Vec<T>(1.0);
-                int64_t bits_15 = int64_t{1};
-                while (bits_15 > 0) {
-                  const Vec<T> base_17 = base_16 * base_16;
-                  Vec<T> product_22{};
-                  if (int64_t(bits_15 & int64_t{1}) == 1) {
-                    const Vec<T> product_23 = product_21 * base_17;
-                    product_22 = product_23;
+              const Vec<bool, T> running = live_3 & (~stop_3 & (k_3 < 50));
+              if (!of::any(running)) break;
+              const Vec<bool, T> y_at_least_12_or_isnan_y = (y_3 >= 12.0) | of::is_nan(y_3);
+              const Vec<bool, T> unless_y_at_least_12_or_isnan_y =
+                  running & ~y_at_least_12_or_isnan_y;
+              Vec<bool, T> stop_else{};
+              Vec<bool, T> returned_else{};
+              Vec<T> total_else{};
+              Vec<T> y_else{};
+              Vec<T> scaled_zeta_else{};
+              if (of::any(unless_y_at_least_12_or_isnan_y)) {
+                const Vec<T> ratio = 1.259921049894873 / y_3;
+                Vec<T> base = ratio;
+                Vec<T> product = Vec<T>(1.0);
+                int64_t bits = 1;
+                while (bits > 0) {
+                  base = base * base;
+                  Vec<T> product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_22 = product_21;
+                    product_2 = product;
                   }
-                  const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                  base_16 = base_17;
-                  product_21 = product_22;
-                  bits_15 = bits_16;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                const Vec<T> term_4 = product_21 * ratio_4;
-                const Vec<T> total_20 = total_18 + term_4;
-                const Vec<T> y_15 = y_13 + 1.0;
-                const Vec<bool, T> stop_14 = term_4 <= total_20 * 1e-16;
-                const Vec<bool, T> returned_14 = term_4 <= total_20 * 1e-16;
-                stop_13 = stop_14;
-                returned_13 = returned_14;
-                total_19 = total_20;
-                y_14 = y_15;
-                scaled_zeta_13 = total_20;
+                const Vec<T> term = product * ratio;
+                scaled_zeta_else = total_4 + term;
+                y_else = y_3 + 1.0;
+                stop_else = term <= scaled_zeta_else * 1e-16;
+                returned_else = term <= scaled_zeta_else * 1e-16;
+                total_else = scaled_zeta_else;
               }
-              const Vec<bool, T> stop_15 = condition_10 | stop_13;
-              const Vec<bool, T> returned_15 = ~condition_10 & returned_13;
-              const Vec<T> total_21 = of::where(condition_10, total_18, total_19);
-              const Vec<T> y_16 = of::where(condition_10, y_13, y_14);
-              k_4 = of::add(k_4, int64_t{1});
-              total_18 = of::where(active_10, total_21, total_18);
-              y_13 = of::where(active_10, y_16, y_13);
-              stop_12 = stop_15;
-              returned_12 = of::where(active_10, returned_15, returned_12);
-              scaled_zeta_12 = of::where(active_10, scaled_zeta_13, scaled_zeta_12);
-              live_3 = active_10;
+              stop_3 = y_at_least_12_or_isnan_y | stop_else;
+              const Vec<bool, T> returned_4 = ~y_at_least_12_or_isnan_y & returned_else;
+              const Vec<T> total_5 = of::where(y_at_least_12_or_isnan_y, total_4, total_else);
+              const Vec<T> y_4 = of::where(y_at_least_12_or_isnan_y, y_3, y_else);
+              k_3 = of::add(k_3, int64_t{1});
+              total_4 = of::where(running, total_5, total_4);
+              y_3 = of::where(running, y_4, y_3);
+              returned_3 = of::where(running, returned_4, returned_3);
+              scaled_zeta_3 = of::where(running, scaled_zeta_else, scaled_zeta_3);
+              live_3 = running;
             }
-            const Vec<bool, T> condition_11 = ~returned_12;
-            const Vec<bool, T> active_12 = active_9 & condition_11;
-            Vec<T> scaled_zeta_14{};
-            if (of::any(active_12)) {
-              const Vec<T> t_4 = 1.0 / y_13;
-              const Vec<T> series_28 = of::fma(Vec<T>(1.0), t_4, Vec<T>(1.0));
-              const Vec<T> rising_25 = 6.0 * (t_4 * t_4);
-              const Vec<T> series_29 = of::fma(Vec<T>(0.08333333333333333), rising_25, series_28);
-              const Vec<T> rising_26 = rising_25 * (20.0 * (t_4 * t_4));
-              const Vec<T> series_30 = of::fma(Vec<T>(-0.001388888888888889), rising_26, series_29);
-              const Vec<T> rising_27 = rising_26 * (42.0 * (t_4 * t_4));
-              const Vec<T> series_31 = of::fma(Vec<T>(3.306878306878307e-05), rising_27, series_30);
-              const Vec<T> rising_28 = rising_27 * (72.0 * (t_4 * t_4));
-              const Vec<T> series_32 =
-                  of::fma(Vec<T>(-8.267195767195768e-07), rising_28, series_31);
-              const Vec<T> rising_29 = rising_28 * (110.0 * (t_4 * t_4));
-              const Vec<T> series_33 = of::fma(Vec<T>(2.08767569878681e-08), rising_29, series_32);
-              const Vec<T> rising_30 = rising_29 * (156.0 * (t_4 * t_4));
-              const Vec<T> series_34 =
-                  of::fma(Vec<T>(-5.284190138687493e-10), rising_30, series_33);
-              const Vec<T> rising_31 = rising_30 * (210.0 * (t_4 * t_4));
-              const Vec<T> series_35 =
-                  of::fma(Vec<T>(1.3382536530684679e-11), rising_31, series_34);
-              const Vec<T> rising_32 = rising_31 * (272.0 * (t_4 * t_4));
-              const Vec<T> series_36 =
-                  of::fma(Vec<T>(-3.3896802963225827e-13), rising_32, series_35);
-              const Vec<T> base_18 = 1.259921049894873 * t_4;
-              Vec<T> base_19 = base_18;
-              Vec<T> product_24 = Vec<T>(1.0);
-              int64_t bits_17 = int64_t{1};
-              while (bits_17 > 0) {
-                const Vec<T> base_20 = base_19 * base_19;
-                Vec<T> product_25{};
-                if (int64_t(bits_17 & int64_t{1}) == 1) {
-                  const Vec<T> product_26 = product_24 * base_20;
-                  product_25 = product_26;
+            const Vec<bool, T> not_returned_3 = ~returned_3;
+            const Vec<bool, T> if_not_returned_2 = unless_isinf_scaled_zeta & not_returned_3;
+            Vec<T> scaled_zeta_then_3{};
+            if (of::any(if_not_returned_2)) {
+              const Vec<T> t = 1.0 / y_3;
+              Vec<T> series = of::fma(Vec<T>(1.0), t, Vec<T>(1.0));
+              Vec<T> rising = 6.0 * (t * t);
+              series = of::fma(Vec<T>(0.08333333333333333), rising, series);
+              rising = rising * (20.0 * (t * t));
+              series = of::fma(Vec<T>(-0.001388888888888889), rising, series);
+              rising = rising * (42.0 * (t * t));
+              series = of::fma(Vec<T>(3.306878306878307e-05), rising, series);
+              rising = rising * (72.0 * (t * t));
+              series = of::fma(Vec<T>(-8.267195767195768e-07), rising, series);
+              rising = rising * (110.0 * (t * t));
+              series = of::fma(Vec<T>(2.08767569878681e-08), rising, series);
+              rising = rising * (156.0 * (t * t));
+              series = of::fma(Vec<T>(-5.284190138687493e-10), rising, series);
+              rising = rising * (210.0 * (t * t));
+              series = of::fma(Vec<T>(1.3382536530684679e-11), rising, series);
+              rising = rising * (272.0 * (t * t));
+              series = of::fma(Vec<T>(-3.3896802963225827e-13), rising, series);
+              Vec<T> base = 1.259921049894873 * t;
+              Vec<T> product = Vec<T>(1.0);
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                Vec<T> product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_25 = product_24;
+                  product_2 = product;
                 }
-                const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                base_19 = base_20;
-                product_24 = product_25;
-                bits_17 = bits_18;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              scaled_zeta_14 = total_18 + product_24 * (0.6299605249474365 * series_36);
+              scaled_zeta_then_3 = total_4 + product * (0.6299605249474365 * series);
             }
-            const Vec<T> scaled_zeta_15 = of::where(condition_11, scaled_zeta_14, scaled_zeta_12);
-            two_sided_zeta_3 = scaled_zeta_11 - scaled_zeta_15;
+            scaled_zeta_3 = of::where(not_returned_3, scaled_zeta_then_3, scaled_zeta_3);
+            two_sided_zeta_else_2 = scaled_zeta_2 - scaled_zeta_3;
           }
-          const Vec<T> two_sided_zeta_4 = of::where(condition_9, scaled_zeta_11, two_sided_zeta_3);
-          two_sided_zeta_2 = two_sided_zeta_4;
+          two_sided_zeta_else = of::where(isinf_scaled_zeta, scaled_zeta_2, two_sided_zeta_else_2);
         }
-        const Vec<T> two_sided_zeta_5 = of::where(condition_5, two_sided_zeta, two_sided_zeta_2);
-        const Vec<bool, T> condition_12 = r < 0.0;
-        const Vec<T> whole = -two_sided_zeta_5;
-        const Vec<T> whole_2 = of::where(condition_12, whole, two_sided_zeta_5);
-        const Vec<bool, T> condition_13 = of::is_inf(whole_2);
-        const Vec<T> total_22 = of::where(condition_13, whole_2, whole_2 - -scaled_zeta_4);
-        total_6 = total_22;
+        const Vec<T> two_sided_zeta =
+            of::where(h_times_6_below_0_03, two_sided_zeta_then, two_sided_zeta_else);
+        const Vec<bool, T> r_below_0 = r < 0.0;
+        Vec<T> whole = -two_sided_zeta;
+        whole = of::where(r_below_0, whole, two_sided_zeta);
+        const Vec<bool, T> isinf_whole = of::is_inf(whole);
+        total_then = of::where(isinf_whole, whole, whole - -scaled_zeta);
       }
-      const Vec<T> total_23 = of::where(condition_4, total_6, scaled_zeta_4);
-      const Vec<T> grad_self_3 = grad_result * -total_23;
+      total_2 = of::where(self_below_0, total_then, scaled_zeta);
+      const Vec<T> grad_self_3 = grad_result * -total_2;
       grad_self_2 =
           of::where(of::is_nan(grad_self_3) & (grad_result == 0.0), Vec<T>(0.0), grad_self_3);
     }

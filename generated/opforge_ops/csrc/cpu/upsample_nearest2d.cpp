@@ -5,238 +5,92 @@ namespace {
 
 using of::Vec;
 
-// upsample_nearest2d, for T in u8, f16, bf16, f32.
+// upsample_nearest2d, for T in u8, f16, bf16, f32, f64.
 template <of::DType kT>
-void upsample_nearest2d_stages(const of::Call& call) {
+void upsample_nearest2d_any(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t H_ = call.tensors->size(0, 2);
-  const int64_t W_ = call.tensors->size(0, 3);
-  const int64_t OH_ = call[1].item<int64_t>(0);
-  const int64_t OW_ = call[1].item<int64_t>(1);
+  const int64_t N = call.tensors->size(0, 0);
+  const int64_t C = call.tensors->size(0, 1);
+  const int64_t H = call.tensors->size(0, 2);
+  const int64_t W = call.tensors->size(0, 3);
+  const int64_t OH = call[1].item<int64_t>(0);
+  const int64_t OW = call[1].item<int64_t>(1);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
   const bool is_ratio =
-      of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-          8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
+      of::abs(factor * of::cast<double>(H) - of::cast<double>(OH)) <=
+          8.881784197001252e-16 * of::cast<double>(OH);
+  const bool factor_condition = factor > 0.0 && !is_ratio;
+  const int64_t H_minus_1 = of::subtract(H, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
   const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-          8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
+      of::abs(factor_2 * of::cast<double>(W) - of::cast<double>(OW)) <=
+          8.881784197001252e-16 * of::cast<double>(OW);
+  const bool factor_condition_2 = factor_2 > 0.0 && !is_ratio_2;
+  const int64_t W_minus_1 = of::subtract(W, int64_t{1});
+  auto self_at_h = of::table(call, 1, of::max(OH, int64_t{0}), of::subtract(H, int64_t{1}));
+  auto self_at_w = of::table(call, 2, of::max(OW, int64_t{0}), of::subtract(W, int64_t{1}));
+  const int64_t max_OH_0 = of::max(OH, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW, int64_t{0});
+  const int64_t entry_extent = of::max(of::max(OH, int64_t{0}), of::max(OW, int64_t{0}));
+  // For each entry < entry_extent: writes self_at_h, self_at_w.
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/232);
-    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
+    of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*cost=*/232);
+    // One point at a time, with 64-bit indices.
+    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < max_OH_0) {
         int64_t source{};
         if (factor_condition) {
-          const int64_t source_2 =
+          source =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
-          source = source_2;
         } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OH_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OH), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
-          source = source_3;
+                  of::add(of::shift_left(of::floor_modulo(high, OH), int64_t{20}), low), OH));
         }
-        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1), int64_t{0});
         self_at_h.set(from_h, entry);
       }
       if (entry < max_OW_0) {
-        int64_t source_4{};
-        if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
-        } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OW_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
-          source_4 = source_6;
-        }
-        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
-        self_at_w.set(from_w, entry);
-      }
-    });
-  }
-  {
-    const auto self = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 4);
-    using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-    stage.follow(result, {0, 1, 2, 3});
-    stage.narrow(
-        {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-        self_at_h, self_at_w, self, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 3) {
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
-      stage.template run<3>([=] (const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t h = point[2];
-        const int32_t c_2 = of::add(c, int32_t{1});
-        const int32_t c_3 = of::add(c, int32_t{2});
-        const int32_t c_4 = of::add(c, int32_t{3});
-        const int32_t from_h = self_at_h.get(h);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t w_first = lanes.first;
-          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-          const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
-          const auto self_value_2 =
-              of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
-          const auto self_value_3 =
-              of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
-          const auto self_value_4 =
-              of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
-          if (c_2 < C_2) {
-            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
-          }
-          if (c_3 < C_2) {
-            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h, of::dense(w_first));
-          }
-          if (c_4 < C_2) {
-            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h, of::dense(w_first));
-          }
-        });
-      }, {/*axis=*/1, /*points=*/4});
-    } else if (version == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t h = point[2];
-        const int32_t w = point[3];
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_h, from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), h, w);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=] (const of::Point<4, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t h = point[2];
-        const int64_t w = point[3];
-        const int64_t from_h = self_at_h.get(h);
-        const int64_t from_w = self_at_w.get(w);
-        const T self_value = self.get(n, c, from_h, from_w);
-        result.set(self_value, n, c, h, w);
-      });
-    }
-  }
-}
-
-// upsample_nearest2d, for T in f64.
-template <of::DType kT>
-void upsample_nearest2d_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t H_ = call.tensors->size(0, 2);
-  const int64_t W_ = call.tensors->size(0, 3);
-  const int64_t OH_ = call[1].item<int64_t>(0);
-  const int64_t OW_ = call[1].item<int64_t>(1);
-  const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio =
-      of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-          8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
-  const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-          8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
-  {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/232);
-    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < max_OH_0) {
         int64_t source{};
-        if (factor_condition) {
-          const int64_t source_2 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
-          source = source_2;
-        } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OH_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
-          source = source_3;
-        }
-        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
-        self_at_h.set(from_h, entry);
-      }
-      if (entry < max_OW_0) {
-        int64_t source_4{};
         if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
+          source =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
         } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OW_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), W);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), W);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OW), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
-          source_4 = source_6;
+                  of::add(of::shift_left(of::floor_modulo(high, OW), int64_t{20}), low), OW));
         }
-        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
+        const int64_t from_w = of::max(of::min(source, W_minus_1), int64_t{0});
         self_at_w.set(from_w, entry);
       }
     });
   }
+  // For each n < N, c < C, h < OH, w < OW: writes result.
   {
     const auto self = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 4);
     using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+    of::Stage<4, Tile> stage(call, {N, C, OH, OW}, /*inner_length=*/1, /*cost=*/12);
     stage.follow(result, {0, 1, 2, 3});
-    stage.narrow(
-        {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-        self_at_h, self_at_w, self, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({N, 1, C, OH, OW, of::subtract(H, int64_t{1}), of::subtract(W, int64_t{1})},
+                 self_at_h, self_at_w, self, result);
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
     if (version == 3) {
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
+      // Vectorized along w, for 4 values of c at once. Its lanes lie unevenly in memory. A second
+      // copy of the loop takes whole, dense vectors.
+      const int32_t OW_i32 = of::cast<int32_t>(OW);
+      const int32_t C_i32 = of::cast<int32_t>(C);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
-      stage.template run<3>([=] (const of::Point<4, Tile, 3>& point) {
+      stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t h = point[2];
@@ -249,27 +103,28 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
           const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
           const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
           const auto self_value_2 =
-              of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
+              of::load(of::bits(self), lanes, c_2 < C_i32, n, c_2, from_h, from_w);
           const auto self_value_3 =
-              of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
+              of::load(of::bits(self), lanes, c_3 < C_i32, n, c_3, from_h, from_w);
           const auto self_value_4 =
-              of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
+              of::load(of::bits(self), lanes, c_4 < C_i32, n, c_4, from_h, from_w);
           of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
-          if (c_2 < C_2) {
+          if (c_2 < C_i32) {
             of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
           }
-          if (c_3 < C_2) {
+          if (c_3 < C_i32) {
             of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h, of::dense(w_first));
           }
-          if (c_4 < C_2) {
+          if (c_4 < C_i32) {
             of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h, of::dense(w_first));
           }
         });
       }, {/*axis=*/1, /*points=*/4});
     } else if (version == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
+      // Vectorized along c. A second copy of the loop takes whole, dense vectors.
+      const int32_t C_i32 = of::cast<int32_t>(C);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
+      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
@@ -283,7 +138,8 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=] (const of::Point<4, Tile, of::kScalar>& point) {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t h = point[2];
@@ -302,11 +158,11 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest2d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_stages<of::u8>,
-                                             upsample_nearest2d_stages<of::f16>,
-                                             upsample_nearest2d_stages<of::bf16>,
-                                             upsample_nearest2d_stages<of::f32>,
-                                             upsample_nearest2d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_any<of::u8>,
+                                             upsample_nearest2d_any<of::f16>,
+                                             upsample_nearest2d_any<of::bf16>,
+                                             upsample_nearest2d_any<of::f32>,
+                                             upsample_nearest2d_any<of::f64>};
   kVariants[call.variant](call);
 }
 

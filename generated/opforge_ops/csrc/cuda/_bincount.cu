@@ -5,25 +5,25 @@ namespace {
 
 using of::Vec;
 
-// _bincount, for I in i32; W in f32.
+// _bincount, for I in i32; W in f32; weights is absent.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i32(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool E_above_0_ = 0 < E_;
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const bool E_above_0 = 0 < E;
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -31,34 +31,37 @@ void bincount_kernel_2_stages(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
+            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
@@ -79,22 +82,23 @@ void bincount_kernel_2_stages(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               if (point.leads(true)) top.set(top_2);
             }
           }
         });
       } else {
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int32_t own_largest = int32_t{-2147483648};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int32_t own_largest = -2147483648;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
           }
@@ -108,8 +112,8 @@ void bincount_kernel_2_stages(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               top.set(top_2);
             }
           }
@@ -117,17 +121,20 @@ void bincount_kernel_2_stages(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -140,10 +147,11 @@ void bincount_kernel_2_stages(const of::Call& call) {
             if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t merged_largest = int32_t{-2147483648};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            int32_t merged_largest = -2147483648;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int32_t largest = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest);
             }
@@ -159,42 +167,47 @@ void bincount_kernel_2_stages(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
-  if (0 < E_) {
-    const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
+  if (0 < E) {
+    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
     if (0 < chunks_2) {
       const auto result_bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
+      // For each e < E: accumulates into result_bins.
       {
         const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.follow(result_bins, {0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
           const int64_t e = point[0];
           const int32_t self_value = self.get(e);
           const int64_t index = of::cast<int64_t>(self_value);
-          point.require((index >= 0) && (index < result_size), fault, index, result_size);
-          const bool is_sound = (index >= 0) && (index < result_size);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          const bool is_sound = index >= 0 && index < result_size;
           if (is_sound) term = {int(index), int64_t{1}};
         });
       }
+      // For each element < result_size: loops over chunk; accumulates into result.
       {
         const auto result = of::open<of::i64, 1>(call, 3);
         using Tile = of::Tile<of::i64, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
-            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
@@ -210,11 +223,12 @@ void bincount_kernel_2_stages(const of::Call& call) {
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t element = point[0];
-            int64_t merged_bin = int64_t{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+            int64_t merged_bin = 0;
+            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
               const int64_t bin = result_bins.get(element, chunk);
               merged_bin = of::add(merged_bin, bin);
             }
@@ -226,19 +240,21 @@ void bincount_kernel_2_stages(const of::Call& call) {
         }
       }
     } else {
+      // For each e < E: accumulates into result.
       {
         const auto self = of::open<kI, 1>(call, 0);
         const auto result = of::open<of::i64, 1>(call, 3);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.follow(result, {0});
         stage.space_lanes();
-        stage.narrow({E_, int64_t{1}, result_size}, self, result);
-        const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+        stage.narrow({E, 1, result_size}, self, result);
+        const int version = stage.choose({{0, false}}, /*row_stride=*/1);
         if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t result_size_2 = of::cast<int32_t>(result_size);
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t result_size_i32 = of::cast<int32_t>(result_size);
           stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
             for (const auto lanes : point.lanes()) {
               const int32_t e_first = lanes.first;
@@ -247,23 +263,23 @@ void bincount_kernel_2_stages(const of::Call& call) {
               const Vec<int64_t, Tile> index =
                   OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
               point.require(
-                  OF_LANES(bool,
-                           !exists[lane] || ((index[lane] >= 0) && (index[lane] < result_size))),
-                  fault, index, result_size_2);
+                  OF_LANES(bool, !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                  bad_index, index, result_size_i32);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index[lane] >= 0) && (index[lane] < result_size));
+                  OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(int64_t, int64_t{1}), index);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int32_t self_value = self.get(e);
             const int64_t index = of::cast<int64_t>(self_value);
-            point.require((index >= 0) && (index < result_size), fault, index, result_size);
-            const bool is_sound = (index >= 0) && (index < result_size);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const bool is_sound = index >= 0 && index < result_size;
             if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, index);
           });
         }
@@ -272,24 +288,24 @@ void bincount_kernel_2_stages(const of::Call& call) {
   }
 }
 
-// _bincount, for I in i64; W in f32.
+// _bincount, for I in i64; W in f32; weights is absent.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_2(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i64(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -297,34 +313,37 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
+            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
@@ -345,21 +364,22 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               if (point.leads(true)) largest.set(largest_2);
             }
           }
         });
       } else {
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int64_t own_largest = int64_t{INT64_MIN};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int64_t own_largest = INT64_MIN;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
           }
@@ -373,7 +393,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               largest.set(largest_2);
             }
           }
@@ -381,17 +401,20 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -404,10 +427,11 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t merged_largest = int64_t{INT64_MIN};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            int64_t merged_largest = INT64_MIN;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int64_t largest_2 = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest_2);
             }
@@ -418,48 +442,53 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     }
   }
   const int64_t largest_2 = of::cuda::fetch(call, largest.data);
-  const int64_t top = 0 < E_ ? largest_2 : int64_t{-1};
+  const int64_t top = 0 < E ? largest_2 : int64_t{-1};
   call.require(top < 1152921504606846976,
                "the input's largest value would need too many bins (top = {})", top);
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
-  if (0 < E_) {
-    const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
+  if (0 < E) {
+    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
     if (0 < chunks_2) {
       const auto result_bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
+      // For each e < E: accumulates into result_bins.
       {
         const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/9, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.follow(result_bins, {0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
           const int64_t e = point[0];
           const int64_t self_value = self.get(e);
-          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                         result_size);
-          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          const bool is_sound = self_value >= 0 && self_value < result_size;
           if (is_sound) term = {int(self_value), int64_t{1}};
         });
       }
+      // For each element < result_size: loops over chunk; accumulates into result.
       {
         const auto result = of::open<of::i64, 1>(call, 3);
         using Tile = of::Tile<of::i64, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
-            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
@@ -475,11 +504,12 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t element = point[0];
-            int64_t merged_bin = int64_t{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+            int64_t merged_bin = 0;
+            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
               const int64_t bin = result_bins.get(element, chunk);
               merged_bin = of::add(merged_bin, bin);
             }
@@ -491,19 +521,21 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         }
       }
     } else {
+      // For each e < E: accumulates into result.
       {
         const auto self = of::open<kI, 1>(call, 0);
         const auto result = of::open<of::i64, 1>(call, 3);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/9, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.follow(result, {0});
         stage.space_lanes();
-        stage.narrow({E_, int64_t{1}, result_size}, self, result);
-        const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+        stage.narrow({E, 1, result_size}, self, result);
+        const int version = stage.choose({{0, false}}, /*row_stride=*/1);
         if (version == 0) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t result_size_2 = of::cast<int32_t>(result_size);
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t result_size_i32 = of::cast<int32_t>(result_size);
           stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
             for (const auto lanes : point.lanes()) {
               const int32_t e_first = lanes.first;
@@ -513,23 +545,23 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
               point.require(
                   OF_LANES(
                       bool,
-                      !exists[lane] ||
-                          ((self_value[lane] >= 0) && (self_value[lane] < result_size))),
-                  fault, self_value, result_size_2);
+                      !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                  bad_self_value, self_value, result_size_i32);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (self_value[lane] >= 0) && (self_value[lane] < result_size));
+                  OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(int64_t, int64_t{1}), self_value);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t self_value = self.get(e);
-            point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                           result_size);
-            const bool is_sound = (self_value >= 0) && (self_value < result_size);
+            const bool is_sound = self_value >= 0 && self_value < result_size;
             if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, self_value);
           });
         }
@@ -538,25 +570,25 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
   }
 }
 
-// _bincount, for I in i32; W in f32.
+// _bincount, for I in i32; W in f32, f64; weights is present.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_3(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i32_2(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool E_above_0_ = 0 < E_;
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const bool E_above_0 = 0 < E;
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -564,35 +596,38 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
+            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
@@ -613,22 +648,23 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               if (point.leads(true)) top.set(top_2);
             }
           }
         });
       } else {
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int32_t own_largest = int32_t{-2147483648};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int32_t own_largest = -2147483648;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
           }
@@ -642,8 +678,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
               top.set(top_2);
             }
           }
@@ -651,17 +687,20 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -674,10 +713,11 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t merged_largest = int32_t{-2147483648};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            int32_t merged_largest = -2147483648;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int32_t largest = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest);
             }
@@ -692,75 +732,81 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                "the input's largest value would need too many bins (top = {})", top_2);
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, 0.0f);
-  if (0 < E_) {
-    const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{4});
+  of::fill(call, {/*result*/ 3, kW}, W{0});
+  if (0 < E) {
+    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{sizeof(W)});
     if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::kDType<W>, 2>(call, 4, {result_size, chunks_2});
+      // For each e < E: accumulates into result_bins.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::kDType<W>, /*cost=*/13, /*values=*/2>;
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.follow(result_bins, {0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
           const int64_t e = point[0];
-          const T weights_value = weights.get(e);
+          const W weights_value = weights.get(e);
           const int32_t self_value = self.get(e);
           const int64_t index = of::cast<int64_t>(self_value);
-          point.require((index >= 0) && (index < result_size), fault, index, result_size);
-          const bool is_sound = (index >= 0) && (index < result_size);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          const bool is_sound = index >= 0 && index < result_size;
           if (is_sound) term = {int(index), weights_value};
         });
       }
+      // For each element < result_size: loops over chunk; accumulates into result.
       {
         const auto result = of::open<kW, 1>(call, 3);
         using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
-            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
+            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, W{0});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(element);
+            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != W{0}) {
+              const W old_result = result.get(element);
               if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t element = point[0];
-            T merged_bin = 0.0f;
-            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = result_bins.get(element, chunk);
+            W merged_bin = W{0};
+            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+              const W bin = result_bins.get(element, chunk);
               merged_bin = merged_bin + bin;
             }
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(element);
+            if (merged_bin != W{0}) {
+              const W old_result = result.get(element);
               result.set(old_result + merged_bin, element);
             }
           });
         }
       }
     } else {
-      const int64_t terms = of::max(E_, int64_t{0});
+      const int64_t terms = of::max(E, int64_t{0});
       const int64_t levels = of::levels(terms);
       const int64_t runs = of::min(terms, result_size);
       auto keys = of::table(call, 5, terms, result_size);
@@ -768,15 +814,17 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       auto run_starts = of::table(call, 7, runs, terms);
       auto run_stops = of::table(call, 8, runs, terms);
       const auto block_sums =
-          of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
-      const int64_t extent_2 = of::max(E_, int64_t{0});
+          of::scratch<of::kDType<W>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
       {
         const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.follow(self, {0});
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];
@@ -784,22 +832,23 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           keys.set(result_size, e);
           const int32_t self_value = self.get(e);
           const int64_t index = of::cast<int64_t>(self_value);
-          point.require((index >= 0) && (index < result_size), fault, index, result_size);
-          const bool is_sound = (index >= 0) && (index < result_size);
-          if ((index >= 0) && (index < result_size)) {
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          const bool is_sound = index >= 0 && index < result_size;
+          if (index >= 0 && index < result_size) {
             if (is_sound) keys.set(index, e);
           }
         });
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
       if (0 < levels) {
-        const int64_t extent_3 = of::shift_right(terms, int64_t{5});
+        const int64_t block_extent = of::shift_right(terms, int64_t{5});
+        // For each block < block_extent: loops over item; writes block_sums.
         {
           const auto weights = of::open<kW, 1>(call, 1);
           using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
+          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
           stage.follow(weights, {0});
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
@@ -807,11 +856,11 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             const int64_t first_key = keys.get(block_start);
             const int64_t last_key = keys.get(
                 of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0f;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+            if (first_key == last_key && first_key < result_size) {
+              W total = W{0};
+              for (int64_t item = 0; item < 32; ++item) {
                 const int64_t position = order.get(of::add(block_start, item));
-                const T weights_value = weights.get(position);
+                const W weights_value = weights.get(position);
                 total = total + weights_value;
               }
               block_sums.set(total, block);
@@ -819,17 +868,18 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           });
         }
       }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
+      for (int64_t level = 1; level < levels; ++level) {
         const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
         const int64_t level_minus_1_times_5 =
             of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
         const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_4 =
+        const int64_t block_extent =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+        // For each block < block_extent: loops over item; writes block_sums.
         {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
+          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
@@ -838,10 +888,10 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0f;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T block_sum = block_sums.get(
+            if (first_key == last_key && first_key < result_size) {
+              W total = W{0};
+              for (int64_t item = 0; item < 32; ++item) {
+                const W block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5));
                 total = total + block_sum;
@@ -852,13 +902,15 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         }
       }
       const bool levels_above_0 = 0 < levels;
+      // For each run < runs: loops over step, level; accumulates into result.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
         using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
+        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
@@ -875,43 +927,40 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                                      aligned),
                         int64_t{0})
                     : int64_t{0};
-            T total = 0.0f;
+            W total = W{0};
             for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
               const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
               const int64_t position = order.get(item);
-              const T weights_value = weights.get(position);
+              const W weights_value = weights.get(position);
               total = total + weights_value;
             }
-            T total_2 = 0.0f;
-            for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                 ++level_2) {
+            W total_2 = W{0};
+            for (int64_t level = 0;
+                 level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0}); ++level) {
               const int64_t blocks_start = of::negate(
                   of::shift_right(of::negate(run_start),
-                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                                  of::multiply(of::add(level, int64_t{1}), int64_t{5})));
               const int64_t blocks_stop =
-                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                  of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
               const int64_t aligned_2 =
                   of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
               const int64_t covered_2 =
-                  of::add(level_2, int64_t{1}) < levels
+                  of::add(level, int64_t{1}) < levels
                       ? of::max(
                           of::subtract(
                               of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
                               aligned_2),
                           int64_t{0})
                       : int64_t{0};
-              T total_3 = total_2;
-              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                   ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
-                const T block_sum =
-                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + block_sum;
+              for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                   ++step) {
+                const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                const W block_sum =
+                    block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                total_2 = total_2 + block_sum;
               }
-              total_2 = total_3;
             }
-            const T old_result = result.get(key);
+            const W old_result = result.get(key);
             result.set(old_result + (total + total_2), key);
           }
         });
@@ -920,406 +969,24 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
   }
 }
 
-// _bincount, for I in i32; W in f64.
+// _bincount, for I in i64; W in f32, f64; weights is present.
 template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_4(const of::Call& call) {
-  using T = of::Loaded<kW>;
+void bincount_i64_2(const of::Call& call) {
+  using W = of::Loaded<kW>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool E_above_0_ = 0 < E_;
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
-  const auto largest_whole =
-      of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || (phase == 0)
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
-    const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
-    const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
-    {
-      const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
-                               /*can_fail=*/true);
-      stage.spoil_on_fault();
-      stage.follow(self, {-1});
-      stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
-          self, largest_parts, largest_whole, top);
-      const int version =
-          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const bool is_dense = stage.is_packed(self, 0);
-        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-          const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
-          Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
-                          self_value);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
-            own_largest_lanes = OF_LANES(
-                int32_t,
-                exists[lane]
-                    ? of::max(own_largest_lanes[lane],
-                              is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
-                    : own_largest_lanes[lane]);
-          });
-          const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (phase_is_0) {
-            if (point.leads(true)) largest_parts.set(own_largest, chunk);
-          } else {
-            int32_t largest{};
-            if (chunks_above_1) {
-              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
-              largest = largest_whole_value;
-            } else {
-              largest = own_largest;
-            }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
-              if (point.leads(true)) top.set(top_2);
-            }
-          }
-        });
-      } else {
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
-            const bool is_sound = self_value >= 0;
-            own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
-          }
-          if (phase_is_0) {
-            largest_parts.set(own_largest, chunk);
-          } else {
-            int32_t largest{};
-            if (chunks_above_1) {
-              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
-              largest = largest_whole_value;
-            } else {
-              largest = own_largest;
-            }
-            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
-            if (phase_is_1 && (chunk == 0)) {
-              top.set(top_2);
-            }
-          }
-        });
-      }
-    }
-    if (phase == 0) {
-      {
-        using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const bool is_dense = stage.is_packed(largest_parts, 0);
-          stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              merged_largest_lanes = OF_LANES(
-                  int32_t,
-                  exists[lane] ? of::max(merged_largest_lanes[lane], largest[lane])
-                      : merged_largest_lanes[lane]);
-            });
-            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
-            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t merged_largest = int32_t{-2147483648};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t largest = largest_parts.get(chunk);
-              merged_largest = of::max(merged_largest, largest);
-            }
-            largest_whole.set(merged_largest, int64_t{0});
-          });
-        }
-      }
-    }
-  }
-  const int64_t top_2 = of::cuda::fetch(call, top.data);
-  call.require(top_2 < 1152921504606846976,
-               "the input's largest value would need too many bins (top = {})", top_2);
-  const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
-  call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, 0.0);
-  if (0 < E_) {
-    const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
-    if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
-      {
-        const auto weights = of::open<kW, 1>(call, 1);
-        const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(result_bins, {0});
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
-          const int64_t e = point[0];
-          const T weights_value = weights.get(e);
-          const int32_t self_value = self.get(e);
-          const int64_t index = of::cast<int64_t>(self_value);
-          point.require((index >= 0) && (index < result_size), fault, index, result_size);
-          const bool is_sound = (index >= 0) && (index < result_size);
-          if (is_sound) term = {int(index), weights_value};
-        });
-      }
-      {
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
-                                 /*can_fail=*/false);
-        stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
-            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(element);
-              if (point.leads(true)) result.set(old_result + merged_bin, element);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            T merged_bin = 0.0;
-            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = result_bins.get(element, chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(element);
-              result.set(old_result + merged_bin, element);
-            }
-          });
-        }
-      }
-    } else {
-      const int64_t terms = of::max(E_, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, result_size);
-      auto keys = of::table(call, 5, terms, result_size);
-      auto order = of::table(call, 6, terms, terms);
-      auto run_starts = of::table(call, 7, runs, terms);
-      auto run_stops = of::table(call, 8, runs, terms);
-      const auto block_sums =
-          of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
-      const int64_t extent_2 = of::max(E_, int64_t{0});
-      {
-        const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(self, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(result_size, e);
-          const int32_t self_value = self.get(e);
-          const int64_t index = of::cast<int64_t>(self_value);
-          point.require((index >= 0) && (index < result_size), fault, index, result_size);
-          const bool is_sound = (index >= 0) && (index < result_size);
-          if ((index >= 0) && (index < result_size)) {
-            if (is_sound) keys.set(index, e);
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-      if (0 < levels) {
-        const int64_t extent_3 = of::shift_right(terms, int64_t{5});
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.follow(weights, {0});
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::multiply(block, int64_t{32});
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const int64_t position = order.get(of::add(block_start, item));
-                const T weights_value = weights.get(position);
-                total = total + weights_value;
-              }
-              block_sums.set(total, block);
-            }
-          });
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_4 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5));
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5));
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      {
-        const auto weights = of::open<kW, 1>(call, 1);
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-        stage.follow(weights, {0});
-        stage.follow(result, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t run = point[0];
-          const int64_t run_start = run_starts.get(run);
-          const int64_t run_stop = run_stops.get(run);
-          if (run_start < run_stop) {
-            const int64_t key = keys.get(run_start);
-            const int64_t aligned =
-                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-            const int64_t covered =
-                levels_above_0
-                    ? of::max(
-                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                     aligned),
-                        int64_t{0})
-                    : int64_t{0};
-            T total = 0.0;
-            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-              const int64_t position = order.get(item);
-              const T weights_value = weights.get(position);
-              total = total + weights_value;
-            }
-            T total_2 = 0.0;
-            for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                 ++level_2) {
-              const int64_t blocks_start = of::negate(
-                  of::shift_right(of::negate(run_start),
-                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-              const int64_t blocks_stop =
-                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-              const int64_t aligned_2 =
-                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-              const int64_t covered_2 =
-                  of::add(level_2, int64_t{1}) < levels
-                      ? of::max(
-                          of::subtract(
-                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                              aligned_2),
-                          int64_t{0})
-                      : int64_t{0};
-              T total_3 = total_2;
-              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                   ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
-                const T block_sum =
-                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + block_sum;
-              }
-              total_2 = total_3;
-            }
-            const T old_result = result.get(key);
-            result.set(old_result + (total + total_2), key);
-          }
-        });
-      }
-    }
-  }
-}
-
-// _bincount, for I in i64; W in f32.
-template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_5(const of::Call& call) {
-  using T = of::Loaded<kW>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
+  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
       of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
+  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
     const int64_t share =
-        !(1 < chunks) || (phase == 0)
+        !(1 < chunks) || phase == 0
             ? of::multiply(
                 of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
                                      of::multiply(chunks, int64_t{64})),
                     int64_t{1}),
                 int64_t{64})
@@ -1327,35 +994,38 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     const bool phase_is_0 = phase == 0;
     const bool chunks_above_1 = 1 < chunks;
     const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
+    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
                                /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.follow(self, {-1});
       stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
+          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
+           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
           self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
+        // Vectorized along e, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t share_i32 = of::cast<int32_t>(share);
+        const int32_t E_i32 = of::cast<int32_t>(E);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_i32);
+          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
           point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
+            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
@@ -1376,21 +1046,22 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               if (point.leads(true)) largest.set(largest_2);
             }
           }
         });
       } else {
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int64_t own_largest = int64_t{INT64_MIN};
+          const int64_t e_stop = of::min(of::add(e_start, share), E);
+          int64_t own_largest = INT64_MIN;
           for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
+            point.require(self_value >= 0, bad_self_value, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
           }
@@ -1404,7 +1075,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             } else {
               largest_2 = own_largest;
             }
-            if (phase_is_1 && (chunk == 0)) {
+            if (phase_is_1 && chunk == 0) {
               largest.set(largest_2);
             }
           }
@@ -1412,17 +1083,20 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       }
     }
     if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
       {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
@@ -1435,10 +1109,11 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t merged_largest = int64_t{INT64_MIN};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            int64_t merged_largest = INT64_MIN;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int64_t largest_2 = largest_parts.get(chunk);
               merged_largest = of::max(merged_largest, largest_2);
             }
@@ -1449,80 +1124,86 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     }
   }
   const int64_t largest_2 = of::cuda::fetch(call, largest.data);
-  const int64_t top = 0 < E_ ? largest_2 : int64_t{-1};
+  const int64_t top = 0 < E ? largest_2 : int64_t{-1};
   call.require(top < 1152921504606846976,
                "the input's largest value would need too many bins (top = {})", top);
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, 0.0f);
-  if (0 < E_) {
-    const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{4});
+  of::fill(call, {/*result*/ 3, kW}, W{0});
+  if (0 < E) {
+    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{sizeof(W)});
     if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::kDType<W>, 2>(call, 4, {result_size, chunks_2});
+      // For each e < E: accumulates into result_bins.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::kDType<W>, /*cost=*/12, /*values=*/2>;
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.follow(result_bins, {0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
           const int64_t e = point[0];
-          const T weights_value = weights.get(e);
+          const W weights_value = weights.get(e);
           const int64_t self_value = self.get(e);
-          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                         result_size);
-          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          const bool is_sound = self_value >= 0 && self_value < result_size;
           if (is_sound) term = {int(self_value), weights_value};
         });
       }
+      // For each element < result_size: loops over chunk; accumulates into result.
       {
         const auto result = of::open<kW, 1>(call, 3);
         using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
-            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
+            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, W{0});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(element);
+            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != W{0}) {
+              const W old_result = result.get(element);
               if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t element = point[0];
-            T merged_bin = 0.0f;
-            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = result_bins.get(element, chunk);
+            W merged_bin = W{0};
+            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+              const W bin = result_bins.get(element, chunk);
               merged_bin = merged_bin + bin;
             }
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(element);
+            if (merged_bin != W{0}) {
+              const W old_result = result.get(element);
               result.set(old_result + merged_bin, element);
             }
           });
         }
       }
     } else {
-      const int64_t terms = of::max(E_, int64_t{0});
+      const int64_t terms = of::max(E, int64_t{0});
       const int64_t levels = of::levels(terms);
       const int64_t runs = of::min(terms, result_size);
       auto keys = of::table(call, 5, terms, result_size);
@@ -1530,38 +1211,41 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       auto run_starts = of::table(call, 7, runs, terms);
       auto run_stops = of::table(call, 8, runs, terms);
       const auto block_sums =
-          of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
-      const int64_t extent_2 = of::max(E_, int64_t{0});
+          of::scratch<of::kDType<W>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
       {
         const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.follow(self, {0});
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];
           order.set(e, e);
           keys.set(result_size, e);
           const int64_t self_value = self.get(e);
-          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                         result_size);
-          const bool is_sound = (self_value >= 0) && (self_value < result_size);
-          if ((self_value >= 0) && (self_value < result_size)) {
+          const bool is_sound = self_value >= 0 && self_value < result_size;
+          if (self_value >= 0 && self_value < result_size) {
             if (is_sound) keys.set(self_value, e);
           }
         });
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
       if (0 < levels) {
-        const int64_t extent_3 = of::shift_right(terms, int64_t{5});
+        const int64_t block_extent = of::shift_right(terms, int64_t{5});
+        // For each block < block_extent: loops over item; writes block_sums.
         {
           const auto weights = of::open<kW, 1>(call, 1);
           using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
+          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
           stage.follow(weights, {0});
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
@@ -1569,11 +1253,11 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             const int64_t first_key = keys.get(block_start);
             const int64_t last_key = keys.get(
                 of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0f;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+            if (first_key == last_key && first_key < result_size) {
+              W total = W{0};
+              for (int64_t item = 0; item < 32; ++item) {
                 const int64_t position = order.get(of::add(block_start, item));
-                const T weights_value = weights.get(position);
+                const W weights_value = weights.get(position);
                 total = total + weights_value;
               }
               block_sums.set(total, block);
@@ -1581,17 +1265,18 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           });
         }
       }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
+      for (int64_t level = 1; level < levels; ++level) {
         const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
         const int64_t level_minus_1_times_5 =
             of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
         const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_4 =
+        const int64_t block_extent =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+        // For each block < block_extent: loops over item; writes block_sums.
         {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
+          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
@@ -1600,10 +1285,10 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0f;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T block_sum = block_sums.get(
+            if (first_key == last_key && first_key < result_size) {
+              W total = W{0};
+              for (int64_t item = 0; item < 32; ++item) {
+                const W block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5));
                 total = total + block_sum;
@@ -1614,13 +1299,15 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         }
       }
       const bool levels_above_0 = 0 < levels;
+      // For each run < runs: loops over step, level; accumulates into result.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
         using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
+        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
+        // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
@@ -1637,423 +1324,40 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                                      aligned),
                         int64_t{0})
                     : int64_t{0};
-            T total = 0.0f;
+            W total = W{0};
             for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
               const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
               const int64_t position = order.get(item);
-              const T weights_value = weights.get(position);
+              const W weights_value = weights.get(position);
               total = total + weights_value;
             }
-            T total_2 = 0.0f;
-            for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                 ++level_2) {
+            W total_2 = W{0};
+            for (int64_t level = 0;
+                 level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0}); ++level) {
               const int64_t blocks_start = of::negate(
                   of::shift_right(of::negate(run_start),
-                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                                  of::multiply(of::add(level, int64_t{1}), int64_t{5})));
               const int64_t blocks_stop =
-                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                  of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
               const int64_t aligned_2 =
                   of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
               const int64_t covered_2 =
-                  of::add(level_2, int64_t{1}) < levels
+                  of::add(level, int64_t{1}) < levels
                       ? of::max(
                           of::subtract(
                               of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
                               aligned_2),
                           int64_t{0})
                       : int64_t{0};
-              T total_3 = total_2;
-              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                   ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
-                const T block_sum =
-                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + block_sum;
+              for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                   ++step) {
+                const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                const W block_sum =
+                    block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                total_2 = total_2 + block_sum;
               }
-              total_2 = total_3;
             }
-            const T old_result = result.get(key);
-            result.set(old_result + (total + total_2), key);
-          }
-        });
-      }
-    }
-  }
-}
-
-// _bincount, for I in i64; W in f64.
-template <of::DType kI, of::DType kW>
-void bincount_kernel_2_stages_6(const of::Call& call) {
-  using T = of::Loaded<kW>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t minlength = call[2].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
-  const auto largest_whole =
-      of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || (phase == 0)
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
-    const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
-    const bool phase_is_1 = phase == 1;
-    const int64_t extent = phase == 1 ? int64_t{1} : chunks;
-    {
-      const auto self = of::open<kI, 1>(call, 0);
-      const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
-                               /*can_fail=*/true);
-      stage.spoil_on_fault();
-      stage.follow(self, {-1});
-      stage.narrow(
-          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
-           of::multiply(extent, share), E_},
-          self, largest_parts, largest_whole, largest);
-      const int version =
-          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (version == of::kRows) {
-        const int32_t share_2 = of::cast<int32_t>(share);
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const bool is_dense = stage.is_packed(self, 0);
-        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-          const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_2);
-          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
-          Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
-                          self_value);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
-            own_largest_lanes = OF_LANES(
-                int64_t,
-                exists[lane]
-                    ? of::max(own_largest_lanes[lane],
-                              is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
-                    : own_largest_lanes[lane]);
-          });
-          const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (phase_is_0) {
-            if (point.leads(true)) largest_parts.set(own_largest, chunk);
-          } else {
-            int64_t largest_2{};
-            if (chunks_above_1) {
-              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
-              largest_2 = largest_whole_value;
-            } else {
-              largest_2 = own_largest;
-            }
-            if (phase_is_1 && (chunk == 0)) {
-              if (point.leads(true)) largest.set(largest_2);
-            }
-          }
-        });
-      } else {
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E_);
-          int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, fault, self_value);
-            const bool is_sound = self_value >= 0;
-            own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
-          }
-          if (phase_is_0) {
-            largest_parts.set(own_largest, chunk);
-          } else {
-            int64_t largest_2{};
-            if (chunks_above_1) {
-              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
-              largest_2 = largest_whole_value;
-            } else {
-              largest_2 = own_largest;
-            }
-            if (phase_is_1 && (chunk == 0)) {
-              largest.set(largest_2);
-            }
-          }
-        });
-      }
-    }
-    if (phase == 0) {
-      {
-        using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const bool is_dense = stage.is_packed(largest_parts, 0);
-          stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              merged_largest_lanes = OF_LANES(
-                  int64_t,
-                  exists[lane] ? of::max(merged_largest_lanes[lane], largest_2[lane])
-                      : merged_largest_lanes[lane]);
-            });
-            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
-            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t merged_largest = int64_t{INT64_MIN};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t largest_2 = largest_parts.get(chunk);
-              merged_largest = of::max(merged_largest, largest_2);
-            }
-            largest_whole.set(merged_largest, int64_t{0});
-          });
-        }
-      }
-    }
-  }
-  const int64_t largest_2 = of::cuda::fetch(call, largest.data);
-  const int64_t top = 0 < E_ ? largest_2 : int64_t{-1};
-  call.require(top < 1152921504606846976,
-               "the input's largest value would need too many bins (top = {})", top);
-  const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
-  call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, 0.0);
-  if (0 < E_) {
-    const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
-    if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
-      {
-        const auto weights = of::open<kW, 1>(call, 1);
-        const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
-        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(result_bins, {0});
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
-          const int64_t e = point[0];
-          const T weights_value = weights.get(e);
-          const int64_t self_value = self.get(e);
-          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                        result_size);
-          const bool is_sound = (self_value >= 0) && (self_value < result_size);
-          if (is_sound) term = {int(self_value), weights_value};
-        });
-      }
-      {
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
-                                 /*can_fail=*/false);
-        stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
-            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(element);
-              if (point.leads(true)) result.set(old_result + merged_bin, element);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            T merged_bin = 0.0;
-            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = result_bins.get(element, chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(element);
-              result.set(old_result + merged_bin, element);
-            }
-          });
-        }
-      }
-    } else {
-      const int64_t terms = of::max(E_, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, result_size);
-      auto keys = of::table(call, 5, terms, result_size);
-      auto order = of::table(call, 6, terms, terms);
-      auto run_starts = of::table(call, 7, runs, terms);
-      auto run_stops = of::table(call, 8, runs, terms);
-      const auto block_sums =
-          of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
-      const int64_t extent_2 = of::max(E_, int64_t{0});
-      {
-        const auto self = of::open<kI, 1>(call, 0);
-        const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(self, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(result_size, e);
-          const int64_t self_value = self.get(e);
-          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                        result_size);
-          const bool is_sound = (self_value >= 0) && (self_value < result_size);
-          if ((self_value >= 0) && (self_value < result_size)) {
-            if (is_sound) keys.set(self_value, e);
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-      if (0 < levels) {
-        const int64_t extent_3 = of::shift_right(terms, int64_t{5});
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.follow(weights, {0});
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::multiply(block, int64_t{32});
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const int64_t position = order.get(of::add(block_start, item));
-                const T weights_value = weights.get(position);
-                total = total + weights_value;
-              }
-              block_sums.set(total, block);
-            }
-          });
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_4 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if ((first_key == last_key) && (first_key < result_size)) {
-              T total = 0.0;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5));
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5));
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      {
-        const auto weights = of::open<kW, 1>(call, 1);
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-        stage.follow(weights, {0});
-        stage.follow(result, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t run = point[0];
-          const int64_t run_start = run_starts.get(run);
-          const int64_t run_stop = run_stops.get(run);
-          if (run_start < run_stop) {
-            const int64_t key = keys.get(run_start);
-            const int64_t aligned =
-                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-            const int64_t covered =
-                levels_above_0
-                    ? of::max(
-                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                     aligned),
-                        int64_t{0})
-                    : int64_t{0};
-            T total = 0.0;
-            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-              const int64_t position = order.get(item);
-              const T weights_value = weights.get(position);
-              total = total + weights_value;
-            }
-            T total_2 = 0.0;
-            for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                 ++level_2) {
-              const int64_t blocks_start = of::negate(
-                  of::shift_right(of::negate(run_start),
-                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-              const int64_t blocks_stop =
-                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-              const int64_t aligned_2 =
-                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-              const int64_t covered_2 =
-                  of::add(level_2, int64_t{1}) < levels
-                      ? of::max(
-                          of::subtract(
-                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                              aligned_2),
-                          int64_t{0})
-                      : int64_t{0};
-              T total_3 = total_2;
-              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                   ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
-                const T block_sum =
-                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + block_sum;
-              }
-              total_2 = total_3;
-            }
-            const T old_result = result.get(key);
+            const W old_result = result.get(key);
             result.set(old_result + (total + total_2), key);
           }
         });
@@ -2067,12 +1371,12 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void bincount_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {bincount_kernel_2_stages<of::i32, of::f32>,
-                                             bincount_kernel_2_stages_2<of::i64, of::f32>,
-                                             bincount_kernel_2_stages_3<of::i32, of::f32>,
-                                             bincount_kernel_2_stages_4<of::i32, of::f64>,
-                                             bincount_kernel_2_stages_5<of::i64, of::f32>,
-                                             bincount_kernel_2_stages_6<of::i64, of::f64>};
+  static constexpr of::Kernel kVariants[] = {bincount_i32<of::i32, of::f32>,
+                                             bincount_i64<of::i64, of::f32>,
+                                             bincount_i32_2<of::i32, of::f32>,
+                                             bincount_i32_2<of::i32, of::f64>,
+                                             bincount_i64_2<of::i64, of::f32>,
+                                             bincount_i64_2<of::i64, of::f64>};
   kVariants[call.variant](call);
 }
 

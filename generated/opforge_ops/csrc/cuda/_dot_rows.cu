@@ -5,82 +5,85 @@ namespace {
 
 using of::Vec;
 
-// _dot_rows, for T in f16, bf16, f32.
+// _dot_rows, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void dot_rows_stages(const of::Call& call) {
+void dot_rows_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t M_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t N_ = call.tensors->size(2, 0);
+  const int64_t M = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t N = call.tensors->size(2, 0);
+  // For each e < E: loops over d; writes result.
   {
     const auto left_rows = of::open<of::i64, 1>(call, 1);
     const auto right_rows = of::open<of::i64, 1>(call, 3);
     const auto left = of::open<kT, 2>(call, 0);
     const auto right = of::open<kT, 2>(call, 2);
     const auto result = of::open<kT, 1>(call, 4);
-    const char* fault = "index {} is out of range for left, where M is {}";
-    const char* fault_2 = "index {} is out of range for right, where N is {}";
+    const char* bad_i = "index {} is out of range for left, where M is {}";
+    const char* bad_j = "index {} is out of range for right, where N is {}";
     using Tile = of::Tile<kT, /*cost=*/25, /*values=*/4, /*has_loop=*/true>;
-    of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/D_, /*can_fail=*/true);
+    of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/D, /*can_fail=*/true);
     stage.follow(left, {0});
     stage.follow(result, {0});
-    stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
+    stage.narrow({E, 1, D, M, N}, left_rows, right_rows, left, right, result);
     const int version = stage.choose(
         {{0, false}, {of::kRows, true}},
         /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
     if (version == 0) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along e. Its lanes lie unevenly in memory.
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t M_i32 = of::cast<int32_t>(M);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
         for (const auto lanes : point.lanes()) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto i = of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
           const auto j = of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const Vec<bool, Tile> condition = OF_LANES(bool, (i[lane] >= 0) && (j[lane] >= 0));
-          const Vec<bool, Tile> active = OF_LANES(bool, exists[lane] && condition[lane]);
-          Vec<T, Tile> value{};
-          bool is_sound{};
-          if (of::any(active)) {
-            Vec<T, Tile> total = OF_LANES(T, 0.0f);
-            for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(OF_LANES(bool, !active[lane] || ((i[lane] >= 0) && (i[lane] < M_))),
-                            fault, i, M_2);
-              const Vec<bool, Tile> is_sound_2 = OF_LANES(bool, (i[lane] >= 0) && (i[lane] < M_));
-              const auto left_value =
-                  of::load(left, lanes, OF_LANES(bool, active[lane] && is_sound_2[lane]), i, d);
+          const Vec<bool, Tile> i_condition = OF_LANES(bool, i[lane] >= 0 && j[lane] >= 0);
+          const Vec<bool, Tile> if_i_condition = OF_LANES(bool, exists[lane] && i_condition[lane]);
+          Vec<T, Tile> then{};
+          bool is_sound_then{};
+          if (of::any(if_i_condition)) {
+            Vec<T, Tile> total = OF_LANES(T, T{0});
+            for (int32_t d = 0; d < D_i32; ++d) {
+              point.require(
+                  OF_LANES(bool, !if_i_condition[lane] || (i[lane] >= 0 && i[lane] < M)), bad_i, i,
+                  M_i32);
+              Vec<bool, Tile> is_sound = OF_LANES(bool, i[lane] >= 0 && i[lane] < M);
+              const auto left_value = of::load(
+                  left, lanes, OF_LANES(bool, if_i_condition[lane] && is_sound[lane]), i, d);
               point.require(
                   OF_LANES(
                       bool,
-                      !active[lane] || (!is_sound_2[lane] || ((j[lane] >= 0) && (j[lane] < N_)))),
-                  fault_2, j, N_2);
-              const Vec<bool, Tile> is_sound_3 =
-                  OF_LANES(bool, is_sound_2[lane] && ((j[lane] >= 0) && (j[lane] < N_)));
-              const auto right_value =
-                  of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]), j, d);
+                      !if_i_condition[lane] || (!is_sound[lane] || (j[lane] >= 0 && j[lane] < N))),
+                  bad_j, j, N_i32);
+              is_sound = OF_LANES(bool, is_sound[lane] && (j[lane] >= 0 && j[lane] < N));
+              const auto right_value = of::load(
+                  right, lanes, OF_LANES(bool, if_i_condition[lane] && is_sound[lane]), j, d);
               total = OF_LANES(
                   T,
                   total[lane] +
-                      (is_sound_3[lane] ? left_value[lane] * right_value[lane] : of::kNan<float>));
+                      (is_sound[lane] ? left_value[lane] * right_value[lane] : of::kNan<T>));
             }
-            value = total;
-            is_sound = true;
+            then = total;
+            is_sound_then = true;
           }
-          const Vec<T, Tile> value_2 = OF_LANES(T, condition[lane] ? value[lane] : 0.0f);
-          const Vec<bool, Tile> is_sound_4 = OF_LANES(bool, !condition[lane] || is_sound);
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound_4[lane] ? value_2[lane] : of::kNan<float>),
+          const Vec<T, Tile> value = OF_LANES(T, i_condition[lane] ? then[lane] : T{0});
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, !i_condition[lane] || is_sound_then);
+          of::store(result, lanes, true, OF_LANES(T, is_sound[lane] ? value[lane] : of::kNan<T>),
                     of::ramp(e_first, int32_t{1}));
         }
       });
     } else if (version == of::kRows) {
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along d, which a team of threads shares. A second copy of the loop takes whole,
+      // dense vectors.
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t M_i32 = of::cast<int32_t>(M);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       const bool is_dense = stage.is_packed(left, 1) && stage.is_packed(right, 1);
       stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
@@ -88,198 +91,58 @@ void dot_rows_stages(const of::Call& call) {
         const int64_t j = right_rows.get(e);
         T value{};
         bool is_sound{};
-        if ((i >= 0) && (j >= 0)) {
-          Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
+        if (i >= 0 && j >= 0) {
+          Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+          point.lanes(int32_t{0}, D_i32).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            point.require((i >= 0) && (i < M_), fault, i, M_2);
-            const bool is_sound_2 = (i >= 0) && (i < M_);
+            point.require(i >= 0 && i < M, bad_i, i, M_i32);
+            bool is_sound_2 = i >= 0 && i < M;
             const auto left_value = of::load(left, lanes, is_sound_2, i, of::dense(d_first));
-            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_2);
-            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
-            const auto right_value = of::load(right, lanes, is_sound_3, j, of::dense(d_first));
+            point.require(!is_sound_2 || (j >= 0 && j < N), bad_j, j, N_i32);
+            is_sound_2 = is_sound_2 && (j >= 0 && j < N);
+            const auto right_value = of::load(right, lanes, is_sound_2, j, of::dense(d_first));
             total_lanes = OF_LANES(
                 T,
                 exists[lane]
                     ? total_lanes[lane] +
-                        (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<float>)
+                        (is_sound_2 ? left_value[lane] * right_value[lane] : of::kNan<T>)
                     : total_lanes[lane]);
           });
-          const T total = point.across(of::Sum(), total_lanes);
-          value = total;
+          value = point.across(of::Sum(), total_lanes);
           is_sound = true;
         } else {
-          value = 0.0f;
+          value = T{0};
           is_sound = true;
         }
-        if (point.leads(true)) result.set(is_sound ? value : of::kNan<float>, e);
+        if (point.leads(true)) result.set(is_sound ? value : of::kNan<T>, e);
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
         const int64_t i = left_rows.get(e);
         const int64_t j = right_rows.get(e);
         T value{};
         bool is_sound{};
-        if ((i >= 0) && (j >= 0)) {
-          T total = 0.0f;
-          for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((i >= 0) && (i < M_), fault, i, M_);
-            const bool is_sound_2 = (i >= 0) && (i < M_);
+        if (i >= 0 && j >= 0) {
+          T total = T{0};
+          for (int64_t d = 0; d < D; ++d) {
+            point.require(i >= 0 && i < M, bad_i, i, M);
+            bool is_sound_2 = i >= 0 && i < M;
             const T left_value = is_sound_2 ? left.get(i, d) : 0;
-            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_);
-            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
-            const T right_value = is_sound_3 ? right.get(j, d) : 0;
-            total = total + (is_sound_3 ? left_value * right_value : of::kNan<float>);
+            point.require(!is_sound_2 || (j >= 0 && j < N), bad_j, j, N);
+            is_sound_2 = is_sound_2 && (j >= 0 && j < N);
+            const T right_value = is_sound_2 ? right.get(j, d) : 0;
+            total = total + (is_sound_2 ? left_value * right_value : of::kNan<T>);
           }
           value = total;
           is_sound = true;
         } else {
-          value = 0.0f;
+          value = T{0};
           is_sound = true;
         }
-        result.set(is_sound ? value : of::kNan<float>, e);
-      });
-    }
-  }
-}
-
-// _dot_rows, for T in f64.
-template <of::DType kT>
-void dot_rows_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t M_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t N_ = call.tensors->size(2, 0);
-  {
-    const auto left_rows = of::open<of::i64, 1>(call, 1);
-    const auto right_rows = of::open<of::i64, 1>(call, 3);
-    const auto left = of::open<kT, 2>(call, 0);
-    const auto right = of::open<kT, 2>(call, 2);
-    const auto result = of::open<kT, 1>(call, 4);
-    const char* fault = "index {} is out of range for left, where M is {}";
-    const char* fault_2 = "index {} is out of range for right, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/25, /*values=*/4, /*has_loop=*/true>;
-    of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/D_, /*can_fail=*/true);
-    stage.follow(left, {0});
-    stage.follow(result, {0});
-    stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int version = stage.choose(
-        {{0, false}, {of::kRows, true}},
-        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
-    if (version == 0) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto i = of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const auto j = of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const Vec<bool, Tile> condition = OF_LANES(bool, (i[lane] >= 0) && (j[lane] >= 0));
-          const Vec<bool, Tile> active = OF_LANES(bool, exists[lane] && condition[lane]);
-          Vec<T, Tile> value{};
-          bool is_sound{};
-          if (of::any(active)) {
-            Vec<T, Tile> total = OF_LANES(T, 0.0);
-            for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(OF_LANES(bool, !active[lane] || ((i[lane] >= 0) && (i[lane] < M_))),
-                            fault, i, M_2);
-              const Vec<bool, Tile> is_sound_2 = OF_LANES(bool, (i[lane] >= 0) && (i[lane] < M_));
-              const auto left_value =
-                  of::load(left, lanes, OF_LANES(bool, active[lane] && is_sound_2[lane]), i, d);
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !active[lane] || (!is_sound_2[lane] || ((j[lane] >= 0) && (j[lane] < N_)))),
-                  fault_2, j, N_2);
-              const Vec<bool, Tile> is_sound_3 =
-                  OF_LANES(bool, is_sound_2[lane] && ((j[lane] >= 0) && (j[lane] < N_)));
-              const auto right_value =
-                  of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]), j, d);
-              total = OF_LANES(
-                  T,
-                  total[lane] +
-                      (is_sound_3[lane] ? left_value[lane] * right_value[lane] : of::kNan<double>));
-            }
-            value = total;
-            is_sound = true;
-          }
-          const Vec<T, Tile> value_2 = OF_LANES(T, condition[lane] ? value[lane] : 0.0);
-          const Vec<bool, Tile> is_sound_4 = OF_LANES(bool, !condition[lane] || is_sound);
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound_4[lane] ? value_2[lane] : of::kNan<double>),
-                    of::ramp(e_first, int32_t{1}));
-        }
-      });
-    } else if (version == of::kRows) {
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t M_2 = of::cast<int32_t>(M_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const bool is_dense = stage.is_packed(left, 1) && stage.is_packed(right, 1);
-      stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-        const int32_t e = point[0];
-        const int64_t i = left_rows.get(e);
-        const int64_t j = right_rows.get(e);
-        T value{};
-        bool is_sound{};
-        if ((i >= 0) && (j >= 0)) {
-          Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
-            const int32_t d_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            point.require((i >= 0) && (i < M_), fault, i, M_2);
-            const bool is_sound_2 = (i >= 0) && (i < M_);
-            const auto left_value = of::load(left, lanes, is_sound_2, i, of::dense(d_first));
-            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_2);
-            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
-            const auto right_value = of::load(right, lanes, is_sound_3, j, of::dense(d_first));
-            total_lanes = OF_LANES(
-                T,
-                exists[lane]
-                    ? total_lanes[lane] +
-                        (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<double>)
-                    : total_lanes[lane]);
-          });
-          const T total = point.across(of::Sum(), total_lanes);
-          value = total;
-          is_sound = true;
-        } else {
-          value = 0.0;
-          is_sound = true;
-        }
-        if (point.leads(true)) result.set(is_sound ? value : of::kNan<double>, e);
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t e = point[0];
-        const int64_t i = left_rows.get(e);
-        const int64_t j = right_rows.get(e);
-        T value{};
-        bool is_sound{};
-        if ((i >= 0) && (j >= 0)) {
-          T total = 0.0;
-          for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((i >= 0) && (i < M_), fault, i, M_);
-            const bool is_sound_2 = (i >= 0) && (i < M_);
-            const T left_value = is_sound_2 ? left.get(i, d) : 0;
-            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_);
-            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
-            const T right_value = is_sound_3 ? right.get(j, d) : 0;
-            total = total + (is_sound_3 ? left_value * right_value : of::kNan<double>);
-          }
-          value = total;
-          is_sound = true;
-        } else {
-          value = 0.0;
-          is_sound = true;
-        }
-        result.set(is_sound ? value : of::kNan<double>, e);
+        result.set(is_sound ? value : of::kNan<T>, e);
       });
     }
   }
@@ -290,8 +153,8 @@ void dot_rows_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void dot_rows_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {dot_rows_stages<of::f16>, dot_rows_stages<of::bf16>,
-                                             dot_rows_stages<of::f32>, dot_rows_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {dot_rows_float<of::f16>, dot_rows_float<of::bf16>,
+                                             dot_rows_float<of::f32>, dot_rows_float<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -5,31 +5,33 @@ namespace {
 
 using of::Vec;
 
-// _embedding_bag_max, for T in f16, bf16, f32.
+// _embedding_bag_max, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void embedding_bag_max_stages(const of::Call& call) {
+void embedding_bag_max_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[3].as<int64_t>();
   const int64_t padding_idx = call[4].as<int64_t>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t S = call.tensors->size(2, 0);
+  // For each s < S: checks the data.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
+    const char* bad_s = "offsets must start at 0 (s = {}, offset = {})";
+    const char* bad_previous = "offsets must not decrease (previous = {}, offset = {})";
+    const char* bad_offset = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<1, Tile> stage(call, {S}, /*inner_length=*/1, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({S, 2, E}, offsets);
+    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
     if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
+      // Vectorized along s. Its lanes lie unevenly in memory.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
         for (const auto lanes : point.lanes()) {
           const int32_t s_first = lanes.first;
@@ -39,373 +41,161 @@ void embedding_bag_max_stages(const of::Call& call) {
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
           const auto previous = of::load(offsets, lanes, true, index);
           const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
-                        fault, s, offset);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
+          point.require(OF_LANES(bool, !exists[lane] || (s[lane] > 0 || offset[lane] == 0)), bad_s,
+                        s, offset);
+          Vec<bool, Tile> is_sound = OF_LANES(bool, s[lane] > 0 || offset[lane] == 0);
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
-              fault_2, previous, offset);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
-              offset, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound[lane] || previous[lane] <= offset[lane])),
+              bad_previous, previous, offset);
+          is_sound = OF_LANES(bool, is_sound[lane] && previous[lane] <= offset[lane]);
+          point.require(OF_LANES(bool, !exists[lane] || (!is_sound[lane] || offset[lane] <= E)),
+                        bad_offset, offset, E_i32);
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t previous = offsets.get(index);
         const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        const bool is_sound = (s > 0) || (offset == 0);
-        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
-        const bool is_sound_2 = is_sound && (previous <= offset);
-        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
+        point.require(s > 0 || offset == 0, bad_s, s, offset);
+        bool is_sound = s > 0 || offset == 0;
+        point.require(!is_sound || previous <= offset, bad_previous, previous, offset);
+        is_sound = is_sound && previous <= offset;
+        point.require(!is_sound || offset <= E, bad_offset, offset, E);
       });
     }
   }
   const bool not_has_padding_idx = !call[4].present;
+  // For each b < bags, d < D: loops over e; writes values, winners.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<of::i64, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto values = of::open<kT, 2>(call, 5);
     const auto winners = of::open<of::i64, 2>(call, 6);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
+    const char* bad_start_value = "index {} is out of range for indices, where E is {}";
+    const char* bad_row = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT, /*cost=*/56, /*values=*/6, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
+    of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*can_fail=*/true);
     stage.follow(values, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, values,
-                 winners);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, values, winners);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
+      // Vectorized along d.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t V_i32 = of::cast<int32_t>(V);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
+        if (of::add(b, int32_t{1}) < S_i32) {
           const int32_t index = of::add(b, int32_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+        point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+        const bool is_sound = !(start < start_stop) || (-1 < start && !(E < start_stop));
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           int64_t e = start;
-          Vec<T, Tile> best = OF_LANES(T, 0.0f);
-          Vec<int64_t, Tile> winner = OF_LANES(int64_t, V_);
+          Vec<T, Tile> best = OF_LANES(T, T{0});
+          Vec<int64_t, Tile> winner = OF_LANES(int64_t, V);
           bool is_first = true;
           bool is_sound_2 = is_sound;
-          while (is_sound_2 && (e < start_stop)) {
+          while (is_sound_2 && e < start_stop) {
             const int64_t row = indices.get(e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             bool is_sound_3{};
-            if (not_has_padding_idx || (row != padding_idx)) {
-              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
-              const bool is_sound_4 = (row >= 0) && (row < V_);
+            if (not_has_padding_idx || row != padding_idx) {
+              point.require(row >= 0 && row < V, bad_row, row, V_i32);
+              is_sound_3 = row >= 0 && row < V;
               const auto value =
-                  of::load(weight, lanes, is_sound_4, row, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> best_3 = OF_LANES(
+                  of::load(weight, lanes, is_sound_3, row, of::ramp(d_first, int32_t{1}));
+              best_2 = OF_LANES(
                   T,
-                  (is_first || (value[lane] > best[lane])) ||
+                  (is_first || value[lane] > best[lane]) ||
                       (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
                       ? value[lane] : best[lane]);
-              const Vec<int64_t, Tile> winner_3 = OF_LANES(
+              winner_2 = OF_LANES(
                   int64_t,
-                  (is_first || (value[lane] > best[lane])) ||
+                  (is_first || value[lane] > best[lane]) ||
                       (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
                       ? row : winner[lane]);
-              best_2 = best_3;
-              winner_2 = winner_3;
-              is_sound_3 = is_sound_4;
             } else {
               best_2 = best;
               winner_2 = winner;
               is_sound_3 = true;
             }
-            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
+            is_first = !(not_has_padding_idx || row != padding_idx) && is_first;
             e = of::add(e, int64_t{1});
             best = best_2;
             winner = winner_2;
-            is_first = is_first_2;
             is_sound_2 = is_sound_3;
           }
-          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : of::kNan<float>), b,
+          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : of::kNan<T>), b,
                     of::ramp(d_first, int32_t{1}));
           of::store(winners, lanes, true, OF_LANES(int64_t, is_sound_2 ? winner[lane] : int64_t{0}),
                     b, of::ramp(d_first, int32_t{1}));
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
+        if (of::add(b, int64_t{1}) < S) {
           const int64_t index = of::add(b, int64_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+        point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+        bool is_sound = !(start < start_stop) || (-1 < start && !(E < start_stop));
         int64_t e = start;
-        T best = 0.0f;
-        int64_t winner = V_;
+        T best = T{0};
+        int64_t winner = V;
         bool is_first = true;
-        bool is_sound_2 = is_sound;
-        while (is_sound_2 && (e < start_stop)) {
+        while (is_sound && e < start_stop) {
           const int64_t row = indices.get(e);
           T best_2{};
           int64_t winner_2{};
-          bool is_sound_3{};
-          if (not_has_padding_idx || (row != padding_idx)) {
-            point.require((row >= 0) && (row < V_), fault_2, row, V_);
-            const bool is_sound_4 = (row >= 0) && (row < V_);
-            const T value = is_sound_4 ? weight.get(row, d) : 0;
-            const T best_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
+          bool is_sound_2{};
+          if (not_has_padding_idx || row != padding_idx) {
+            point.require(row >= 0 && row < V, bad_row, row, V);
+            is_sound_2 = row >= 0 && row < V;
+            const T value = is_sound_2 ? weight.get(row, d) : 0;
+            best_2 =
+                (is_first || value > best) || (of::is_nan(value) && !of::is_nan(best)) ? value
                     : best;
-            const int64_t winner_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
+            winner_2 =
+                (is_first || value > best) || (of::is_nan(value) && !of::is_nan(best)) ? row
                     : winner;
-            best_2 = best_3;
-            winner_2 = winner_3;
-            is_sound_3 = is_sound_4;
           } else {
             best_2 = best;
             winner_2 = winner;
-            is_sound_3 = true;
+            is_sound_2 = true;
           }
-          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
+          is_first = !(not_has_padding_idx || row != padding_idx) && is_first;
           e = of::add(e, int64_t{1});
           best = best_2;
           winner = winner_2;
-          is_first = is_first_2;
-          is_sound_2 = is_sound_3;
+          is_sound = is_sound_2;
         }
-        values.set(is_sound_2 ? best : of::kNan<float>, b, d);
-        winners.set(is_sound_2 ? winner : int64_t{0}, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_max, for T in f64.
-template <of::DType kT>
-void embedding_bag_max_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[3].as<int64_t>();
-  const int64_t padding_idx = call[4].as<int64_t>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto previous = of::load(offsets, lanes, true, index);
-          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
-                        fault, s, offset);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
-              fault_2, previous, offset);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
-              offset, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t previous = offsets.get(index);
-        const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        const bool is_sound = (s > 0) || (offset == 0);
-        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
-        const bool is_sound_2 = is_sound && (previous <= offset);
-        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
-      });
-    }
-  }
-  const bool not_has_padding_idx = !call[4].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<of::i64, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto values = of::open<kT, 2>(call, 5);
-    const auto winners = of::open<of::i64, 2>(call, 6);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/56, /*values=*/6, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(values, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, values,
-                 winners);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          int64_t e = start;
-          Vec<T, Tile> best = OF_LANES(T, 0.0);
-          Vec<int64_t, Tile> winner = OF_LANES(int64_t, V_);
-          bool is_first = true;
-          bool is_sound_2 = is_sound;
-          while (is_sound_2 && (e < start_stop)) {
-            const int64_t row = indices.get(e);
-            Vec<T, Tile> best_2{};
-            Vec<int64_t, Tile> winner_2{};
-            bool is_sound_3{};
-            if (not_has_padding_idx || (row != padding_idx)) {
-              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
-              const bool is_sound_4 = (row >= 0) && (row < V_);
-              const auto value =
-                  of::load(weight, lanes, is_sound_4, row, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> best_3 = OF_LANES(
-                  T,
-                  (is_first || (value[lane] > best[lane])) ||
-                      (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
-                      ? value[lane] : best[lane]);
-              const Vec<int64_t, Tile> winner_3 = OF_LANES(
-                  int64_t,
-                  (is_first || (value[lane] > best[lane])) ||
-                      (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
-                      ? row : winner[lane]);
-              best_2 = best_3;
-              winner_2 = winner_3;
-              is_sound_3 = is_sound_4;
-            } else {
-              best_2 = best;
-              winner_2 = winner;
-              is_sound_3 = true;
-            }
-            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
-            e = of::add(e, int64_t{1});
-            best = best_2;
-            winner = winner_2;
-            is_first = is_first_2;
-            is_sound_2 = is_sound_3;
-          }
-          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
-          of::store(winners, lanes, true, OF_LANES(int64_t, is_sound_2 ? winner[lane] : int64_t{0}),
-                    b, of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-        int64_t e = start;
-        T best = 0.0;
-        int64_t winner = V_;
-        bool is_first = true;
-        bool is_sound_2 = is_sound;
-        while (is_sound_2 && (e < start_stop)) {
-          const int64_t row = indices.get(e);
-          T best_2{};
-          int64_t winner_2{};
-          bool is_sound_3{};
-          if (not_has_padding_idx || (row != padding_idx)) {
-            point.require((row >= 0) && (row < V_), fault_2, row, V_);
-            const bool is_sound_4 = (row >= 0) && (row < V_);
-            const T value = is_sound_4 ? weight.get(row, d) : 0;
-            const T best_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
-                    : best;
-            const int64_t winner_3 =
-                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
-                    : winner;
-            best_2 = best_3;
-            winner_2 = winner_3;
-            is_sound_3 = is_sound_4;
-          } else {
-            best_2 = best;
-            winner_2 = winner;
-            is_sound_3 = true;
-          }
-          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
-          e = of::add(e, int64_t{1});
-          best = best_2;
-          winner = winner_2;
-          is_first = is_first_2;
-          is_sound_2 = is_sound_3;
-        }
-        values.set(is_sound_2 ? best : of::kNan<double>, b, d);
-        winners.set(is_sound_2 ? winner : int64_t{0}, b, d);
+        values.set(is_sound ? best : of::kNan<T>, b, d);
+        winners.set(is_sound ? winner : int64_t{0}, b, d);
       });
     }
   }
@@ -416,10 +206,10 @@ void embedding_bag_max_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_bag_max_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_bag_max_stages<of::f16>,
-                                             embedding_bag_max_stages<of::bf16>,
-                                             embedding_bag_max_stages<of::f32>,
-                                             embedding_bag_max_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_max_float<of::f16>,
+                                             embedding_bag_max_float<of::bf16>,
+                                             embedding_bag_max_float<of::f32>,
+                                             embedding_bag_max_float<of::f64>};
   kVariants[call.variant](call);
 }
 

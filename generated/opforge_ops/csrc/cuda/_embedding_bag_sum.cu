@@ -5,32 +5,34 @@ namespace {
 
 using of::Vec;
 
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
+// _embedding_bag_sum, for T in f16, bf16, f32, f64; I in i32, i64; per_sample_weights is absent.
 template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages(const of::Call& call) {
+void embedding_bag_sum_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
   const int64_t padding_idx = call[5].as<int64_t>();
   const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t S = call.tensors->size(2, 0);
+  // For each s < S: checks the data.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
+    const char* bad_s = "offsets must start at 0 (s = {}, offset = {})";
+    const char* bad_previous = "offsets must not decrease (previous = {}, offset = {})";
+    const char* bad_offset = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<1, Tile> stage(call, {S}, /*inner_length=*/1, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({S, 2, E}, offsets);
+    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
     if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
+      // Vectorized along s. Its lanes lie unevenly in memory.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
         for (const auto lanes : point.lanes()) {
           const int32_t s_first = lanes.first;
@@ -40,63 +42,63 @@ void embedding_bag_sum_stages(const of::Call& call) {
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
           const auto previous = of::load(offsets, lanes, true, index);
           const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
-                        fault, s, offset);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
+          point.require(OF_LANES(bool, !exists[lane] || (s[lane] > 0 || offset[lane] == 0)), bad_s,
+                        s, offset);
+          Vec<bool, Tile> is_sound = OF_LANES(bool, s[lane] > 0 || offset[lane] == 0);
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
-              fault_2, previous, offset);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
-              offset, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound[lane] || previous[lane] <= offset[lane])),
+              bad_previous, previous, offset);
+          is_sound = OF_LANES(bool, is_sound[lane] && previous[lane] <= offset[lane]);
+          point.require(OF_LANES(bool, !exists[lane] || (!is_sound[lane] || offset[lane] <= E)),
+                        bad_offset, offset, E_i32);
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t previous = offsets.get(index);
         const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        const bool is_sound = (s > 0) || (offset == 0);
-        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
-        const bool is_sound_2 = is_sound && (previous <= offset);
-        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
+        point.require(s > 0 || offset == 0, bad_s, s, offset);
+        bool is_sound = s > 0 || offset == 0;
+        point.require(!is_sound || previous <= offset, bad_previous, previous, offset);
+        is_sound = is_sound && previous <= offset;
+        point.require(!is_sound || offset <= E, bad_offset, offset, E);
       });
     }
   }
   const bool not_has_padding_idx = !call[5].present;
+  // For each b < bags, d < D: loops over e; writes result.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
+    const char* bad_start_value = "index {} is out of range for indices, where E is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT, /*cost=*/65, /*values=*/7, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
+    of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
+      // Vectorized along d.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t V_i32 = of::cast<int32_t>(V);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
+        if (of::add(b, int32_t{1}) < S_i32) {
           const int32_t index = of::add(b, int32_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         for (const auto lanes : point.lanes()) {
@@ -105,187 +107,179 @@ void embedding_bag_sum_stages(const of::Call& call) {
           int64_t count_2{};
           bool is_sound{};
           if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+            bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
             int64_t e = start;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
+            Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+            while (is_sound_2 && e < start_stop) {
               const int64_t indices_value = indices.get(e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V_i32);
+              is_sound_2 = indices_value >= 0 && indices_value < V;
               const auto value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + value[lane]);
+                  of::load(weight, lanes, is_sound_2, indices_value, of::ramp(d_first, int32_t{1}));
+              total_2 = OF_LANES(T, total_2[lane] + value[lane]);
               e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
             }
             total = total_2;
             count_2 = count;
-            is_sound = is_sound_3;
+            is_sound = is_sound_2;
           } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-            int64_t e_2 = start;
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+            bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+            int64_t e = start;
             int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
+            Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+            while (is_sound_2 && e < start_stop) {
+              const int64_t indices_value = indices.get(e);
+              Vec<T, Tile> total_3{};
               int64_t count_4{};
-              bool is_sound_7{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
+              bool is_sound_3{};
+              if (indices_value == padding_idx) {
+                count_4 = of::subtract(count_3, int64_t{1});
+                total_3 = total_2;
+                is_sound_3 = true;
               } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                              of::ramp(d_first, int32_t{1}));
-                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + value_2[lane]);
-                total_5 = total_6;
+                point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                              indices_value, V_i32);
+                is_sound_3 = indices_value >= 0 && indices_value < V;
+                const auto value = of::load(weight, lanes, is_sound_3, indices_value,
+                                            of::ramp(d_first, int32_t{1}));
+                total_3 = OF_LANES(T, total_2[lane] + value[lane]);
                 count_4 = count_3;
-                is_sound_7 = is_sound_8;
               }
-              e_2 = of::add(e_2, int64_t{1});
+              e = of::add(e, int64_t{1});
               count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
+              total_2 = total_3;
+              is_sound_2 = is_sound_3;
             }
-            total = total_4;
+            total = total_2;
             count_2 = count_3;
-            is_sound = is_sound_6;
+            is_sound = is_sound_2;
           }
-          Vec<T, Tile> value_3{};
+          Vec<T, Tile> value{};
           if (mean) {
-            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
+            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
           } else {
-            value_3 = total;
+            value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<float>), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<T>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
+        if (of::add(b, int64_t{1}) < S) {
           const int64_t index = of::add(b, int64_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         bool is_sound{};
         if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
           int64_t e = start;
-          T total_2 = 0.0f;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
             const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T total_3 = total_2 + value;
+            point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                          V);
+            is_sound_2 = indices_value >= 0 && indices_value < V;
+            const T value = is_sound_2 ? weight.get(indices_value, d) : 0;
+            total_2 = total_2 + value;
             e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
           }
           total = total_2;
           count_2 = count;
-          is_sound = is_sound_3;
+          is_sound = is_sound_2;
         } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-          int64_t e_2 = start;
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+          int64_t e = start;
           int64_t count_3 = count;
-          T total_4 = 0.0f;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
+            const int64_t indices_value = indices.get(e);
+            T total_3{};
             int64_t count_4{};
-            bool is_sound_7{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
+            bool is_sound_3{};
+            if (indices_value == padding_idx) {
+              count_4 = of::subtract(count_3, int64_t{1});
+              total_3 = total_2;
+              is_sound_3 = true;
             } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T total_6 = total_4 + value_2;
-              total_5 = total_6;
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V);
+              is_sound_3 = indices_value >= 0 && indices_value < V;
+              const T value = is_sound_3 ? weight.get(indices_value, d) : 0;
+              total_3 = total_2 + value;
               count_4 = count_3;
-              is_sound_7 = is_sound_8;
             }
-            e_2 = of::add(e_2, int64_t{1});
+            e = of::add(e, int64_t{1});
             count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
+            total_2 = total_3;
+            is_sound_2 = is_sound_3;
           }
-          total = total_4;
+          total = total_2;
           count_2 = count_3;
-          is_sound = is_sound_6;
+          is_sound = is_sound_2;
         }
-        T value_3{};
+        T value{};
         if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value_3 = total;
+          value = total;
         }
-        result.set(is_sound ? value_3 : of::kNan<float>, b, d);
+        result.set(is_sound ? value : of::kNan<T>, b, d);
       });
     }
   }
 }
 
-// _embedding_bag_sum, for T in f64; I in i32, i64.
+// _embedding_bag_sum, for T in f16, bf16, f32, f64; I in i32, i64; per_sample_weights is present.
 template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_2(const of::Call& call) {
+void embedding_bag_sum_float_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
   const int64_t padding_idx = call[5].as<int64_t>();
   const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t E = call.tensors->size(1, 0);
+  const int64_t S = call.tensors->size(2, 0);
+  // For each s < S: checks the data.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
+    const char* bad_s = "offsets must start at 0 (s = {}, offset = {})";
+    const char* bad_previous = "offsets must not decrease (previous = {}, offset = {})";
+    const char* bad_offset = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<1, Tile> stage(call, {S}, /*inner_length=*/1, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({S, 2, E}, offsets);
+    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
     if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
+      // Vectorized along s. Its lanes lie unevenly in memory.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
         for (const auto lanes : point.lanes()) {
           const int32_t s_first = lanes.first;
@@ -295,320 +289,65 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
           const auto previous = of::load(offsets, lanes, true, index);
           const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
-                        fault, s, offset);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
+          point.require(OF_LANES(bool, !exists[lane] || (s[lane] > 0 || offset[lane] == 0)), bad_s,
+                        s, offset);
+          Vec<bool, Tile> is_sound = OF_LANES(bool, s[lane] > 0 || offset[lane] == 0);
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
-              fault_2, previous, offset);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
-              offset, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound[lane] || previous[lane] <= offset[lane])),
+              bad_previous, previous, offset);
+          is_sound = OF_LANES(bool, is_sound[lane] && previous[lane] <= offset[lane]);
+          point.require(OF_LANES(bool, !exists[lane] || (!is_sound[lane] || offset[lane] <= E)),
+                        bad_offset, offset, E_i32);
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t previous = offsets.get(index);
         const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        const bool is_sound = (s > 0) || (offset == 0);
-        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
-        const bool is_sound_2 = is_sound && (previous <= offset);
-        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
+        point.require(s > 0 || offset == 0, bad_s, s, offset);
+        bool is_sound = s > 0 || offset == 0;
+        point.require(!is_sound || previous <= offset, bad_previous, previous, offset);
+        is_sound = is_sound && previous <= offset;
+        point.require(!is_sound || offset <= E, bad_offset, offset, E);
       });
     }
   }
   const bool not_has_padding_idx = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/65, /*values=*/7, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          bool is_sound{};
-          if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-            int64_t e = start;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
-              const int64_t indices_value = indices.get(e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + value[lane]);
-              e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
-            }
-            total = total_2;
-            count_2 = count;
-            is_sound = is_sound_3;
-          } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-            int64_t e_2 = start;
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              bool is_sound_7{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
-              } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                              of::ramp(d_first, int32_t{1}));
-                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + value_2[lane]);
-                total_5 = total_6;
-                count_4 = count_3;
-                is_sound_7 = is_sound_8;
-              }
-              e_2 = of::add(e_2, int64_t{1});
-              count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
-            }
-            total = total_4;
-            count_2 = count_3;
-            is_sound = is_sound_6;
-          }
-          Vec<T, Tile> value_3{};
-          if (mean) {
-            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
-          } else {
-            value_3 = total;
-          }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<double>),
-                    b, of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        T total{};
-        int64_t count_2{};
-        bool is_sound{};
-        if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-          int64_t e = start;
-          T total_2 = 0.0;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
-            const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T total_3 = total_2 + value;
-            e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
-          }
-          total = total_2;
-          count_2 = count;
-          is_sound = is_sound_3;
-        } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-          int64_t e_2 = start;
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T total_6 = total_4 + value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
-          count_2 = count_3;
-          is_sound = is_sound_6;
-        }
-        T value_3{};
-        if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value_3 = total;
-        }
-        result.set(is_sound ? value_3 : of::kNan<double>, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto previous = of::load(offsets, lanes, true, index);
-          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
-                        fault, s, offset);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
-              fault_2, previous, offset);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
-              offset, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t previous = offsets.get(index);
-        const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        const bool is_sound = (s > 0) || (offset == 0);
-        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
-        const bool is_sound_2 = is_sound && (previous <= offset);
-        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
-      });
-    }
-  }
-  const bool not_has_padding_idx = !call[5].present;
+  // For each b < bags, d < D: loops over e; writes result.
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto per_sample_weights = of::open<kT, 1>(call, 3);
     const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
+    const char* bad_start_value = "index {} is out of range for indices, where E is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT, /*cost=*/73, /*values=*/9, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
+    of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, per_sample_weights,
+                 result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
+      // Vectorized along d.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t V_i32 = of::cast<int32_t>(V);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
+        if (of::add(b, int32_t{1}) < S_i32) {
           const int32_t index = of::add(b, int32_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         for (const auto lanes : point.lanes()) {
@@ -617,425 +356,150 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           int64_t count_2{};
           bool is_sound{};
           if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+            bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
             int64_t e = start;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
+            Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+            while (is_sound_2 && e < start_stop) {
               const int64_t indices_value = indices.get(e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V_i32);
+              is_sound_2 = indices_value >= 0 && indices_value < V;
               const auto value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-              const Vec<T, Tile> total_3 =
-                  OF_LANES(T, total_2[lane] + per_sample_weights_value * value[lane]);
+                  of::load(weight, lanes, is_sound_2, indices_value, of::ramp(d_first, int32_t{1}));
+              const T per_sample_weights_value = is_sound_2 ? per_sample_weights.get(e) : 0;
+              total_2 = OF_LANES(T, total_2[lane] + per_sample_weights_value * value[lane]);
               e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
             }
             total = total_2;
             count_2 = count;
-            is_sound = is_sound_3;
+            is_sound = is_sound_2;
           } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-            int64_t e_2 = start;
+            point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)),
+                          bad_start_value,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+            bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+            int64_t e = start;
             int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
+            Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+            while (is_sound_2 && e < start_stop) {
+              const int64_t indices_value = indices.get(e);
+              Vec<T, Tile> total_3{};
               int64_t count_4{};
-              bool is_sound_7{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
+              bool is_sound_3{};
+              if (indices_value == padding_idx) {
+                count_4 = of::subtract(count_3, int64_t{1});
+                total_3 = total_2;
+                is_sound_3 = true;
               } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                              of::ramp(d_first, int32_t{1}));
-                const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-                const Vec<T, Tile> total_6 =
-                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * value_2[lane]);
-                total_5 = total_6;
+                point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                              indices_value, V_i32);
+                is_sound_3 = indices_value >= 0 && indices_value < V;
+                const auto value = of::load(weight, lanes, is_sound_3, indices_value,
+                                            of::ramp(d_first, int32_t{1}));
+                const T per_sample_weights_value = is_sound_3 ? per_sample_weights.get(e) : 0;
+                total_3 = OF_LANES(T, total_2[lane] + per_sample_weights_value * value[lane]);
                 count_4 = count_3;
-                is_sound_7 = is_sound_8;
               }
-              e_2 = of::add(e_2, int64_t{1});
+              e = of::add(e, int64_t{1});
               count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
+              total_2 = total_3;
+              is_sound_2 = is_sound_3;
             }
-            total = total_4;
+            total = total_2;
             count_2 = count_3;
-            is_sound = is_sound_6;
+            is_sound = is_sound_2;
           }
-          Vec<T, Tile> value_3{};
+          Vec<T, Tile> value{};
           if (mean) {
-            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
+            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
           } else {
-            value_3 = total;
+            value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<float>), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<T>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t start = offsets.get(b);
         int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
+        if (of::add(b, int64_t{1}) < S) {
           const int64_t index = of::add(b, int64_t{1});
           const int64_t offsets_value = offsets.get(index);
           start_stop = offsets_value;
         } else {
-          start_stop = E_;
+          start_stop = E;
         }
         const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         bool is_sound{};
         if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
           int64_t e = start;
-          T total_2 = 0.0f;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
             const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-            const T total_3 = total_2 + per_sample_weights_value * value;
+            point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                          V);
+            is_sound_2 = indices_value >= 0 && indices_value < V;
+            const T value = is_sound_2 ? weight.get(indices_value, d) : 0;
+            const T per_sample_weights_value = is_sound_2 ? per_sample_weights.get(e) : 0;
+            total_2 = total_2 + per_sample_weights_value * value;
             e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
           }
           total = total_2;
           count_2 = count;
-          is_sound = is_sound_3;
+          is_sound = is_sound_2;
         } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-          int64_t e_2 = start;
-          int64_t count_3 = count;
-          T total_4 = 0.0f;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
-          count_2 = count_3;
-          is_sound = is_sound_6;
-        }
-        T value_3{};
-        if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value_3 = total;
-        }
-        result.set(is_sound ? value_3 : of::kNan<float>, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
-    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
-    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (version == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto previous = of::load(offsets, lanes, true, index);
-          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
-                        fault, s, offset);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
-              fault_2, previous, offset);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
-              offset, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t previous = offsets.get(index);
-        const int64_t offset = offsets.get(s);
-        point.require((s > 0) || (offset == 0), fault, s, offset);
-        const bool is_sound = (s > 0) || (offset == 0);
-        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
-        const bool is_sound_2 = is_sound && (previous <= offset);
-        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
-      });
-    }
-  }
-  const bool not_has_padding_idx = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto per_sample_weights = of::open<kT, 1>(call, 3);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/73, /*values=*/9, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          bool is_sound{};
-          if (not_has_padding_idx) {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-            int64_t e = start;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
-              const int64_t indices_value = indices.get(e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-              const Vec<T, Tile> total_3 =
-                  OF_LANES(T, total_2[lane] + per_sample_weights_value * value[lane]);
-              e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
-            }
-            total = total_2;
-            count_2 = count;
-            is_sound = is_sound_3;
-          } else {
-            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
-            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-            int64_t e_2 = start;
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              bool is_sound_7{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
-              } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                              of::ramp(d_first, int32_t{1}));
-                const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-                const Vec<T, Tile> total_6 =
-                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * value_2[lane]);
-                total_5 = total_6;
-                count_4 = count_3;
-                is_sound_7 = is_sound_8;
-              }
-              e_2 = of::add(e_2, int64_t{1});
-              count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
-            }
-            total = total_4;
-            count_2 = count_3;
-            is_sound = is_sound_6;
-          }
-          Vec<T, Tile> value_3{};
-          if (mean) {
-            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
-          } else {
-            value_3 = total;
-          }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<double>),
-                    b, of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t start = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value = offsets.get(index);
-          start_stop = offsets_value;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, start);
-        T total{};
-        int64_t count_2{};
-        bool is_sound{};
-        if (not_has_padding_idx) {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
           int64_t e = start;
-          T total_2 = 0.0;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
+          int64_t count_3 = count;
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
             const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-            const T total_3 = total_2 + per_sample_weights_value * value;
+            T total_3{};
+            int64_t count_4{};
+            bool is_sound_3{};
+            if (indices_value == padding_idx) {
+              count_4 = of::subtract(count_3, int64_t{1});
+              total_3 = total_2;
+              is_sound_3 = true;
+            } else {
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V);
+              is_sound_3 = indices_value >= 0 && indices_value < V;
+              const T value = is_sound_3 ? weight.get(indices_value, d) : 0;
+              const T per_sample_weights_value = is_sound_3 ? per_sample_weights.get(e) : 0;
+              total_3 = total_2 + per_sample_weights_value * value;
+              count_4 = count_3;
+            }
             e = of::add(e, int64_t{1});
+            count_3 = count_4;
             total_2 = total_3;
-            is_sound_3 = is_sound_4;
+            is_sound_2 = is_sound_3;
           }
           total = total_2;
-          count_2 = count;
-          is_sound = is_sound_3;
-        } else {
-          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
-                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
-          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
-          int64_t e_2 = start;
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
           count_2 = count_3;
-          is_sound = is_sound_6;
+          is_sound = is_sound_2;
         }
-        T value_3{};
+        T value{};
         if (mean) {
-          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value_3 = total;
+          value = total;
         }
-        result.set(is_sound ? value_3 : of::kNan<double>, b, d);
+        result.set(is_sound ? value : of::kNan<T>, b, d);
       });
     }
   }
@@ -1046,22 +510,22 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_bag_sum_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_bag_sum_stages<of::f16, of::i32>,
-                                             embedding_bag_sum_stages<of::f16, of::i64>,
-                                             embedding_bag_sum_stages<of::bf16, of::i32>,
-                                             embedding_bag_sum_stages<of::bf16, of::i64>,
-                                             embedding_bag_sum_stages<of::f32, of::i32>,
-                                             embedding_bag_sum_stages<of::f32, of::i64>,
-                                             embedding_bag_sum_stages_2<of::f64, of::i32>,
-                                             embedding_bag_sum_stages_2<of::f64, of::i64>,
-                                             embedding_bag_sum_stages_3<of::f16, of::i32>,
-                                             embedding_bag_sum_stages_3<of::f16, of::i64>,
-                                             embedding_bag_sum_stages_3<of::bf16, of::i32>,
-                                             embedding_bag_sum_stages_3<of::bf16, of::i64>,
-                                             embedding_bag_sum_stages_3<of::f32, of::i32>,
-                                             embedding_bag_sum_stages_3<of::f32, of::i64>,
-                                             embedding_bag_sum_stages_4<of::f64, of::i32>,
-                                             embedding_bag_sum_stages_4<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_sum_float<of::f16, of::i32>,
+                                             embedding_bag_sum_float<of::f16, of::i64>,
+                                             embedding_bag_sum_float<of::bf16, of::i32>,
+                                             embedding_bag_sum_float<of::bf16, of::i64>,
+                                             embedding_bag_sum_float<of::f32, of::i32>,
+                                             embedding_bag_sum_float<of::f32, of::i64>,
+                                             embedding_bag_sum_float<of::f64, of::i32>,
+                                             embedding_bag_sum_float<of::f64, of::i64>,
+                                             embedding_bag_sum_float_2<of::f16, of::i32>,
+                                             embedding_bag_sum_float_2<of::f16, of::i64>,
+                                             embedding_bag_sum_float_2<of::bf16, of::i32>,
+                                             embedding_bag_sum_float_2<of::bf16, of::i64>,
+                                             embedding_bag_sum_float_2<of::f32, of::i32>,
+                                             embedding_bag_sum_float_2<of::f32, of::i64>,
+                                             embedding_bag_sum_float_2<of::f64, of::i32>,
+                                             embedding_bag_sum_float_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

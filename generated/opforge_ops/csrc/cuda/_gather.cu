@@ -5,27 +5,30 @@ namespace {
 
 using of::Vec;
 
-// _gather, for T in bool; I in i32, i64.
+// _gather, for T in f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages(const of::Call& call) {
+void gather_float(const of::Call& call) {
+  using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
+  // For each a < A, e < E, z < Z: writes result.
   {
     const auto index = of::open<kI, 3>(call, 2);
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
+    const char* bad_index_value = "index {} is out of range for self, where N is {}";
     using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({A, 1, E, Z, N}, index, self, result);
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
     if (version == 2) {
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along z. Its lanes lie unevenly in memory.
+      const int32_t Z_i32 = of::cast<int32_t>(Z);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
@@ -35,11 +38,92 @@ void gather_kernel_2_stages(const of::Call& call) {
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
+              OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+              bad_index_value, index_value, N_i32);
           const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+          const auto self_value =
+              of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<T>), a, e,
+                    of::ramp(z_first, int32_t{1}));
+        }
+      });
+    } else if (version == 1) {
+      // Vectorized along e. Its lanes lie unevenly in memory.
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t N_i32 = of::cast<int32_t>(N);
+      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+        const int32_t a = point[0];
+        const int32_t z = point[2];
+        for (const auto lanes : point.lanes()) {
+          const int32_t e_first = lanes.first;
+          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+          const auto index_value =
+              of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
+          point.require(
+              OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+              bad_index_value, index_value, N_i32);
+          const Vec<bool, Tile> is_sound =
+              OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+          const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<T>), a,
+                    of::ramp(e_first, int32_t{1}), z);
+        }
+      });
+    } else {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+        const int64_t a = point[0];
+        const int64_t e = point[1];
+        const int64_t z = point[2];
+        const int64_t index_value = index.get(a, e, z);
+        point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+        const bool is_sound = index_value >= 0 && index_value < N;
+        const T self_value = is_sound ? self.get(a, index_value, z) : 0;
+        result.set(is_sound ? self_value : of::kNan<T>, a, e, z);
+      });
+    }
+  }
+}
+
+// _gather, for T in bool; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void gather_bool(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
+  // For each a < A, e < E, z < Z: writes result.
+  {
+    const auto index = of::open<kI, 3>(call, 2);
+    const auto self = of::open<kT, 3>(call, 4);
+    const auto result = of::open<kT, 3>(call, 3);
+    const char* bad_index_value = "index {} is out of range for self, where N is {}";
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+    of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+    stage.follow(result, {0, 1, 2});
+    stage.narrow({A, 1, E, Z, N}, index, self, result);
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+    if (version == 2) {
+      // Vectorized along z. Its lanes lie unevenly in memory.
+      const int32_t Z_i32 = of::cast<int32_t>(Z);
+      const int32_t N_i32 = of::cast<int32_t>(N);
+      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+        const int32_t a = point[0];
+        const int32_t e = point[1];
+        for (const auto lanes : point.lanes()) {
+          const int32_t z_first = lanes.first;
+          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+          const auto index_value =
+              of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+          point.require(
+              OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+              bad_index_value, index_value, N_i32);
+          const Vec<bool, Tile> is_sound =
+              OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
           const auto self_value =
               of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
           of::store(result, lanes, true, OF_LANES(bool, is_sound[lane] && self_value[lane]), a, e,
@@ -47,8 +131,9 @@ void gather_kernel_2_stages(const of::Call& call) {
         }
       });
     } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along e. Its lanes lie unevenly in memory.
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
@@ -58,24 +143,24 @@ void gather_kernel_2_stages(const of::Call& call) {
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
+              OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+              bad_index_value, index_value, N_i32);
           const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
           of::store(result, lanes, true, OF_LANES(bool, is_sound[lane] && self_value[lane]), a,
                     of::ramp(e_first, int32_t{1}), z);
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
         const int64_t index_value = index.get(a, e, z);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool is_sound = (index_value >= 0) && (index_value < N_);
+        point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+        const bool is_sound = index_value >= 0 && index_value < N;
         const bool self_value = is_sound ? self.get(a, index_value, z) : 0;
         result.set(is_sound && self_value, a, e, z);
       });
@@ -83,28 +168,30 @@ void gather_kernel_2_stages(const of::Call& call) {
   }
 }
 
-// _gather, for T in u8, i8, i16; I in i32, i64.
+// _gather, for T in u8, i8, i16, i32, i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_2(const of::Call& call) {
+void gather_int(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t A = call.tensors->size(2, 0);
+  const int64_t E = call.tensors->size(2, 1);
+  const int64_t Z = call.tensors->size(2, 2);
+  // For each a < A, e < E, z < Z: writes result.
   {
     const auto index = of::open<kI, 3>(call, 2);
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
+    const char* bad_index_value = "index {} is out of range for self, where N is {}";
     using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    stage.narrow({A, 1, E, Z, N}, index, self, result);
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
     if (version == 2) {
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along z. Its lanes lie unevenly in memory.
+      const int32_t Z_i32 = of::cast<int32_t>(Z);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
@@ -114,11 +201,10 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
+              OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+              bad_index_value, index_value, N_i32);
           const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
           const auto self_value =
               of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
           of::store(result, lanes, true, OF_LANES(T, is_sound[lane] ? self_value[lane] : T{0}), a,
@@ -126,8 +212,9 @@ void gather_kernel_2_stages_2(const of::Call& call) {
         }
       });
     } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
+      // Vectorized along e. Its lanes lie unevenly in memory.
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t N_i32 = of::cast<int32_t>(N);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
@@ -137,348 +224,26 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
           point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
+              OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+              bad_index_value, index_value, N_i32);
           const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
           of::store(result, lanes, true, OF_LANES(T, is_sound[lane] ? self_value[lane] : T{0}), a,
                     of::ramp(e_first, int32_t{1}), z);
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
         const int64_t index_value = index.get(a, e, z);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool is_sound = (index_value >= 0) && (index_value < N_);
+        point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+        const bool is_sound = index_value >= 0 && index_value < N;
         const T self_value = is_sound ? self.get(a, index_value, z) : 0;
         result.set(is_sound ? self_value : T{0}, a, e, z);
-      });
-    }
-  }
-}
-
-// _gather, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_3(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  {
-    const auto index = of::open<kI, 3>(call, 2);
-    const auto self = of::open<kT, 3>(call, 4);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t z_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value =
-              of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(int32_t, is_sound[lane] ? self_value[lane] : int32_t{0}), a, e,
-                    of::ramp(z_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
-          of::store(result, lanes, true,
-                    OF_LANES(int32_t, is_sound[lane] ? self_value[lane] : int32_t{0}), a,
-                    of::ramp(e_first, int32_t{1}), z);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(a, e, z);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool is_sound = (index_value >= 0) && (index_value < N_);
-        const int32_t self_value = is_sound ? self.get(a, index_value, z) : 0;
-        result.set(is_sound ? self_value : int32_t{0}, a, e, z);
-      });
-    }
-  }
-}
-
-// _gather, for T in i64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  {
-    const auto index = of::open<kI, 3>(call, 2);
-    const auto self = of::open<kT, 3>(call, 4);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t z_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value = of::widened(
-              of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1})));
-          of::store(result, lanes, true,
-                    OF_LANES(int64_t, is_sound[lane] ? self_value[lane] : int64_t{0}), a, e,
-                    of::ramp(z_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value = of::widened(of::load(self, lanes, is_sound, a, index_value, z));
-          of::store(result, lanes, true,
-                    OF_LANES(int64_t, is_sound[lane] ? self_value[lane] : int64_t{0}), a,
-                    of::ramp(e_first, int32_t{1}), z);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(a, e, z);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool is_sound = (index_value >= 0) && (index_value < N_);
-        const int64_t self_value = is_sound ? self.get(a, index_value, z) : 0;
-        result.set(is_sound ? self_value : int64_t{0}, a, e, z);
-      });
-    }
-  }
-}
-
-// _gather, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  {
-    const auto index = of::open<kI, 3>(call, 2);
-    const auto self = of::open<kT, 3>(call, 4);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t z_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value =
-              of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<float>), a, e,
-                    of::ramp(z_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<float>), a,
-                    of::ramp(e_first, int32_t{1}), z);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(a, e, z);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool is_sound = (index_value >= 0) && (index_value < N_);
-        const T self_value = is_sound ? self.get(a, index_value, z) : 0;
-        result.set(is_sound ? self_value : of::kNan<float>, a, e, z);
-      });
-    }
-  }
-}
-
-// _gather, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_6(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  {
-    const auto index = of::open<kI, 3>(call, 2);
-    const auto self = of::open<kT, 3>(call, 4);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (version == 2) {
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t z_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value =
-              of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<double>), a, e,
-                    of::ramp(z_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        const int32_t a = point[0];
-        const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto index_value =
-              of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(
-              OF_LANES(bool,
-                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-              fault, index_value, N_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-          const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<double>), a,
-                    of::ramp(e_first, int32_t{1}), z);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int64_t index_value = index.get(a, e, z);
-        point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-        const bool is_sound = (index_value >= 0) && (index_value < N_);
-        const T self_value = is_sound ? self.get(a, index_value, z) : 0;
-        result.set(is_sound ? self_value : of::kNan<double>, a, e, z);
       });
     }
   }
@@ -489,26 +254,26 @@ void gather_kernel_2_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void gather_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {gather_kernel_2_stages<of::boolean, of::i32>,
-                                             gather_kernel_2_stages<of::boolean, of::i64>,
-                                             gather_kernel_2_stages_2<of::u8, of::i32>,
-                                             gather_kernel_2_stages_2<of::u8, of::i64>,
-                                             gather_kernel_2_stages_2<of::i8, of::i32>,
-                                             gather_kernel_2_stages_2<of::i8, of::i64>,
-                                             gather_kernel_2_stages_2<of::i16, of::i32>,
-                                             gather_kernel_2_stages_2<of::i16, of::i64>,
-                                             gather_kernel_2_stages_3<of::i32, of::i32>,
-                                             gather_kernel_2_stages_3<of::i32, of::i64>,
-                                             gather_kernel_2_stages_4<of::i64, of::i32>,
-                                             gather_kernel_2_stages_4<of::i64, of::i64>,
-                                             gather_kernel_2_stages_5<of::f16, of::i32>,
-                                             gather_kernel_2_stages_5<of::f16, of::i64>,
-                                             gather_kernel_2_stages_5<of::bf16, of::i32>,
-                                             gather_kernel_2_stages_5<of::bf16, of::i64>,
-                                             gather_kernel_2_stages_5<of::f32, of::i32>,
-                                             gather_kernel_2_stages_5<of::f32, of::i64>,
-                                             gather_kernel_2_stages_6<of::f64, of::i32>,
-                                             gather_kernel_2_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {gather_bool<of::boolean, of::i32>,
+                                             gather_bool<of::boolean, of::i64>,
+                                             gather_int<of::u8, of::i32>,
+                                             gather_int<of::u8, of::i64>,
+                                             gather_int<of::i8, of::i32>,
+                                             gather_int<of::i8, of::i64>,
+                                             gather_int<of::i16, of::i32>,
+                                             gather_int<of::i16, of::i64>,
+                                             gather_int<of::i32, of::i32>,
+                                             gather_int<of::i32, of::i64>,
+                                             gather_int<of::i64, of::i32>,
+                                             gather_int<of::i64, of::i64>,
+                                             gather_float<of::f16, of::i32>,
+                                             gather_float<of::f16, of::i64>,
+                                             gather_float<of::bf16, of::i32>,
+                                             gather_float<of::bf16, of::i64>,
+                                             gather_float<of::f32, of::i32>,
+                                             gather_float<of::f32, of::i64>,
+                                             gather_float<of::f64, of::i32>,
+                                             gather_float<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

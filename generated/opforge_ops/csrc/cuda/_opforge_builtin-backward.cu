@@ -3,11 +3,11 @@
 
 namespace {
 
-// _opforge_builtin: grad_a, grad_b, grad_c for f32.
+// _opforge_builtin: grad_a, grad_b, grad_c for f32, f64.
 template <class Storage>
-void opforge_builtin_backward_f32(const of::Call& call) {
+void opforge_builtin_backward_float(const of::Call& call) {
   using T = of::Compute<Storage>;
-  const T grad_c_2 = 0.0f;
+  const T grad_c_2 = T{0};
   const bool wants_a = call[6].item<bool>(0);
   const bool is_operator = call[3].is_text("*");
   const bool is_abs = call[3].is_text("abs");
@@ -26,116 +26,45 @@ void opforge_builtin_backward_f32(const of::Call& call) {
       if (is_operator) {
         value = of::strong_multiply(grad, b);
       } else {
-        value = 0.0f;
+        value = T{0};
       }
       T value_2{};
       if (is_abs) {
-        value_2 = a > 0.0f ? grad : (a < 0.0f ? -grad : 0.0f);
+        value_2 = a > T{0} ? grad : (a < T{0} ? -grad : T{0});
       } else {
         value_2 = value;
       }
       T value_3{};
       if (is_copysign) {
-        const T y = ::copysignf(a, b);
-        value_3 = a == 0.0f ? 0.0f : (y == a ? grad : -grad);
+        const T y = OF_LIBM(copysign, a, b);
+        value_3 = a == T{0} ? T{0} : (y == a ? grad : -grad);
       } else {
         value_3 = value_2;
       }
-      const T value_4 = is_identity ? grad : value_3;
-      T value_5{};
+      value_3 = is_identity ? grad : value_3;
+      T value_4{};
       if (is_strong_multiply) {
-        value_5 = of::strong_multiply(grad, b);
+        value_4 = of::strong_multiply(grad, b);
       } else {
-        value_5 = value_4;
+        value_4 = value_3;
       }
-      grad_a_2 = value_5;
+      grad_a_2 = value_4;
     }
     T grad_b_2{};
     if (wants_b) {
-      T value_6{};
-      if (is_operator) {
-        value_6 = of::strong_multiply(grad, a);
-      } else {
-        value_6 = 0.0f;
-      }
-      T value_7{};
-      if (is_strong_multiply) {
-        value_7 = of::strong_multiply(grad, a);
-      } else {
-        value_7 = value_6;
-      }
-      grad_b_2 = value_7;
-    }
-    grad_a = grad_a_2;
-    grad_b = grad_b_2;
-    grad_c = grad_c_2;
-    return {};
-  };
-  Loop::run(call, /*inputs=*/{0, 1, 5}, body);
-}
-
-// _opforge_builtin: grad_a, grad_b, grad_c for f64.
-template <class Storage>
-void opforge_builtin_backward_f64(const of::Call& call) {
-  using T = of::Compute<Storage>;
-  const T grad_c_2 = 0.0;
-  const bool wants_a = call[6].item<bool>(0);
-  const bool is_operator = call[3].is_text("*");
-  const bool is_abs = call[3].is_text("abs");
-  const bool is_copysign = call[3].is_text("copysign");
-  const bool is_identity = call[3].is_text("identity");
-  const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  const bool wants_b = call[6].item<bool>(1);
-  using Loop =
-      of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false,
-                    /*kIsHeavy=*/false>;
-  const auto body = [=] __device__(const T a, const T b, const T grad, T& grad_a, T& grad_b,
-                                   T& grad_c) -> of::Status {
-    T grad_a_2{};
-    if (wants_a) {
       T value{};
       if (is_operator) {
-        value = of::strong_multiply(grad, b);
+        value = of::strong_multiply(grad, a);
       } else {
-        value = 0.0;
+        value = T{0};
       }
       T value_2{};
-      if (is_abs) {
-        value_2 = a > 0.0 ? grad : (a < 0.0 ? -grad : 0.0);
+      if (is_strong_multiply) {
+        value_2 = of::strong_multiply(grad, a);
       } else {
         value_2 = value;
       }
-      T value_3{};
-      if (is_copysign) {
-        const T y = ::copysign(a, b);
-        value_3 = a == 0.0 ? 0.0 : (y == a ? grad : -grad);
-      } else {
-        value_3 = value_2;
-      }
-      const T value_4 = is_identity ? grad : value_3;
-      T value_5{};
-      if (is_strong_multiply) {
-        value_5 = of::strong_multiply(grad, b);
-      } else {
-        value_5 = value_4;
-      }
-      grad_a_2 = value_5;
-    }
-    T grad_b_2{};
-    if (wants_b) {
-      T value_6{};
-      if (is_operator) {
-        value_6 = of::strong_multiply(grad, a);
-      } else {
-        value_6 = 0.0;
-      }
-      T value_7{};
-      if (is_strong_multiply) {
-        value_7 = of::strong_multiply(grad, a);
-      } else {
-        value_7 = value_6;
-      }
-      grad_b_2 = value_7;
+      grad_b_2 = value_2;
     }
     grad_a = grad_a_2;
     grad_b = grad_b_2;
@@ -150,8 +79,8 @@ void opforge_builtin_backward_f64(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void opforge_builtin_backward(const of::Call& call) {
-  if (call.is(of::f32)) return opforge_builtin_backward_f32<float>(call);
-  if (call.is(of::f64)) return opforge_builtin_backward_f64<double>(call);
+  if (call.is(of::f32)) return opforge_builtin_backward_float<float>(call);
+  if (call.is(of::f64)) return opforge_builtin_backward_float<double>(call);
 }
 
 }  // namespace opforge_ops_cuda

@@ -3,9 +3,9 @@
 
 namespace {
 
-// _opforge_builtin: result for f32.
+// _opforge_builtin: result for f32, f64.
 template <class Storage>
-void opforge_builtin_f32(const of::Call& call) {
+void opforge_builtin_float(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool is_operator = call[3].is_text("*");
   const bool is_operator_2 = call[3].is_text("//");
@@ -21,7 +21,7 @@ void opforge_builtin_f32(const of::Call& call) {
     if (is_operator) {
       value = a * b;
     } else {
-      value = 0.0f;
+      value = T{0};
     }
     T value_2{};
     if (is_operator_2) {
@@ -37,63 +37,7 @@ void opforge_builtin_f32(const of::Call& call) {
     }
     T value_4{};
     if (is_copysign) {
-      value_4 = ::copysignf(a, b);
-    } else {
-      value_4 = value_3;
-    }
-    T value_5{};
-    if (is_identity) {
-      value_5 = a;
-    } else {
-      value_5 = value_4;
-    }
-    T value_6{};
-    if (is_strong_multiply) {
-      value_6 = of::strong_multiply(a, b);
-    } else {
-      value_6 = value_5;
-    }
-    result = value_6;
-    return {};
-  };
-  Loop::run(call, /*inputs=*/{0, 1}, body);
-}
-
-// _opforge_builtin: result for f64.
-template <class Storage>
-void opforge_builtin_f64(const of::Call& call) {
-  using T = of::Compute<Storage>;
-  const bool is_operator = call[3].is_text("*");
-  const bool is_operator_2 = call[3].is_text("//");
-  const bool is_abs = call[3].is_text("abs");
-  const bool is_copysign = call[3].is_text("copysign");
-  const bool is_identity = call[3].is_text("identity");
-  const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  using Loop =
-      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                    /*kIsHeavy=*/false>;
-  const auto body = [=] __device__(const T a, const T b, T& result) -> of::Status {
-    T value{};
-    if (is_operator) {
-      value = a * b;
-    } else {
-      value = 0.0;
-    }
-    T value_2{};
-    if (is_operator_2) {
-      value_2 = of::floor_divide(a, b);
-    } else {
-      value_2 = value;
-    }
-    T value_3{};
-    if (is_abs) {
-      value_3 = of::abs(a);
-    } else {
-      value_3 = value_2;
-    }
-    T value_4{};
-    if (is_copysign) {
-      value_4 = ::copysign(a, b);
+      value_4 = OF_LIBM(copysign, a, b);
     } else {
       value_4 = value_3;
     }
@@ -120,8 +64,8 @@ void opforge_builtin_f64(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void opforge_builtin_kernel(const of::Call& call) {
-  if (call.is(of::f32)) return opforge_builtin_f32<float>(call);
-  if (call.is(of::f64)) return opforge_builtin_f64<double>(call);
+  if (call.is(of::f32)) return opforge_builtin_float<float>(call);
+  if (call.is(of::f64)) return opforge_builtin_float<double>(call);
 }
 
 }  // namespace opforge_ops_cuda

@@ -5,384 +5,118 @@ namespace {
 
 using of::Vec;
 
-// _upsample_nearest2d_backward, for T in f16, bf16, f32.
+// _upsample_nearest2d_backward, for T in f16, bf16, f32, f64.
 template <of::DType kT>
-void upsample_nearest2d_backward_stages(const of::Call& call) {
+void upsample_nearest2d_backward_float(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t OH_ = call[1].item<int64_t>(0);
-  const int64_t OW_ = call[1].item<int64_t>(1);
-  const int64_t N_ = call[2].item<int64_t>(0);
-  const int64_t C_ = call[2].item<int64_t>(1);
-  const int64_t H_ = call[2].item<int64_t>(2);
-  const int64_t W_ = call[2].item<int64_t>(3);
+  const int64_t OH = call[1].item<int64_t>(0);
+  const int64_t OW = call[1].item<int64_t>(1);
+  const int64_t N = call[2].item<int64_t>(0);
+  const int64_t C = call[2].item<int64_t>(1);
+  const int64_t H = call[2].item<int64_t>(2);
+  const int64_t W = call[2].item<int64_t>(3);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
   const bool is_ratio =
-      of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-          8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
+      of::abs(factor * of::cast<double>(H) - of::cast<double>(OH)) <=
+          8.881784197001252e-16 * of::cast<double>(OH);
+  const bool factor_condition = factor > 0.0 && !is_ratio;
+  const int64_t H_minus_1 = of::subtract(H, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
   const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-          8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  auto h_starts = of::table(call, 2, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  auto h_order = of::table(call, 3, of::max(OH_, int64_t{0}),
-                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OW_, int64_t{0})});
-  auto w_starts = of::table(call, 5, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  auto w_order = of::table(call, 6, of::max(OW_, int64_t{0}),
-                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
+      of::abs(factor_2 * of::cast<double>(W) - of::cast<double>(OW)) <=
+          8.881784197001252e-16 * of::cast<double>(OW);
+  const bool factor_condition_2 = factor_2 > 0.0 && !is_ratio_2;
+  const int64_t W_minus_1 = of::subtract(W, int64_t{1});
+  const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH, int64_t{0})});
+  auto h_starts = of::table(call, 2, of::add(H, int64_t{2}), of::max(OH, int64_t{0}));
+  auto h_order = of::table(call, 3, of::max(OH, int64_t{0}),
+                           of::subtract(of::max(OH, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OW, int64_t{0})});
+  auto w_starts = of::table(call, 5, of::add(W, int64_t{2}), of::max(OW, int64_t{0}));
+  auto w_order = of::table(call, 6, of::max(OW, int64_t{0}),
+                           of::subtract(of::max(OW, int64_t{0}), int64_t{1}));
+  const int64_t max_OH_0 = of::max(OH, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW, int64_t{0});
+  const int64_t entry_extent = of::max(of::max(OH, int64_t{0}), of::max(OW, int64_t{0}));
+  // For each entry < entry_extent: writes h_targets, w_targets.
   {
     using Tile = of::Tile<of::i64, /*cost=*/232, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*can_fail=*/false);
+    // One point at a time, with 64-bit indices.
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < max_OH_0) {
         int64_t source{};
         if (factor_condition) {
-          const int64_t source_2 =
+          source =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
-          source = source_2;
         } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OH_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OH), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
-          source = source_3;
+                  of::add(of::shift_left(of::floor_modulo(high, OH), int64_t{20}), low), OH));
         }
-        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1), int64_t{0});
         h_targets.set(from_h, entry);
       }
       if (entry < max_OW_0) {
-        int64_t source_4{};
-        if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
-        } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OW_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
-          source_4 = source_6;
-        }
-        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
-        w_targets.set(from_w, entry);
-      }
-    });
-  }
-  of::invert(call, {{h_targets, h_starts, h_order}, {w_targets, w_starts, w_order}});
-  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
-  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
-  {
-    const auto grad_output = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/41, /*values=*/1, /*has_loop=*/true>;
-    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
-                             /*can_fail=*/false);
-    stage.follow(result, {0, 1, 2, 3});
-    stage.narrow(
-        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
-         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
-        w_starts, h_starts, h_order, w_order, grad_output, result);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t from_h = point[2];
-        const int32_t from_w = point[3];
-        const int32_t w_start = w_starts.get(from_w);
-        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_start = h_starts.get(from_h);
-        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, 0.0f);
-          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-            int32_t h_position{};
-            if (h_is_shuffled == 0) {
-              h_position = h_rank;
-            } else {
-              const int32_t h_order_value = h_order.get(h_rank);
-              h_position = h_order_value;
-            }
-            Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              int32_t w_position{};
-              if (w_is_shuffled == 0) {
-                w_position = w_rank;
-              } else {
-                const int32_t w_order_value = w_order.get(w_rank);
-                w_position = w_order_value;
-              }
-              Vec<T, Tile> total_3{};
-              if ((h_position >= 0) && (h_position < OH_2)) {
-                Vec<T, Tile> total_4{};
-                if ((w_position >= 0) && (w_position < OW_2)) {
-                  const auto grad_output_value = of::load(grad_output, lanes, true, n,
-                                                          of::ramp(c_first, int32_t{1}), h_position,
-                                                          w_position);
-                  total_4 = grad_output_value;
-                } else {
-                  total_4 = OF_LANES(T, 0.0f);
-                }
-                total_3 = total_4;
-              } else {
-                total_3 = OF_LANES(T, 0.0f);
-              }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
-            }
-            total = total_2;
-          }
-          of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]), n,
-                    of::ramp(c_first, int32_t{1}), from_h, from_w);
-        }
-      });
-    } else if (version == 0) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<0>([=] __device__(const of::Point<4, Tile, 0>& point) {
-        const int32_t c = point[1];
-        const int32_t from_h = point[2];
-        const int32_t from_w = point[3];
-        const int32_t w_start = w_starts.get(from_w);
-        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_start = h_starts.get(from_h);
-        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, 0.0f);
-          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-            int32_t h_position{};
-            if (h_is_shuffled == 0) {
-              h_position = h_rank;
-            } else {
-              const int32_t h_order_value = h_order.get(h_rank);
-              h_position = h_order_value;
-            }
-            Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              int32_t w_position{};
-              if (w_is_shuffled == 0) {
-                w_position = w_rank;
-              } else {
-                const int32_t w_order_value = w_order.get(w_rank);
-                w_position = w_order_value;
-              }
-              Vec<T, Tile> total_3{};
-              if ((h_position >= 0) && (h_position < OH_2)) {
-                Vec<T, Tile> total_4{};
-                if ((w_position >= 0) && (w_position < OW_2)) {
-                  const auto grad_output_value = of::load(grad_output, lanes, true,
-                                                          of::ramp(n_first, int32_t{1}), c,
-                                                          h_position, w_position);
-                  total_4 = grad_output_value;
-                } else {
-                  total_4 = OF_LANES(T, 0.0f);
-                }
-                total_3 = total_4;
-              } else {
-                total_3 = OF_LANES(T, 0.0f);
-              }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
-            }
-            total = total_2;
-          }
-          of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]),
-                    of::ramp(n_first, int32_t{1}), c, from_h, from_w);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t from_h = point[2];
-        const int64_t from_w = point[3];
-        const int64_t w_start = w_starts.get(from_w);
-        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
-        const int64_t h_start = h_starts.get(from_h);
-        const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
-        T total = 0.0f;
-        for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-          int64_t h_position{};
-          if (h_is_shuffled == 0) {
-            h_position = h_rank;
-          } else {
-            const int64_t h_order_value = h_order.get(h_rank);
-            h_position = h_order_value;
-          }
-          T total_2 = total;
-          for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-            int64_t w_position{};
-            if (w_is_shuffled == 0) {
-              w_position = w_rank;
-            } else {
-              const int64_t w_order_value = w_order.get(w_rank);
-              w_position = w_order_value;
-            }
-            T total_3{};
-            if ((h_position >= 0) && (h_position < OH_)) {
-              T total_4{};
-              if ((w_position >= 0) && (w_position < OW_)) {
-                const T grad_output_value = grad_output.get(n, c, h_position, w_position);
-                total_4 = grad_output_value;
-              } else {
-                total_4 = 0.0f;
-              }
-              total_3 = total_4;
-            } else {
-              total_3 = 0.0f;
-            }
-            total_2 = total_2 + total_3;
-          }
-          total = total_2;
-        }
-        result.set(0.0f + total, n, c, from_h, from_w);
-      });
-    }
-  }
-}
-
-// _upsample_nearest2d_backward, for T in f64.
-template <of::DType kT>
-void upsample_nearest2d_backward_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t OH_ = call[1].item<int64_t>(0);
-  const int64_t OW_ = call[1].item<int64_t>(1);
-  const int64_t N_ = call[2].item<int64_t>(0);
-  const int64_t C_ = call[2].item<int64_t>(1);
-  const int64_t H_ = call[2].item<int64_t>(2);
-  const int64_t W_ = call[2].item<int64_t>(3);
-  const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio =
-      of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-          8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
-  const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-          8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  auto h_starts = of::table(call, 2, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  auto h_order = of::table(call, 3, of::max(OH_, int64_t{0}),
-                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OW_, int64_t{0})});
-  auto w_starts = of::table(call, 5, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  auto w_order = of::table(call, 6, of::max(OW_, int64_t{0}),
-                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/232, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < max_OH_0) {
         int64_t source{};
-        if (factor_condition) {
-          const int64_t source_2 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
-          source = source_2;
-        } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OH_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
-          source = source_3;
-        }
-        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
-        h_targets.set(from_h, entry);
-      }
-      if (entry < max_OW_0) {
-        int64_t source_4{};
         if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
+          source =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
         } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OW_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), W);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), W);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OW), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
-          source_4 = source_6;
+                  of::add(of::shift_left(of::floor_modulo(high, OW), int64_t{20}), low), OW));
         }
-        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
+        const int64_t from_w = of::max(of::min(source, W_minus_1), int64_t{0});
         w_targets.set(from_w, entry);
       }
     });
   }
   of::invert(call, {{h_targets, h_starts, h_order}, {w_targets, w_starts, w_order}});
-  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
-  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
+  const int64_t W_plus_1 = of::add(W, int64_t{1});
+  const int64_t H_plus_1 = of::add(H, int64_t{1});
+  // For each n < N, c < C, from_h < H, from_w < W: loops over h_rank, w_rank; writes result.
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
     using Tile = of::Tile<kT, /*cost=*/41, /*values=*/1, /*has_loop=*/true>;
-    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
-                             /*can_fail=*/false);
+    of::Stage<4, Tile> stage(call, {N, C, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(
-        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
-         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
+        {N, 2, C, H, W, of::max(OW, int64_t{0}), of::max(OW, int64_t{0}), W_plus_1,
+         of::max(OH, int64_t{0}), of::max(OH, int64_t{0}), H_plus_1,
+         of::subtract(of::max(OH, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW, int64_t{0}), int64_t{1}), OW, OH},
         w_starts, h_starts, h_order, w_order, grad_output, result);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
+    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      // Vectorized along c.
+      const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
+      const int32_t H_plus_1_i32 = of::cast<int32_t>(H_plus_1);
+      const int32_t C_i32 = of::cast<int32_t>(C);
+      const int32_t OH_i32 = of::cast<int32_t>(OH);
+      const int32_t OW_i32 = of::cast<int32_t>(OW);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
         const int32_t w_start = w_starts.get(from_w);
         const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_i32);
         const int32_t h_start = h_starts.get(from_h);
         const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_i32);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, 0.0);
+          Vec<T, Tile> total = OF_LANES(T, T{0});
           for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
             int32_t h_position{};
             if (h_is_shuffled == 0) {
@@ -391,7 +125,6 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int32_t h_order_value = h_order.get(h_rank);
               h_position = h_order_value;
             }
-            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
               int32_t w_position{};
               if (w_is_shuffled == 0) {
@@ -400,48 +133,48 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 const int32_t w_order_value = w_order.get(w_rank);
                 w_position = w_order_value;
               }
-              Vec<T, Tile> total_3{};
-              if ((h_position >= 0) && (h_position < OH_2)) {
-                Vec<T, Tile> total_4{};
-                if ((w_position >= 0) && (w_position < OW_2)) {
+              Vec<T, Tile> total_2{};
+              if (h_position >= 0 && h_position < OH_i32) {
+                Vec<T, Tile> total_3{};
+                if (w_position >= 0 && w_position < OW_i32) {
                   const auto grad_output_value = of::load(grad_output, lanes, true, n,
                                                           of::ramp(c_first, int32_t{1}), h_position,
                                                           w_position);
-                  total_4 = grad_output_value;
+                  total_3 = grad_output_value;
                 } else {
-                  total_4 = OF_LANES(T, 0.0);
+                  total_3 = OF_LANES(T, T{0});
                 }
-                total_3 = total_4;
+                total_2 = total_3;
               } else {
-                total_3 = OF_LANES(T, 0.0);
+                total_2 = OF_LANES(T, T{0});
               }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total = OF_LANES(T, total[lane] + total_2[lane]);
             }
-            total = total_2;
           }
-          of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]), n,
+          of::store(result, lanes, true, OF_LANES(T, T{0} + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_h, from_w);
         }
       });
     } else if (version == 0) {
-      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
-      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t OH_2 = of::cast<int32_t>(OH_);
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      // Vectorized along n.
+      const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
+      const int32_t H_plus_1_i32 = of::cast<int32_t>(H_plus_1);
+      const int32_t N_i32 = of::cast<int32_t>(N);
+      const int32_t OH_i32 = of::cast<int32_t>(OH);
+      const int32_t OW_i32 = of::cast<int32_t>(OW);
       stage.template run<0>([=] __device__(const of::Point<4, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
         const int32_t w_start = w_starts.get(from_w);
         const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_i32);
         const int32_t h_start = h_starts.get(from_h);
         const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_i32);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, 0.0);
+          Vec<T, Tile> total = OF_LANES(T, T{0});
           for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
             int32_t h_position{};
             if (h_is_shuffled == 0) {
@@ -450,7 +183,6 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int32_t h_order_value = h_order.get(h_rank);
               h_position = h_order_value;
             }
-            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
               int32_t w_position{};
               if (w_is_shuffled == 0) {
@@ -459,30 +191,30 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 const int32_t w_order_value = w_order.get(w_rank);
                 w_position = w_order_value;
               }
-              Vec<T, Tile> total_3{};
-              if ((h_position >= 0) && (h_position < OH_2)) {
-                Vec<T, Tile> total_4{};
-                if ((w_position >= 0) && (w_position < OW_2)) {
+              Vec<T, Tile> total_2{};
+              if (h_position >= 0 && h_position < OH_i32) {
+                Vec<T, Tile> total_3{};
+                if (w_position >= 0 && w_position < OW_i32) {
                   const auto grad_output_value = of::load(grad_output, lanes, true,
                                                           of::ramp(n_first, int32_t{1}), c,
                                                           h_position, w_position);
-                  total_4 = grad_output_value;
+                  total_3 = grad_output_value;
                 } else {
-                  total_4 = OF_LANES(T, 0.0);
+                  total_3 = OF_LANES(T, T{0});
                 }
-                total_3 = total_4;
+                total_2 = total_3;
               } else {
-                total_3 = OF_LANES(T, 0.0);
+                total_2 = OF_LANES(T, T{0});
               }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total = OF_LANES(T, total[lane] + total_2[lane]);
             }
-            total = total_2;
           }
-          of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]),
+          of::store(result, lanes, true, OF_LANES(T, T{0} + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_h, from_w);
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
@@ -490,11 +222,11 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int64_t from_w = point[3];
         const int64_t w_start = w_starts.get(from_w);
         const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1);
         const int64_t h_start = h_starts.get(from_h);
         const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
-        T total = 0.0;
+        const int64_t h_is_shuffled = h_starts.get(H_plus_1);
+        T total = T{0};
         for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
           int64_t h_position{};
           if (h_is_shuffled == 0) {
@@ -503,7 +235,6 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
             const int64_t h_order_value = h_order.get(h_rank);
             h_position = h_order_value;
           }
-          T total_2 = total;
           for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
             int64_t w_position{};
             if (w_is_shuffled == 0) {
@@ -512,24 +243,23 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int64_t w_order_value = w_order.get(w_rank);
               w_position = w_order_value;
             }
-            T total_3{};
-            if ((h_position >= 0) && (h_position < OH_)) {
-              T total_4{};
-              if ((w_position >= 0) && (w_position < OW_)) {
+            T total_2{};
+            if (h_position >= 0 && h_position < OH) {
+              T total_3{};
+              if (w_position >= 0 && w_position < OW) {
                 const T grad_output_value = grad_output.get(n, c, h_position, w_position);
-                total_4 = grad_output_value;
+                total_3 = grad_output_value;
               } else {
-                total_4 = 0.0;
+                total_3 = T{0};
               }
-              total_3 = total_4;
+              total_2 = total_3;
             } else {
-              total_3 = 0.0;
+              total_2 = T{0};
             }
-            total_2 = total_2 + total_3;
+            total = total + total_2;
           }
-          total = total_2;
         }
-        result.set(0.0 + total, n, c, from_h, from_w);
+        result.set(T{0} + total, n, c, from_h, from_w);
       });
     }
   }
@@ -540,10 +270,10 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest2d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_backward_stages<of::f16>,
-                                             upsample_nearest2d_backward_stages<of::bf16>,
-                                             upsample_nearest2d_backward_stages<of::f32>,
-                                             upsample_nearest2d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_backward_float<of::f16>,
+                                             upsample_nearest2d_backward_float<of::bf16>,
+                                             upsample_nearest2d_backward_float<of::f32>,
+                                             upsample_nearest2d_backward_float<of::f64>};
   kVariants[call.variant](call);
 }
 

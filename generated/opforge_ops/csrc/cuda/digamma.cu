@@ -18,29 +18,29 @@ void digamma_f32(const of::Call& call) {
     } else {
       value = self;
     }
-    const T shift = reflect ? 1.0f : of::negative_zero<float>;
+    const T shift = reflect ? 1.0f : of::negative_zero<T>;
     const T x = value + shift;
     T shifted_digamma{};
     if (x < 12.0f) {
-      const T total = of::fma(-0.085980766f, x, 0.92431784f);
-      const T total_2 = of::fma(total, x, 135.88017f);
-      const T total_3 = of::fma(total_2, x, 1266.1111f);
-      const T total_4 = of::fma(total_3, x, 3214.1936f);
-      const T total_5 = of::fma(total_4, x, 2195.7202f);
-      const T total_6 = of::fma(1.0f, x, 73.20289f);
-      const T total_7 = of::fma(total_6, x, 1005.7212f);
-      const T total_8 = of::fma(total_7, x, 4089.8523f);
-      const T total_9 = of::fma(total_8, x, 5410.3096f);
-      const T total_10 = of::fma(total_9, x, 1812.2003f);
+      T total = of::fma(-0.085980766f, x, 0.92431784f);
+      total = of::fma(total, x, 135.88017f);
+      total = of::fma(total, x, 1266.1111f);
+      total = of::fma(total, x, 3214.1936f);
+      total = of::fma(total, x, 2195.7202f);
+      T total_2 = of::fma(1.0f, x, 73.20289f);
+      total_2 = of::fma(total_2, x, 1005.7212f);
+      total_2 = of::fma(total_2, x, 4089.8523f);
+      total_2 = of::fma(total_2, x, 5410.3096f);
+      total_2 = of::fma(total_2, x, 1812.2003f);
       shifted_digamma =
-          of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)), total_10,
-                  -1.243815e-08f * total_10) /
-              (x * of::fma(0.25f, total_10, total_5));
+          of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<T>)), total_2,
+                  -1.243815e-08f * total_2) /
+              (x * of::fma(0.25f, total_2, total));
     } else {
       const T t = 1.0f / x;
       const T x_2 = t * t;
-      const T total_11 = of::fma(-0.008333334f, x_2, 0.083333336f);
-      shifted_digamma = of::fma(-t, of::fma(t, total_11, 0.5f), ::logf(x));
+      const T total = of::fma(-0.008333334f, x_2, 0.083333336f);
+      shifted_digamma = of::fma(-t, of::fma(t, total, 0.5f), ::logf(x));
     }
     T value_2{};
     if (reflect) {
@@ -51,12 +51,12 @@ void digamma_f32(const of::Call& call) {
         const T r = self - ::rintf(self);
         const T s = r * r;
         const T zeros = of::fma(-4.0f * r, r, 1.0f);
-        const T total_12 = of::fma(1.7382939f, s, 0.23728205f);
-        const T total_13 = of::fma(total_12, s, 0.74463624f);
-        const T total_14 = of::fma(total_13, s, 0.6620233f);
-        const T total_15 = of::fma(total_14, s, 0.67615193f);
-        const T total_16 = of::fma(total_15, s, 0.7101283f);
-        value_3 = shifted_digamma - of::fma(zeros * s, total_16, zeros) / r;
+        T total = of::fma(1.7382939f, s, 0.23728205f);
+        total = of::fma(total, s, 0.74463624f);
+        total = of::fma(total, s, 0.6620233f);
+        total = of::fma(total, s, 0.67615193f);
+        total = of::fma(total, s, 0.7101283f);
+        value_3 = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
       }
       value_2 = value_3;
     } else {
@@ -83,41 +83,41 @@ void digamma_f64(const of::Call& call) {
     } else {
       value = self;
     }
-    const T shift = reflect ? 1.0 : of::negative_zero<double>;
+    const T shift = reflect ? 1.0 : of::negative_zero<T>;
     const T x = value + shift;
     T shifted_digamma{};
     if (x < 12.0) {
-      const T total = of::fma(-0.11455427265707242, x, -19.32946585018462);
-      const T total_2 = of::fma(total, x, -149.0590088499892);
-      const T total_3 = of::fma(total_2, x, 37249.42821042542);
-      const T total_4 = of::fma(total_3, x, 1151673.1452499256);
-      const T total_5 = of::fma(total_4, x, 13417816.901122468);
-      const T total_6 = of::fma(total_5, x, 74795392.70460589);
-      const T total_7 = of::fma(total_6, x, 208933955.9372649);
-      const T total_8 = of::fma(total_7, x, 275357781.9623369);
-      const T total_9 = of::fma(total_8, x, 131999558.69186263);
-      const T total_10 = of::fma(1.0, x, 328.9699434899485);
-      const T total_11 = of::fma(total_10, x, 25022.505951977582);
-      const T total_12 = of::fma(total_11, x, 724589.2387474511);
-      const T total_13 = of::fma(total_12, x, 9767737.978509877);
-      const T total_14 = of::fma(total_13, x, 67353375.24077317);
-      const T total_15 = of::fma(total_14, x, 245162501.5855203);
-      const T total_16 = of::fma(total_15, x, 458633537.6159698);
-      const T total_17 = of::fma(total_16, x, 393035606.18726134);
-      const T total_18 = of::fma(total_17, x, 108943592.52519614);
+      T total = of::fma(-0.11455427265707242, x, -19.32946585018462);
+      total = of::fma(total, x, -149.0590088499892);
+      total = of::fma(total, x, 37249.42821042542);
+      total = of::fma(total, x, 1151673.1452499256);
+      total = of::fma(total, x, 13417816.901122468);
+      total = of::fma(total, x, 74795392.70460589);
+      total = of::fma(total, x, 208933955.9372649);
+      total = of::fma(total, x, 275357781.9623369);
+      total = of::fma(total, x, 131999558.69186263);
+      T total_2 = of::fma(1.0, x, 328.9699434899485);
+      total_2 = of::fma(total_2, x, 25022.505951977582);
+      total_2 = of::fma(total_2, x, 724589.2387474511);
+      total_2 = of::fma(total_2, x, 9767737.978509877);
+      total_2 = of::fma(total_2, x, 67353375.24077317);
+      total_2 = of::fma(total_2, x, 245162501.5855203);
+      total_2 = of::fma(total_2, x, 458633537.6159698);
+      total_2 = of::fma(total_2, x, 393035606.18726134);
+      total_2 = of::fma(total_2, x, 108943592.52519614);
       shifted_digamma =
-          of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<double>)),
-                  total_18, -9.549995429965697e-17 * total_18) /
-              (x * of::fma(0.25, total_18, total_9));
+          of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<T>)), total_2,
+                  -9.549995429965697e-17 * total_2) /
+              (x * of::fma(0.25, total_2, total));
     } else {
       const T t = 1.0 / x;
       const T x_2 = t * t;
-      const T total_19 = of::fma(-0.021092796092796094, x_2, 0.007575757575757576);
-      const T total_20 = of::fma(total_19, x_2, -0.004166666666666667);
-      const T total_21 = of::fma(total_20, x_2, 0.003968253968253968);
-      const T total_22 = of::fma(total_21, x_2, -0.008333333333333333);
-      const T total_23 = of::fma(total_22, x_2, 0.08333333333333333);
-      shifted_digamma = of::fma(-t, of::fma(t, total_23, 0.5), ::log(x));
+      T total = of::fma(-0.021092796092796094, x_2, 0.007575757575757576);
+      total = of::fma(total, x_2, -0.004166666666666667);
+      total = of::fma(total, x_2, 0.003968253968253968);
+      total = of::fma(total, x_2, -0.008333333333333333);
+      total = of::fma(total, x_2, 0.08333333333333333);
+      shifted_digamma = of::fma(-t, of::fma(t, total, 0.5), ::log(x));
     }
     T value_2{};
     if (reflect) {
@@ -128,20 +128,20 @@ void digamma_f64(const of::Call& call) {
         const T r = self - ::rint(self);
         const T s = r * r;
         const T zeros = of::fma(-4.0 * r, r, 1.0);
-        const T total_24 = of::fma(5.299157064636584, s, -4.6025374976125);
-        const T total_25 = of::fma(total_24, s, 3.719649702962979);
-        const T total_26 = of::fma(total_25, s, -0.43592833102536177);
-        const T total_27 = of::fma(total_26, s, 0.9356452049657826);
-        const T total_28 = of::fma(total_27, s, 0.6206724985028023);
-        const T total_29 = of::fma(total_28, s, 0.6722622246695866);
-        const T total_30 = of::fma(total_29, s, 0.6661914983239909);
-        const T total_31 = of::fma(total_30, s, 0.6667285676826368);
-        const T total_32 = of::fma(total_31, s, 0.6667966736284197);
-        const T total_33 = of::fma(total_32, s, 0.6671967882700518);
-        const T total_34 = of::fma(total_33, s, 0.66883786669856);
-        const T total_35 = of::fma(total_34, s, 0.6758809977958778);
-        const T total_36 = of::fma(total_35, s, 0.7101318663035361);
-        value_3 = shifted_digamma - of::fma(zeros * s, total_36, zeros) / r;
+        T total = of::fma(5.299157064636584, s, -4.6025374976125);
+        total = of::fma(total, s, 3.719649702962979);
+        total = of::fma(total, s, -0.43592833102536177);
+        total = of::fma(total, s, 0.9356452049657826);
+        total = of::fma(total, s, 0.6206724985028023);
+        total = of::fma(total, s, 0.6722622246695866);
+        total = of::fma(total, s, 0.6661914983239909);
+        total = of::fma(total, s, 0.6667285676826368);
+        total = of::fma(total, s, 0.6667966736284197);
+        total = of::fma(total, s, 0.6671967882700518);
+        total = of::fma(total, s, 0.66883786669856);
+        total = of::fma(total, s, 0.6758809977958778);
+        total = of::fma(total, s, 0.7101318663035361);
+        value_3 = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
       }
       value_2 = value_3;
     } else {

@@ -5,31 +5,86 @@ namespace {
 
 using of::Vec;
 
-// embedding, for T in bool; I in i32, i64.
+// embedding, for T in f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages(const of::Call& call) {
+void embedding_float(const of::Call& call) {
+  using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t B = call.tensors->size(1, 0);
+  // For each b < B, d < D: writes result.
   {
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<2, Tile> stage(call, {B, D}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({B, 1, D, V}, indices, weight, result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
+      // Vectorized along d.
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      const int32_t D_i32 = of::cast<int32_t>(D);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                      V_i32);
+        const bool is_sound = indices_value >= 0 && indices_value < V;
+        for (const auto lanes : point.lanes()) {
+          const int32_t d_first = lanes.first;
+          const auto weight_value =
+              of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<T>),
+                    b, of::ramp(d_first, int32_t{1}));
+        }
+      });
+    } else {
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+        const int64_t b = point[0];
+        const int64_t d = point[1];
+        const int64_t indices_value = indices.get(b);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value, V);
+        const bool is_sound = indices_value >= 0 && indices_value < V;
+        const T weight_value = is_sound ? weight.get(indices_value, d) : 0;
+        result.set(is_sound ? weight_value : of::kNan<T>, b, d);
+      });
+    }
+  }
+}
+
+// embedding, for T in bool; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void embedding_bool(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t B = call.tensors->size(1, 0);
+  // For each b < B, d < D: writes result.
+  {
+    const auto indices = of::open<kI, 1>(call, 1);
+    const auto weight = of::open<kT, 2>(call, 0);
+    const auto result = of::open<kT, 2>(call, 5);
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+    of::Stage<2, Tile> stage(call, {B, D}, /*inner_length=*/1, /*can_fail=*/true);
+    stage.follow(result, {0, 1});
+    stage.narrow({B, 1, D, V}, indices, weight, result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
+    if (version == 1) {
+      // Vectorized along d.
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+        const int32_t b = point[0];
+        const int64_t indices_value = indices.get(b);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                      V_i32);
+        const bool is_sound = indices_value >= 0 && indices_value < V;
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
@@ -39,12 +94,13 @@ void embedding_stages(const of::Call& call) {
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value, V);
+        const bool is_sound = indices_value >= 0 && indices_value < V;
         const bool weight_value = is_sound ? weight.get(indices_value, d) : 0;
         result.set(is_sound && weight_value, b, d);
       });
@@ -52,32 +108,35 @@ void embedding_stages(const of::Call& call) {
   }
 }
 
-// embedding, for T in u8, i8, i16; I in i32, i64.
+// embedding, for T in u8, i8, i16, i32, i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages_2(const of::Call& call) {
+void embedding_int(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
+  const int64_t V = call.tensors->size(0, 0);
+  const int64_t D = call.tensors->size(0, 1);
+  const int64_t B = call.tensors->size(1, 0);
+  // For each b < B, d < D: writes result.
   {
     const auto indices = of::open<kI, 1>(call, 1);
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
+    const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    of::Stage<2, Tile> stage(call, {B, D}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    stage.narrow({B, 1, D, V}, indices, weight, result);
+    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
     if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
+      // Vectorized along d.
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      const int32_t D_i32 = of::cast<int32_t>(D);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                      V_i32);
+        const bool is_sound = indices_value >= 0 && indices_value < V;
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
@@ -87,208 +146,15 @@ void embedding_stages_2(const of::Call& call) {
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
+        point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value, V);
+        const bool is_sound = indices_value >= 0 && indices_value < V;
         const T weight_value = is_sound ? weight.get(indices_value, d) : 0;
         result.set(is_sound ? weight_value : T{0}, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_3(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(int32_t, is_sound ? weight_value[lane] : int32_t{0}), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        const int32_t weight_value = is_sound ? weight.get(indices_value, d) : 0;
-        result.set(is_sound ? weight_value : int32_t{0}, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in i64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_4(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value = of::widened(
-              of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1})));
-          of::store(result, lanes, true,
-                    OF_LANES(int64_t, is_sound ? weight_value[lane] : int64_t{0}), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        const int64_t weight_value = is_sound ? weight.get(indices_value, d) : 0;
-        result.set(is_sound ? weight_value : int64_t{0}, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<float>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        const T weight_value = is_sound ? weight.get(indices_value, d) : 0;
-        result.set(is_sound ? weight_value : of::kNan<float>, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_6(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t indices_value = indices.get(b);
-        point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
-        const bool is_sound = (indices_value >= 0) && (indices_value < V_);
-        const T weight_value = is_sound ? weight.get(indices_value, d) : 0;
-        result.set(is_sound ? weight_value : of::kNan<double>, b, d);
       });
     }
   }
@@ -299,26 +165,26 @@ void embedding_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {embedding_stages<of::boolean, of::i32>,
-                                             embedding_stages<of::boolean, of::i64>,
-                                             embedding_stages_2<of::u8, of::i32>,
-                                             embedding_stages_2<of::u8, of::i64>,
-                                             embedding_stages_2<of::i8, of::i32>,
-                                             embedding_stages_2<of::i8, of::i64>,
-                                             embedding_stages_2<of::i16, of::i32>,
-                                             embedding_stages_2<of::i16, of::i64>,
-                                             embedding_stages_3<of::i32, of::i32>,
-                                             embedding_stages_3<of::i32, of::i64>,
-                                             embedding_stages_4<of::i64, of::i32>,
-                                             embedding_stages_4<of::i64, of::i64>,
-                                             embedding_stages_5<of::f16, of::i32>,
-                                             embedding_stages_5<of::f16, of::i64>,
-                                             embedding_stages_5<of::bf16, of::i32>,
-                                             embedding_stages_5<of::bf16, of::i64>,
-                                             embedding_stages_5<of::f32, of::i32>,
-                                             embedding_stages_5<of::f32, of::i64>,
-                                             embedding_stages_6<of::f64, of::i32>,
-                                             embedding_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bool<of::boolean, of::i32>,
+                                             embedding_bool<of::boolean, of::i64>,
+                                             embedding_int<of::u8, of::i32>,
+                                             embedding_int<of::u8, of::i64>,
+                                             embedding_int<of::i8, of::i32>,
+                                             embedding_int<of::i8, of::i64>,
+                                             embedding_int<of::i16, of::i32>,
+                                             embedding_int<of::i16, of::i64>,
+                                             embedding_int<of::i32, of::i32>,
+                                             embedding_int<of::i32, of::i64>,
+                                             embedding_int<of::i64, of::i32>,
+                                             embedding_int<of::i64, of::i64>,
+                                             embedding_float<of::f16, of::i32>,
+                                             embedding_float<of::f16, of::i64>,
+                                             embedding_float<of::bf16, of::i32>,
+                                             embedding_float<of::bf16, of::i64>,
+                                             embedding_float<of::f32, of::i32>,
+                                             embedding_float<of::f32, of::i64>,
+                                             embedding_float<of::f64, of::i32>,
+                                             embedding_float<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -3,9 +3,9 @@
 
 namespace {
 
-// fmod.Tensor: grad_self, grad_other for f16, bf16, f32.
+// fmod.Tensor: grad_self, grad_other for f16, bf16, f32, f64.
 template <class Storage>
-void fmod_Tensor_backward_f32(const of::Call& call) {
+void fmod_Tensor_backward_float(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_other = call[4].item<bool>(1);
   using Loop =
@@ -16,31 +16,9 @@ void fmod_Tensor_backward_f32(const of::Call& call) {
     T grad_other_2{};
     if (wants_other) {
       const T grad_other_3 =
-          -grad_result * ::copysignf(of::floor_divide(of::abs(self), of::abs(other)), self * other);
-      grad_other_2 = of::is_nan(grad_other_3) && (grad_result == 0.0f) ? 0.0f : grad_other_3;
-    }
-    grad_self = grad_result;
-    grad_other = grad_other_2;
-    return {};
-  };
-  Loop::run(call, /*inputs=*/{0, 1, 3}, body);
-}
-
-// fmod.Tensor: grad_self, grad_other for f64.
-template <class Storage>
-void fmod_Tensor_backward_f64(const of::Call& call) {
-  using T = of::Compute<Storage>;
-  const bool wants_other = call[4].item<bool>(1);
-  using Loop =
-      of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false,
-                    /*kIsHeavy=*/false>;
-  const auto body = [=] __device__(const T self, const T other, const T grad_result, T& grad_self,
-                                   T& grad_other) -> of::Status {
-    T grad_other_2{};
-    if (wants_other) {
-      const T grad_other_3 =
-          -grad_result * ::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
-      grad_other_2 = of::is_nan(grad_other_3) && (grad_result == 0.0) ? 0.0 : grad_other_3;
+          -grad_result *
+              OF_LIBM(copysign, of::floor_divide(of::abs(self), of::abs(other)), self * other);
+      grad_other_2 = of::is_nan(grad_other_3) && grad_result == T{0} ? T{0} : grad_other_3;
     }
     grad_self = grad_result;
     grad_other = grad_other_2;
@@ -54,10 +32,10 @@ void fmod_Tensor_backward_f64(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void fmod_Tensor_backward(const of::Call& call) {
-  if (call.is(of::f16)) return fmod_Tensor_backward_f32<__half>(call);
-  if (call.is(of::bf16)) return fmod_Tensor_backward_f32<__nv_bfloat16>(call);
-  if (call.is(of::f32)) return fmod_Tensor_backward_f32<float>(call);
-  if (call.is(of::f64)) return fmod_Tensor_backward_f64<double>(call);
+  if (call.is(of::f16)) return fmod_Tensor_backward_float<__half>(call);
+  if (call.is(of::bf16)) return fmod_Tensor_backward_float<__nv_bfloat16>(call);
+  if (call.is(of::f32)) return fmod_Tensor_backward_float<float>(call);
+  if (call.is(of::f64)) return fmod_Tensor_backward_float<double>(call);
 }
 
 }  // namespace opforge_ops_cuda

@@ -5,33 +5,422 @@ namespace {
 
 using of::Vec;
 
+// index_add, for T in f16, bf16, f32, f64; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void index_add_float(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  if (0 < A && 0 < E && 0 < Z) {
+    const int64_t elements = of::multiply(of::multiply(A, N), Z);
+    const int64_t chunks =
+        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
+    if (0 < chunks) {
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
+      // For each a < A, e < E, z < Z: accumulates into result_bins.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
+        stage.follow(result_bins, {0, 0, 0});
+        // Each warp combines its points' terms in shared memory.
+        stage.bin(result_bins, of::Sum(),
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          const bool is_sound = index_value >= 0 && index_value < N;
+          if (is_sound)
+              term = {int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                      alpha * source_value};
+        });
+      }
+      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
+      {
+        const auto result = of::open<kT, 3>(call, 5);
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.follow(result, {0, 1, 2});
+        stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+        if (version == of::kRows) {
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const bool is_dense = stage.is_packed(result_bins, 1);
+          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto bin = of::load(
+                  result_bins, lanes, true,
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
+                          of::cast<int64_t>(z)),
+                  of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+            });
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != T{0}) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = T{0};
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+              merged_bin = merged_bin + bin;
+            }
+            if (merged_bin != T{0}) {
+              const T old_result = result.get(a, n, z);
+              result.set(old_result + merged_bin, a, n, z);
+            }
+          });
+        }
+      }
+    } else {
+      const int64_t terms = of::max(E, int64_t{0});
+      const int64_t levels = of::levels(terms);
+      const int64_t runs = of::min(terms, N);
+      auto keys = of::table(call, 2, terms, N);
+      auto order = of::table(call, 3, terms, terms);
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 3>(
+          call, 6,
+          {of::shift_right(terms, int64_t{5}), of::max(A, int64_t{0}), of::max(Z, int64_t{0})});
+      const bool A_above_0 = 0 < A;
+      const bool Z_above_0 = 0 < Z;
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
+        stage.follow(index, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(N, e);
+          if (A_above_0) {
+            if (Z_above_0) {
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const bool is_sound = index_value >= 0 && index_value < N;
+              if (index_value >= 0 && index_value < N) {
+                if (is_sound) keys.set(index_value, e);
+              }
+            }
+          }
+        });
+      }
+      of::sort_runs(call, keys, order, run_starts, run_stops, N);
+      if (0 < levels) {
+        const int64_t block_extent = of::shift_right(terms, int64_t{5});
+        // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
+                                   /*can_fail=*/false);
+          stage.follow(source, {1, 0, 2});
+          stage.narrow(
+              {block_extent, of::multiply(int64_t{31}, block_extent), 65, A, Z, N, terms}, keys,
+              order, source, block_sums);
+          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          if (version == 2) {
+            // Vectorized along z.
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+              const int32_t block = point[0];
+              const int32_t a = point[1];
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              for (const auto lanes : point.lanes()) {
+                const int32_t z_first = lanes.first;
+                if (first_key == last_key && first_key < N_i32) {
+                  Vec<T, Tile> total = OF_LANES(T, T{0});
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const auto source_value =
+                        of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
+                    total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                  }
+                  of::store(block_sums, lanes, true, total, block, a,
+                            of::ramp(z_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t a = point[1];
+              const int64_t z = point[2];
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if (first_key == last_key && first_key < N) {
+                T total = T{0};
+                for (int64_t item = 0; item < 32; ++item) {
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const T source_value = source.get(a, position, z);
+                  total = total + alpha * source_value;
+                }
+                block_sums.set(total, block, a, z);
+              }
+            });
+          }
+        }
+      }
+      for (int64_t level = 1; level < levels; ++level) {
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
+        const int64_t block_extent =
+            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+        // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+        {
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
+                                   /*can_fail=*/false);
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t block = point[0];
+            const int64_t a = point[1];
+            const int64_t z = point[2];
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
+            if (first_key == last_key && first_key < N) {
+              T total = T{0};
+              for (int64_t item = 0; item < 32; ++item) {
+                const T block_sum = block_sums.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
+                    a, z);
+                total = total + block_sum;
+              }
+              block_sums.set(total, of::shift_left(block, level_times_5), a, z);
+            }
+          });
+        }
+      }
+      const bool levels_above_0 = 0 < levels;
+      // For each run < runs, a < A, z < Z: loops over step, level; accumulates into result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
+        of::Stage<3, Tile> stage(call, {runs, A, Z}, /*inner_length=*/1, /*can_fail=*/false);
+        stage.follow(source, {1, 0, 2});
+        stage.follow(result, {1, 0, 2});
+        stage.narrow(
+            {runs, 125, A, Z, terms, of::multiply(int64_t{5}, terms), N, levels,
+             of::multiply(int64_t{4}, levels)},
+            run_starts, run_stops, keys, order, source, block_sums, result);
+        const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+        if (version == 2) {
+          // Vectorized along z.
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t run = point[0];
+            const int32_t a = point[1];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            for (const auto lanes : point.lanes()) {
+              const int32_t z_first = lanes.first;
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                const int32_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
+                            int32_t{0})
+                        : int32_t{0};
+                Vec<T, Tile> total = OF_LANES(T, T{0});
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                  const int32_t position = order.get(item);
+                  const auto source_value =
+                      of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
+                  total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                }
+                Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+                for (int32_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                     ++level) {
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                  const int32_t covered_2 =
+                      of::add(level, int32_t{1}) < levels_i32
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
+                              int32_t{0})
+                          : int32_t{0};
+                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
+                        of::shift_left(of::cast<int64_t>(item),
+                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                        a, of::ramp(z_first, int32_t{1}));
+                    total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                  }
+                }
+                const auto old_result =
+                    of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
+                of::store(result, lanes, true,
+                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
+                          of::ramp(z_first, int32_t{1}));
+              }
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t a = point[1];
+            const int64_t z = point[2];
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+              const int64_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
+                          int64_t{0})
+                      : int64_t{0};
+              T total = T{0};
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
+                const T source_value = source.get(a, position, z);
+                total = total + alpha * source_value;
+              }
+              T total_2 = T{0};
+              for (int64_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                const int64_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level, int64_t{1}) < levels
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
+                            int64_t{0})
+                        : int64_t{0};
+                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum =
+                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})), a, z);
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const T old_result = result.get(a, key, z);
+              result.set(old_result + (total + total_2), a, key, z);
+            }
+          });
+        }
+      }
+    }
+  }
+}
+
 // index_add, for T in bool; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages(const of::Call& call) {
+void index_add_bool(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    const int64_t elements = of::multiply(of::multiply(A, N), Z);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{1});
     if (0 < chunks) {
       const auto result_bins = of::scratch<of::boolean, 2>(call, 1, {elements, chunks});
+      // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::boolean, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result_bins, {0, 0, 0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
@@ -40,37 +429,38 @@ void index_add_stages(const of::Call& call) {
           const int64_t z = point[2];
           const bool source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          const bool is_sound = index_value >= 0 && index_value < N;
           if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  source_value && alpha_is_not_0};
+              term = {int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                      source_value && alpha_is_not_0};
         });
       }
+      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
       {
         const auto result = of::open<kT, 3>(call, 5);
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
             const int32_t z = point[2];
             Vec<bool, Tile> merged_bin_lanes = OF_LANES(bool, false);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
                   result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
@@ -85,15 +475,16 @@ void index_add_stages(const of::Call& call) {
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t n = point[1];
             const int64_t z = point[2];
             bool merged_bin = false;
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const bool bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::max(merged_bin, bin);
             }
             if (merged_bin != false) {
@@ -104,28 +495,29 @@ void index_add_stages(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, e < E, z < Z: accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, E, Z, N}, source, index, result);
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
         if (version == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          // Vectorized along z.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t a = point[0];
             const int32_t e = point[1];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
             for (const auto lanes : point.lanes()) {
               const int32_t z_first = lanes.first;
               const auto source_value =
@@ -136,8 +528,9 @@ void index_add_stages(const of::Call& call) {
             }
           });
         } else if (version == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
@@ -149,17 +542,17 @@ void index_add_stages(const of::Call& call) {
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
               point.require(
-                  OF_LANES(
-                      bool,
-                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                  fault, index_value, N_2);
+                  OF_LANES(bool,
+                           !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                  bad_index_value, index_value, N_i32);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+                  OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
               of::store(of::atomic(result, of::Largest()), lanes, is_sound,
                         OF_LANES(bool, source_value[lane] && alpha_is_not_0), a, index_value, z);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
@@ -167,8 +560,8 @@ void index_add_stages(const of::Call& call) {
             const int64_t z = point[2];
             const bool source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
             if (is_sound)
                 of::atomic(result, of::Largest())
                     .set(source_value && alpha_is_not_0, a, index_value, z);
@@ -181,137 +574,142 @@ void index_add_stages(const of::Call& call) {
 
 // index_add, for T in u8; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
+void index_add_u8(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
+  const uint8_t factor = of::cast<uint8_t>(of::cast<int64_t>(call[4].as<double>()));
+  if (0 < A && 0 < E && 0 < Z) {
+    const int64_t elements = of::multiply(of::multiply(A, N), Z);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{1});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::u8, 2>(call, 1, {elements, chunks});
+      // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::u8, /*cost=*/17, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result_bins, {0, 0, 0});
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+        // Each warp combines its points' terms in shared memory.
+        stage.bin(
+            result_bins, of::Sum(),
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<uint8_t>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
-          const T source_value = source.get(a, e, z);
+          const uint8_t source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          const bool is_sound = index_value >= 0 && index_value < N;
           if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  of::multiply(factor, source_value)};
+              term = {int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                      of::multiply(factor, source_value)};
         });
       }
+      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
       {
         const auto result = of::open<kT, 3>(call, 5);
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
             const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            Vec<uint8_t, Tile> merged_bin_lanes = OF_LANES(uint8_t, uint8_t{0});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
                   result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
-                  T,
+                  uint8_t,
                   exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
                       : merged_bin_lanes[lane]);
             });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            const uint8_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
             if (merged_bin != 0) {
-              const T old_result = result.get(a, n, z);
+              const uint8_t old_result = result.get(a, n, z);
               if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t n = point[1];
             const int64_t z = point[2];
-            T merged_bin = T{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+            uint8_t merged_bin = 0;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+              const uint8_t bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
-              const T old_result = result.get(a, n, z);
+              const uint8_t old_result = result.get(a, n, z);
               result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
       }
     } else {
+      // For each a < A, e < E, z < Z: accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, E, Z, N}, source, index, result);
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
         if (version == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          // Vectorized along z.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t a = point[0];
             const int32_t e = point[1];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
             for (const auto lanes : point.lanes()) {
               const int32_t z_first = lanes.first;
               const auto source_value =
                   of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(factor, source_value[lane])), a, index_value,
+                        OF_LANES(uint8_t, of::multiply(factor, source_value[lane])), a, index_value,
                         of::ramp(z_first, int32_t{1}));
             }
           });
         } else if (version == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
@@ -323,26 +721,27 @@ void index_add_stages_2(const of::Call& call) {
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
               point.require(
-                  OF_LANES(
-                      bool,
-                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                  fault, index_value, N_2);
+                  OF_LANES(bool,
+                           !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                  bad_index_value, index_value, N_i32);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+                  OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(factor, source_value[lane])), a, index_value, z);
+                        OF_LANES(uint8_t, of::multiply(factor, source_value[lane])), a, index_value,
+                        z);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t e = point[1];
             const int64_t z = point[2];
-            const T source_value = source.get(a, e, z);
+            const uint8_t source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
             if (is_sound)
                 of::atomic(result, of::Sum())
                     .set(of::multiply(factor, source_value), a, index_value, z);
@@ -353,34 +752,35 @@ void index_add_stages_2(const of::Call& call) {
   }
 }
 
-// index_add, for T in i8; I in i32, i64.
+// index_add, for T in i8, i16, i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_3(const of::Call& call) {
+void index_add_int(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    const int64_t elements = of::multiply(of::multiply(A, N), Z);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
     if (0 < chunks) {
       const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
+      // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result_bins, {0, 0, 0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
@@ -388,37 +788,38 @@ void index_add_stages_3(const of::Call& call) {
           const int64_t z = point[2];
           const T source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          const bool is_sound = index_value >= 0 && index_value < N;
           if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  of::multiply(alpha, source_value)};
+              term = {int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                      of::multiply(alpha, source_value)};
         });
       }
+      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
       {
         const auto result = of::open<kT, 3>(call, 5);
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
             const int32_t z = point[2];
             Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
                   result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
@@ -433,15 +834,16 @@ void index_add_stages_3(const of::Call& call) {
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t n = point[1];
             const int64_t z = point[2];
-            T merged_bin = T{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            T merged_bin = 0;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -452,28 +854,29 @@ void index_add_stages_3(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, e < E, z < Z: accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, E, Z, N}, source, index, result);
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
         if (version == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          // Vectorized along z.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t a = point[0];
             const int32_t e = point[1];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
             for (const auto lanes : point.lanes()) {
               const int32_t z_first = lanes.first;
               const auto source_value =
@@ -484,8 +887,9 @@ void index_add_stages_3(const of::Call& call) {
             }
           });
         } else if (version == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
@@ -497,17 +901,17 @@ void index_add_stages_3(const of::Call& call) {
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
               point.require(
-                  OF_LANES(
-                      bool,
-                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                  fault, index_value, N_2);
+                  OF_LANES(bool,
+                           !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                  bad_index_value, index_value, N_i32);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+                  OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
@@ -515,357 +919,8 @@ void index_add_stages_3(const of::Call& call) {
             const int64_t z = point[2];
             const T source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
-            if (is_sound)
-                of::atomic(result, of::Sum())
-                    .set(of::multiply(alpha, source_value), a, index_value, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i16; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{2});
-    if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const T source_value = source.get(a, e, z);
-          const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
-          if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  of::multiply(alpha, source_value)};
-        });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(result_bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
-                          of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T,
-                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
-                      : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0) {
-              const T old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            T merged_bin = T{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
-              merged_bin = of::add(merged_bin, bin);
-            }
-            if (merged_bin != 0) {
-              const T old_result = result.get(a, n, z);
-              result.set(of::add(old_result, merged_bin), a, n, z);
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (version == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (version == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                  fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const T source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
-            if (is_sound)
-                of::atomic(result, of::Sum())
-                    .set(of::multiply(alpha, source_value), a, index_value, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_5(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const int32_t alpha = call[4].as<int32_t>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{4});
-    if (0 < chunks) {
-      const auto result_bins = of::scratch<of::i32, 2>(call, 1, {elements, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i32, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
-        stage.bin(
-            result_bins, of::Sum(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int32_t source_value = source.get(a, e, z);
-          const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
-          if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  of::multiply(alpha, source_value)};
-        });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(result_bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<int32_t, Tile> merged_bin_lanes = OF_LANES(int32_t, int32_t{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
-                          of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  int32_t,
-                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
-                      : merged_bin_lanes[lane]);
-            });
-            const int32_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0) {
-              const int32_t old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            int32_t merged_bin = int32_t{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
-              merged_bin = of::add(merged_bin, bin);
-            }
-            if (merged_bin != 0) {
-              const int32_t old_result = result.get(a, n, z);
-              result.set(of::add(old_result, merged_bin), a, n, z);
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (version == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(int32_t, of::multiply(alpha, source_value[lane])), a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (version == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                  fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(int32_t, of::multiply(alpha, source_value[lane])), a, index_value,
-                        z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const int32_t source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
             if (is_sound)
                 of::atomic(result, of::Sum())
                     .set(of::multiply(alpha, source_value), a, index_value, z);
@@ -878,31 +933,32 @@ void index_add_stages_5(const of::Call& call) {
 
 // index_add, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_6(const of::Call& call) {
+void index_add_i64(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const int64_t alpha = call[4].as<int64_t>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
+  if (0 < A && 0 < E && 0 < Z) {
+    const int64_t elements = of::multiply(of::multiply(A, N), Z);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{8});
+        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
     if (0 < chunks) {
       const auto result_bins = of::scratch<of::i64, 2>(call, 1, {elements, chunks});
+      // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::i64, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result_bins, {0, 0, 0});
+        // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
@@ -911,37 +967,38 @@ void index_add_stages_6(const of::Call& call) {
           const int64_t z = point[2];
           const int64_t source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          const bool is_sound = index_value >= 0 && index_value < N;
           if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  of::multiply(alpha, source_value)};
+              term = {int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                      of::multiply(alpha, source_value)};
         });
       }
+      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
       {
         const auto result = of::open<kT, 3>(call, 5);
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
             const int32_t z = point[2];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
                   result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
@@ -956,15 +1013,16 @@ void index_add_stages_6(const of::Call& call) {
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t n = point[1];
             const int64_t z = point[2];
-            int64_t merged_bin = int64_t{0};
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+            int64_t merged_bin = 0;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int64_t bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -975,28 +1033,29 @@ void index_add_stages_6(const of::Call& call) {
         }
       }
     } else {
+      // For each a < A, e < E, z < Z: accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_, alpha}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        stage.narrow({A, 1, E, Z, N, alpha}, source, index, result);
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
         if (version == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          // Vectorized along z.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t a = point[0];
             const int32_t e = point[1];
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
             for (const auto lanes : point.lanes()) {
               const int32_t z_first = lanes.first;
               const auto source_value =
@@ -1007,8 +1066,9 @@ void index_add_stages_6(const of::Call& call) {
             }
           });
         } else if (version == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
@@ -1020,18 +1080,18 @@ void index_add_stages_6(const of::Call& call) {
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
               point.require(
-                  OF_LANES(
-                      bool,
-                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                  fault, index_value, N_2);
+                  OF_LANES(bool,
+                           !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                  bad_index_value, index_value, N_i32);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+                  OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(int64_t, of::multiply(alpha, source_value[lane])), a, index_value,
                         z);
             }
           });
         } else {
+          // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
@@ -1039,775 +1099,11 @@ void index_add_stages_6(const of::Call& call) {
             const int64_t z = point[2];
             const int64_t source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
             if (is_sound)
                 of::atomic(result, of::Sum())
                     .set(of::multiply(alpha, source_value), a, index_value, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in f16, bf16, f32; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_7(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{4});
-    if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const T source_value = source.get(a, e, z);
-          const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
-          if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  alpha * source_value};
-        });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(result_bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
-                          of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            T merged_bin = 0.0f;
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(a, n, z);
-              result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        }
-      }
-    } else {
-      const int64_t terms = of::max(E_, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, N_);
-      auto keys = of::table(call, 2, terms, N_);
-      auto order = of::table(call, 3, terms, terms);
-      auto run_starts = of::table(call, 4, runs, terms);
-      auto run_stops = of::table(call, 5, runs, terms);
-      const auto block_sums = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
-      const bool A_above_0_ = 0 < A_;
-      const bool Z_above_0_ = 0 < Z_;
-      const int64_t extent = of::max(E_, int64_t{0});
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(N_, e);
-          if (A_above_0_) {
-            if (Z_above_0_) {
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if ((index_value >= 0) && (index_value < N_)) {
-                if (is_sound) keys.set(index_value, e);
-              }
-            }
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, N_);
-      if (0 < levels) {
-        const int64_t extent_2 = of::shift_right(terms, int64_t{5});
-        {
-          const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_2, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.follow(source, {1, 0, 2});
-          stage.narrow(
-              {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
-              order, source, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (version == 2) {
-            const int32_t Z_2 = of::cast<int32_t>(Z_);
-            const int32_t N_2 = of::cast<int32_t>(N_);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a = point[1];
-              const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t first_key = keys.get(block_start);
-              const int32_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                if ((first_key == last_key) && (first_key < N_2)) {
-                  Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const auto source_value =
-                        of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                  }
-                  of::store(block_sums, lanes, true, total, block, a,
-                            of::ramp(z_first, int32_t{1}));
-                }
-              }
-            });
-          } else {
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a = point[1];
-              const int64_t z = point[2];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t first_key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((first_key == last_key) && (first_key < N_)) {
-                T total = 0.0f;
-                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
-                  const T source_value = source.get(a, position, z);
-                  total = total + alpha * source_value;
-                }
-                block_sums.set(total, block, a, z);
-              }
-            });
-          }
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_3 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_3, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if ((first_key == last_key) && (first_key < N_)) {
-              T total = 0.0f;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5),
-                    a, z);
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5), a, z);
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, A_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
-        stage.follow(source, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow(
-            {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
-             of::multiply(int64_t{4}, levels)},
-            run_starts, run_stops, keys, order, source, block_sums, result);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (version == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t levels_2 = of::cast<int32_t>(levels);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a = point[1];
-            const int32_t run_start = run_starts.get(run);
-            const int32_t run_stop = run_stops.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              if (run_start < run_stop) {
-                const int32_t key = keys.get(run_start);
-                const int32_t aligned =
-                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-                const int32_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                         aligned),
-                            int32_t{0})
-                        : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const auto source_value =
-                      of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                }
-                Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
-                for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
-                     ++level_2) {
-                  const int32_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t aligned_2 =
-                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(
-                              of::subtract(
-                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                  aligned_2),
-                              int32_t{0})
-                          : int32_t{0};
-                  Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                       ++step_2) {
-                    const int32_t item_2 =
-                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
-                    const auto block_sum = of::load(
-                        block_sums, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item_2),
-                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
-                        a, of::ramp(z_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
-                  }
-                  total_2 = total_3;
-                }
-                const auto old_result =
-                    of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              T total = 0.0f;
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const T source_value = source.get(a, position, z);
-                total = total + alpha * source_value;
-              }
-              T total_2 = 0.0f;
-              for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level_2) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop = of::shift_right(
-                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level_2, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                T total_3 = total_2;
-                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                     ++step_2) {
-                  const int64_t item_2 =
-                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
-                  const T block_sum = block_sums.get(
-                      of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
-                  total_3 = total_3 + block_sum;
-                }
-                total_2 = total_3;
-              }
-              const T old_result = result.get(a, key, z);
-              result.set(old_result + (total + total_2), a, key, z);
-            }
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in f64; I in i32, i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_8(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{8});
-    if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const T source_value = source.get(a, e, z);
-          const int64_t index_value = index.get(e);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool is_sound = (index_value >= 0) && (index_value < N_);
-          if (is_sound)
-              term = {
-                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  alpha * source_value};
-        });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
-                     result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (version == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(result_bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true,
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
-                          of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            T merged_bin = 0.0;
-            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(a, n, z);
-              result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        }
-      }
-    } else {
-      const int64_t terms = of::max(E_, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, N_);
-      auto keys = of::table(call, 2, terms, N_);
-      auto order = of::table(call, 3, terms, terms);
-      auto run_starts = of::table(call, 4, runs, terms);
-      auto run_stops = of::table(call, 5, runs, terms);
-      const auto block_sums = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
-      const bool A_above_0_ = 0 < A_;
-      const bool Z_above_0_ = 0 < Z_;
-      const int64_t extent = of::max(E_, int64_t{0});
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(N_, e);
-          if (A_above_0_) {
-            if (Z_above_0_) {
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if ((index_value >= 0) && (index_value < N_)) {
-                if (is_sound) keys.set(index_value, e);
-              }
-            }
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, N_);
-      if (0 < levels) {
-        const int64_t extent_2 = of::shift_right(terms, int64_t{5});
-        {
-          const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_2, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.follow(source, {1, 0, 2});
-          stage.narrow(
-              {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
-              order, source, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (version == 2) {
-            const int32_t Z_2 = of::cast<int32_t>(Z_);
-            const int32_t N_2 = of::cast<int32_t>(N_);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a = point[1];
-              const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t first_key = keys.get(block_start);
-              const int32_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                if ((first_key == last_key) && (first_key < N_2)) {
-                  Vec<T, Tile> total = OF_LANES(T, 0.0);
-                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const auto source_value =
-                        of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                  }
-                  of::store(block_sums, lanes, true, total, block, a,
-                            of::ramp(z_first, int32_t{1}));
-                }
-              }
-            });
-          } else {
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a = point[1];
-              const int64_t z = point[2];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t first_key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((first_key == last_key) && (first_key < N_)) {
-                T total = 0.0;
-                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
-                  const T source_value = source.get(a, position, z);
-                  total = total + alpha * source_value;
-                }
-                block_sums.set(total, block, a, z);
-              }
-            });
-          }
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_3 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_3, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if ((first_key == last_key) && (first_key < N_)) {
-              T total = 0.0;
-              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5),
-                    a, z);
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5), a, z);
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, A_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
-        stage.follow(source, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow(
-            {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
-             of::multiply(int64_t{4}, levels)},
-            run_starts, run_stops, keys, order, source, block_sums, result);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (version == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t levels_2 = of::cast<int32_t>(levels);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a = point[1];
-            const int32_t run_start = run_starts.get(run);
-            const int32_t run_stop = run_stops.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              if (run_start < run_stop) {
-                const int32_t key = keys.get(run_start);
-                const int32_t aligned =
-                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-                const int32_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                         aligned),
-                            int32_t{0})
-                        : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, 0.0);
-                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const auto source_value =
-                      of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                }
-                Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-                for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
-                     ++level_2) {
-                  const int32_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t aligned_2 =
-                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(
-                              of::subtract(
-                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                  aligned_2),
-                              int32_t{0})
-                          : int32_t{0};
-                  Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                       ++step_2) {
-                    const int32_t item_2 =
-                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
-                    const auto block_sum = of::load(
-                        block_sums, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item_2),
-                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
-                        a, of::ramp(z_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
-                  }
-                  total_2 = total_3;
-                }
-                const auto old_result =
-                    of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              T total = 0.0;
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const T source_value = source.get(a, position, z);
-                total = total + alpha * source_value;
-              }
-              T total_2 = 0.0;
-              for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level_2) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop = of::shift_right(
-                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level_2, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                T total_3 = total_2;
-                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
-                     ++step_2) {
-                  const int64_t item_2 =
-                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
-                  const T block_sum = block_sums.get(
-                      of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
-                  total_3 = total_3 + block_sum;
-                }
-                total_2 = total_3;
-              }
-              const T old_result = result.get(a, key, z);
-              result.set(old_result + (total + total_2), a, key, z);
-            }
           });
         }
       }
@@ -1820,26 +1116,26 @@ void index_add_stages_8(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void index_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {index_add_stages<of::boolean, of::i32>,
-                                             index_add_stages<of::boolean, of::i64>,
-                                             index_add_stages_2<of::u8, of::i32>,
-                                             index_add_stages_2<of::u8, of::i64>,
-                                             index_add_stages_3<of::i8, of::i32>,
-                                             index_add_stages_3<of::i8, of::i64>,
-                                             index_add_stages_4<of::i16, of::i32>,
-                                             index_add_stages_4<of::i16, of::i64>,
-                                             index_add_stages_5<of::i32, of::i32>,
-                                             index_add_stages_5<of::i32, of::i64>,
-                                             index_add_stages_6<of::i64, of::i32>,
-                                             index_add_stages_6<of::i64, of::i64>,
-                                             index_add_stages_7<of::f16, of::i32>,
-                                             index_add_stages_7<of::f16, of::i64>,
-                                             index_add_stages_7<of::bf16, of::i32>,
-                                             index_add_stages_7<of::bf16, of::i64>,
-                                             index_add_stages_7<of::f32, of::i32>,
-                                             index_add_stages_7<of::f32, of::i64>,
-                                             index_add_stages_8<of::f64, of::i32>,
-                                             index_add_stages_8<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_add_bool<of::boolean, of::i32>,
+                                             index_add_bool<of::boolean, of::i64>,
+                                             index_add_u8<of::u8, of::i32>,
+                                             index_add_u8<of::u8, of::i64>,
+                                             index_add_int<of::i8, of::i32>,
+                                             index_add_int<of::i8, of::i64>,
+                                             index_add_int<of::i16, of::i32>,
+                                             index_add_int<of::i16, of::i64>,
+                                             index_add_int<of::i32, of::i32>,
+                                             index_add_int<of::i32, of::i64>,
+                                             index_add_i64<of::i64, of::i32>,
+                                             index_add_i64<of::i64, of::i64>,
+                                             index_add_float<of::f16, of::i32>,
+                                             index_add_float<of::f16, of::i64>,
+                                             index_add_float<of::bf16, of::i32>,
+                                             index_add_float<of::bf16, of::i64>,
+                                             index_add_float<of::f32, of::i32>,
+                                             index_add_float<of::f32, of::i64>,
+                                             index_add_float<of::f64, of::i32>,
+                                             index_add_float<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -12,15 +12,15 @@ void polygamma_backward_f32(const of::Call& call) {
     call.require(n >= 0, "the order n must not be negative");
   }
   const bool wants_self = call[4].item<bool>(0);
-  const int64_t n_2 = of::add(call[0].as<int64_t>(), int64_t{1});
-  const double scale = ::exp(::lgamma(of::cast<double>(n_2) + 1.0) / (of::cast<double>(n_2) + 1.0));
-  const bool n_is_0 = n_2 == 0;
-  const bool n_is_1 = n_2 == 1;
-  const bool odd = int64_t(n_2 & int64_t{1}) == 1;
-  const double far = (of::cast<double>(n_2) + 8.0) * 0.5;
-  const bool n_and_1_is_1 = int64_t(n_2 & int64_t{1}) == 1;
-  const int64_t bits = of::shift_right(n_2, int64_t{1});
-  const double order = of::cast<double>(n_2);
+  const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
+  const double scale = ::exp(::lgamma(of::cast<double>(n) + 1.0) / (of::cast<double>(n) + 1.0));
+  const bool n_is_0 = n == 0;
+  const bool n_is_1 = n == 1;
+  const bool odd = int64_t(n & int64_t{1}) == 1;
+  const double far = (of::cast<double>(n) + 8.0) * 0.5;
+  const bool n_and_1_is_1 = int64_t(n & int64_t{1}) == 1;
+  const int64_t bits = of::shift_right(n, int64_t{1});
+  const double order = of::cast<double>(n);
   const double order_times_0_5 = 0.5 * order;
   const double rising_product = (order + 0.0) * (order + 1.0);
   const double rising_product_2 = (order + 2.0) * (order + 3.0);
@@ -30,15 +30,15 @@ void polygamma_backward_f32(const of::Call& call) {
   const double rising_product_6 = (order + 10.0) * (order + 11.0);
   const double rising_product_7 = (order + 12.0) * (order + 13.0);
   const double rising_product_8 = (order + 14.0) * (order + 15.0);
-  const int64_t bits_2 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_2 = of::shift_right(n, int64_t{1});
   const double scale_over_order = scale / order;
-  const double order_2 = of::cast<double>(n_2);
-  const bool even = int64_t(n_2 & int64_t{1}) == 0;
+  const double order_2 = of::cast<double>(n);
+  const bool even = int64_t(n & int64_t{1}) == 0;
   const double order_plus_4 = order_2 + 4.0;
   const double order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
-  const double far_2 = (of::cast<double>(n_2) + 8.0) * 0.5;
-  const int64_t bits_3 = of::shift_right(n_2, int64_t{1});
-  const double order_3 = of::cast<double>(n_2);
+  const double far_2 = (of::cast<double>(n) + 8.0) * 0.5;
+  const int64_t bits_3 = of::shift_right(n, int64_t{1});
+  const double order_3 = of::cast<double>(n);
   const double order_times_0_5_2 = 0.5 * order_3;
   const double rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
   const double rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
@@ -48,11 +48,11 @@ void polygamma_backward_f32(const of::Call& call) {
   const double rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
   const double rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
   const double rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
-  const int64_t bits_4 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_4 = of::shift_right(n, int64_t{1});
   const double scale_over_order_2 = scale / order_3;
-  const double far_3 = (of::cast<double>(n_2) + 8.0) * 0.5;
-  const int64_t bits_5 = of::shift_right(n_2, int64_t{1});
-  const double order_4 = of::cast<double>(n_2);
+  const double far_3 = (of::cast<double>(n) + 8.0) * 0.5;
+  const int64_t bits_5 = of::shift_right(n, int64_t{1});
+  const double order_4 = of::cast<double>(n);
   const double order_times_0_5_3 = 0.5 * order_4;
   const double rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
   const double rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
@@ -62,7 +62,7 @@ void polygamma_backward_f32(const of::Call& call) {
   const double rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
   const double rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
   const double rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
-  const int64_t bits_6 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_6 = of::shift_right(n, int64_t{1});
   const double scale_over_order_3 = scale / order_4;
   const bool not_odd = !odd;
   using Loop =
@@ -80,29 +80,29 @@ void polygamma_backward_f32(const of::Call& call) {
         } else {
           value = self;
         }
-        const T shift = reflect ? 1.0f : of::negative_zero<float>;
+        const T shift = reflect ? 1.0f : of::negative_zero<T>;
         const T x = value + shift;
         T shifted_digamma{};
         if (x < 12.0f) {
-          const T total = of::fma(-0.085980766f, x, 0.92431784f);
-          const T total_2 = of::fma(total, x, 135.88017f);
-          const T total_3 = of::fma(total_2, x, 1266.1111f);
-          const T total_4 = of::fma(total_3, x, 3214.1936f);
-          const T total_5 = of::fma(total_4, x, 2195.7202f);
-          const T total_6 = of::fma(1.0f, x, 73.20289f);
-          const T total_7 = of::fma(total_6, x, 1005.7212f);
-          const T total_8 = of::fma(total_7, x, 4089.8523f);
-          const T total_9 = of::fma(total_8, x, 5410.3096f);
-          const T total_10 = of::fma(total_9, x, 1812.2003f);
+          T total = of::fma(-0.085980766f, x, 0.92431784f);
+          total = of::fma(total, x, 135.88017f);
+          total = of::fma(total, x, 1266.1111f);
+          total = of::fma(total, x, 3214.1936f);
+          total = of::fma(total, x, 2195.7202f);
+          T total_2 = of::fma(1.0f, x, 73.20289f);
+          total_2 = of::fma(total_2, x, 1005.7212f);
+          total_2 = of::fma(total_2, x, 4089.8523f);
+          total_2 = of::fma(total_2, x, 5410.3096f);
+          total_2 = of::fma(total_2, x, 1812.2003f);
           shifted_digamma =
-              of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)), total_10,
-                      -1.243815e-08f * total_10) /
-                  (x * of::fma(0.25f, total_10, total_5));
+              of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<T>)), total_2,
+                      -1.243815e-08f * total_2) /
+                  (x * of::fma(0.25f, total_2, total));
         } else {
           const T t = 1.0f / x;
           const T x_2 = t * t;
-          const T total_11 = of::fma(-0.008333334f, x_2, 0.083333336f);
-          shifted_digamma = of::fma(-t, of::fma(t, total_11, 0.5f), ::logf(x));
+          const T total = of::fma(-0.008333334f, x_2, 0.083333336f);
+          shifted_digamma = of::fma(-t, of::fma(t, total, 0.5f), ::logf(x));
         }
         T digamma{};
         if (reflect) {
@@ -113,12 +113,12 @@ void polygamma_backward_f32(const of::Call& call) {
             const T r = self - ::rintf(self);
             const T s = r * r;
             const T zeros = of::fma(-4.0f * r, r, 1.0f);
-            const T total_12 = of::fma(1.7382939f, s, 0.23728205f);
-            const T total_13 = of::fma(total_12, s, 0.74463624f);
-            const T total_14 = of::fma(total_13, s, 0.6620233f);
-            const T total_15 = of::fma(total_14, s, 0.67615193f);
-            const T total_16 = of::fma(total_15, s, 0.7101283f);
-            digamma_2 = shifted_digamma - of::fma(zeros * s, total_16, zeros) / r;
+            T total = of::fma(1.7382939f, s, 0.23728205f);
+            total = of::fma(total, s, 0.74463624f);
+            total = of::fma(total, s, 0.6620233f);
+            total = of::fma(total, s, 0.67615193f);
+            total = of::fma(total, s, 0.7101283f);
+            digamma_2 = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
           }
           digamma = digamma_2;
         } else {
@@ -128,550 +128,486 @@ void polygamma_backward_f32(const of::Call& call) {
       } else {
         T polygamma_2{};
         if (n_is_1) {
-          T value_2{};
+          T value{};
           if (self < 0.0f) {
-            value_2 = 1.0f - self;
+            value = 1.0f - self;
           } else {
-            value_2 = self;
+            value = self;
           }
-          const T bounded = of::min(value_2, 100000000.0f);
-          const T total_17 = of::fma(0.08333169f, bounded, 0.41636643f);
-          const T total_18 = of::fma(total_17, bounded, 0.7891269f);
-          const T total_19 = of::fma(total_18, bounded, 0.58037984f);
-          const T total_20 = of::fma(1.0f, bounded, 5.495876f);
-          const T total_21 = of::fma(total_20, bounded, 12.239668f);
-          const T total_22 = of::fma(total_21, bounded, 12.867141f);
-          const T total_23 = of::fma(total_22, bounded, 5.377517f);
-          const T t_2 = 1.0f / value_2;
-          const T value_3 = of::fma(t_2, t_2, 1.0f / (value_2 + (0.5f + total_19 / total_23)));
+          const T bounded = of::min(value, 100000000.0f);
+          T total = of::fma(0.08333169f, bounded, 0.41636643f);
+          total = of::fma(total, bounded, 0.7891269f);
+          total = of::fma(total, bounded, 0.58037984f);
+          T total_2 = of::fma(1.0f, bounded, 5.495876f);
+          total_2 = of::fma(total_2, bounded, 12.239668f);
+          total_2 = of::fma(total_2, bounded, 12.867141f);
+          total_2 = of::fma(total_2, bounded, 5.377517f);
+          const T t = 1.0f / value;
+          value = of::fma(t, t, 1.0f / (value + (0.5f + total / total_2)));
           T trigamma{};
           if (self < 0.0f) {
-            const T r_2 = self - ::rintf(self);
-            const T s_2 = r_2 * r_2;
-            const T zeros_2 = of::fma(-4.0f * r_2, r_2, 1.0f);
-            const T total_24 = of::fma(1.7382939f, s_2, 0.23728205f);
-            const T total_25 = of::fma(total_24, s_2, 0.74463624f);
-            const T total_26 = of::fma(total_25, s_2, 0.6620233f);
-            const T total_27 = of::fma(total_26, s_2, 0.67615193f);
-            const T total_28 = of::fma(total_27, s_2, 0.7101283f);
-            const T cot = of::fma(zeros_2 * s_2, total_28, zeros_2) / r_2;
-            trigamma = of::fma(cot, cot, 9.869604f - value_3);
+            const T r = self - ::rintf(self);
+            const T s = r * r;
+            const T zeros = of::fma(-4.0f * r, r, 1.0f);
+            T total_3 = of::fma(1.7382939f, s, 0.23728205f);
+            total_3 = of::fma(total_3, s, 0.74463624f);
+            total_3 = of::fma(total_3, s, 0.6620233f);
+            total_3 = of::fma(total_3, s, 0.67615193f);
+            total_3 = of::fma(total_3, s, 0.7101283f);
+            const T cot = of::fma(zeros * s, total_3, zeros) / r;
+            trigamma = of::fma(cot, cot, 9.869604f - value);
           } else {
-            trigamma = value_3;
+            trigamma = value;
           }
           polygamma_2 = trigamma;
         } else {
-          const double x_3 = of::cast<double>(self);
-          double total_29{};
-          if (x_3 < 0.0) {
-            total_29 = 1.0 - x_3;
+          const double x = of::cast<double>(self);
+          double total{};
+          if (x < 0.0) {
+            total = 1.0 - x;
           } else {
-            total_29 = x_3;
+            total = x;
           }
-          int64_t k = int64_t{0};
-          double total_30 = 0.0;
-          double y = total_29;
+          int64_t k = 0;
+          double total_2 = 0.0;
+          double y = total;
           bool stop = false;
           bool returned = false;
           double scaled_zeta = double{};
-          while (!stop && (k < 50)) {
+          while (!stop && k < 50) {
             bool stop_2{};
             bool returned_2{};
-            double total_31{};
+            double total_3{};
             double y_2{};
             double scaled_zeta_2{};
-            if ((y >= far) || of::is_nan(y)) {
+            if (y >= far || of::is_nan(y)) {
               stop_2 = true;
               returned_2 = false;
-              total_31 = total_30;
+              total_3 = total_2;
               y_2 = y;
             } else {
               const double ratio = scale / y;
-              const double product = n_and_1_is_1 ? ratio : 1.0;
+              double product = n_and_1_is_1 ? ratio : 1.0;
               double base = ratio;
-              double product_2 = product;
               int64_t bits_7 = bits;
               while (bits_7 > 0) {
-                const double base_2 = base * base;
-                double product_3{};
+                base = base * base;
+                double product_2{};
                 if (int64_t(bits_7 & int64_t{1}) == 1) {
-                  const double product_4 = product_2 * base_2;
-                  product_3 = product_4;
+                  product_2 = product * base;
                 } else {
-                  product_3 = product_2;
+                  product_2 = product;
                 }
-                const int64_t bits_8 = of::shift_right(bits_7, int64_t{1});
-                base = base_2;
-                product_2 = product_3;
-                bits_7 = bits_8;
+                bits_7 = of::shift_right(bits_7, int64_t{1});
+                product = product_2;
               }
-              const double term = product_2 * ratio;
-              const double total_32 = total_30 + term;
+              const double term = product * ratio;
+              scaled_zeta_2 = total_2 + term;
               double y_3{};
-              if (!(term <= total_32 * 1e-08)) {
-                const double y_4 = y + 1.0;
-                y_3 = y_4;
+              if (!(term <= scaled_zeta_2 * 1e-08)) {
+                y_3 = y + 1.0;
               }
-              const bool stop_3 = term <= total_32 * 1e-08;
-              const bool returned_3 = term <= total_32 * 1e-08;
-              stop_2 = stop_3;
-              returned_2 = returned_3;
-              total_31 = total_32;
+              stop_2 = term <= scaled_zeta_2 * 1e-08;
+              returned_2 = term <= scaled_zeta_2 * 1e-08;
+              total_3 = scaled_zeta_2;
               y_2 = y_3;
-              scaled_zeta_2 = total_32;
             }
             k = of::add(k, int64_t{1});
-            total_30 = total_31;
+            total_2 = total_3;
             y = y_2;
             stop = stop_2;
             returned = returned_2;
             scaled_zeta = scaled_zeta_2;
           }
-          double scaled_zeta_3{};
+          double scaled_zeta_2{};
           if (!returned) {
-            const double t_3 = 1.0 / y;
-            const double series = of::fma(order_times_0_5, t_3, 1.0);
-            const double rising = rising_product * (t_3 * t_3);
-            const double series_2 = of::fma(0.08333333333333333, rising, series);
-            const double rising_2 = rising * (rising_product_2 * (t_3 * t_3));
-            const double series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
-            const double rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
-            const double series_4 = of::fma(3.306878306878307e-05, rising_3, series_3);
-            const double rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
-            const double series_5 = of::fma(-8.267195767195768e-07, rising_4, series_4);
-            const double rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
-            const double series_6 = of::fma(2.08767569878681e-08, rising_5, series_5);
-            const double rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
-            const double series_7 = of::fma(-5.284190138687493e-10, rising_6, series_6);
-            const double rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
-            const double series_8 = of::fma(1.3382536530684679e-11, rising_7, series_7);
-            const double rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
-            const double series_9 = of::fma(-3.3896802963225827e-13, rising_8, series_8);
-            const double base_3 = scale * t_3;
-            const double product_5 = n_and_1_is_1 ? base_3 : 1.0;
-            double base_4 = base_3;
-            double product_6 = product_5;
-            int64_t bits_9 = bits_2;
-            while (bits_9 > 0) {
-              const double base_5 = base_4 * base_4;
-              double product_7{};
-              if (int64_t(bits_9 & int64_t{1}) == 1) {
-                const double product_8 = product_6 * base_5;
-                product_7 = product_8;
+            const double t = 1.0 / y;
+            double series = of::fma(order_times_0_5, t, 1.0);
+            double rising = rising_product * (t * t);
+            series = of::fma(0.08333333333333333, rising, series);
+            rising = rising * (rising_product_2 * (t * t));
+            series = of::fma(-0.001388888888888889, rising, series);
+            rising = rising * (rising_product_3 * (t * t));
+            series = of::fma(3.306878306878307e-05, rising, series);
+            rising = rising * (rising_product_4 * (t * t));
+            series = of::fma(-8.267195767195768e-07, rising, series);
+            rising = rising * (rising_product_5 * (t * t));
+            series = of::fma(2.08767569878681e-08, rising, series);
+            rising = rising * (rising_product_6 * (t * t));
+            series = of::fma(-5.284190138687493e-10, rising, series);
+            rising = rising * (rising_product_7 * (t * t));
+            series = of::fma(1.3382536530684679e-11, rising, series);
+            rising = rising * (rising_product_8 * (t * t));
+            series = of::fma(-3.3896802963225827e-13, rising, series);
+            double base = scale * t;
+            double product = n_and_1_is_1 ? base : 1.0;
+            int64_t bits_7 = bits_2;
+            while (bits_7 > 0) {
+              base = base * base;
+              double product_2{};
+              if (int64_t(bits_7 & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_7 = product_6;
+                product_2 = product;
               }
-              const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-              base_4 = base_5;
-              product_6 = product_7;
-              bits_9 = bits_10;
+              bits_7 = of::shift_right(bits_7, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_3 = total_30 + product_6 * (scale_over_order * series_9);
+            scaled_zeta_2 = total_2 + product * (scale_over_order * series);
           } else {
-            scaled_zeta_3 = scaled_zeta;
+            scaled_zeta_2 = scaled_zeta;
           }
-          double total_33{};
-          if (x_3 < 0.0) {
-            const double r_3 = x_3 - ::rint(x_3);
-            const double a = of::abs(r_3);
+          double total_3{};
+          if (x < 0.0) {
+            const double r = x - ::rint(x);
+            const double a = of::abs(r);
             const double h = 0.5 - a;
             double two_sided_zeta{};
-            if (even && (h * order_plus_4 < 0.03)) {
-              double total_34{};
+            if (even && h * order_plus_4 < 0.03) {
+              double total_4{};
               if (h > 0.0) {
                 const double step = h / scale;
-                const double weight = order_plus_1_times_2 * step;
-                int64_t j = int64_t{1};
-                double total_35 = 0.0;
-                double weight_2 = weight;
+                double weight = order_plus_1_times_2 * step;
+                int64_t j = 1;
+                double total_5 = 0.0;
                 while (j < 9) {
-                  const int64_t n_3 = of::add(n_2, j);
-                  const double far_4 = (of::cast<double>(n_3) + 8.0) * 0.5;
-                  int64_t k_2 = int64_t{0};
-                  double total_36 = 0.0;
-                  double y_5 = 0.5;
-                  bool stop_4 = false;
-                  bool returned_4 = false;
-                  double scaled_zeta_4 = double{};
-                  while (!stop_4 && (k_2 < 50)) {
-                    bool stop_5{};
-                    bool returned_5{};
-                    double total_37{};
-                    double y_6{};
-                    double scaled_zeta_5{};
-                    if ((y_5 >= far_4) || of::is_nan(y_5)) {
-                      stop_5 = true;
-                      returned_5 = false;
-                      total_37 = total_36;
-                      y_6 = y_5;
+                  const int64_t n_2 = of::add(n, j);
+                  const double far_4 = (of::cast<double>(n_2) + 8.0) * 0.5;
+                  int64_t k_2 = 0;
+                  double total_6 = 0.0;
+                  double y_2 = 0.5;
+                  bool stop_2 = false;
+                  bool returned_2 = false;
+                  double scaled_zeta_3 = double{};
+                  while (!stop_2 && k_2 < 50) {
+                    bool stop_3{};
+                    bool returned_3{};
+                    double total_7{};
+                    double y_3{};
+                    double scaled_zeta_4{};
+                    if (y_2 >= far_4 || of::is_nan(y_2)) {
+                      stop_3 = true;
+                      returned_3 = false;
+                      total_7 = total_6;
+                      y_3 = y_2;
                     } else {
-                      const double ratio_2 = scale / y_5;
-                      const double product_9 = int64_t(n_3 & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                      const int64_t bits_11 = of::shift_right(n_3, int64_t{1});
-                      double base_6 = ratio_2;
-                      double product_10 = product_9;
-                      int64_t bits_12 = bits_11;
-                      while (bits_12 > 0) {
-                        const double base_7 = base_6 * base_6;
-                        double product_11{};
-                        if (int64_t(bits_12 & int64_t{1}) == 1) {
-                          const double product_12 = product_10 * base_7;
-                          product_11 = product_12;
+                      const double ratio = scale / y_2;
+                      double product = int64_t(n_2 & int64_t{1}) == 1 ? ratio : 1.0;
+                      int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                      double base = ratio;
+                      while (bits_7 > 0) {
+                        base = base * base;
+                        double product_2{};
+                        if (int64_t(bits_7 & int64_t{1}) == 1) {
+                          product_2 = product * base;
                         } else {
-                          product_11 = product_10;
+                          product_2 = product;
                         }
-                        const int64_t bits_13 = of::shift_right(bits_12, int64_t{1});
-                        base_6 = base_7;
-                        product_10 = product_11;
-                        bits_12 = bits_13;
+                        bits_7 = of::shift_right(bits_7, int64_t{1});
+                        product = product_2;
                       }
-                      const double term_2 = product_10 * ratio_2;
-                      const double total_38 = total_36 + term_2;
-                      double y_7{};
-                      if (!(term_2 <= total_38 * 1e-08)) {
-                        const double y_8 = y_5 + 1.0;
-                        y_7 = y_8;
+                      const double term = product * ratio;
+                      scaled_zeta_4 = total_6 + term;
+                      double y_4{};
+                      if (!(term <= scaled_zeta_4 * 1e-08)) {
+                        y_4 = y_2 + 1.0;
                       }
-                      const bool stop_6 = term_2 <= total_38 * 1e-08;
-                      const bool returned_6 = term_2 <= total_38 * 1e-08;
-                      stop_5 = stop_6;
-                      returned_5 = returned_6;
-                      total_37 = total_38;
-                      y_6 = y_7;
-                      scaled_zeta_5 = total_38;
+                      stop_3 = term <= scaled_zeta_4 * 1e-08;
+                      returned_3 = term <= scaled_zeta_4 * 1e-08;
+                      total_7 = scaled_zeta_4;
+                      y_3 = y_4;
                     }
                     k_2 = of::add(k_2, int64_t{1});
-                    total_36 = total_37;
-                    y_5 = y_6;
-                    stop_4 = stop_5;
-                    returned_4 = returned_5;
-                    scaled_zeta_4 = scaled_zeta_5;
+                    total_6 = total_7;
+                    y_2 = y_3;
+                    stop_2 = stop_3;
+                    returned_2 = returned_3;
+                    scaled_zeta_3 = scaled_zeta_4;
                   }
-                  double scaled_zeta_6{};
-                  if (!returned_4) {
-                    const double order_5 = of::cast<double>(n_3);
-                    const double t_4 = 1.0 / y_5;
-                    const double series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const double rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
-                    const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                    const double rising_10 =
-                        rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
-                    const double series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                    const double rising_11 =
-                        rising_10 * ((order_5 + 4.0) * (order_5 + 5.0) * (t_4 * t_4));
-                    const double series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                    const double rising_12 =
-                        rising_11 * ((order_5 + 6.0) * (order_5 + 7.0) * (t_4 * t_4));
-                    const double series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                    const double rising_13 =
-                        rising_12 * ((order_5 + 8.0) * (order_5 + 9.0) * (t_4 * t_4));
-                    const double series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                    const double rising_14 =
-                        rising_13 * ((order_5 + 10.0) * (order_5 + 11.0) * (t_4 * t_4));
-                    const double series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                    const double rising_15 =
-                        rising_14 * ((order_5 + 12.0) * (order_5 + 13.0) * (t_4 * t_4));
-                    const double series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                    const double rising_16 =
-                        rising_15 * ((order_5 + 14.0) * (order_5 + 15.0) * (t_4 * t_4));
-                    const double series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                    const double base_8 = scale * t_4;
-                    const double product_13 = int64_t(n_3 & int64_t{1}) == 1 ? base_8 : 1.0;
-                    const int64_t bits_14 = of::shift_right(n_3, int64_t{1});
-                    double base_9 = base_8;
-                    double product_14 = product_13;
-                    int64_t bits_15 = bits_14;
-                    while (bits_15 > 0) {
-                      const double base_10 = base_9 * base_9;
-                      double product_15{};
-                      if (int64_t(bits_15 & int64_t{1}) == 1) {
-                        const double product_16 = product_14 * base_10;
-                        product_15 = product_16;
+                  double scaled_zeta_4{};
+                  if (!returned_2) {
+                    const double order_5 = of::cast<double>(n_2);
+                    const double t = 1.0 / y_2;
+                    double series = of::fma(0.5 * order_5, t, 1.0);
+                    double rising = (order_5 + 0.0) * (order_5 + 1.0) * (t * t);
+                    series = of::fma(0.08333333333333333, rising, series);
+                    rising = rising * ((order_5 + 2.0) * (order_5 + 3.0) * (t * t));
+                    series = of::fma(-0.001388888888888889, rising, series);
+                    rising = rising * ((order_5 + 4.0) * (order_5 + 5.0) * (t * t));
+                    series = of::fma(3.306878306878307e-05, rising, series);
+                    rising = rising * ((order_5 + 6.0) * (order_5 + 7.0) * (t * t));
+                    series = of::fma(-8.267195767195768e-07, rising, series);
+                    rising = rising * ((order_5 + 8.0) * (order_5 + 9.0) * (t * t));
+                    series = of::fma(2.08767569878681e-08, rising, series);
+                    rising = rising * ((order_5 + 10.0) * (order_5 + 11.0) * (t * t));
+                    series = of::fma(-5.284190138687493e-10, rising, series);
+                    rising = rising * ((order_5 + 12.0) * (order_5 + 13.0) * (t * t));
+                    series = of::fma(1.3382536530684679e-11, rising, series);
+                    rising = rising * ((order_5 + 14.0) * (order_5 + 15.0) * (t * t));
+                    series = of::fma(-3.3896802963225827e-13, rising, series);
+                    double base = scale * t;
+                    double product = int64_t(n_2 & int64_t{1}) == 1 ? base : 1.0;
+                    int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      double product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_15 = product_14;
+                        product_2 = product;
                       }
-                      const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                      base_9 = base_10;
-                      product_14 = product_15;
-                      bits_15 = bits_16;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    scaled_zeta_6 = total_36 + product_14 * (scale / order_5 * series_18);
+                    scaled_zeta_4 = total_6 + product * (scale / order_5 * series);
                   } else {
-                    scaled_zeta_6 = scaled_zeta_4;
+                    scaled_zeta_4 = scaled_zeta_3;
                   }
-                  const double total_39 = total_35 + weight_2 * scaled_zeta_6;
-                  const double weight_3 =
-                      weight_2 *
+                  total_6 = total_5 + weight * scaled_zeta_4;
+                  weight =
+                      weight *
                           ((order_2 + of::cast<double>(j) + 1.0) *
                            (order_2 + of::cast<double>(j) + 2.0) * (step * step));
-                  const double weight_4 =
-                      weight_3 /
+                  weight =
+                      weight /
                           of::cast<double>(
                               of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                   j = of::add(j, int64_t{2});
-                  total_35 = total_39;
-                  weight_2 = weight_4;
+                  total_5 = total_6;
                 }
-                total_34 = total_35;
+                total_4 = total_5;
               } else {
-                total_34 = 0.0;
+                total_4 = 0.0;
               }
-              two_sided_zeta = total_34;
+              two_sided_zeta = total_4;
             } else {
-              int64_t k_3 = int64_t{0};
-              double total_40 = 0.0;
-              double y_9 = a;
-              bool stop_7 = false;
-              bool returned_7 = false;
-              double scaled_zeta_7 = double{};
-              while (!stop_7 && (k_3 < 50)) {
-                bool stop_8{};
-                bool returned_8{};
-                double total_41{};
-                double y_10{};
-                double scaled_zeta_8{};
-                if ((y_9 >= far_2) || of::is_nan(y_9)) {
-                  stop_8 = true;
-                  returned_8 = false;
-                  total_41 = total_40;
-                  y_10 = y_9;
+              int64_t k_2 = 0;
+              double total_4 = 0.0;
+              double y_2 = a;
+              bool stop_2 = false;
+              bool returned_2 = false;
+              double scaled_zeta_3 = double{};
+              while (!stop_2 && k_2 < 50) {
+                bool stop_3{};
+                bool returned_3{};
+                double total_5{};
+                double y_3{};
+                double scaled_zeta_4{};
+                if (y_2 >= far_2 || of::is_nan(y_2)) {
+                  stop_3 = true;
+                  returned_3 = false;
+                  total_5 = total_4;
+                  y_3 = y_2;
                 } else {
-                  const double ratio_3 = scale / y_9;
-                  const double product_17 = n_and_1_is_1 ? ratio_3 : 1.0;
-                  double base_11 = ratio_3;
-                  double product_18 = product_17;
-                  int64_t bits_17 = bits_3;
-                  while (bits_17 > 0) {
-                    const double base_12 = base_11 * base_11;
-                    double product_19{};
-                    if (int64_t(bits_17 & int64_t{1}) == 1) {
-                      const double product_20 = product_18 * base_12;
-                      product_19 = product_20;
+                  const double ratio = scale / y_2;
+                  double product = n_and_1_is_1 ? ratio : 1.0;
+                  double base = ratio;
+                  int64_t bits_7 = bits_3;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    double product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_19 = product_18;
+                      product_2 = product;
                     }
-                    const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                    base_11 = base_12;
-                    product_18 = product_19;
-                    bits_17 = bits_18;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  const double term_3 = product_18 * ratio_3;
-                  const double total_42 = total_40 + term_3;
-                  double y_11{};
-                  if (!(term_3 <= total_42 * 1e-08)) {
-                    const double y_12 = y_9 + 1.0;
-                    y_11 = y_12;
+                  const double term = product * ratio;
+                  scaled_zeta_4 = total_4 + term;
+                  double y_4{};
+                  if (!(term <= scaled_zeta_4 * 1e-08)) {
+                    y_4 = y_2 + 1.0;
                   }
-                  const bool stop_9 = term_3 <= total_42 * 1e-08;
-                  const bool returned_9 = term_3 <= total_42 * 1e-08;
-                  stop_8 = stop_9;
-                  returned_8 = returned_9;
-                  total_41 = total_42;
-                  y_10 = y_11;
-                  scaled_zeta_8 = total_42;
+                  stop_3 = term <= scaled_zeta_4 * 1e-08;
+                  returned_3 = term <= scaled_zeta_4 * 1e-08;
+                  total_5 = scaled_zeta_4;
+                  y_3 = y_4;
                 }
-                k_3 = of::add(k_3, int64_t{1});
-                total_40 = total_41;
-                y_9 = y_10;
-                stop_7 = stop_8;
-                returned_7 = returned_8;
-                scaled_zeta_7 = scaled_zeta_8;
+                k_2 = of::add(k_2, int64_t{1});
+                total_4 = total_5;
+                y_2 = y_3;
+                stop_2 = stop_3;
+                returned_2 = returned_3;
+                scaled_zeta_3 = scaled_zeta_4;
               }
-              double scaled_zeta_9{};
-              if (!returned_7) {
-                const double t_5 = 1.0 / y_9;
-                const double series_19 = of::fma(order_times_0_5_2, t_5, 1.0);
-                const double rising_17 = rising_product_9 * (t_5 * t_5);
-                const double series_20 = of::fma(0.08333333333333333, rising_17, series_19);
-                const double rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
-                const double series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
-                const double rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
-                const double series_22 = of::fma(3.306878306878307e-05, rising_19, series_21);
-                const double rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
-                const double series_23 = of::fma(-8.267195767195768e-07, rising_20, series_22);
-                const double rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
-                const double series_24 = of::fma(2.08767569878681e-08, rising_21, series_23);
-                const double rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
-                const double series_25 = of::fma(-5.284190138687493e-10, rising_22, series_24);
-                const double rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
-                const double series_26 = of::fma(1.3382536530684679e-11, rising_23, series_25);
-                const double rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
-                const double series_27 = of::fma(-3.3896802963225827e-13, rising_24, series_26);
-                const double base_13 = scale * t_5;
-                const double product_21 = n_and_1_is_1 ? base_13 : 1.0;
-                double base_14 = base_13;
-                double product_22 = product_21;
-                int64_t bits_19 = bits_4;
-                while (bits_19 > 0) {
-                  const double base_15 = base_14 * base_14;
-                  double product_23{};
-                  if (int64_t(bits_19 & int64_t{1}) == 1) {
-                    const double product_24 = product_22 * base_15;
-                    product_23 = product_24;
+              double scaled_zeta_4{};
+              if (!returned_2) {
+                const double t = 1.0 / y_2;
+                double series = of::fma(order_times_0_5_2, t, 1.0);
+                double rising = rising_product_9 * (t * t);
+                series = of::fma(0.08333333333333333, rising, series);
+                rising = rising * (rising_product_10 * (t * t));
+                series = of::fma(-0.001388888888888889, rising, series);
+                rising = rising * (rising_product_11 * (t * t));
+                series = of::fma(3.306878306878307e-05, rising, series);
+                rising = rising * (rising_product_12 * (t * t));
+                series = of::fma(-8.267195767195768e-07, rising, series);
+                rising = rising * (rising_product_13 * (t * t));
+                series = of::fma(2.08767569878681e-08, rising, series);
+                rising = rising * (rising_product_14 * (t * t));
+                series = of::fma(-5.284190138687493e-10, rising, series);
+                rising = rising * (rising_product_15 * (t * t));
+                series = of::fma(1.3382536530684679e-11, rising, series);
+                rising = rising * (rising_product_16 * (t * t));
+                series = of::fma(-3.3896802963225827e-13, rising, series);
+                double base = scale * t;
+                double product = n_and_1_is_1 ? base : 1.0;
+                int64_t bits_7 = bits_4;
+                while (bits_7 > 0) {
+                  base = base * base;
+                  double product_2{};
+                  if (int64_t(bits_7 & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_23 = product_22;
+                    product_2 = product;
                   }
-                  const int64_t bits_20 = of::shift_right(bits_19, int64_t{1});
-                  base_14 = base_15;
-                  product_22 = product_23;
-                  bits_19 = bits_20;
+                  bits_7 = of::shift_right(bits_7, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_9 = total_40 + product_22 * (scale_over_order_2 * series_27);
+                scaled_zeta_4 = total_4 + product * (scale_over_order_2 * series);
               } else {
-                scaled_zeta_9 = scaled_zeta_7;
+                scaled_zeta_4 = scaled_zeta_3;
               }
               double two_sided_zeta_2{};
-              if (of::is_inf(scaled_zeta_9)) {
-                two_sided_zeta_2 = scaled_zeta_9;
+              if (of::is_inf(scaled_zeta_4)) {
+                two_sided_zeta_2 = scaled_zeta_4;
               } else {
-                const double x_4 = 1.0 - a;
-                int64_t k_4 = int64_t{0};
-                double total_43 = 0.0;
-                double y_13 = x_4;
-                bool stop_10 = false;
-                bool returned_10 = false;
-                double scaled_zeta_10 = double{};
-                while (!stop_10 && (k_4 < 50)) {
-                  bool stop_11{};
-                  bool returned_11{};
-                  double total_44{};
-                  double y_14{};
-                  double scaled_zeta_11{};
-                  if ((y_13 >= far_3) || of::is_nan(y_13)) {
-                    stop_11 = true;
-                    returned_11 = false;
-                    total_44 = total_43;
-                    y_14 = y_13;
+                const double x_2 = 1.0 - a;
+                int64_t k_3 = 0;
+                double total_5 = 0.0;
+                double y_3 = x_2;
+                bool stop_3 = false;
+                bool returned_3 = false;
+                double scaled_zeta_5 = double{};
+                while (!stop_3 && k_3 < 50) {
+                  bool stop_4{};
+                  bool returned_4{};
+                  double total_6{};
+                  double y_4{};
+                  double scaled_zeta_6{};
+                  if (y_3 >= far_3 || of::is_nan(y_3)) {
+                    stop_4 = true;
+                    returned_4 = false;
+                    total_6 = total_5;
+                    y_4 = y_3;
                   } else {
-                    const double ratio_4 = scale / y_13;
-                    const double product_25 = n_and_1_is_1 ? ratio_4 : 1.0;
-                    double base_16 = ratio_4;
-                    double product_26 = product_25;
-                    int64_t bits_21 = bits_5;
-                    while (bits_21 > 0) {
-                      const double base_17 = base_16 * base_16;
-                      double product_27{};
-                      if (int64_t(bits_21 & int64_t{1}) == 1) {
-                        const double product_28 = product_26 * base_17;
-                        product_27 = product_28;
+                    const double ratio = scale / y_3;
+                    double product = n_and_1_is_1 ? ratio : 1.0;
+                    double base = ratio;
+                    int64_t bits_7 = bits_5;
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      double product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_27 = product_26;
+                        product_2 = product;
                       }
-                      const int64_t bits_22 = of::shift_right(bits_21, int64_t{1});
-                      base_16 = base_17;
-                      product_26 = product_27;
-                      bits_21 = bits_22;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    const double term_4 = product_26 * ratio_4;
-                    const double total_45 = total_43 + term_4;
-                    double y_15{};
-                    if (!(term_4 <= total_45 * 1e-08)) {
-                      const double y_16 = y_13 + 1.0;
-                      y_15 = y_16;
+                    const double term = product * ratio;
+                    scaled_zeta_6 = total_5 + term;
+                    double y_5{};
+                    if (!(term <= scaled_zeta_6 * 1e-08)) {
+                      y_5 = y_3 + 1.0;
                     }
-                    const bool stop_12 = term_4 <= total_45 * 1e-08;
-                    const bool returned_12 = term_4 <= total_45 * 1e-08;
-                    stop_11 = stop_12;
-                    returned_11 = returned_12;
-                    total_44 = total_45;
-                    y_14 = y_15;
-                    scaled_zeta_11 = total_45;
+                    stop_4 = term <= scaled_zeta_6 * 1e-08;
+                    returned_4 = term <= scaled_zeta_6 * 1e-08;
+                    total_6 = scaled_zeta_6;
+                    y_4 = y_5;
                   }
-                  k_4 = of::add(k_4, int64_t{1});
-                  total_43 = total_44;
-                  y_13 = y_14;
-                  stop_10 = stop_11;
-                  returned_10 = returned_11;
-                  scaled_zeta_10 = scaled_zeta_11;
+                  k_3 = of::add(k_3, int64_t{1});
+                  total_5 = total_6;
+                  y_3 = y_4;
+                  stop_3 = stop_4;
+                  returned_3 = returned_4;
+                  scaled_zeta_5 = scaled_zeta_6;
                 }
-                double scaled_zeta_12{};
-                if (!returned_10) {
-                  const double t_6 = 1.0 / y_13;
-                  const double series_28 = of::fma(order_times_0_5_3, t_6, 1.0);
-                  const double rising_25 = rising_product_17 * (t_6 * t_6);
-                  const double series_29 = of::fma(0.08333333333333333, rising_25, series_28);
-                  const double rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
-                  const double series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
-                  const double rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
-                  const double series_31 = of::fma(3.306878306878307e-05, rising_27, series_30);
-                  const double rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
-                  const double series_32 = of::fma(-8.267195767195768e-07, rising_28, series_31);
-                  const double rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
-                  const double series_33 = of::fma(2.08767569878681e-08, rising_29, series_32);
-                  const double rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
-                  const double series_34 = of::fma(-5.284190138687493e-10, rising_30, series_33);
-                  const double rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
-                  const double series_35 = of::fma(1.3382536530684679e-11, rising_31, series_34);
-                  const double rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
-                  const double series_36 = of::fma(-3.3896802963225827e-13, rising_32, series_35);
-                  const double base_18 = scale * t_6;
-                  const double product_29 = n_and_1_is_1 ? base_18 : 1.0;
-                  double base_19 = base_18;
-                  double product_30 = product_29;
-                  int64_t bits_23 = bits_6;
-                  while (bits_23 > 0) {
-                    const double base_20 = base_19 * base_19;
-                    double product_31{};
-                    if (int64_t(bits_23 & int64_t{1}) == 1) {
-                      const double product_32 = product_30 * base_20;
-                      product_31 = product_32;
+                double scaled_zeta_6{};
+                if (!returned_3) {
+                  const double t = 1.0 / y_3;
+                  double series = of::fma(order_times_0_5_3, t, 1.0);
+                  double rising = rising_product_17 * (t * t);
+                  series = of::fma(0.08333333333333333, rising, series);
+                  rising = rising * (rising_product_18 * (t * t));
+                  series = of::fma(-0.001388888888888889, rising, series);
+                  rising = rising * (rising_product_19 * (t * t));
+                  series = of::fma(3.306878306878307e-05, rising, series);
+                  rising = rising * (rising_product_20 * (t * t));
+                  series = of::fma(-8.267195767195768e-07, rising, series);
+                  rising = rising * (rising_product_21 * (t * t));
+                  series = of::fma(2.08767569878681e-08, rising, series);
+                  rising = rising * (rising_product_22 * (t * t));
+                  series = of::fma(-5.284190138687493e-10, rising, series);
+                  rising = rising * (rising_product_23 * (t * t));
+                  series = of::fma(1.3382536530684679e-11, rising, series);
+                  rising = rising * (rising_product_24 * (t * t));
+                  series = of::fma(-3.3896802963225827e-13, rising, series);
+                  double base = scale * t;
+                  double product = n_and_1_is_1 ? base : 1.0;
+                  int64_t bits_7 = bits_6;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    double product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_31 = product_30;
+                      product_2 = product;
                     }
-                    const int64_t bits_24 = of::shift_right(bits_23, int64_t{1});
-                    base_19 = base_20;
-                    product_30 = product_31;
-                    bits_23 = bits_24;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  scaled_zeta_12 = total_43 + product_30 * (scale_over_order_3 * series_36);
+                  scaled_zeta_6 = total_5 + product * (scale_over_order_3 * series);
                 } else {
-                  scaled_zeta_12 = scaled_zeta_10;
+                  scaled_zeta_6 = scaled_zeta_5;
                 }
                 double two_sided_zeta_3{};
                 if (even) {
-                  two_sided_zeta_3 = scaled_zeta_9 - scaled_zeta_12;
+                  two_sided_zeta_3 = scaled_zeta_4 - scaled_zeta_6;
                 } else {
-                  two_sided_zeta_3 = scaled_zeta_9 + scaled_zeta_12;
+                  two_sided_zeta_3 = scaled_zeta_4 + scaled_zeta_6;
                 }
                 two_sided_zeta_2 = two_sided_zeta_3;
               }
               two_sided_zeta = two_sided_zeta_2;
             }
             double whole{};
-            if ((r_3 < 0.0) && not_odd) {
-              const double whole_2 = -two_sided_zeta;
-              whole = whole_2;
+            if (r < 0.0 && not_odd) {
+              whole = -two_sided_zeta;
             } else {
               whole = two_sided_zeta;
             }
-            double total_46{};
+            double total_4{};
             if (of::is_inf(whole)) {
-              total_46 = whole;
+              total_4 = whole;
             } else {
-              double total_47{};
+              double total_5{};
               if (odd) {
-                total_47 = scaled_zeta_3;
+                total_5 = scaled_zeta_2;
               } else {
-                total_47 = -scaled_zeta_3;
+                total_5 = -scaled_zeta_2;
               }
-              total_46 = whole - total_47;
+              total_4 = whole - total_5;
             }
-            total_33 = total_46;
+            total_3 = total_4;
           } else {
-            total_33 = scaled_zeta_3;
+            total_3 = scaled_zeta_2;
           }
           double polygamma_3{};
           if (odd) {
-            polygamma_3 = total_33;
+            polygamma_3 = total_3;
           } else {
-            polygamma_3 = -total_33;
+            polygamma_3 = -total_3;
           }
           polygamma_2 = of::cast<T>(polygamma_3);
         }
         polygamma = polygamma_2;
       }
       const T grad_self_3 = grad_result * polygamma;
-      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0f) ? 0.0f : grad_self_3;
+      grad_self_2 = of::is_nan(grad_self_3) && grad_result == 0.0f ? 0.0f : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};
@@ -688,15 +624,15 @@ void polygamma_backward_f64(const of::Call& call) {
     call.require(n >= 0, "the order n must not be negative");
   }
   const bool wants_self = call[4].item<bool>(0);
-  const int64_t n_2 = of::add(call[0].as<int64_t>(), int64_t{1});
-  const T scale = ::exp(::lgamma(of::cast<T>(n_2) + 1.0) / (of::cast<T>(n_2) + 1.0));
-  const bool n_is_0 = n_2 == 0;
-  const bool n_is_1 = n_2 == 1;
-  const bool odd = int64_t(n_2 & int64_t{1}) == 1;
-  const T far = (of::cast<T>(n_2) + 8.0) * 1.2;
-  const bool n_and_1_is_1 = int64_t(n_2 & int64_t{1}) == 1;
-  const int64_t bits = of::shift_right(n_2, int64_t{1});
-  const T order = of::cast<T>(n_2);
+  const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
+  const T scale = ::exp(::lgamma(of::cast<T>(n) + 1.0) / (of::cast<T>(n) + 1.0));
+  const bool n_is_0 = n == 0;
+  const bool n_is_1 = n == 1;
+  const bool odd = int64_t(n & int64_t{1}) == 1;
+  const T far = (of::cast<T>(n) + 8.0) * 1.2;
+  const bool n_and_1_is_1 = int64_t(n & int64_t{1}) == 1;
+  const int64_t bits = of::shift_right(n, int64_t{1});
+  const T order = of::cast<T>(n);
   const T order_times_0_5 = 0.5 * order;
   const T rising_product = (order + 0.0) * (order + 1.0);
   const T rising_product_2 = (order + 2.0) * (order + 3.0);
@@ -706,15 +642,15 @@ void polygamma_backward_f64(const of::Call& call) {
   const T rising_product_6 = (order + 10.0) * (order + 11.0);
   const T rising_product_7 = (order + 12.0) * (order + 13.0);
   const T rising_product_8 = (order + 14.0) * (order + 15.0);
-  const int64_t bits_2 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_2 = of::shift_right(n, int64_t{1});
   const T scale_over_order = scale / order;
-  const T order_2 = of::cast<T>(n_2);
-  const bool even = int64_t(n_2 & int64_t{1}) == 0;
+  const T order_2 = of::cast<T>(n);
+  const bool even = int64_t(n & int64_t{1}) == 0;
   const T order_plus_4 = order_2 + 4.0;
   const T order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
-  const T far_2 = (of::cast<T>(n_2) + 8.0) * 1.2;
-  const int64_t bits_3 = of::shift_right(n_2, int64_t{1});
-  const T order_3 = of::cast<T>(n_2);
+  const T far_2 = (of::cast<T>(n) + 8.0) * 1.2;
+  const int64_t bits_3 = of::shift_right(n, int64_t{1});
+  const T order_3 = of::cast<T>(n);
   const T order_times_0_5_2 = 0.5 * order_3;
   const T rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
   const T rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
@@ -724,11 +660,11 @@ void polygamma_backward_f64(const of::Call& call) {
   const T rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
   const T rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
   const T rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
-  const int64_t bits_4 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_4 = of::shift_right(n, int64_t{1});
   const T scale_over_order_2 = scale / order_3;
-  const T far_3 = (of::cast<T>(n_2) + 8.0) * 1.2;
-  const int64_t bits_5 = of::shift_right(n_2, int64_t{1});
-  const T order_4 = of::cast<T>(n_2);
+  const T far_3 = (of::cast<T>(n) + 8.0) * 1.2;
+  const int64_t bits_5 = of::shift_right(n, int64_t{1});
+  const T order_4 = of::cast<T>(n);
   const T order_times_0_5_3 = 0.5 * order_4;
   const T rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
   const T rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
@@ -738,7 +674,7 @@ void polygamma_backward_f64(const of::Call& call) {
   const T rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
   const T rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
   const T rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
-  const int64_t bits_6 = of::shift_right(n_2, int64_t{1});
+  const int64_t bits_6 = of::shift_right(n, int64_t{1});
   const T scale_over_order_3 = scale / order_4;
   const bool not_odd = !odd;
   using Loop =
@@ -756,41 +692,41 @@ void polygamma_backward_f64(const of::Call& call) {
         } else {
           value = self;
         }
-        const T shift = reflect ? 1.0 : of::negative_zero<double>;
+        const T shift = reflect ? 1.0 : of::negative_zero<T>;
         const T x = value + shift;
         T shifted_digamma{};
         if (x < 12.0) {
-          const T total = of::fma(-0.11455427265707242, x, -19.32946585018462);
-          const T total_2 = of::fma(total, x, -149.0590088499892);
-          const T total_3 = of::fma(total_2, x, 37249.42821042542);
-          const T total_4 = of::fma(total_3, x, 1151673.1452499256);
-          const T total_5 = of::fma(total_4, x, 13417816.901122468);
-          const T total_6 = of::fma(total_5, x, 74795392.70460589);
-          const T total_7 = of::fma(total_6, x, 208933955.9372649);
-          const T total_8 = of::fma(total_7, x, 275357781.9623369);
-          const T total_9 = of::fma(total_8, x, 131999558.69186263);
-          const T total_10 = of::fma(1.0, x, 328.9699434899485);
-          const T total_11 = of::fma(total_10, x, 25022.505951977582);
-          const T total_12 = of::fma(total_11, x, 724589.2387474511);
-          const T total_13 = of::fma(total_12, x, 9767737.978509877);
-          const T total_14 = of::fma(total_13, x, 67353375.24077317);
-          const T total_15 = of::fma(total_14, x, 245162501.5855203);
-          const T total_16 = of::fma(total_15, x, 458633537.6159698);
-          const T total_17 = of::fma(total_16, x, 393035606.18726134);
-          const T total_18 = of::fma(total_17, x, 108943592.52519614);
+          T total = of::fma(-0.11455427265707242, x, -19.32946585018462);
+          total = of::fma(total, x, -149.0590088499892);
+          total = of::fma(total, x, 37249.42821042542);
+          total = of::fma(total, x, 1151673.1452499256);
+          total = of::fma(total, x, 13417816.901122468);
+          total = of::fma(total, x, 74795392.70460589);
+          total = of::fma(total, x, 208933955.9372649);
+          total = of::fma(total, x, 275357781.9623369);
+          total = of::fma(total, x, 131999558.69186263);
+          T total_2 = of::fma(1.0, x, 328.9699434899485);
+          total_2 = of::fma(total_2, x, 25022.505951977582);
+          total_2 = of::fma(total_2, x, 724589.2387474511);
+          total_2 = of::fma(total_2, x, 9767737.978509877);
+          total_2 = of::fma(total_2, x, 67353375.24077317);
+          total_2 = of::fma(total_2, x, 245162501.5855203);
+          total_2 = of::fma(total_2, x, 458633537.6159698);
+          total_2 = of::fma(total_2, x, 393035606.18726134);
+          total_2 = of::fma(total_2, x, 108943592.52519614);
           shifted_digamma =
-              of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<double>)),
-                      total_18, -9.549995429965697e-17 * total_18) /
-                  (x * of::fma(0.25, total_18, total_9));
+              of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<T>)),
+                      total_2, -9.549995429965697e-17 * total_2) /
+                  (x * of::fma(0.25, total_2, total));
         } else {
           const T t = 1.0 / x;
           const T x_2 = t * t;
-          const T total_19 = of::fma(-0.021092796092796094, x_2, 0.007575757575757576);
-          const T total_20 = of::fma(total_19, x_2, -0.004166666666666667);
-          const T total_21 = of::fma(total_20, x_2, 0.003968253968253968);
-          const T total_22 = of::fma(total_21, x_2, -0.008333333333333333);
-          const T total_23 = of::fma(total_22, x_2, 0.08333333333333333);
-          shifted_digamma = of::fma(-t, of::fma(t, total_23, 0.5), ::log(x));
+          T total = of::fma(-0.021092796092796094, x_2, 0.007575757575757576);
+          total = of::fma(total, x_2, -0.004166666666666667);
+          total = of::fma(total, x_2, 0.003968253968253968);
+          total = of::fma(total, x_2, -0.008333333333333333);
+          total = of::fma(total, x_2, 0.08333333333333333);
+          shifted_digamma = of::fma(-t, of::fma(t, total, 0.5), ::log(x));
         }
         T digamma{};
         if (reflect) {
@@ -801,20 +737,20 @@ void polygamma_backward_f64(const of::Call& call) {
             const T r = self - ::rint(self);
             const T s = r * r;
             const T zeros = of::fma(-4.0 * r, r, 1.0);
-            const T total_24 = of::fma(5.299157064636584, s, -4.6025374976125);
-            const T total_25 = of::fma(total_24, s, 3.719649702962979);
-            const T total_26 = of::fma(total_25, s, -0.43592833102536177);
-            const T total_27 = of::fma(total_26, s, 0.9356452049657826);
-            const T total_28 = of::fma(total_27, s, 0.6206724985028023);
-            const T total_29 = of::fma(total_28, s, 0.6722622246695866);
-            const T total_30 = of::fma(total_29, s, 0.6661914983239909);
-            const T total_31 = of::fma(total_30, s, 0.6667285676826368);
-            const T total_32 = of::fma(total_31, s, 0.6667966736284197);
-            const T total_33 = of::fma(total_32, s, 0.6671967882700518);
-            const T total_34 = of::fma(total_33, s, 0.66883786669856);
-            const T total_35 = of::fma(total_34, s, 0.6758809977958778);
-            const T total_36 = of::fma(total_35, s, 0.7101318663035361);
-            digamma_2 = shifted_digamma - of::fma(zeros * s, total_36, zeros) / r;
+            T total = of::fma(5.299157064636584, s, -4.6025374976125);
+            total = of::fma(total, s, 3.719649702962979);
+            total = of::fma(total, s, -0.43592833102536177);
+            total = of::fma(total, s, 0.9356452049657826);
+            total = of::fma(total, s, 0.6206724985028023);
+            total = of::fma(total, s, 0.6722622246695866);
+            total = of::fma(total, s, 0.6661914983239909);
+            total = of::fma(total, s, 0.6667285676826368);
+            total = of::fma(total, s, 0.6667966736284197);
+            total = of::fma(total, s, 0.6671967882700518);
+            total = of::fma(total, s, 0.66883786669856);
+            total = of::fma(total, s, 0.6758809977958778);
+            total = of::fma(total, s, 0.7101318663035361);
+            digamma_2 = shifted_digamma - of::fma(zeros * s, total, zeros) / r;
           }
           digamma = digamma_2;
         } else {
@@ -824,564 +760,500 @@ void polygamma_backward_f64(const of::Call& call) {
       } else {
         T polygamma_2{};
         if (n_is_1) {
-          T value_2{};
+          T value{};
           if (self < 0.0) {
-            value_2 = 1.0 - self;
+            value = 1.0 - self;
           } else {
-            value_2 = self;
+            value = self;
           }
-          const T bounded = of::min(value_2, 100000000.0);
-          const T total_37 = of::fma(0.08333333333250921, bounded, 1.3180701286509984);
-          const T total_38 = of::fma(total_37, bounded, 9.394529956629901);
-          const T total_39 = of::fma(total_38, bounded, 38.843016772800034);
-          const T total_40 = of::fma(total_39, bounded, 100.29918578462957);
-          const T total_41 = of::fma(total_40, bounded, 161.78872556274413);
-          const T total_42 = of::fma(total_41, bounded, 151.63153954268734);
-          const T total_43 = of::fma(total_42, bounded, 64.41698720963775);
-          const T total_44 = of::fma(1.0, bounded, 16.316841542490522);
-          const T total_45 = of::fma(total_44, bounded, 120.90944698775047);
-          const T total_46 = of::fma(total_45, bounded, 526.5678700539125);
-          const T total_47 = of::fma(total_46, bounded, 1464.514333127457);
-          const T total_48 = of::fma(total_47, bounded, 2651.3379520594367);
-          const T total_49 = of::fma(total_48, bounded, 3042.4113666852945);
-          const T total_50 = of::fma(total_49, bounded, 2021.5524851837195);
-          const T total_51 = of::fma(total_50, bounded, 596.8564531341062);
-          const T t_2 = 1.0 / value_2;
-          const T value_3 = of::fma(t_2, t_2, 1.0 / (value_2 + (0.5 + total_43 / total_51)));
+          const T bounded = of::min(value, 100000000.0);
+          T total = of::fma(0.08333333333250921, bounded, 1.3180701286509984);
+          total = of::fma(total, bounded, 9.394529956629901);
+          total = of::fma(total, bounded, 38.843016772800034);
+          total = of::fma(total, bounded, 100.29918578462957);
+          total = of::fma(total, bounded, 161.78872556274413);
+          total = of::fma(total, bounded, 151.63153954268734);
+          total = of::fma(total, bounded, 64.41698720963775);
+          T total_2 = of::fma(1.0, bounded, 16.316841542490522);
+          total_2 = of::fma(total_2, bounded, 120.90944698775047);
+          total_2 = of::fma(total_2, bounded, 526.5678700539125);
+          total_2 = of::fma(total_2, bounded, 1464.514333127457);
+          total_2 = of::fma(total_2, bounded, 2651.3379520594367);
+          total_2 = of::fma(total_2, bounded, 3042.4113666852945);
+          total_2 = of::fma(total_2, bounded, 2021.5524851837195);
+          total_2 = of::fma(total_2, bounded, 596.8564531341062);
+          const T t = 1.0 / value;
+          value = of::fma(t, t, 1.0 / (value + (0.5 + total / total_2)));
           T trigamma{};
           if (self < 0.0) {
-            const T r_2 = self - ::rint(self);
-            const T s_2 = r_2 * r_2;
-            const T zeros_2 = of::fma(-4.0 * r_2, r_2, 1.0);
-            const T total_52 = of::fma(5.299157064636584, s_2, -4.6025374976125);
-            const T total_53 = of::fma(total_52, s_2, 3.719649702962979);
-            const T total_54 = of::fma(total_53, s_2, -0.43592833102536177);
-            const T total_55 = of::fma(total_54, s_2, 0.9356452049657826);
-            const T total_56 = of::fma(total_55, s_2, 0.6206724985028023);
-            const T total_57 = of::fma(total_56, s_2, 0.6722622246695866);
-            const T total_58 = of::fma(total_57, s_2, 0.6661914983239909);
-            const T total_59 = of::fma(total_58, s_2, 0.6667285676826368);
-            const T total_60 = of::fma(total_59, s_2, 0.6667966736284197);
-            const T total_61 = of::fma(total_60, s_2, 0.6671967882700518);
-            const T total_62 = of::fma(total_61, s_2, 0.66883786669856);
-            const T total_63 = of::fma(total_62, s_2, 0.6758809977958778);
-            const T total_64 = of::fma(total_63, s_2, 0.7101318663035361);
-            const T cot = of::fma(zeros_2 * s_2, total_64, zeros_2) / r_2;
-            trigamma = of::fma(cot, cot, 9.869604401089358 - value_3);
+            const T r = self - ::rint(self);
+            const T s = r * r;
+            const T zeros = of::fma(-4.0 * r, r, 1.0);
+            T total_3 = of::fma(5.299157064636584, s, -4.6025374976125);
+            total_3 = of::fma(total_3, s, 3.719649702962979);
+            total_3 = of::fma(total_3, s, -0.43592833102536177);
+            total_3 = of::fma(total_3, s, 0.9356452049657826);
+            total_3 = of::fma(total_3, s, 0.6206724985028023);
+            total_3 = of::fma(total_3, s, 0.6722622246695866);
+            total_3 = of::fma(total_3, s, 0.6661914983239909);
+            total_3 = of::fma(total_3, s, 0.6667285676826368);
+            total_3 = of::fma(total_3, s, 0.6667966736284197);
+            total_3 = of::fma(total_3, s, 0.6671967882700518);
+            total_3 = of::fma(total_3, s, 0.66883786669856);
+            total_3 = of::fma(total_3, s, 0.6758809977958778);
+            total_3 = of::fma(total_3, s, 0.7101318663035361);
+            const T cot = of::fma(zeros * s, total_3, zeros) / r;
+            trigamma = of::fma(cot, cot, 9.869604401089358 - value);
           } else {
-            trigamma = value_3;
+            trigamma = value;
           }
           polygamma_2 = trigamma;
         } else {
-          T total_65{};
+          T total{};
           if (self < 0.0) {
-            total_65 = 1.0 - self;
+            total = 1.0 - self;
           } else {
-            total_65 = self;
+            total = self;
           }
-          int64_t k = int64_t{0};
-          T total_66 = 0.0;
-          T y = total_65;
+          int64_t k = 0;
+          T total_2 = 0.0;
+          T y = total;
           bool stop = false;
           bool returned = false;
           T scaled_zeta = T{};
-          while (!stop && (k < 50)) {
+          while (!stop && k < 50) {
             bool stop_2{};
             bool returned_2{};
-            T total_67{};
+            T total_3{};
             T y_2{};
             T scaled_zeta_2{};
-            if ((y >= far) || of::is_nan(y)) {
+            if (y >= far || of::is_nan(y)) {
               stop_2 = true;
               returned_2 = false;
-              total_67 = total_66;
+              total_3 = total_2;
               y_2 = y;
             } else {
               const T ratio = scale / y;
-              const T product = n_and_1_is_1 ? ratio : 1.0;
+              T product = n_and_1_is_1 ? ratio : 1.0;
               T base = ratio;
-              T product_2 = product;
               int64_t bits_7 = bits;
               while (bits_7 > 0) {
-                const T base_2 = base * base;
-                T product_3{};
+                base = base * base;
+                T product_2{};
                 if (int64_t(bits_7 & int64_t{1}) == 1) {
-                  const T product_4 = product_2 * base_2;
-                  product_3 = product_4;
+                  product_2 = product * base;
                 } else {
-                  product_3 = product_2;
+                  product_2 = product;
                 }
-                const int64_t bits_8 = of::shift_right(bits_7, int64_t{1});
-                base = base_2;
-                product_2 = product_3;
-                bits_7 = bits_8;
+                bits_7 = of::shift_right(bits_7, int64_t{1});
+                product = product_2;
               }
-              const T term = product_2 * ratio;
-              const T total_68 = total_66 + term;
+              const T term = product * ratio;
+              scaled_zeta_2 = total_2 + term;
               T y_3{};
-              if (!(term <= total_68 * 1e-16)) {
-                const T y_4 = y + 1.0;
-                y_3 = y_4;
+              if (!(term <= scaled_zeta_2 * 1e-16)) {
+                y_3 = y + 1.0;
               }
-              const bool stop_3 = term <= total_68 * 1e-16;
-              const bool returned_3 = term <= total_68 * 1e-16;
-              stop_2 = stop_3;
-              returned_2 = returned_3;
-              total_67 = total_68;
+              stop_2 = term <= scaled_zeta_2 * 1e-16;
+              returned_2 = term <= scaled_zeta_2 * 1e-16;
+              total_3 = scaled_zeta_2;
               y_2 = y_3;
-              scaled_zeta_2 = total_68;
             }
             k = of::add(k, int64_t{1});
-            total_66 = total_67;
+            total_2 = total_3;
             y = y_2;
             stop = stop_2;
             returned = returned_2;
             scaled_zeta = scaled_zeta_2;
           }
-          T scaled_zeta_3{};
+          T scaled_zeta_2{};
           if (!returned) {
-            const T t_3 = 1.0 / y;
-            const T series = of::fma(order_times_0_5, t_3, 1.0);
-            const T rising = rising_product * (t_3 * t_3);
-            const T series_2 = of::fma(0.08333333333333333, rising, series);
-            const T rising_2 = rising * (rising_product_2 * (t_3 * t_3));
-            const T series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
-            const T rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
-            const T series_4 = of::fma(3.306878306878307e-05, rising_3, series_3);
-            const T rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
-            const T series_5 = of::fma(-8.267195767195768e-07, rising_4, series_4);
-            const T rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
-            const T series_6 = of::fma(2.08767569878681e-08, rising_5, series_5);
-            const T rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
-            const T series_7 = of::fma(-5.284190138687493e-10, rising_6, series_6);
-            const T rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
-            const T series_8 = of::fma(1.3382536530684679e-11, rising_7, series_7);
-            const T rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
-            const T series_9 = of::fma(-3.3896802963225827e-13, rising_8, series_8);
-            const T base_3 = scale * t_3;
-            const T product_5 = n_and_1_is_1 ? base_3 : 1.0;
-            T base_4 = base_3;
-            T product_6 = product_5;
-            int64_t bits_9 = bits_2;
-            while (bits_9 > 0) {
-              const T base_5 = base_4 * base_4;
-              T product_7{};
-              if (int64_t(bits_9 & int64_t{1}) == 1) {
-                const T product_8 = product_6 * base_5;
-                product_7 = product_8;
+            const T t = 1.0 / y;
+            T series = of::fma(order_times_0_5, t, 1.0);
+            T rising = rising_product * (t * t);
+            series = of::fma(0.08333333333333333, rising, series);
+            rising = rising * (rising_product_2 * (t * t));
+            series = of::fma(-0.001388888888888889, rising, series);
+            rising = rising * (rising_product_3 * (t * t));
+            series = of::fma(3.306878306878307e-05, rising, series);
+            rising = rising * (rising_product_4 * (t * t));
+            series = of::fma(-8.267195767195768e-07, rising, series);
+            rising = rising * (rising_product_5 * (t * t));
+            series = of::fma(2.08767569878681e-08, rising, series);
+            rising = rising * (rising_product_6 * (t * t));
+            series = of::fma(-5.284190138687493e-10, rising, series);
+            rising = rising * (rising_product_7 * (t * t));
+            series = of::fma(1.3382536530684679e-11, rising, series);
+            rising = rising * (rising_product_8 * (t * t));
+            series = of::fma(-3.3896802963225827e-13, rising, series);
+            T base = scale * t;
+            T product = n_and_1_is_1 ? base : 1.0;
+            int64_t bits_7 = bits_2;
+            while (bits_7 > 0) {
+              base = base * base;
+              T product_2{};
+              if (int64_t(bits_7 & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_7 = product_6;
+                product_2 = product;
               }
-              const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-              base_4 = base_5;
-              product_6 = product_7;
-              bits_9 = bits_10;
+              bits_7 = of::shift_right(bits_7, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_3 = total_66 + product_6 * (scale_over_order * series_9);
+            scaled_zeta_2 = total_2 + product * (scale_over_order * series);
           } else {
-            scaled_zeta_3 = scaled_zeta;
+            scaled_zeta_2 = scaled_zeta;
           }
-          T total_69{};
+          T total_3{};
           if (self < 0.0) {
-            const T r_3 = self - ::rint(self);
-            const T a = of::abs(r_3);
+            const T r = self - ::rint(self);
+            const T a = of::abs(r);
             const T h = 0.5 - a;
             T two_sided_zeta{};
-            if (even && (h * order_plus_4 < 0.03)) {
-              T total_70{};
+            if (even && h * order_plus_4 < 0.03) {
+              T total_4{};
               if (h > 0.0) {
                 const T step = h / scale;
-                const T weight = order_plus_1_times_2 * step;
-                int64_t j = int64_t{1};
-                T total_71 = 0.0;
-                T weight_2 = weight;
+                T weight = order_plus_1_times_2 * step;
+                int64_t j = 1;
+                T total_5 = 0.0;
                 while (j < 9) {
-                  const int64_t n_3 = of::add(n_2, j);
-                  const T far_4 = (of::cast<T>(n_3) + 8.0) * 1.2;
-                  int64_t k_2 = int64_t{0};
-                  T total_72 = 0.0;
-                  T y_5 = 0.5;
-                  bool stop_4 = false;
-                  bool returned_4 = false;
-                  T scaled_zeta_4 = T{};
-                  while (!stop_4 && (k_2 < 50)) {
-                    bool stop_5{};
-                    bool returned_5{};
-                    T total_73{};
-                    T y_6{};
-                    T scaled_zeta_5{};
-                    if ((y_5 >= far_4) || of::is_nan(y_5)) {
-                      stop_5 = true;
-                      returned_5 = false;
-                      total_73 = total_72;
-                      y_6 = y_5;
+                  const int64_t n_2 = of::add(n, j);
+                  const T far_4 = (of::cast<T>(n_2) + 8.0) * 1.2;
+                  int64_t k_2 = 0;
+                  T total_6 = 0.0;
+                  T y_2 = 0.5;
+                  bool stop_2 = false;
+                  bool returned_2 = false;
+                  T scaled_zeta_3 = T{};
+                  while (!stop_2 && k_2 < 50) {
+                    bool stop_3{};
+                    bool returned_3{};
+                    T total_7{};
+                    T y_3{};
+                    T scaled_zeta_4{};
+                    if (y_2 >= far_4 || of::is_nan(y_2)) {
+                      stop_3 = true;
+                      returned_3 = false;
+                      total_7 = total_6;
+                      y_3 = y_2;
                     } else {
-                      const T ratio_2 = scale / y_5;
-                      const T product_9 = int64_t(n_3 & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                      const int64_t bits_11 = of::shift_right(n_3, int64_t{1});
-                      T base_6 = ratio_2;
-                      T product_10 = product_9;
-                      int64_t bits_12 = bits_11;
-                      while (bits_12 > 0) {
-                        const T base_7 = base_6 * base_6;
-                        T product_11{};
-                        if (int64_t(bits_12 & int64_t{1}) == 1) {
-                          const T product_12 = product_10 * base_7;
-                          product_11 = product_12;
+                      const T ratio = scale / y_2;
+                      T product = int64_t(n_2 & int64_t{1}) == 1 ? ratio : 1.0;
+                      int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                      T base = ratio;
+                      while (bits_7 > 0) {
+                        base = base * base;
+                        T product_2{};
+                        if (int64_t(bits_7 & int64_t{1}) == 1) {
+                          product_2 = product * base;
                         } else {
-                          product_11 = product_10;
+                          product_2 = product;
                         }
-                        const int64_t bits_13 = of::shift_right(bits_12, int64_t{1});
-                        base_6 = base_7;
-                        product_10 = product_11;
-                        bits_12 = bits_13;
+                        bits_7 = of::shift_right(bits_7, int64_t{1});
+                        product = product_2;
                       }
-                      const T term_2 = product_10 * ratio_2;
-                      const T total_74 = total_72 + term_2;
-                      T y_7{};
-                      if (!(term_2 <= total_74 * 1e-16)) {
-                        const T y_8 = y_5 + 1.0;
-                        y_7 = y_8;
+                      const T term = product * ratio;
+                      scaled_zeta_4 = total_6 + term;
+                      T y_4{};
+                      if (!(term <= scaled_zeta_4 * 1e-16)) {
+                        y_4 = y_2 + 1.0;
                       }
-                      const bool stop_6 = term_2 <= total_74 * 1e-16;
-                      const bool returned_6 = term_2 <= total_74 * 1e-16;
-                      stop_5 = stop_6;
-                      returned_5 = returned_6;
-                      total_73 = total_74;
-                      y_6 = y_7;
-                      scaled_zeta_5 = total_74;
+                      stop_3 = term <= scaled_zeta_4 * 1e-16;
+                      returned_3 = term <= scaled_zeta_4 * 1e-16;
+                      total_7 = scaled_zeta_4;
+                      y_3 = y_4;
                     }
                     k_2 = of::add(k_2, int64_t{1});
-                    total_72 = total_73;
-                    y_5 = y_6;
-                    stop_4 = stop_5;
-                    returned_4 = returned_5;
-                    scaled_zeta_4 = scaled_zeta_5;
+                    total_6 = total_7;
+                    y_2 = y_3;
+                    stop_2 = stop_3;
+                    returned_2 = returned_3;
+                    scaled_zeta_3 = scaled_zeta_4;
                   }
-                  T scaled_zeta_6{};
-                  if (!returned_4) {
-                    const T order_5 = of::cast<T>(n_3);
-                    const T t_4 = 1.0 / y_5;
-                    const T series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const T rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
-                    const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                    const T rising_10 =
-                        rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
-                    const T series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                    const T rising_11 =
-                        rising_10 * ((order_5 + 4.0) * (order_5 + 5.0) * (t_4 * t_4));
-                    const T series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                    const T rising_12 =
-                        rising_11 * ((order_5 + 6.0) * (order_5 + 7.0) * (t_4 * t_4));
-                    const T series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                    const T rising_13 =
-                        rising_12 * ((order_5 + 8.0) * (order_5 + 9.0) * (t_4 * t_4));
-                    const T series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                    const T rising_14 =
-                        rising_13 * ((order_5 + 10.0) * (order_5 + 11.0) * (t_4 * t_4));
-                    const T series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                    const T rising_15 =
-                        rising_14 * ((order_5 + 12.0) * (order_5 + 13.0) * (t_4 * t_4));
-                    const T series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                    const T rising_16 =
-                        rising_15 * ((order_5 + 14.0) * (order_5 + 15.0) * (t_4 * t_4));
-                    const T series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                    const T base_8 = scale * t_4;
-                    const T product_13 = int64_t(n_3 & int64_t{1}) == 1 ? base_8 : 1.0;
-                    const int64_t bits_14 = of::shift_right(n_3, int64_t{1});
-                    T base_9 = base_8;
-                    T product_14 = product_13;
-                    int64_t bits_15 = bits_14;
-                    while (bits_15 > 0) {
-                      const T base_10 = base_9 * base_9;
-                      T product_15{};
-                      if (int64_t(bits_15 & int64_t{1}) == 1) {
-                        const T product_16 = product_14 * base_10;
-                        product_15 = product_16;
+                  T scaled_zeta_4{};
+                  if (!returned_2) {
+                    const T order_5 = of::cast<T>(n_2);
+                    const T t = 1.0 / y_2;
+                    T series = of::fma(0.5 * order_5, t, 1.0);
+                    T rising = (order_5 + 0.0) * (order_5 + 1.0) * (t * t);
+                    series = of::fma(0.08333333333333333, rising, series);
+                    rising = rising * ((order_5 + 2.0) * (order_5 + 3.0) * (t * t));
+                    series = of::fma(-0.001388888888888889, rising, series);
+                    rising = rising * ((order_5 + 4.0) * (order_5 + 5.0) * (t * t));
+                    series = of::fma(3.306878306878307e-05, rising, series);
+                    rising = rising * ((order_5 + 6.0) * (order_5 + 7.0) * (t * t));
+                    series = of::fma(-8.267195767195768e-07, rising, series);
+                    rising = rising * ((order_5 + 8.0) * (order_5 + 9.0) * (t * t));
+                    series = of::fma(2.08767569878681e-08, rising, series);
+                    rising = rising * ((order_5 + 10.0) * (order_5 + 11.0) * (t * t));
+                    series = of::fma(-5.284190138687493e-10, rising, series);
+                    rising = rising * ((order_5 + 12.0) * (order_5 + 13.0) * (t * t));
+                    series = of::fma(1.3382536530684679e-11, rising, series);
+                    rising = rising * ((order_5 + 14.0) * (order_5 + 15.0) * (t * t));
+                    series = of::fma(-3.3896802963225827e-13, rising, series);
+                    T base = scale * t;
+                    T product = int64_t(n_2 & int64_t{1}) == 1 ? base : 1.0;
+                    int64_t bits_7 = of::shift_right(n_2, int64_t{1});
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      T product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_15 = product_14;
+                        product_2 = product;
                       }
-                      const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                      base_9 = base_10;
-                      product_14 = product_15;
-                      bits_15 = bits_16;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    scaled_zeta_6 = total_72 + product_14 * (scale / order_5 * series_18);
+                    scaled_zeta_4 = total_6 + product * (scale / order_5 * series);
                   } else {
-                    scaled_zeta_6 = scaled_zeta_4;
+                    scaled_zeta_4 = scaled_zeta_3;
                   }
-                  const T total_75 = total_71 + weight_2 * scaled_zeta_6;
-                  const T weight_3 =
-                      weight_2 *
+                  total_6 = total_5 + weight * scaled_zeta_4;
+                  weight =
+                      weight *
                           ((order_2 + of::cast<T>(j) + 1.0) * (order_2 + of::cast<T>(j) + 2.0) *
                            (step * step));
-                  const T weight_4 =
-                      weight_3 /
+                  weight =
+                      weight /
                           of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                   j = of::add(j, int64_t{2});
-                  total_71 = total_75;
-                  weight_2 = weight_4;
+                  total_5 = total_6;
                 }
-                total_70 = total_71;
+                total_4 = total_5;
               } else {
-                total_70 = 0.0;
+                total_4 = 0.0;
               }
-              two_sided_zeta = total_70;
+              two_sided_zeta = total_4;
             } else {
-              int64_t k_3 = int64_t{0};
-              T total_76 = 0.0;
-              T y_9 = a;
-              bool stop_7 = false;
-              bool returned_7 = false;
-              T scaled_zeta_7 = T{};
-              while (!stop_7 && (k_3 < 50)) {
-                bool stop_8{};
-                bool returned_8{};
-                T total_77{};
-                T y_10{};
-                T scaled_zeta_8{};
-                if ((y_9 >= far_2) || of::is_nan(y_9)) {
-                  stop_8 = true;
-                  returned_8 = false;
-                  total_77 = total_76;
-                  y_10 = y_9;
+              int64_t k_2 = 0;
+              T total_4 = 0.0;
+              T y_2 = a;
+              bool stop_2 = false;
+              bool returned_2 = false;
+              T scaled_zeta_3 = T{};
+              while (!stop_2 && k_2 < 50) {
+                bool stop_3{};
+                bool returned_3{};
+                T total_5{};
+                T y_3{};
+                T scaled_zeta_4{};
+                if (y_2 >= far_2 || of::is_nan(y_2)) {
+                  stop_3 = true;
+                  returned_3 = false;
+                  total_5 = total_4;
+                  y_3 = y_2;
                 } else {
-                  const T ratio_3 = scale / y_9;
-                  const T product_17 = n_and_1_is_1 ? ratio_3 : 1.0;
-                  T base_11 = ratio_3;
-                  T product_18 = product_17;
-                  int64_t bits_17 = bits_3;
-                  while (bits_17 > 0) {
-                    const T base_12 = base_11 * base_11;
-                    T product_19{};
-                    if (int64_t(bits_17 & int64_t{1}) == 1) {
-                      const T product_20 = product_18 * base_12;
-                      product_19 = product_20;
+                  const T ratio = scale / y_2;
+                  T product = n_and_1_is_1 ? ratio : 1.0;
+                  T base = ratio;
+                  int64_t bits_7 = bits_3;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    T product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_19 = product_18;
+                      product_2 = product;
                     }
-                    const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                    base_11 = base_12;
-                    product_18 = product_19;
-                    bits_17 = bits_18;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  const T term_3 = product_18 * ratio_3;
-                  const T total_78 = total_76 + term_3;
-                  T y_11{};
-                  if (!(term_3 <= total_78 * 1e-16)) {
-                    const T y_12 = y_9 + 1.0;
-                    y_11 = y_12;
+                  const T term = product * ratio;
+                  scaled_zeta_4 = total_4 + term;
+                  T y_4{};
+                  if (!(term <= scaled_zeta_4 * 1e-16)) {
+                    y_4 = y_2 + 1.0;
                   }
-                  const bool stop_9 = term_3 <= total_78 * 1e-16;
-                  const bool returned_9 = term_3 <= total_78 * 1e-16;
-                  stop_8 = stop_9;
-                  returned_8 = returned_9;
-                  total_77 = total_78;
-                  y_10 = y_11;
-                  scaled_zeta_8 = total_78;
+                  stop_3 = term <= scaled_zeta_4 * 1e-16;
+                  returned_3 = term <= scaled_zeta_4 * 1e-16;
+                  total_5 = scaled_zeta_4;
+                  y_3 = y_4;
                 }
-                k_3 = of::add(k_3, int64_t{1});
-                total_76 = total_77;
-                y_9 = y_10;
-                stop_7 = stop_8;
-                returned_7 = returned_8;
-                scaled_zeta_7 = scaled_zeta_8;
+                k_2 = of::add(k_2, int64_t{1});
+                total_4 = total_5;
+                y_2 = y_3;
+                stop_2 = stop_3;
+                returned_2 = returned_3;
+                scaled_zeta_3 = scaled_zeta_4;
               }
-              T scaled_zeta_9{};
-              if (!returned_7) {
-                const T t_5 = 1.0 / y_9;
-                const T series_19 = of::fma(order_times_0_5_2, t_5, 1.0);
-                const T rising_17 = rising_product_9 * (t_5 * t_5);
-                const T series_20 = of::fma(0.08333333333333333, rising_17, series_19);
-                const T rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
-                const T series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
-                const T rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
-                const T series_22 = of::fma(3.306878306878307e-05, rising_19, series_21);
-                const T rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
-                const T series_23 = of::fma(-8.267195767195768e-07, rising_20, series_22);
-                const T rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
-                const T series_24 = of::fma(2.08767569878681e-08, rising_21, series_23);
-                const T rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
-                const T series_25 = of::fma(-5.284190138687493e-10, rising_22, series_24);
-                const T rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
-                const T series_26 = of::fma(1.3382536530684679e-11, rising_23, series_25);
-                const T rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
-                const T series_27 = of::fma(-3.3896802963225827e-13, rising_24, series_26);
-                const T base_13 = scale * t_5;
-                const T product_21 = n_and_1_is_1 ? base_13 : 1.0;
-                T base_14 = base_13;
-                T product_22 = product_21;
-                int64_t bits_19 = bits_4;
-                while (bits_19 > 0) {
-                  const T base_15 = base_14 * base_14;
-                  T product_23{};
-                  if (int64_t(bits_19 & int64_t{1}) == 1) {
-                    const T product_24 = product_22 * base_15;
-                    product_23 = product_24;
+              T scaled_zeta_4{};
+              if (!returned_2) {
+                const T t = 1.0 / y_2;
+                T series = of::fma(order_times_0_5_2, t, 1.0);
+                T rising = rising_product_9 * (t * t);
+                series = of::fma(0.08333333333333333, rising, series);
+                rising = rising * (rising_product_10 * (t * t));
+                series = of::fma(-0.001388888888888889, rising, series);
+                rising = rising * (rising_product_11 * (t * t));
+                series = of::fma(3.306878306878307e-05, rising, series);
+                rising = rising * (rising_product_12 * (t * t));
+                series = of::fma(-8.267195767195768e-07, rising, series);
+                rising = rising * (rising_product_13 * (t * t));
+                series = of::fma(2.08767569878681e-08, rising, series);
+                rising = rising * (rising_product_14 * (t * t));
+                series = of::fma(-5.284190138687493e-10, rising, series);
+                rising = rising * (rising_product_15 * (t * t));
+                series = of::fma(1.3382536530684679e-11, rising, series);
+                rising = rising * (rising_product_16 * (t * t));
+                series = of::fma(-3.3896802963225827e-13, rising, series);
+                T base = scale * t;
+                T product = n_and_1_is_1 ? base : 1.0;
+                int64_t bits_7 = bits_4;
+                while (bits_7 > 0) {
+                  base = base * base;
+                  T product_2{};
+                  if (int64_t(bits_7 & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_23 = product_22;
+                    product_2 = product;
                   }
-                  const int64_t bits_20 = of::shift_right(bits_19, int64_t{1});
-                  base_14 = base_15;
-                  product_22 = product_23;
-                  bits_19 = bits_20;
+                  bits_7 = of::shift_right(bits_7, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_9 = total_76 + product_22 * (scale_over_order_2 * series_27);
+                scaled_zeta_4 = total_4 + product * (scale_over_order_2 * series);
               } else {
-                scaled_zeta_9 = scaled_zeta_7;
+                scaled_zeta_4 = scaled_zeta_3;
               }
               T two_sided_zeta_2{};
-              if (of::is_inf(scaled_zeta_9)) {
-                two_sided_zeta_2 = scaled_zeta_9;
+              if (of::is_inf(scaled_zeta_4)) {
+                two_sided_zeta_2 = scaled_zeta_4;
               } else {
-                const T x_3 = 1.0 - a;
-                int64_t k_4 = int64_t{0};
-                T total_79 = 0.0;
-                T y_13 = x_3;
-                bool stop_10 = false;
-                bool returned_10 = false;
-                T scaled_zeta_10 = T{};
-                while (!stop_10 && (k_4 < 50)) {
-                  bool stop_11{};
-                  bool returned_11{};
-                  T total_80{};
-                  T y_14{};
-                  T scaled_zeta_11{};
-                  if ((y_13 >= far_3) || of::is_nan(y_13)) {
-                    stop_11 = true;
-                    returned_11 = false;
-                    total_80 = total_79;
-                    y_14 = y_13;
+                const T x = 1.0 - a;
+                int64_t k_3 = 0;
+                T total_5 = 0.0;
+                T y_3 = x;
+                bool stop_3 = false;
+                bool returned_3 = false;
+                T scaled_zeta_5 = T{};
+                while (!stop_3 && k_3 < 50) {
+                  bool stop_4{};
+                  bool returned_4{};
+                  T total_6{};
+                  T y_4{};
+                  T scaled_zeta_6{};
+                  if (y_3 >= far_3 || of::is_nan(y_3)) {
+                    stop_4 = true;
+                    returned_4 = false;
+                    total_6 = total_5;
+                    y_4 = y_3;
                   } else {
-                    const T ratio_4 = scale / y_13;
-                    const T product_25 = n_and_1_is_1 ? ratio_4 : 1.0;
-                    T base_16 = ratio_4;
-                    T product_26 = product_25;
-                    int64_t bits_21 = bits_5;
-                    while (bits_21 > 0) {
-                      const T base_17 = base_16 * base_16;
-                      T product_27{};
-                      if (int64_t(bits_21 & int64_t{1}) == 1) {
-                        const T product_28 = product_26 * base_17;
-                        product_27 = product_28;
+                    const T ratio = scale / y_3;
+                    T product = n_and_1_is_1 ? ratio : 1.0;
+                    T base = ratio;
+                    int64_t bits_7 = bits_5;
+                    while (bits_7 > 0) {
+                      base = base * base;
+                      T product_2{};
+                      if (int64_t(bits_7 & int64_t{1}) == 1) {
+                        product_2 = product * base;
                       } else {
-                        product_27 = product_26;
+                        product_2 = product;
                       }
-                      const int64_t bits_22 = of::shift_right(bits_21, int64_t{1});
-                      base_16 = base_17;
-                      product_26 = product_27;
-                      bits_21 = bits_22;
+                      bits_7 = of::shift_right(bits_7, int64_t{1});
+                      product = product_2;
                     }
-                    const T term_4 = product_26 * ratio_4;
-                    const T total_81 = total_79 + term_4;
-                    T y_15{};
-                    if (!(term_4 <= total_81 * 1e-16)) {
-                      const T y_16 = y_13 + 1.0;
-                      y_15 = y_16;
+                    const T term = product * ratio;
+                    scaled_zeta_6 = total_5 + term;
+                    T y_5{};
+                    if (!(term <= scaled_zeta_6 * 1e-16)) {
+                      y_5 = y_3 + 1.0;
                     }
-                    const bool stop_12 = term_4 <= total_81 * 1e-16;
-                    const bool returned_12 = term_4 <= total_81 * 1e-16;
-                    stop_11 = stop_12;
-                    returned_11 = returned_12;
-                    total_80 = total_81;
-                    y_14 = y_15;
-                    scaled_zeta_11 = total_81;
+                    stop_4 = term <= scaled_zeta_6 * 1e-16;
+                    returned_4 = term <= scaled_zeta_6 * 1e-16;
+                    total_6 = scaled_zeta_6;
+                    y_4 = y_5;
                   }
-                  k_4 = of::add(k_4, int64_t{1});
-                  total_79 = total_80;
-                  y_13 = y_14;
-                  stop_10 = stop_11;
-                  returned_10 = returned_11;
-                  scaled_zeta_10 = scaled_zeta_11;
+                  k_3 = of::add(k_3, int64_t{1});
+                  total_5 = total_6;
+                  y_3 = y_4;
+                  stop_3 = stop_4;
+                  returned_3 = returned_4;
+                  scaled_zeta_5 = scaled_zeta_6;
                 }
-                T scaled_zeta_12{};
-                if (!returned_10) {
-                  const T t_6 = 1.0 / y_13;
-                  const T series_28 = of::fma(order_times_0_5_3, t_6, 1.0);
-                  const T rising_25 = rising_product_17 * (t_6 * t_6);
-                  const T series_29 = of::fma(0.08333333333333333, rising_25, series_28);
-                  const T rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
-                  const T series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
-                  const T rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
-                  const T series_31 = of::fma(3.306878306878307e-05, rising_27, series_30);
-                  const T rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
-                  const T series_32 = of::fma(-8.267195767195768e-07, rising_28, series_31);
-                  const T rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
-                  const T series_33 = of::fma(2.08767569878681e-08, rising_29, series_32);
-                  const T rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
-                  const T series_34 = of::fma(-5.284190138687493e-10, rising_30, series_33);
-                  const T rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
-                  const T series_35 = of::fma(1.3382536530684679e-11, rising_31, series_34);
-                  const T rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
-                  const T series_36 = of::fma(-3.3896802963225827e-13, rising_32, series_35);
-                  const T base_18 = scale * t_6;
-                  const T product_29 = n_and_1_is_1 ? base_18 : 1.0;
-                  T base_19 = base_18;
-                  T product_30 = product_29;
-                  int64_t bits_23 = bits_6;
-                  while (bits_23 > 0) {
-                    const T base_20 = base_19 * base_19;
-                    T product_31{};
-                    if (int64_t(bits_23 & int64_t{1}) == 1) {
-                      const T product_32 = product_30 * base_20;
-                      product_31 = product_32;
+                T scaled_zeta_6{};
+                if (!returned_3) {
+                  const T t = 1.0 / y_3;
+                  T series = of::fma(order_times_0_5_3, t, 1.0);
+                  T rising = rising_product_17 * (t * t);
+                  series = of::fma(0.08333333333333333, rising, series);
+                  rising = rising * (rising_product_18 * (t * t));
+                  series = of::fma(-0.001388888888888889, rising, series);
+                  rising = rising * (rising_product_19 * (t * t));
+                  series = of::fma(3.306878306878307e-05, rising, series);
+                  rising = rising * (rising_product_20 * (t * t));
+                  series = of::fma(-8.267195767195768e-07, rising, series);
+                  rising = rising * (rising_product_21 * (t * t));
+                  series = of::fma(2.08767569878681e-08, rising, series);
+                  rising = rising * (rising_product_22 * (t * t));
+                  series = of::fma(-5.284190138687493e-10, rising, series);
+                  rising = rising * (rising_product_23 * (t * t));
+                  series = of::fma(1.3382536530684679e-11, rising, series);
+                  rising = rising * (rising_product_24 * (t * t));
+                  series = of::fma(-3.3896802963225827e-13, rising, series);
+                  T base = scale * t;
+                  T product = n_and_1_is_1 ? base : 1.0;
+                  int64_t bits_7 = bits_6;
+                  while (bits_7 > 0) {
+                    base = base * base;
+                    T product_2{};
+                    if (int64_t(bits_7 & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_31 = product_30;
+                      product_2 = product;
                     }
-                    const int64_t bits_24 = of::shift_right(bits_23, int64_t{1});
-                    base_19 = base_20;
-                    product_30 = product_31;
-                    bits_23 = bits_24;
+                    bits_7 = of::shift_right(bits_7, int64_t{1});
+                    product = product_2;
                   }
-                  scaled_zeta_12 = total_79 + product_30 * (scale_over_order_3 * series_36);
+                  scaled_zeta_6 = total_5 + product * (scale_over_order_3 * series);
                 } else {
-                  scaled_zeta_12 = scaled_zeta_10;
+                  scaled_zeta_6 = scaled_zeta_5;
                 }
                 T two_sided_zeta_3{};
                 if (even) {
-                  two_sided_zeta_3 = scaled_zeta_9 - scaled_zeta_12;
+                  two_sided_zeta_3 = scaled_zeta_4 - scaled_zeta_6;
                 } else {
-                  two_sided_zeta_3 = scaled_zeta_9 + scaled_zeta_12;
+                  two_sided_zeta_3 = scaled_zeta_4 + scaled_zeta_6;
                 }
                 two_sided_zeta_2 = two_sided_zeta_3;
               }
               two_sided_zeta = two_sided_zeta_2;
             }
             T whole{};
-            if ((r_3 < 0.0) && not_odd) {
-              const T whole_2 = -two_sided_zeta;
-              whole = whole_2;
+            if (r < 0.0 && not_odd) {
+              whole = -two_sided_zeta;
             } else {
               whole = two_sided_zeta;
             }
-            T total_82{};
+            T total_4{};
             if (of::is_inf(whole)) {
-              total_82 = whole;
+              total_4 = whole;
             } else {
-              T total_83{};
+              T total_5{};
               if (odd) {
-                total_83 = scaled_zeta_3;
+                total_5 = scaled_zeta_2;
               } else {
-                total_83 = -scaled_zeta_3;
+                total_5 = -scaled_zeta_2;
               }
-              total_82 = whole - total_83;
+              total_4 = whole - total_5;
             }
-            total_69 = total_82;
+            total_3 = total_4;
           } else {
-            total_69 = scaled_zeta_3;
+            total_3 = scaled_zeta_2;
           }
           T polygamma_3{};
           if (odd) {
-            polygamma_3 = total_69;
+            polygamma_3 = total_3;
           } else {
-            polygamma_3 = -total_69;
+            polygamma_3 = -total_3;
           }
           polygamma_2 = polygamma_3;
         }
         polygamma = polygamma_2;
       }
       const T grad_self_3 = grad_result * polygamma;
-      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0) ? 0.0 : grad_self_3;
+      grad_self_2 = of::is_nan(grad_self_3) && grad_result == 0.0 ? 0.0 : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};

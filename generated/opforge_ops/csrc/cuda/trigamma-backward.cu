@@ -21,19 +21,19 @@ void trigamma_backward_f32(const of::Call& call) {
       } else {
         total = x;
       }
-      int64_t k = int64_t{0};
+      int64_t k = 0;
       double total_2 = 0.0;
       double y = total;
       bool stop = false;
       bool returned = false;
       double scaled_zeta = double{};
-      while (!stop && (k < 50)) {
+      while (!stop && k < 50) {
         bool stop_2{};
         bool returned_2{};
         double total_3{};
         double y_2{};
         double scaled_zeta_2{};
-        if ((y >= 5.0) || of::is_nan(y)) {
+        if (y >= 5.0 || of::is_nan(y)) {
           stop_2 = true;
           returned_2 = false;
           total_3 = total_2;
@@ -42,35 +42,28 @@ void trigamma_backward_f32(const of::Call& call) {
           const double ratio = 1.259921049894873 / y;
           double base = ratio;
           double product = 1.0;
-          int64_t bits = int64_t{1};
+          int64_t bits = 1;
           while (bits > 0) {
-            const double base_2 = base * base;
+            base = base * base;
             double product_2{};
             if (int64_t(bits & int64_t{1}) == 1) {
-              const double product_3 = product * base_2;
-              product_2 = product_3;
+              product_2 = product * base;
             } else {
               product_2 = product;
             }
-            const int64_t bits_2 = of::shift_right(bits, int64_t{1});
-            base = base_2;
+            bits = of::shift_right(bits, int64_t{1});
             product = product_2;
-            bits = bits_2;
           }
           const double term = product * ratio;
-          const double total_4 = total_2 + term;
+          scaled_zeta_2 = total_2 + term;
           double y_3{};
-          if (!(term <= total_4 * 1e-08)) {
-            const double y_4 = y + 1.0;
-            y_3 = y_4;
+          if (!(term <= scaled_zeta_2 * 1e-08)) {
+            y_3 = y + 1.0;
           }
-          const bool stop_3 = term <= total_4 * 1e-08;
-          const bool returned_3 = term <= total_4 * 1e-08;
-          stop_2 = stop_3;
-          returned_2 = returned_3;
-          total_3 = total_4;
+          stop_2 = term <= scaled_zeta_2 * 1e-08;
+          returned_2 = term <= scaled_zeta_2 * 1e-08;
+          total_3 = scaled_zeta_2;
           y_2 = y_3;
-          scaled_zeta_2 = total_4;
         }
         k = of::add(k, int64_t{1});
         total_2 = total_3;
@@ -79,420 +72,373 @@ void trigamma_backward_f32(const of::Call& call) {
         returned = returned_2;
         scaled_zeta = scaled_zeta_2;
       }
-      double scaled_zeta_3{};
+      double scaled_zeta_2{};
       if (!returned) {
         const double t = 1.0 / y;
-        const double series = of::fma(1.0, t, 1.0);
-        const double rising = 6.0 * (t * t);
-        const double series_2 = of::fma(0.08333333333333333, rising, series);
-        const double rising_2 = rising * (20.0 * (t * t));
-        const double series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
-        const double rising_3 = rising_2 * (42.0 * (t * t));
-        const double series_4 = of::fma(3.306878306878307e-05, rising_3, series_3);
-        const double rising_4 = rising_3 * (72.0 * (t * t));
-        const double series_5 = of::fma(-8.267195767195768e-07, rising_4, series_4);
-        const double rising_5 = rising_4 * (110.0 * (t * t));
-        const double series_6 = of::fma(2.08767569878681e-08, rising_5, series_5);
-        const double rising_6 = rising_5 * (156.0 * (t * t));
-        const double series_7 = of::fma(-5.284190138687493e-10, rising_6, series_6);
-        const double rising_7 = rising_6 * (210.0 * (t * t));
-        const double series_8 = of::fma(1.3382536530684679e-11, rising_7, series_7);
-        const double rising_8 = rising_7 * (272.0 * (t * t));
-        const double series_9 = of::fma(-3.3896802963225827e-13, rising_8, series_8);
-        const double base_3 = 1.259921049894873 * t;
-        double base_4 = base_3;
-        double product_4 = 1.0;
-        int64_t bits_3 = int64_t{1};
-        while (bits_3 > 0) {
-          const double base_5 = base_4 * base_4;
-          double product_5{};
-          if (int64_t(bits_3 & int64_t{1}) == 1) {
-            const double product_6 = product_4 * base_5;
-            product_5 = product_6;
+        double series = of::fma(1.0, t, 1.0);
+        double rising = 6.0 * (t * t);
+        series = of::fma(0.08333333333333333, rising, series);
+        rising = rising * (20.0 * (t * t));
+        series = of::fma(-0.001388888888888889, rising, series);
+        rising = rising * (42.0 * (t * t));
+        series = of::fma(3.306878306878307e-05, rising, series);
+        rising = rising * (72.0 * (t * t));
+        series = of::fma(-8.267195767195768e-07, rising, series);
+        rising = rising * (110.0 * (t * t));
+        series = of::fma(2.08767569878681e-08, rising, series);
+        rising = rising * (156.0 * (t * t));
+        series = of::fma(-5.284190138687493e-10, rising, series);
+        rising = rising * (210.0 * (t * t));
+        series = of::fma(1.3382536530684679e-11, rising, series);
+        rising = rising * (272.0 * (t * t));
+        series = of::fma(-3.3896802963225827e-13, rising, series);
+        double base = 1.259921049894873 * t;
+        double product = 1.0;
+        int64_t bits = 1;
+        while (bits > 0) {
+          base = base * base;
+          double product_2{};
+          if (int64_t(bits & int64_t{1}) == 1) {
+            product_2 = product * base;
           } else {
-            product_5 = product_4;
+            product_2 = product;
           }
-          const int64_t bits_4 = of::shift_right(bits_3, int64_t{1});
-          base_4 = base_5;
-          product_4 = product_5;
-          bits_3 = bits_4;
+          bits = of::shift_right(bits, int64_t{1});
+          product = product_2;
         }
-        scaled_zeta_3 = total_2 + product_4 * (0.6299605249474365 * series_9);
+        scaled_zeta_2 = total_2 + product * (0.6299605249474365 * series);
       } else {
-        scaled_zeta_3 = scaled_zeta;
+        scaled_zeta_2 = scaled_zeta;
       }
-      double total_5{};
+      double total_3{};
       if (x < 0.0) {
         const double r = x - ::rint(x);
         const double a = of::abs(r);
         const double h = 0.5 - a;
         double two_sided_zeta{};
         if (h * 6.0 < 0.03) {
-          double total_6{};
+          double total_4{};
           if (h > 0.0) {
             const double step = h / 1.259921049894873;
-            const double weight = 6.0 * step;
-            int64_t j = int64_t{1};
-            double total_7 = 0.0;
-            double weight_2 = weight;
+            double weight = 6.0 * step;
+            int64_t j = 1;
+            double total_5 = 0.0;
             while (j < 9) {
               const int64_t n = of::add(int64_t{2}, j);
               const double far = (of::cast<double>(n) + 8.0) * 0.5;
-              int64_t k_2 = int64_t{0};
-              double total_8 = 0.0;
-              double y_5 = 0.5;
-              bool stop_4 = false;
-              bool returned_4 = false;
-              double scaled_zeta_4 = double{};
-              while (!stop_4 && (k_2 < 50)) {
-                bool stop_5{};
-                bool returned_5{};
-                double total_9{};
-                double y_6{};
-                double scaled_zeta_5{};
-                if ((y_5 >= far) || of::is_nan(y_5)) {
-                  stop_5 = true;
-                  returned_5 = false;
-                  total_9 = total_8;
-                  y_6 = y_5;
+              int64_t k_2 = 0;
+              double total_6 = 0.0;
+              double y_2 = 0.5;
+              bool stop_2 = false;
+              bool returned_2 = false;
+              double scaled_zeta_3 = double{};
+              while (!stop_2 && k_2 < 50) {
+                bool stop_3{};
+                bool returned_3{};
+                double total_7{};
+                double y_3{};
+                double scaled_zeta_4{};
+                if (y_2 >= far || of::is_nan(y_2)) {
+                  stop_3 = true;
+                  returned_3 = false;
+                  total_7 = total_6;
+                  y_3 = y_2;
                 } else {
-                  const double ratio_2 = 1.259921049894873 / y_5;
-                  const double product_7 = int64_t(n & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                  const int64_t bits_5 = of::shift_right(n, int64_t{1});
-                  double base_6 = ratio_2;
-                  double product_8 = product_7;
-                  int64_t bits_6 = bits_5;
-                  while (bits_6 > 0) {
-                    const double base_7 = base_6 * base_6;
-                    double product_9{};
-                    if (int64_t(bits_6 & int64_t{1}) == 1) {
-                      const double product_10 = product_8 * base_7;
-                      product_9 = product_10;
+                  const double ratio = 1.259921049894873 / y_2;
+                  double product = int64_t(n & int64_t{1}) == 1 ? ratio : 1.0;
+                  int64_t bits = of::shift_right(n, int64_t{1});
+                  double base = ratio;
+                  while (bits > 0) {
+                    base = base * base;
+                    double product_2{};
+                    if (int64_t(bits & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_9 = product_8;
+                      product_2 = product;
                     }
-                    const int64_t bits_7 = of::shift_right(bits_6, int64_t{1});
-                    base_6 = base_7;
-                    product_8 = product_9;
-                    bits_6 = bits_7;
+                    bits = of::shift_right(bits, int64_t{1});
+                    product = product_2;
                   }
-                  const double term_2 = product_8 * ratio_2;
-                  const double total_10 = total_8 + term_2;
-                  double y_7{};
-                  if (!(term_2 <= total_10 * 1e-08)) {
-                    const double y_8 = y_5 + 1.0;
-                    y_7 = y_8;
+                  const double term = product * ratio;
+                  scaled_zeta_4 = total_6 + term;
+                  double y_4{};
+                  if (!(term <= scaled_zeta_4 * 1e-08)) {
+                    y_4 = y_2 + 1.0;
                   }
-                  const bool stop_6 = term_2 <= total_10 * 1e-08;
-                  const bool returned_6 = term_2 <= total_10 * 1e-08;
-                  stop_5 = stop_6;
-                  returned_5 = returned_6;
-                  total_9 = total_10;
-                  y_6 = y_7;
-                  scaled_zeta_5 = total_10;
+                  stop_3 = term <= scaled_zeta_4 * 1e-08;
+                  returned_3 = term <= scaled_zeta_4 * 1e-08;
+                  total_7 = scaled_zeta_4;
+                  y_3 = y_4;
                 }
                 k_2 = of::add(k_2, int64_t{1});
-                total_8 = total_9;
-                y_5 = y_6;
-                stop_4 = stop_5;
-                returned_4 = returned_5;
-                scaled_zeta_4 = scaled_zeta_5;
+                total_6 = total_7;
+                y_2 = y_3;
+                stop_2 = stop_3;
+                returned_2 = returned_3;
+                scaled_zeta_3 = scaled_zeta_4;
               }
-              double scaled_zeta_6{};
-              if (!returned_4) {
+              double scaled_zeta_4{};
+              if (!returned_2) {
                 const double order = of::cast<double>(n);
-                const double t_2 = 1.0 / y_5;
-                const double series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const double rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
-                const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                const double rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
-                const double series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                const double rising_11 = rising_10 * ((order + 4.0) * (order + 5.0) * (t_2 * t_2));
-                const double series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                const double rising_12 = rising_11 * ((order + 6.0) * (order + 7.0) * (t_2 * t_2));
-                const double series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                const double rising_13 = rising_12 * ((order + 8.0) * (order + 9.0) * (t_2 * t_2));
-                const double series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                const double rising_14 =
-                    rising_13 * ((order + 10.0) * (order + 11.0) * (t_2 * t_2));
-                const double series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                const double rising_15 =
-                    rising_14 * ((order + 12.0) * (order + 13.0) * (t_2 * t_2));
-                const double series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                const double rising_16 =
-                    rising_15 * ((order + 14.0) * (order + 15.0) * (t_2 * t_2));
-                const double series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                const double base_8 = 1.259921049894873 * t_2;
-                const double product_11 = int64_t(n & int64_t{1}) == 1 ? base_8 : 1.0;
-                const int64_t bits_8 = of::shift_right(n, int64_t{1});
-                double base_9 = base_8;
-                double product_12 = product_11;
-                int64_t bits_9 = bits_8;
-                while (bits_9 > 0) {
-                  const double base_10 = base_9 * base_9;
-                  double product_13{};
-                  if (int64_t(bits_9 & int64_t{1}) == 1) {
-                    const double product_14 = product_12 * base_10;
-                    product_13 = product_14;
+                const double t = 1.0 / y_2;
+                double series = of::fma(0.5 * order, t, 1.0);
+                double rising = (order + 0.0) * (order + 1.0) * (t * t);
+                series = of::fma(0.08333333333333333, rising, series);
+                rising = rising * ((order + 2.0) * (order + 3.0) * (t * t));
+                series = of::fma(-0.001388888888888889, rising, series);
+                rising = rising * ((order + 4.0) * (order + 5.0) * (t * t));
+                series = of::fma(3.306878306878307e-05, rising, series);
+                rising = rising * ((order + 6.0) * (order + 7.0) * (t * t));
+                series = of::fma(-8.267195767195768e-07, rising, series);
+                rising = rising * ((order + 8.0) * (order + 9.0) * (t * t));
+                series = of::fma(2.08767569878681e-08, rising, series);
+                rising = rising * ((order + 10.0) * (order + 11.0) * (t * t));
+                series = of::fma(-5.284190138687493e-10, rising, series);
+                rising = rising * ((order + 12.0) * (order + 13.0) * (t * t));
+                series = of::fma(1.3382536530684679e-11, rising, series);
+                rising = rising * ((order + 14.0) * (order + 15.0) * (t * t));
+                series = of::fma(-3.3896802963225827e-13, rising, series);
+                double base = 1.259921049894873 * t;
+                double product = int64_t(n & int64_t{1}) == 1 ? base : 1.0;
+                int64_t bits = of::shift_right(n, int64_t{1});
+                while (bits > 0) {
+                  base = base * base;
+                  double product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_13 = product_12;
+                    product_2 = product;
                   }
-                  const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-                  base_9 = base_10;
-                  product_12 = product_13;
-                  bits_9 = bits_10;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_6 = total_8 + product_12 * (1.259921049894873 / order * series_18);
+                scaled_zeta_4 = total_6 + product * (1.259921049894873 / order * series);
               } else {
-                scaled_zeta_6 = scaled_zeta_4;
+                scaled_zeta_4 = scaled_zeta_3;
               }
-              const double total_11 = total_7 + weight_2 * scaled_zeta_6;
-              const double weight_3 =
-                  weight_2 *
+              total_6 = total_5 + weight * scaled_zeta_4;
+              weight =
+                  weight *
                       ((2.0 + of::cast<double>(j) + 1.0) * (2.0 + of::cast<double>(j) + 2.0) *
                        (step * step));
-              const double weight_4 =
-                  weight_3 /
+              weight =
+                  weight /
                       of::cast<double>(
                           of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
-              total_7 = total_11;
-              weight_2 = weight_4;
+              total_5 = total_6;
             }
-            total_6 = total_7;
+            total_4 = total_5;
           } else {
-            total_6 = 0.0;
+            total_4 = 0.0;
           }
-          two_sided_zeta = total_6;
+          two_sided_zeta = total_4;
         } else {
-          int64_t k_3 = int64_t{0};
-          double total_12 = 0.0;
-          double y_9 = a;
-          bool stop_7 = false;
-          bool returned_7 = false;
-          double scaled_zeta_7 = double{};
-          while (!stop_7 && (k_3 < 50)) {
-            bool stop_8{};
-            bool returned_8{};
-            double total_13{};
-            double y_10{};
-            double scaled_zeta_8{};
-            if ((y_9 >= 5.0) || of::is_nan(y_9)) {
-              stop_8 = true;
-              returned_8 = false;
-              total_13 = total_12;
-              y_10 = y_9;
+          int64_t k_2 = 0;
+          double total_4 = 0.0;
+          double y_2 = a;
+          bool stop_2 = false;
+          bool returned_2 = false;
+          double scaled_zeta_3 = double{};
+          while (!stop_2 && k_2 < 50) {
+            bool stop_3{};
+            bool returned_3{};
+            double total_5{};
+            double y_3{};
+            double scaled_zeta_4{};
+            if (y_2 >= 5.0 || of::is_nan(y_2)) {
+              stop_3 = true;
+              returned_3 = false;
+              total_5 = total_4;
+              y_3 = y_2;
             } else {
-              const double ratio_3 = 1.259921049894873 / y_9;
-              double base_11 = ratio_3;
-              double product_15 = 1.0;
-              int64_t bits_11 = int64_t{1};
-              while (bits_11 > 0) {
-                const double base_12 = base_11 * base_11;
-                double product_16{};
-                if (int64_t(bits_11 & int64_t{1}) == 1) {
-                  const double product_17 = product_15 * base_12;
-                  product_16 = product_17;
+              const double ratio = 1.259921049894873 / y_2;
+              double base = ratio;
+              double product = 1.0;
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                double product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_16 = product_15;
+                  product_2 = product;
                 }
-                const int64_t bits_12 = of::shift_right(bits_11, int64_t{1});
-                base_11 = base_12;
-                product_15 = product_16;
-                bits_11 = bits_12;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              const double term_3 = product_15 * ratio_3;
-              const double total_14 = total_12 + term_3;
-              double y_11{};
-              if (!(term_3 <= total_14 * 1e-08)) {
-                const double y_12 = y_9 + 1.0;
-                y_11 = y_12;
+              const double term = product * ratio;
+              scaled_zeta_4 = total_4 + term;
+              double y_4{};
+              if (!(term <= scaled_zeta_4 * 1e-08)) {
+                y_4 = y_2 + 1.0;
               }
-              const bool stop_9 = term_3 <= total_14 * 1e-08;
-              const bool returned_9 = term_3 <= total_14 * 1e-08;
-              stop_8 = stop_9;
-              returned_8 = returned_9;
-              total_13 = total_14;
-              y_10 = y_11;
-              scaled_zeta_8 = total_14;
+              stop_3 = term <= scaled_zeta_4 * 1e-08;
+              returned_3 = term <= scaled_zeta_4 * 1e-08;
+              total_5 = scaled_zeta_4;
+              y_3 = y_4;
             }
-            k_3 = of::add(k_3, int64_t{1});
-            total_12 = total_13;
-            y_9 = y_10;
-            stop_7 = stop_8;
-            returned_7 = returned_8;
-            scaled_zeta_7 = scaled_zeta_8;
+            k_2 = of::add(k_2, int64_t{1});
+            total_4 = total_5;
+            y_2 = y_3;
+            stop_2 = stop_3;
+            returned_2 = returned_3;
+            scaled_zeta_3 = scaled_zeta_4;
           }
-          double scaled_zeta_9{};
-          if (!returned_7) {
-            const double t_3 = 1.0 / y_9;
-            const double series_19 = of::fma(1.0, t_3, 1.0);
-            const double rising_17 = 6.0 * (t_3 * t_3);
-            const double series_20 = of::fma(0.08333333333333333, rising_17, series_19);
-            const double rising_18 = rising_17 * (20.0 * (t_3 * t_3));
-            const double series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
-            const double rising_19 = rising_18 * (42.0 * (t_3 * t_3));
-            const double series_22 = of::fma(3.306878306878307e-05, rising_19, series_21);
-            const double rising_20 = rising_19 * (72.0 * (t_3 * t_3));
-            const double series_23 = of::fma(-8.267195767195768e-07, rising_20, series_22);
-            const double rising_21 = rising_20 * (110.0 * (t_3 * t_3));
-            const double series_24 = of::fma(2.08767569878681e-08, rising_21, series_23);
-            const double rising_22 = rising_21 * (156.0 * (t_3 * t_3));
-            const double series_25 = of::fma(-5.284190138687493e-10, rising_22, series_24);
-            const double rising_23 = rising_22 * (210.0 * (t_3 * t_3));
-            const double series_26 = of::fma(1.3382536530684679e-11, rising_23, series_25);
-            const double rising_24 = rising_23 * (272.0 * (t_3 * t_3));
-            const double series_27 = of::fma(-3.3896802963225827e-13, rising_24, series_26);
-            const double base_13 = 1.259921049894873 * t_3;
-            double base_14 = base_13;
-            double product_18 = 1.0;
-            int64_t bits_13 = int64_t{1};
-            while (bits_13 > 0) {
-              const double base_15 = base_14 * base_14;
-              double product_19{};
-              if (int64_t(bits_13 & int64_t{1}) == 1) {
-                const double product_20 = product_18 * base_15;
-                product_19 = product_20;
+          double scaled_zeta_4{};
+          if (!returned_2) {
+            const double t = 1.0 / y_2;
+            double series = of::fma(1.0, t, 1.0);
+            double rising = 6.0 * (t * t);
+            series = of::fma(0.08333333333333333, rising, series);
+            rising = rising * (20.0 * (t * t));
+            series = of::fma(-0.001388888888888889, rising, series);
+            rising = rising * (42.0 * (t * t));
+            series = of::fma(3.306878306878307e-05, rising, series);
+            rising = rising * (72.0 * (t * t));
+            series = of::fma(-8.267195767195768e-07, rising, series);
+            rising = rising * (110.0 * (t * t));
+            series = of::fma(2.08767569878681e-08, rising, series);
+            rising = rising * (156.0 * (t * t));
+            series = of::fma(-5.284190138687493e-10, rising, series);
+            rising = rising * (210.0 * (t * t));
+            series = of::fma(1.3382536530684679e-11, rising, series);
+            rising = rising * (272.0 * (t * t));
+            series = of::fma(-3.3896802963225827e-13, rising, series);
+            double base = 1.259921049894873 * t;
+            double product = 1.0;
+            int64_t bits = 1;
+            while (bits > 0) {
+              base = base * base;
+              double product_2{};
+              if (int64_t(bits & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_19 = product_18;
+                product_2 = product;
               }
-              const int64_t bits_14 = of::shift_right(bits_13, int64_t{1});
-              base_14 = base_15;
-              product_18 = product_19;
-              bits_13 = bits_14;
+              bits = of::shift_right(bits, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_9 = total_12 + product_18 * (0.6299605249474365 * series_27);
+            scaled_zeta_4 = total_4 + product * (0.6299605249474365 * series);
           } else {
-            scaled_zeta_9 = scaled_zeta_7;
+            scaled_zeta_4 = scaled_zeta_3;
           }
           double two_sided_zeta_2{};
-          if (of::is_inf(scaled_zeta_9)) {
-            two_sided_zeta_2 = scaled_zeta_9;
+          if (of::is_inf(scaled_zeta_4)) {
+            two_sided_zeta_2 = scaled_zeta_4;
           } else {
             const double x_2 = 1.0 - a;
-            int64_t k_4 = int64_t{0};
-            double total_15 = 0.0;
-            double y_13 = x_2;
-            bool stop_10 = false;
-            bool returned_10 = false;
-            double scaled_zeta_10 = double{};
-            while (!stop_10 && (k_4 < 50)) {
-              bool stop_11{};
-              bool returned_11{};
-              double total_16{};
-              double y_14{};
-              double scaled_zeta_11{};
-              if ((y_13 >= 5.0) || of::is_nan(y_13)) {
-                stop_11 = true;
-                returned_11 = false;
-                total_16 = total_15;
-                y_14 = y_13;
+            int64_t k_3 = 0;
+            double total_5 = 0.0;
+            double y_3 = x_2;
+            bool stop_3 = false;
+            bool returned_3 = false;
+            double scaled_zeta_5 = double{};
+            while (!stop_3 && k_3 < 50) {
+              bool stop_4{};
+              bool returned_4{};
+              double total_6{};
+              double y_4{};
+              double scaled_zeta_6{};
+              if (y_3 >= 5.0 || of::is_nan(y_3)) {
+                stop_4 = true;
+                returned_4 = false;
+                total_6 = total_5;
+                y_4 = y_3;
               } else {
-                const double ratio_4 = 1.259921049894873 / y_13;
-                double base_16 = ratio_4;
-                double product_21 = 1.0;
-                int64_t bits_15 = int64_t{1};
-                while (bits_15 > 0) {
-                  const double base_17 = base_16 * base_16;
-                  double product_22{};
-                  if (int64_t(bits_15 & int64_t{1}) == 1) {
-                    const double product_23 = product_21 * base_17;
-                    product_22 = product_23;
+                const double ratio = 1.259921049894873 / y_3;
+                double base = ratio;
+                double product = 1.0;
+                int64_t bits = 1;
+                while (bits > 0) {
+                  base = base * base;
+                  double product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_22 = product_21;
+                    product_2 = product;
                   }
-                  const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                  base_16 = base_17;
-                  product_21 = product_22;
-                  bits_15 = bits_16;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                const double term_4 = product_21 * ratio_4;
-                const double total_17 = total_15 + term_4;
-                double y_15{};
-                if (!(term_4 <= total_17 * 1e-08)) {
-                  const double y_16 = y_13 + 1.0;
-                  y_15 = y_16;
+                const double term = product * ratio;
+                scaled_zeta_6 = total_5 + term;
+                double y_5{};
+                if (!(term <= scaled_zeta_6 * 1e-08)) {
+                  y_5 = y_3 + 1.0;
                 }
-                const bool stop_12 = term_4 <= total_17 * 1e-08;
-                const bool returned_12 = term_4 <= total_17 * 1e-08;
-                stop_11 = stop_12;
-                returned_11 = returned_12;
-                total_16 = total_17;
-                y_14 = y_15;
-                scaled_zeta_11 = total_17;
+                stop_4 = term <= scaled_zeta_6 * 1e-08;
+                returned_4 = term <= scaled_zeta_6 * 1e-08;
+                total_6 = scaled_zeta_6;
+                y_4 = y_5;
               }
-              k_4 = of::add(k_4, int64_t{1});
-              total_15 = total_16;
-              y_13 = y_14;
-              stop_10 = stop_11;
-              returned_10 = returned_11;
-              scaled_zeta_10 = scaled_zeta_11;
+              k_3 = of::add(k_3, int64_t{1});
+              total_5 = total_6;
+              y_3 = y_4;
+              stop_3 = stop_4;
+              returned_3 = returned_4;
+              scaled_zeta_5 = scaled_zeta_6;
             }
-            double scaled_zeta_12{};
-            if (!returned_10) {
-              const double t_4 = 1.0 / y_13;
-              const double series_28 = of::fma(1.0, t_4, 1.0);
-              const double rising_25 = 6.0 * (t_4 * t_4);
-              const double series_29 = of::fma(0.08333333333333333, rising_25, series_28);
-              const double rising_26 = rising_25 * (20.0 * (t_4 * t_4));
-              const double series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
-              const double rising_27 = rising_26 * (42.0 * (t_4 * t_4));
-              const double series_31 = of::fma(3.306878306878307e-05, rising_27, series_30);
-              const double rising_28 = rising_27 * (72.0 * (t_4 * t_4));
-              const double series_32 = of::fma(-8.267195767195768e-07, rising_28, series_31);
-              const double rising_29 = rising_28 * (110.0 * (t_4 * t_4));
-              const double series_33 = of::fma(2.08767569878681e-08, rising_29, series_32);
-              const double rising_30 = rising_29 * (156.0 * (t_4 * t_4));
-              const double series_34 = of::fma(-5.284190138687493e-10, rising_30, series_33);
-              const double rising_31 = rising_30 * (210.0 * (t_4 * t_4));
-              const double series_35 = of::fma(1.3382536530684679e-11, rising_31, series_34);
-              const double rising_32 = rising_31 * (272.0 * (t_4 * t_4));
-              const double series_36 = of::fma(-3.3896802963225827e-13, rising_32, series_35);
-              const double base_18 = 1.259921049894873 * t_4;
-              double base_19 = base_18;
-              double product_24 = 1.0;
-              int64_t bits_17 = int64_t{1};
-              while (bits_17 > 0) {
-                const double base_20 = base_19 * base_19;
-                double product_25{};
-                if (int64_t(bits_17 & int64_t{1}) == 1) {
-                  const double product_26 = product_24 * base_20;
-                  product_25 = product_26;
+            double scaled_zeta_6{};
+            if (!returned_3) {
+              const double t = 1.0 / y_3;
+              double series = of::fma(1.0, t, 1.0);
+              double rising = 6.0 * (t * t);
+              series = of::fma(0.08333333333333333, rising, series);
+              rising = rising * (20.0 * (t * t));
+              series = of::fma(-0.001388888888888889, rising, series);
+              rising = rising * (42.0 * (t * t));
+              series = of::fma(3.306878306878307e-05, rising, series);
+              rising = rising * (72.0 * (t * t));
+              series = of::fma(-8.267195767195768e-07, rising, series);
+              rising = rising * (110.0 * (t * t));
+              series = of::fma(2.08767569878681e-08, rising, series);
+              rising = rising * (156.0 * (t * t));
+              series = of::fma(-5.284190138687493e-10, rising, series);
+              rising = rising * (210.0 * (t * t));
+              series = of::fma(1.3382536530684679e-11, rising, series);
+              rising = rising * (272.0 * (t * t));
+              series = of::fma(-3.3896802963225827e-13, rising, series);
+              double base = 1.259921049894873 * t;
+              double product = 1.0;
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                double product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_25 = product_24;
+                  product_2 = product;
                 }
-                const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                base_19 = base_20;
-                product_24 = product_25;
-                bits_17 = bits_18;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              scaled_zeta_12 = total_15 + product_24 * (0.6299605249474365 * series_36);
+              scaled_zeta_6 = total_5 + product * (0.6299605249474365 * series);
             } else {
-              scaled_zeta_12 = scaled_zeta_10;
+              scaled_zeta_6 = scaled_zeta_5;
             }
-            two_sided_zeta_2 = scaled_zeta_9 - scaled_zeta_12;
+            two_sided_zeta_2 = scaled_zeta_4 - scaled_zeta_6;
           }
           two_sided_zeta = two_sided_zeta_2;
         }
         double whole{};
         if (r < 0.0) {
-          const double whole_2 = -two_sided_zeta;
-          whole = whole_2;
+          whole = -two_sided_zeta;
         } else {
           whole = two_sided_zeta;
         }
-        double total_18{};
+        double total_4{};
         if (of::is_inf(whole)) {
-          total_18 = whole;
+          total_4 = whole;
         } else {
-          total_18 = whole - -scaled_zeta_3;
+          total_4 = whole - -scaled_zeta_2;
         }
-        total_5 = total_18;
+        total_3 = total_4;
       } else {
-        total_5 = scaled_zeta_3;
+        total_3 = scaled_zeta_2;
       }
-      const T grad_self_3 = grad_result * of::cast<T>(-total_5);
-      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0f) ? 0.0f : grad_self_3;
+      const T grad_self_3 = grad_result * of::cast<T>(-total_3);
+      grad_self_2 = of::is_nan(grad_self_3) && grad_result == 0.0f ? 0.0f : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};
@@ -517,19 +463,19 @@ void trigamma_backward_f64(const of::Call& call) {
       } else {
         total = self;
       }
-      int64_t k = int64_t{0};
+      int64_t k = 0;
       T total_2 = 0.0;
       T y = total;
       bool stop = false;
       bool returned = false;
       T scaled_zeta = T{};
-      while (!stop && (k < 50)) {
+      while (!stop && k < 50) {
         bool stop_2{};
         bool returned_2{};
         T total_3{};
         T y_2{};
         T scaled_zeta_2{};
-        if ((y >= 12.0) || of::is_nan(y)) {
+        if (y >= 12.0 || of::is_nan(y)) {
           stop_2 = true;
           returned_2 = false;
           total_3 = total_2;
@@ -538,35 +484,28 @@ void trigamma_backward_f64(const of::Call& call) {
           const T ratio = 1.259921049894873 / y;
           T base = ratio;
           T product = 1.0;
-          int64_t bits = int64_t{1};
+          int64_t bits = 1;
           while (bits > 0) {
-            const T base_2 = base * base;
+            base = base * base;
             T product_2{};
             if (int64_t(bits & int64_t{1}) == 1) {
-              const T product_3 = product * base_2;
-              product_2 = product_3;
+              product_2 = product * base;
             } else {
               product_2 = product;
             }
-            const int64_t bits_2 = of::shift_right(bits, int64_t{1});
-            base = base_2;
+            bits = of::shift_right(bits, int64_t{1});
             product = product_2;
-            bits = bits_2;
           }
           const T term = product * ratio;
-          const T total_4 = total_2 + term;
+          scaled_zeta_2 = total_2 + term;
           T y_3{};
-          if (!(term <= total_4 * 1e-16)) {
-            const T y_4 = y + 1.0;
-            y_3 = y_4;
+          if (!(term <= scaled_zeta_2 * 1e-16)) {
+            y_3 = y + 1.0;
           }
-          const bool stop_3 = term <= total_4 * 1e-16;
-          const bool returned_3 = term <= total_4 * 1e-16;
-          stop_2 = stop_3;
-          returned_2 = returned_3;
-          total_3 = total_4;
+          stop_2 = term <= scaled_zeta_2 * 1e-16;
+          returned_2 = term <= scaled_zeta_2 * 1e-16;
+          total_3 = scaled_zeta_2;
           y_2 = y_3;
-          scaled_zeta_2 = total_4;
         }
         k = of::add(k, int64_t{1});
         total_2 = total_3;
@@ -575,415 +514,371 @@ void trigamma_backward_f64(const of::Call& call) {
         returned = returned_2;
         scaled_zeta = scaled_zeta_2;
       }
-      T scaled_zeta_3{};
+      T scaled_zeta_2{};
       if (!returned) {
         const T t = 1.0 / y;
-        const T series = of::fma(1.0, t, 1.0);
-        const T rising = 6.0 * (t * t);
-        const T series_2 = of::fma(0.08333333333333333, rising, series);
-        const T rising_2 = rising * (20.0 * (t * t));
-        const T series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
-        const T rising_3 = rising_2 * (42.0 * (t * t));
-        const T series_4 = of::fma(3.306878306878307e-05, rising_3, series_3);
-        const T rising_4 = rising_3 * (72.0 * (t * t));
-        const T series_5 = of::fma(-8.267195767195768e-07, rising_4, series_4);
-        const T rising_5 = rising_4 * (110.0 * (t * t));
-        const T series_6 = of::fma(2.08767569878681e-08, rising_5, series_5);
-        const T rising_6 = rising_5 * (156.0 * (t * t));
-        const T series_7 = of::fma(-5.284190138687493e-10, rising_6, series_6);
-        const T rising_7 = rising_6 * (210.0 * (t * t));
-        const T series_8 = of::fma(1.3382536530684679e-11, rising_7, series_7);
-        const T rising_8 = rising_7 * (272.0 * (t * t));
-        const T series_9 = of::fma(-3.3896802963225827e-13, rising_8, series_8);
-        const T base_3 = 1.259921049894873 * t;
-        T base_4 = base_3;
-        T product_4 = 1.0;
-        int64_t bits_3 = int64_t{1};
-        while (bits_3 > 0) {
-          const T base_5 = base_4 * base_4;
-          T product_5{};
-          if (int64_t(bits_3 & int64_t{1}) == 1) {
-            const T product_6 = product_4 * base_5;
-            product_5 = product_6;
+        T series = of::fma(1.0, t, 1.0);
+        T rising = 6.0 * (t * t);
+        series = of::fma(0.08333333333333333, rising, series);
+        rising = rising * (20.0 * (t * t));
+        series = of::fma(-0.001388888888888889, rising, series);
+        rising = rising * (42.0 * (t * t));
+        series = of::fma(3.306878306878307e-05, rising, series);
+        rising = rising * (72.0 * (t * t));
+        series = of::fma(-8.267195767195768e-07, rising, series);
+        rising = rising * (110.0 * (t * t));
+        series = of::fma(2.08767569878681e-08, rising, series);
+        rising = rising * (156.0 * (t * t));
+        series = of::fma(-5.284190138687493e-10, rising, series);
+        rising = rising * (210.0 * (t * t));
+        series = of::fma(1.3382536530684679e-11, rising, series);
+        rising = rising * (272.0 * (t * t));
+        series = of::fma(-3.3896802963225827e-13, rising, series);
+        T base = 1.259921049894873 * t;
+        T product = 1.0;
+        int64_t bits = 1;
+        while (bits > 0) {
+          base = base * base;
+          T product_2{};
+          if (int64_t(bits & int64_t{1}) == 1) {
+            product_2 = product * base;
           } else {
-            product_5 = product_4;
+            product_2 = product;
           }
-          const int64_t bits_4 = of::shift_right(bits_3, int64_t{1});
-          base_4 = base_5;
-          product_4 = product_5;
-          bits_3 = bits_4;
+          bits = of::shift_right(bits, int64_t{1});
+          product = product_2;
         }
-        scaled_zeta_3 = total_2 + product_4 * (0.6299605249474365 * series_9);
+        scaled_zeta_2 = total_2 + product * (0.6299605249474365 * series);
       } else {
-        scaled_zeta_3 = scaled_zeta;
+        scaled_zeta_2 = scaled_zeta;
       }
-      T total_5{};
+      T total_3{};
       if (self < 0.0) {
         const T r = self - ::rint(self);
         const T a = of::abs(r);
         const T h = 0.5 - a;
         T two_sided_zeta{};
         if (h * 6.0 < 0.03) {
-          T total_6{};
+          T total_4{};
           if (h > 0.0) {
             const T step = h / 1.259921049894873;
-            const T weight = 6.0 * step;
-            int64_t j = int64_t{1};
-            T total_7 = 0.0;
-            T weight_2 = weight;
+            T weight = 6.0 * step;
+            int64_t j = 1;
+            T total_5 = 0.0;
             while (j < 9) {
               const int64_t n = of::add(int64_t{2}, j);
               const T far = (of::cast<T>(n) + 8.0) * 1.2;
-              int64_t k_2 = int64_t{0};
-              T total_8 = 0.0;
-              T y_5 = 0.5;
-              bool stop_4 = false;
-              bool returned_4 = false;
-              T scaled_zeta_4 = T{};
-              while (!stop_4 && (k_2 < 50)) {
-                bool stop_5{};
-                bool returned_5{};
-                T total_9{};
-                T y_6{};
-                T scaled_zeta_5{};
-                if ((y_5 >= far) || of::is_nan(y_5)) {
-                  stop_5 = true;
-                  returned_5 = false;
-                  total_9 = total_8;
-                  y_6 = y_5;
+              int64_t k_2 = 0;
+              T total_6 = 0.0;
+              T y_2 = 0.5;
+              bool stop_2 = false;
+              bool returned_2 = false;
+              T scaled_zeta_3 = T{};
+              while (!stop_2 && k_2 < 50) {
+                bool stop_3{};
+                bool returned_3{};
+                T total_7{};
+                T y_3{};
+                T scaled_zeta_4{};
+                if (y_2 >= far || of::is_nan(y_2)) {
+                  stop_3 = true;
+                  returned_3 = false;
+                  total_7 = total_6;
+                  y_3 = y_2;
                 } else {
-                  const T ratio_2 = 1.259921049894873 / y_5;
-                  const T product_7 = int64_t(n & int64_t{1}) == 1 ? ratio_2 : 1.0;
-                  const int64_t bits_5 = of::shift_right(n, int64_t{1});
-                  T base_6 = ratio_2;
-                  T product_8 = product_7;
-                  int64_t bits_6 = bits_5;
-                  while (bits_6 > 0) {
-                    const T base_7 = base_6 * base_6;
-                    T product_9{};
-                    if (int64_t(bits_6 & int64_t{1}) == 1) {
-                      const T product_10 = product_8 * base_7;
-                      product_9 = product_10;
+                  const T ratio = 1.259921049894873 / y_2;
+                  T product = int64_t(n & int64_t{1}) == 1 ? ratio : 1.0;
+                  int64_t bits = of::shift_right(n, int64_t{1});
+                  T base = ratio;
+                  while (bits > 0) {
+                    base = base * base;
+                    T product_2{};
+                    if (int64_t(bits & int64_t{1}) == 1) {
+                      product_2 = product * base;
                     } else {
-                      product_9 = product_8;
+                      product_2 = product;
                     }
-                    const int64_t bits_7 = of::shift_right(bits_6, int64_t{1});
-                    base_6 = base_7;
-                    product_8 = product_9;
-                    bits_6 = bits_7;
+                    bits = of::shift_right(bits, int64_t{1});
+                    product = product_2;
                   }
-                  const T term_2 = product_8 * ratio_2;
-                  const T total_10 = total_8 + term_2;
-                  T y_7{};
-                  if (!(term_2 <= total_10 * 1e-16)) {
-                    const T y_8 = y_5 + 1.0;
-                    y_7 = y_8;
+                  const T term = product * ratio;
+                  scaled_zeta_4 = total_6 + term;
+                  T y_4{};
+                  if (!(term <= scaled_zeta_4 * 1e-16)) {
+                    y_4 = y_2 + 1.0;
                   }
-                  const bool stop_6 = term_2 <= total_10 * 1e-16;
-                  const bool returned_6 = term_2 <= total_10 * 1e-16;
-                  stop_5 = stop_6;
-                  returned_5 = returned_6;
-                  total_9 = total_10;
-                  y_6 = y_7;
-                  scaled_zeta_5 = total_10;
+                  stop_3 = term <= scaled_zeta_4 * 1e-16;
+                  returned_3 = term <= scaled_zeta_4 * 1e-16;
+                  total_7 = scaled_zeta_4;
+                  y_3 = y_4;
                 }
                 k_2 = of::add(k_2, int64_t{1});
-                total_8 = total_9;
-                y_5 = y_6;
-                stop_4 = stop_5;
-                returned_4 = returned_5;
-                scaled_zeta_4 = scaled_zeta_5;
+                total_6 = total_7;
+                y_2 = y_3;
+                stop_2 = stop_3;
+                returned_2 = returned_3;
+                scaled_zeta_3 = scaled_zeta_4;
               }
-              T scaled_zeta_6{};
-              if (!returned_4) {
+              T scaled_zeta_4{};
+              if (!returned_2) {
                 const T order = of::cast<T>(n);
-                const T t_2 = 1.0 / y_5;
-                const T series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const T rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
-                const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
-                const T rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
-                const T series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
-                const T rising_11 = rising_10 * ((order + 4.0) * (order + 5.0) * (t_2 * t_2));
-                const T series_13 = of::fma(3.306878306878307e-05, rising_11, series_12);
-                const T rising_12 = rising_11 * ((order + 6.0) * (order + 7.0) * (t_2 * t_2));
-                const T series_14 = of::fma(-8.267195767195768e-07, rising_12, series_13);
-                const T rising_13 = rising_12 * ((order + 8.0) * (order + 9.0) * (t_2 * t_2));
-                const T series_15 = of::fma(2.08767569878681e-08, rising_13, series_14);
-                const T rising_14 = rising_13 * ((order + 10.0) * (order + 11.0) * (t_2 * t_2));
-                const T series_16 = of::fma(-5.284190138687493e-10, rising_14, series_15);
-                const T rising_15 = rising_14 * ((order + 12.0) * (order + 13.0) * (t_2 * t_2));
-                const T series_17 = of::fma(1.3382536530684679e-11, rising_15, series_16);
-                const T rising_16 = rising_15 * ((order + 14.0) * (order + 15.0) * (t_2 * t_2));
-                const T series_18 = of::fma(-3.3896802963225827e-13, rising_16, series_17);
-                const T base_8 = 1.259921049894873 * t_2;
-                const T product_11 = int64_t(n & int64_t{1}) == 1 ? base_8 : 1.0;
-                const int64_t bits_8 = of::shift_right(n, int64_t{1});
-                T base_9 = base_8;
-                T product_12 = product_11;
-                int64_t bits_9 = bits_8;
-                while (bits_9 > 0) {
-                  const T base_10 = base_9 * base_9;
-                  T product_13{};
-                  if (int64_t(bits_9 & int64_t{1}) == 1) {
-                    const T product_14 = product_12 * base_10;
-                    product_13 = product_14;
+                const T t = 1.0 / y_2;
+                T series = of::fma(0.5 * order, t, 1.0);
+                T rising = (order + 0.0) * (order + 1.0) * (t * t);
+                series = of::fma(0.08333333333333333, rising, series);
+                rising = rising * ((order + 2.0) * (order + 3.0) * (t * t));
+                series = of::fma(-0.001388888888888889, rising, series);
+                rising = rising * ((order + 4.0) * (order + 5.0) * (t * t));
+                series = of::fma(3.306878306878307e-05, rising, series);
+                rising = rising * ((order + 6.0) * (order + 7.0) * (t * t));
+                series = of::fma(-8.267195767195768e-07, rising, series);
+                rising = rising * ((order + 8.0) * (order + 9.0) * (t * t));
+                series = of::fma(2.08767569878681e-08, rising, series);
+                rising = rising * ((order + 10.0) * (order + 11.0) * (t * t));
+                series = of::fma(-5.284190138687493e-10, rising, series);
+                rising = rising * ((order + 12.0) * (order + 13.0) * (t * t));
+                series = of::fma(1.3382536530684679e-11, rising, series);
+                rising = rising * ((order + 14.0) * (order + 15.0) * (t * t));
+                series = of::fma(-3.3896802963225827e-13, rising, series);
+                T base = 1.259921049894873 * t;
+                T product = int64_t(n & int64_t{1}) == 1 ? base : 1.0;
+                int64_t bits = of::shift_right(n, int64_t{1});
+                while (bits > 0) {
+                  base = base * base;
+                  T product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_13 = product_12;
+                    product_2 = product;
                   }
-                  const int64_t bits_10 = of::shift_right(bits_9, int64_t{1});
-                  base_9 = base_10;
-                  product_12 = product_13;
-                  bits_9 = bits_10;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                scaled_zeta_6 = total_8 + product_12 * (1.259921049894873 / order * series_18);
+                scaled_zeta_4 = total_6 + product * (1.259921049894873 / order * series);
               } else {
-                scaled_zeta_6 = scaled_zeta_4;
+                scaled_zeta_4 = scaled_zeta_3;
               }
-              const T total_11 = total_7 + weight_2 * scaled_zeta_6;
-              const T weight_3 =
-                  weight_2 *
+              total_6 = total_5 + weight * scaled_zeta_4;
+              weight =
+                  weight *
                       ((2.0 + of::cast<T>(j) + 1.0) * (2.0 + of::cast<T>(j) + 2.0) * (step * step));
-              const T weight_4 =
-                  weight_3 /
+              weight =
+                  weight /
                       of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
-              total_7 = total_11;
-              weight_2 = weight_4;
+              total_5 = total_6;
             }
-            total_6 = total_7;
+            total_4 = total_5;
           } else {
-            total_6 = 0.0;
+            total_4 = 0.0;
           }
-          two_sided_zeta = total_6;
+          two_sided_zeta = total_4;
         } else {
-          int64_t k_3 = int64_t{0};
-          T total_12 = 0.0;
-          T y_9 = a;
-          bool stop_7 = false;
-          bool returned_7 = false;
-          T scaled_zeta_7 = T{};
-          while (!stop_7 && (k_3 < 50)) {
-            bool stop_8{};
-            bool returned_8{};
-            T total_13{};
-            T y_10{};
-            T scaled_zeta_8{};
-            if ((y_9 >= 12.0) || of::is_nan(y_9)) {
-              stop_8 = true;
-              returned_8 = false;
-              total_13 = total_12;
-              y_10 = y_9;
+          int64_t k_2 = 0;
+          T total_4 = 0.0;
+          T y_2 = a;
+          bool stop_2 = false;
+          bool returned_2 = false;
+          T scaled_zeta_3 = T{};
+          while (!stop_2 && k_2 < 50) {
+            bool stop_3{};
+            bool returned_3{};
+            T total_5{};
+            T y_3{};
+            T scaled_zeta_4{};
+            if (y_2 >= 12.0 || of::is_nan(y_2)) {
+              stop_3 = true;
+              returned_3 = false;
+              total_5 = total_4;
+              y_3 = y_2;
             } else {
-              const T ratio_3 = 1.259921049894873 / y_9;
-              T base_11 = ratio_3;
-              T product_15 = 1.0;
-              int64_t bits_11 = int64_t{1};
-              while (bits_11 > 0) {
-                const T base_12 = base_11 * base_11;
-                T product_16{};
-                if (int64_t(bits_11 & int64_t{1}) == 1) {
-                  const T product_17 = product_15 * base_12;
-                  product_16 = product_17;
+              const T ratio = 1.259921049894873 / y_2;
+              T base = ratio;
+              T product = 1.0;
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                T product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_16 = product_15;
+                  product_2 = product;
                 }
-                const int64_t bits_12 = of::shift_right(bits_11, int64_t{1});
-                base_11 = base_12;
-                product_15 = product_16;
-                bits_11 = bits_12;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              const T term_3 = product_15 * ratio_3;
-              const T total_14 = total_12 + term_3;
-              T y_11{};
-              if (!(term_3 <= total_14 * 1e-16)) {
-                const T y_12 = y_9 + 1.0;
-                y_11 = y_12;
+              const T term = product * ratio;
+              scaled_zeta_4 = total_4 + term;
+              T y_4{};
+              if (!(term <= scaled_zeta_4 * 1e-16)) {
+                y_4 = y_2 + 1.0;
               }
-              const bool stop_9 = term_3 <= total_14 * 1e-16;
-              const bool returned_9 = term_3 <= total_14 * 1e-16;
-              stop_8 = stop_9;
-              returned_8 = returned_9;
-              total_13 = total_14;
-              y_10 = y_11;
-              scaled_zeta_8 = total_14;
+              stop_3 = term <= scaled_zeta_4 * 1e-16;
+              returned_3 = term <= scaled_zeta_4 * 1e-16;
+              total_5 = scaled_zeta_4;
+              y_3 = y_4;
             }
-            k_3 = of::add(k_3, int64_t{1});
-            total_12 = total_13;
-            y_9 = y_10;
-            stop_7 = stop_8;
-            returned_7 = returned_8;
-            scaled_zeta_7 = scaled_zeta_8;
+            k_2 = of::add(k_2, int64_t{1});
+            total_4 = total_5;
+            y_2 = y_3;
+            stop_2 = stop_3;
+            returned_2 = returned_3;
+            scaled_zeta_3 = scaled_zeta_4;
           }
-          T scaled_zeta_9{};
-          if (!returned_7) {
-            const T t_3 = 1.0 / y_9;
-            const T series_19 = of::fma(1.0, t_3, 1.0);
-            const T rising_17 = 6.0 * (t_3 * t_3);
-            const T series_20 = of::fma(0.08333333333333333, rising_17, series_19);
-            const T rising_18 = rising_17 * (20.0 * (t_3 * t_3));
-            const T series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
-            const T rising_19 = rising_18 * (42.0 * (t_3 * t_3));
-            const T series_22 = of::fma(3.306878306878307e-05, rising_19, series_21);
-            const T rising_20 = rising_19 * (72.0 * (t_3 * t_3));
-            const T series_23 = of::fma(-8.267195767195768e-07, rising_20, series_22);
-            const T rising_21 = rising_20 * (110.0 * (t_3 * t_3));
-            const T series_24 = of::fma(2.08767569878681e-08, rising_21, series_23);
-            const T rising_22 = rising_21 * (156.0 * (t_3 * t_3));
-            const T series_25 = of::fma(-5.284190138687493e-10, rising_22, series_24);
-            const T rising_23 = rising_22 * (210.0 * (t_3 * t_3));
-            const T series_26 = of::fma(1.3382536530684679e-11, rising_23, series_25);
-            const T rising_24 = rising_23 * (272.0 * (t_3 * t_3));
-            const T series_27 = of::fma(-3.3896802963225827e-13, rising_24, series_26);
-            const T base_13 = 1.259921049894873 * t_3;
-            T base_14 = base_13;
-            T product_18 = 1.0;
-            int64_t bits_13 = int64_t{1};
-            while (bits_13 > 0) {
-              const T base_15 = base_14 * base_14;
-              T product_19{};
-              if (int64_t(bits_13 & int64_t{1}) == 1) {
-                const T product_20 = product_18 * base_15;
-                product_19 = product_20;
+          T scaled_zeta_4{};
+          if (!returned_2) {
+            const T t = 1.0 / y_2;
+            T series = of::fma(1.0, t, 1.0);
+            T rising = 6.0 * (t * t);
+            series = of::fma(0.08333333333333333, rising, series);
+            rising = rising * (20.0 * (t * t));
+            series = of::fma(-0.001388888888888889, rising, series);
+            rising = rising * (42.0 * (t * t));
+            series = of::fma(3.306878306878307e-05, rising, series);
+            rising = rising * (72.0 * (t * t));
+            series = of::fma(-8.267195767195768e-07, rising, series);
+            rising = rising * (110.0 * (t * t));
+            series = of::fma(2.08767569878681e-08, rising, series);
+            rising = rising * (156.0 * (t * t));
+            series = of::fma(-5.284190138687493e-10, rising, series);
+            rising = rising * (210.0 * (t * t));
+            series = of::fma(1.3382536530684679e-11, rising, series);
+            rising = rising * (272.0 * (t * t));
+            series = of::fma(-3.3896802963225827e-13, rising, series);
+            T base = 1.259921049894873 * t;
+            T product = 1.0;
+            int64_t bits = 1;
+            while (bits > 0) {
+              base = base * base;
+              T product_2{};
+              if (int64_t(bits & int64_t{1}) == 1) {
+                product_2 = product * base;
               } else {
-                product_19 = product_18;
+                product_2 = product;
               }
-              const int64_t bits_14 = of::shift_right(bits_13, int64_t{1});
-              base_14 = base_15;
-              product_18 = product_19;
-              bits_13 = bits_14;
+              bits = of::shift_right(bits, int64_t{1});
+              product = product_2;
             }
-            scaled_zeta_9 = total_12 + product_18 * (0.6299605249474365 * series_27);
+            scaled_zeta_4 = total_4 + product * (0.6299605249474365 * series);
           } else {
-            scaled_zeta_9 = scaled_zeta_7;
+            scaled_zeta_4 = scaled_zeta_3;
           }
           T two_sided_zeta_2{};
-          if (of::is_inf(scaled_zeta_9)) {
-            two_sided_zeta_2 = scaled_zeta_9;
+          if (of::is_inf(scaled_zeta_4)) {
+            two_sided_zeta_2 = scaled_zeta_4;
           } else {
             const T x = 1.0 - a;
-            int64_t k_4 = int64_t{0};
-            T total_15 = 0.0;
-            T y_13 = x;
-            bool stop_10 = false;
-            bool returned_10 = false;
-            T scaled_zeta_10 = T{};
-            while (!stop_10 && (k_4 < 50)) {
-              bool stop_11{};
-              bool returned_11{};
-              T total_16{};
-              T y_14{};
-              T scaled_zeta_11{};
-              if ((y_13 >= 12.0) || of::is_nan(y_13)) {
-                stop_11 = true;
-                returned_11 = false;
-                total_16 = total_15;
-                y_14 = y_13;
+            int64_t k_3 = 0;
+            T total_5 = 0.0;
+            T y_3 = x;
+            bool stop_3 = false;
+            bool returned_3 = false;
+            T scaled_zeta_5 = T{};
+            while (!stop_3 && k_3 < 50) {
+              bool stop_4{};
+              bool returned_4{};
+              T total_6{};
+              T y_4{};
+              T scaled_zeta_6{};
+              if (y_3 >= 12.0 || of::is_nan(y_3)) {
+                stop_4 = true;
+                returned_4 = false;
+                total_6 = total_5;
+                y_4 = y_3;
               } else {
-                const T ratio_4 = 1.259921049894873 / y_13;
-                T base_16 = ratio_4;
-                T product_21 = 1.0;
-                int64_t bits_15 = int64_t{1};
-                while (bits_15 > 0) {
-                  const T base_17 = base_16 * base_16;
-                  T product_22{};
-                  if (int64_t(bits_15 & int64_t{1}) == 1) {
-                    const T product_23 = product_21 * base_17;
-                    product_22 = product_23;
+                const T ratio = 1.259921049894873 / y_3;
+                T base = ratio;
+                T product = 1.0;
+                int64_t bits = 1;
+                while (bits > 0) {
+                  base = base * base;
+                  T product_2{};
+                  if (int64_t(bits & int64_t{1}) == 1) {
+                    product_2 = product * base;
                   } else {
-                    product_22 = product_21;
+                    product_2 = product;
                   }
-                  const int64_t bits_16 = of::shift_right(bits_15, int64_t{1});
-                  base_16 = base_17;
-                  product_21 = product_22;
-                  bits_15 = bits_16;
+                  bits = of::shift_right(bits, int64_t{1});
+                  product = product_2;
                 }
-                const T term_4 = product_21 * ratio_4;
-                const T total_17 = total_15 + term_4;
-                T y_15{};
-                if (!(term_4 <= total_17 * 1e-16)) {
-                  const T y_16 = y_13 + 1.0;
-                  y_15 = y_16;
+                const T term = product * ratio;
+                scaled_zeta_6 = total_5 + term;
+                T y_5{};
+                if (!(term <= scaled_zeta_6 * 1e-16)) {
+                  y_5 = y_3 + 1.0;
                 }
-                const bool stop_12 = term_4 <= total_17 * 1e-16;
-                const bool returned_12 = term_4 <= total_17 * 1e-16;
-                stop_11 = stop_12;
-                returned_11 = returned_12;
-                total_16 = total_17;
-                y_14 = y_15;
-                scaled_zeta_11 = total_17;
+                stop_4 = term <= scaled_zeta_6 * 1e-16;
+                returned_4 = term <= scaled_zeta_6 * 1e-16;
+                total_6 = scaled_zeta_6;
+                y_4 = y_5;
               }
-              k_4 = of::add(k_4, int64_t{1});
-              total_15 = total_16;
-              y_13 = y_14;
-              stop_10 = stop_11;
-              returned_10 = returned_11;
-              scaled_zeta_10 = scaled_zeta_11;
+              k_3 = of::add(k_3, int64_t{1});
+              total_5 = total_6;
+              y_3 = y_4;
+              stop_3 = stop_4;
+              returned_3 = returned_4;
+              scaled_zeta_5 = scaled_zeta_6;
             }
-            T scaled_zeta_12{};
-            if (!returned_10) {
-              const T t_4 = 1.0 / y_13;
-              const T series_28 = of::fma(1.0, t_4, 1.0);
-              const T rising_25 = 6.0 * (t_4 * t_4);
-              const T series_29 = of::fma(0.08333333333333333, rising_25, series_28);
-              const T rising_26 = rising_25 * (20.0 * (t_4 * t_4));
-              const T series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
-              const T rising_27 = rising_26 * (42.0 * (t_4 * t_4));
-              const T series_31 = of::fma(3.306878306878307e-05, rising_27, series_30);
-              const T rising_28 = rising_27 * (72.0 * (t_4 * t_4));
-              const T series_32 = of::fma(-8.267195767195768e-07, rising_28, series_31);
-              const T rising_29 = rising_28 * (110.0 * (t_4 * t_4));
-              const T series_33 = of::fma(2.08767569878681e-08, rising_29, series_32);
-              const T rising_30 = rising_29 * (156.0 * (t_4 * t_4));
-              const T series_34 = of::fma(-5.284190138687493e-10, rising_30, series_33);
-              const T rising_31 = rising_30 * (210.0 * (t_4 * t_4));
-              const T series_35 = of::fma(1.3382536530684679e-11, rising_31, series_34);
-              const T rising_32 = rising_31 * (272.0 * (t_4 * t_4));
-              const T series_36 = of::fma(-3.3896802963225827e-13, rising_32, series_35);
-              const T base_18 = 1.259921049894873 * t_4;
-              T base_19 = base_18;
-              T product_24 = 1.0;
-              int64_t bits_17 = int64_t{1};
-              while (bits_17 > 0) {
-                const T base_20 = base_19 * base_19;
-                T product_25{};
-                if (int64_t(bits_17 & int64_t{1}) == 1) {
-                  const T product_26 = product_24 * base_20;
-                  product_25 = product_26;
+            T scaled_zeta_6{};
+            if (!returned_3) {
+              const T t = 1.0 / y_3;
+              T series = of::fma(1.0, t, 1.0);
+              T rising = 6.0 * (t * t);
+              series = of::fma(0.08333333333333333, rising, series);
+              rising = rising * (20.0 * (t * t));
+              series = of::fma(-0.001388888888888889, rising, series);
+              rising = rising * (42.0 * (t * t));
+              series = of::fma(3.306878306878307e-05, rising, series);
+              rising = rising * (72.0 * (t * t));
+              series = of::fma(-8.267195767195768e-07, rising, series);
+              rising = rising * (110.0 * (t * t));
+              series = of::fma(2.08767569878681e-08, rising, series);
+              rising = rising * (156.0 * (t * t));
+              series = of::fma(-5.284190138687493e-10, rising, series);
+              rising = rising * (210.0 * (t * t));
+              series = of::fma(1.3382536530684679e-11, rising, series);
+              rising = rising * (272.0 * (t * t));
+              series = of::fma(-3.3896802963225827e-13, rising, series);
+              T base = 1.259921049894873 * t;
+              T product = 1.0;
+              int64_t bits = 1;
+              while (bits > 0) {
+                base = base * base;
+                T product_2{};
+                if (int64_t(bits & int64_t{1}) == 1) {
+                  product_2 = product * base;
                 } else {
-                  product_25 = product_24;
+                  product_2 = product;
                 }
-                const int64_t bits_18 = of::shift_right(bits_17, int64_t{1});
-                base_19 = base_20;
-                product_24 = product_25;
-                bits_17 = bits_18;
+                bits = of::shift_right(bits, int64_t{1});
+                product = product_2;
               }
-              scaled_zeta_12 = total_15 + product_24 * (0.6299605249474365 * series_36);
+              scaled_zeta_6 = total_5 + product * (0.6299605249474365 * series);
             } else {
-              scaled_zeta_12 = scaled_zeta_10;
+              scaled_zeta_6 = scaled_zeta_5;
             }
-            two_sided_zeta_2 = scaled_zeta_9 - scaled_zeta_12;
+            two_sided_zeta_2 = scaled_zeta_4 - scaled_zeta_6;
           }
           two_sided_zeta = two_sided_zeta_2;
         }
         T whole{};
         if (r < 0.0) {
-          const T whole_2 = -two_sided_zeta;
-          whole = whole_2;
+          whole = -two_sided_zeta;
         } else {
           whole = two_sided_zeta;
         }
-        T total_18{};
+        T total_4{};
         if (of::is_inf(whole)) {
-          total_18 = whole;
+          total_4 = whole;
         } else {
-          total_18 = whole - -scaled_zeta_3;
+          total_4 = whole - -scaled_zeta_2;
         }
-        total_5 = total_18;
+        total_3 = total_4;
       } else {
-        total_5 = scaled_zeta_3;
+        total_3 = scaled_zeta_2;
       }
-      const T grad_self_3 = grad_result * -total_5;
-      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0) ? 0.0 : grad_self_3;
+      const T grad_self_3 = grad_result * -total_3;
+      grad_self_2 = of::is_nan(grad_self_3) && grad_result == 0.0 ? 0.0 : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};

@@ -5,282 +5,117 @@ namespace {
 
 using of::Vec;
 
-// upsample_nearest3d, for T in u8, f16, bf16, f32.
+// upsample_nearest3d, for T in u8, f16, bf16, f32, f64.
 template <of::DType kT>
-void upsample_nearest3d_stages(const of::Call& call) {
+void upsample_nearest3d_any(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t D_ = call.tensors->size(0, 2);
-  const int64_t H_ = call.tensors->size(0, 3);
-  const int64_t W_ = call.tensors->size(0, 4);
-  const int64_t OD_ = call[1].item<int64_t>(0);
-  const int64_t OH_ = call[1].item<int64_t>(1);
-  const int64_t OW_ = call[1].item<int64_t>(2);
+  const int64_t N = call.tensors->size(0, 0);
+  const int64_t C = call.tensors->size(0, 1);
+  const int64_t D = call.tensors->size(0, 2);
+  const int64_t H = call.tensors->size(0, 3);
+  const int64_t W = call.tensors->size(0, 4);
+  const int64_t OD = call[1].item<int64_t>(0);
+  const int64_t OH = call[1].item<int64_t>(1);
+  const int64_t OW = call[1].item<int64_t>(2);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
   const bool is_ratio =
-      of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
-          8.881784197001252e-16 * of::cast<double>(OD_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
+      of::abs(factor * of::cast<double>(D) - of::cast<double>(OD)) <=
+          8.881784197001252e-16 * of::cast<double>(OD);
+  const bool factor_condition = factor > 0.0 && !is_ratio;
+  const int64_t D_minus_1 = of::subtract(D, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
   const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-          8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
+      of::abs(factor_2 * of::cast<double>(H) - of::cast<double>(OH)) <=
+          8.881784197001252e-16 * of::cast<double>(OH);
+  const bool factor_condition_2 = factor_2 > 0.0 && !is_ratio_2;
+  const int64_t H_minus_1 = of::subtract(H, int64_t{1});
   const double factor_3 = !call[4].present ? 0.0 : call[4].as<double>();
   const bool is_ratio_3 =
-      of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-          8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
-  auto self_at_h = of::table(call, 2, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  auto self_at_w = of::table(call, 3, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
-                                 of::max(OW_, int64_t{0}));
+      of::abs(factor_3 * of::cast<double>(W) - of::cast<double>(OW)) <=
+          8.881784197001252e-16 * of::cast<double>(OW);
+  const bool factor_condition_3 = factor_3 > 0.0 && !is_ratio_3;
+  const int64_t W_minus_1 = of::subtract(W, int64_t{1});
+  auto self_at_d = of::table(call, 1, of::max(OD, int64_t{0}), of::subtract(D, int64_t{1}));
+  auto self_at_h = of::table(call, 2, of::max(OH, int64_t{0}), of::subtract(H, int64_t{1}));
+  auto self_at_w = of::table(call, 3, of::max(OW, int64_t{0}), of::subtract(W, int64_t{1}));
+  const int64_t max_OD_0 = of::max(OD, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW, int64_t{0});
+  const int64_t entry_extent =
+      of::max(of::max(of::max(OD, int64_t{0}), of::max(OH, int64_t{0})), of::max(OW, int64_t{0}));
+  // For each entry < entry_extent: writes self_at_d, self_at_h, self_at_w.
   {
     using Tile = of::Tile<of::i64, /*cost=*/348, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*can_fail=*/false);
+    // One point at a time, with 64-bit indices.
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < max_OD_0) {
         int64_t source{};
         if (factor_condition) {
-          const int64_t source_2 =
+          source =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
-          source = source_2;
         } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OD_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OD), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
-          source = source_3;
+                  of::add(of::shift_left(of::floor_modulo(high, OD), int64_t{20}), low), OD));
         }
-        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
+        const int64_t from_d = of::max(of::min(source, D_minus_1), int64_t{0});
         self_at_d.set(from_d, entry);
       }
       if (entry < max_OH_0) {
-        int64_t source_4{};
-        if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
-        } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OH_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
-          source_4 = source_6;
-        }
-        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
-        self_at_h.set(from_h, entry);
-      }
-      if (entry < max_OW_0) {
-        int64_t source_7{};
-        if (factor_condition_3) {
-          const int64_t source_8 =
-              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
-          source_7 = source_8;
-        } else {
-          const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_3 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_9 = of::add(
-              of::shift_left(of::floor_divide(high_3, OW_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
-          source_7 = source_9;
-        }
-        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
-        self_at_w.set(from_w, entry);
-      }
-    });
-  }
-  {
-    const auto self = of::open<kT, 5>(call, 0);
-    const auto result = of::open<kT, 5>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/15, /*values=*/1>;
-    of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*can_fail=*/false);
-    stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-         of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-        self_at_d, self_at_h, self_at_w, self, result);
-    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (version == 4) {
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t w = point[4];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d, h, w);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t d = point[2];
-        const int64_t h = point[3];
-        const int64_t w = point[4];
-        const int64_t from_d = self_at_d.get(d);
-        const int64_t from_h = self_at_h.get(h);
-        const int64_t from_w = self_at_w.get(w);
-        const T self_value = self.get(n, c, from_d, from_h, from_w);
-        result.set(self_value, n, c, d, h, w);
-      });
-    }
-  }
-}
-
-// upsample_nearest3d, for T in f64.
-template <of::DType kT>
-void upsample_nearest3d_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t D_ = call.tensors->size(0, 2);
-  const int64_t H_ = call.tensors->size(0, 3);
-  const int64_t W_ = call.tensors->size(0, 4);
-  const int64_t OD_ = call[1].item<int64_t>(0);
-  const int64_t OH_ = call[1].item<int64_t>(1);
-  const int64_t OW_ = call[1].item<int64_t>(2);
-  const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio =
-      of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
-          8.881784197001252e-16 * of::cast<T>(OD_);
-  const bool factor_condition = (factor > 0.0) && !is_ratio;
-  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
-  const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio_2 =
-      of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-          8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
-  const T factor_3 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_3 =
-      of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-          8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
-  auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
-  auto self_at_h = of::table(call, 2, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  auto self_at_w = of::table(call, 3, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
-  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
-  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
-                                 of::max(OW_, int64_t{0}));
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/348, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < max_OD_0) {
         int64_t source{};
-        if (factor_condition) {
-          const int64_t source_2 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
-          source = source_2;
-        } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OD_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
-          source = source_3;
-        }
-        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
-        self_at_d.set(from_d, entry);
-      }
-      if (entry < max_OH_0) {
-        int64_t source_4{};
         if (factor_condition_2) {
-          const int64_t source_5 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
-          source_4 = source_5;
+          source =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
         } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OH_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OH), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
-          source_4 = source_6;
+                  of::add(of::shift_left(of::floor_modulo(high, OH), int64_t{20}), low), OH));
         }
-        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1), int64_t{0});
         self_at_h.set(from_h, entry);
       }
       if (entry < max_OW_0) {
-        int64_t source_7{};
+        int64_t source{};
         if (factor_condition_3) {
-          const int64_t source_8 =
-              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_3 * 1.0000000000000009));
-          source_7 = source_8;
+          source =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
         } else {
-          const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_3 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_9 = of::add(
-              of::shift_left(of::floor_divide(high_3, OW_), int64_t{20}),
+          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), W);
+          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), W);
+          source = of::add(
+              of::shift_left(of::floor_divide(high, OW), int64_t{20}),
               of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
-          source_7 = source_9;
+                  of::add(of::shift_left(of::floor_modulo(high, OW), int64_t{20}), low), OW));
         }
-        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
+        const int64_t from_w = of::max(of::min(source, W_minus_1), int64_t{0});
         self_at_w.set(from_w, entry);
       }
     });
   }
+  // For each n < N, c < C, d < OD, h < OH, w < OW: writes result.
   {
     const auto self = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 5);
     using Tile = of::Tile<kT, /*cost=*/15, /*values=*/1>;
-    of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*can_fail=*/false);
+    of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow(
-        {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-         of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
+        {N, 1, C, OD, OH, OW, of::subtract(D, int64_t{1}), of::subtract(H, int64_t{1}),
+         of::subtract(W, int64_t{1})},
         self_at_d, self_at_h, self_at_w, self, result);
-    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/1);
     if (version == 4) {
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      // Vectorized along w. Its lanes lie unevenly in memory.
+      const int32_t OW_i32 = of::cast<int32_t>(OW);
       stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -296,7 +131,8 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         }
       });
     } else if (version == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
+      // Vectorized along c.
+      const int32_t C_i32 = of::cast<int32_t>(C);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t d = point[2];
@@ -313,6 +149,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         }
       });
     } else {
+      // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
@@ -334,11 +171,11 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest3d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_stages<of::u8>,
-                                             upsample_nearest3d_stages<of::f16>,
-                                             upsample_nearest3d_stages<of::bf16>,
-                                             upsample_nearest3d_stages<of::f32>,
-                                             upsample_nearest3d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_any<of::u8>,
+                                             upsample_nearest3d_any<of::f16>,
+                                             upsample_nearest3d_any<of::bf16>,
+                                             upsample_nearest3d_any<of::f32>,
+                                             upsample_nearest3d_any<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -8,9 +8,9 @@ namespace {
 using at::Tensor;
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_remainder_Tensor_backward)
-// remainder.Tensor: grad_self, grad_other for f16, bf16, f32.
+// remainder.Tensor: grad_self, grad_other for f16, bf16, f32, f64.
 template <class T>
-void remainder_Tensor_backward_f32(of::TensorCall& call) {
+void remainder_Tensor_backward_float(of::TensorCall& call) {
   const bool wants_other = call[4].item<bool>(1);
   const Tensor self = call.input(0);
   const Tensor other = call.input(1);
@@ -19,24 +19,7 @@ void remainder_Tensor_backward_f32(of::TensorCall& call) {
   if (wants_other) {
     const Tensor grad_other_2 = call.builtin("*", -grad_result, call.builtin("//", self, other));
     grad_other =
-        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0f), call.splat(0.0f), grad_other_2);
-  }
-  call.store(0, grad_result);
-  call.store(1, grad_other);
-}
-
-// remainder.Tensor: grad_self, grad_other for f64.
-template <class T>
-void remainder_Tensor_backward_f64(of::TensorCall& call) {
-  const bool wants_other = call[4].item<bool>(1);
-  const Tensor self = call.input(0);
-  const Tensor other = call.input(1);
-  const Tensor grad_result = call.input(3);
-  Tensor grad_other{};
-  if (wants_other) {
-    const Tensor grad_other_2 = call.builtin("*", -grad_result, call.builtin("//", self, other));
-    grad_other =
-        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0), call.splat(0.0), grad_other_2);
+        of::where(of::is_nan(grad_other_2) & (grad_result == T{0}), call.splat(T{0}), grad_other_2);
   }
   call.store(0, grad_result);
   call.store(1, grad_other);
@@ -44,9 +27,9 @@ void remainder_Tensor_backward_f64(of::TensorCall& call) {
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_fmod_Tensor_backward)
-// fmod.Tensor: grad_self, grad_other for f16, bf16, f32.
+// fmod.Tensor: grad_self, grad_other for f16, bf16, f32, f64.
 template <class T>
-void fmod_Tensor_backward_f32(of::TensorCall& call) {
+void fmod_Tensor_backward_float(of::TensorCall& call) {
   const bool wants_other = call[4].item<bool>(1);
   const Tensor self = call.input(0);
   const Tensor other = call.input(1);
@@ -59,28 +42,7 @@ void fmod_Tensor_backward_f32(of::TensorCall& call) {
                      call.builtin("//", call.builtin("abs", self), call.builtin("abs", other)),
                      call.builtin("*", self, other)));
     grad_other =
-        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0f), call.splat(0.0f), grad_other_2);
-  }
-  call.store(0, grad_result);
-  call.store(1, grad_other);
-}
-
-// fmod.Tensor: grad_self, grad_other for f64.
-template <class T>
-void fmod_Tensor_backward_f64(of::TensorCall& call) {
-  const bool wants_other = call[4].item<bool>(1);
-  const Tensor self = call.input(0);
-  const Tensor other = call.input(1);
-  const Tensor grad_result = call.input(3);
-  Tensor grad_other{};
-  if (wants_other) {
-    const Tensor grad_other_2 = call.builtin(
-        "*", -grad_result,
-        call.builtin("copysign",
-                     call.builtin("//", call.builtin("abs", self), call.builtin("abs", other)),
-                     call.builtin("*", self, other)));
-    grad_other =
-        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0), call.splat(0.0), grad_other_2);
+        of::where(of::is_nan(grad_other_2) & (grad_result == T{0}), call.splat(T{0}), grad_other_2);
   }
   call.store(0, grad_result);
   call.store(1, grad_other);
@@ -88,114 +50,65 @@ void fmod_Tensor_backward_f64(of::TensorCall& call) {
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_digamma_backward)
-// digamma: grad_self for f16, bf16, f32.
+// digamma: grad_self for f16, bf16, f32, f64.
 template <class T>
-void digamma_backward_f32(of::TensorCall& call) {
+void digamma_backward_float(of::TensorCall& call) {
   const bool wants_self = call[3].item<bool>(0);
   const Tensor self = call.input(0);
   const Tensor grad_result = call.input(2);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor trigamma = call.invoke("trigamma", "", of::f32, {self})[0];
+    const Tensor trigamma = call.invoke("trigamma", "", of::kDType<T>, {self})[0];
     const Tensor grad_self_2 = call.builtin("*", grad_result, trigamma);
     grad_self =
-        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0f), call.splat(0.0f), grad_self_2);
-  }
-  call.store(0, grad_self);
-}
-
-// digamma: grad_self for f64.
-template <class T>
-void digamma_backward_f64(of::TensorCall& call) {
-  const bool wants_self = call[3].item<bool>(0);
-  const Tensor self = call.input(0);
-  const Tensor grad_result = call.input(2);
-  Tensor grad_self{};
-  if (wants_self) {
-    const Tensor trigamma = call.invoke("trigamma", "", of::f64, {self})[0];
-    const Tensor grad_self_2 = call.builtin("*", grad_result, trigamma);
-    grad_self =
-        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0), call.splat(0.0), grad_self_2);
+        of::where(of::is_nan(grad_self_2) & (grad_result == T{0}), call.splat(T{0}), grad_self_2);
   }
   call.store(0, grad_self);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_trigamma_backward)
-// trigamma: grad_self for f16, bf16, f32.
+// trigamma: grad_self for f16, bf16, f32, f64.
 template <class T>
-void trigamma_backward_f32(of::TensorCall& call) {
+void trigamma_backward_float(of::TensorCall& call) {
   const bool wants_self = call[3].item<bool>(0);
   const Tensor self = call.input(0);
   const Tensor grad_result = call.input(2);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor polygamma = call.invoke("polygamma", "", of::f32, {int64_t{2}, self})[0];
+    const Tensor polygamma = call.invoke("polygamma", "", of::kDType<T>, {int64_t{2}, self})[0];
     const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
     grad_self =
-        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0f), call.splat(0.0f), grad_self_2);
-  }
-  call.store(0, grad_self);
-}
-
-// trigamma: grad_self for f64.
-template <class T>
-void trigamma_backward_f64(of::TensorCall& call) {
-  const bool wants_self = call[3].item<bool>(0);
-  const Tensor self = call.input(0);
-  const Tensor grad_result = call.input(2);
-  Tensor grad_self{};
-  if (wants_self) {
-    const Tensor polygamma = call.invoke("polygamma", "", of::f64, {int64_t{2}, self})[0];
-    const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
-    grad_self =
-        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0), call.splat(0.0), grad_self_2);
+        of::where(of::is_nan(grad_self_2) & (grad_result == T{0}), call.splat(T{0}), grad_self_2);
   }
   call.store(0, grad_self);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_polygamma_backward)
-// polygamma: grad_self for f16, bf16, f32.
+// polygamma: grad_self for f16, bf16, f32, f64.
 template <class T>
-void polygamma_backward_f32(of::TensorCall& call) {
+void polygamma_backward_float(of::TensorCall& call) {
   const bool wants_self = call[4].item<bool>(0);
   const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
   const Tensor self = call.input(1);
   const Tensor grad_result = call.input(3);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor polygamma = call.invoke("polygamma", "", of::f32, {n, self})[0];
+    const Tensor polygamma = call.invoke("polygamma", "", of::kDType<T>, {n, self})[0];
     const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
     grad_self =
-        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0f), call.splat(0.0f), grad_self_2);
-  }
-  call.store(0, grad_self);
-}
-
-// polygamma: grad_self for f64.
-template <class T>
-void polygamma_backward_f64(of::TensorCall& call) {
-  const bool wants_self = call[4].item<bool>(0);
-  const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
-  const Tensor self = call.input(1);
-  const Tensor grad_result = call.input(3);
-  Tensor grad_self{};
-  if (wants_self) {
-    const Tensor polygamma = call.invoke("polygamma", "", of::f64, {n, self})[0];
-    const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
-    grad_self =
-        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0), call.splat(0.0), grad_self_2);
+        of::where(of::is_nan(grad_self_2) & (grad_result == T{0}), call.splat(T{0}), grad_self_2);
   }
   call.store(0, grad_self);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_opforge_builtin_backward)
-// _opforge_builtin: grad_a, grad_b, grad_c for f32.
+// _opforge_builtin: grad_a, grad_b, grad_c for f32, f64.
 template <class T>
-void opforge_builtin_backward_f32(of::TensorCall& call) {
-  const T grad_c = 0.0f;
+void opforge_builtin_backward_float(of::TensorCall& call) {
+  const T grad_c = T{0};
   const bool wants_a = call[6].item<bool>(0);
   const bool is_operator = call[3].is_text("*");
   const bool is_abs = call[3].is_text("abs");
@@ -212,110 +125,45 @@ void opforge_builtin_backward_f32(of::TensorCall& call) {
     if (is_operator) {
       value = call.builtin("strong_multiply", grad, b);
     } else {
-      value = call.splat(0.0f);
+      value = call.splat(T{0});
     }
     Tensor value_2{};
     if (is_abs) {
-      value_2 = of::where(a > 0.0f, grad, of::where(a < 0.0f, -grad, call.splat(0.0f)));
+      value_2 = of::where(a > T{0}, grad, of::where(a < T{0}, -grad, call.splat(T{0})));
     } else {
       value_2 = value;
     }
     Tensor value_3{};
     if (is_copysign) {
       const Tensor y = call.builtin("copysign", a, b);
-      value_3 = of::where(a == 0.0f, call.splat(0.0f), of::where(y == a, grad, -grad));
+      value_3 = of::where(a == T{0}, call.splat(T{0}), of::where(y == a, grad, -grad));
     } else {
       value_3 = value_2;
     }
-    const Tensor value_4 = is_identity ? grad : value_3;
-    Tensor value_5{};
+    value_3 = is_identity ? grad : value_3;
+    Tensor value_4{};
     if (is_strong_multiply) {
-      value_5 = call.builtin("strong_multiply", grad, b);
+      value_4 = call.builtin("strong_multiply", grad, b);
     } else {
-      value_5 = value_4;
+      value_4 = value_3;
     }
-    grad_a = value_5;
+    grad_a = value_4;
   }
   Tensor grad_b{};
   if (wants_b) {
-    Tensor value_6{};
-    if (is_operator) {
-      value_6 = call.builtin("strong_multiply", grad, a);
-    } else {
-      value_6 = call.splat(0.0f);
-    }
-    Tensor value_7{};
-    if (is_strong_multiply) {
-      value_7 = call.builtin("strong_multiply", grad, a);
-    } else {
-      value_7 = value_6;
-    }
-    grad_b = value_7;
-  }
-  call.store(0, grad_a);
-  call.store(1, grad_b);
-  call.store(2, call.splat(grad_c));
-}
-
-// _opforge_builtin: grad_a, grad_b, grad_c for f64.
-template <class T>
-void opforge_builtin_backward_f64(of::TensorCall& call) {
-  const T grad_c = 0.0;
-  const bool wants_a = call[6].item<bool>(0);
-  const bool is_operator = call[3].is_text("*");
-  const bool is_abs = call[3].is_text("abs");
-  const bool is_copysign = call[3].is_text("copysign");
-  const bool is_identity = call[3].is_text("identity");
-  const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  const bool wants_b = call[6].item<bool>(1);
-  const Tensor a = call.input(0);
-  const Tensor b = call.input(1);
-  const Tensor grad = call.input(5);
-  Tensor grad_a{};
-  if (wants_a) {
     Tensor value{};
     if (is_operator) {
-      value = call.builtin("strong_multiply", grad, b);
+      value = call.builtin("strong_multiply", grad, a);
     } else {
-      value = call.splat(0.0);
+      value = call.splat(T{0});
     }
     Tensor value_2{};
-    if (is_abs) {
-      value_2 = of::where(a > 0.0, grad, of::where(a < 0.0, -grad, call.splat(0.0)));
+    if (is_strong_multiply) {
+      value_2 = call.builtin("strong_multiply", grad, a);
     } else {
       value_2 = value;
     }
-    Tensor value_3{};
-    if (is_copysign) {
-      const Tensor y = call.builtin("copysign", a, b);
-      value_3 = of::where(a == 0.0, call.splat(0.0), of::where(y == a, grad, -grad));
-    } else {
-      value_3 = value_2;
-    }
-    const Tensor value_4 = is_identity ? grad : value_3;
-    Tensor value_5{};
-    if (is_strong_multiply) {
-      value_5 = call.builtin("strong_multiply", grad, b);
-    } else {
-      value_5 = value_4;
-    }
-    grad_a = value_5;
-  }
-  Tensor grad_b{};
-  if (wants_b) {
-    Tensor value_6{};
-    if (is_operator) {
-      value_6 = call.builtin("strong_multiply", grad, a);
-    } else {
-      value_6 = call.splat(0.0);
-    }
-    Tensor value_7{};
-    if (is_strong_multiply) {
-      value_7 = call.builtin("strong_multiply", grad, a);
-    } else {
-      value_7 = value_6;
-    }
-    grad_b = value_7;
+    grad_b = value_2;
   }
   call.store(0, grad_a);
   call.store(1, grad_b);
@@ -329,43 +177,43 @@ namespace opforge_ops_formulas {
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_remainder_Tensor_backward)
 void remainder_Tensor_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return remainder_Tensor_backward_f32<float>(call);
-  if (call.is(of::f64)) return remainder_Tensor_backward_f64<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return remainder_Tensor_backward_float<float>(call);
+  if (call.is(of::f64)) return remainder_Tensor_backward_float<double>(call);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_fmod_Tensor_backward)
 void fmod_Tensor_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return fmod_Tensor_backward_f32<float>(call);
-  if (call.is(of::f64)) return fmod_Tensor_backward_f64<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return fmod_Tensor_backward_float<float>(call);
+  if (call.is(of::f64)) return fmod_Tensor_backward_float<double>(call);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_digamma_backward)
 void digamma_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return digamma_backward_f32<float>(call);
-  if (call.is(of::f64)) return digamma_backward_f64<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return digamma_backward_float<float>(call);
+  if (call.is(of::f64)) return digamma_backward_float<double>(call);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_trigamma_backward)
 void trigamma_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return trigamma_backward_f32<float>(call);
-  if (call.is(of::f64)) return trigamma_backward_f64<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return trigamma_backward_float<float>(call);
+  if (call.is(of::f64)) return trigamma_backward_float<double>(call);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_polygamma_backward)
 void polygamma_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return polygamma_backward_f32<float>(call);
-  if (call.is(of::f64)) return polygamma_backward_f64<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return polygamma_backward_float<float>(call);
+  if (call.is(of::f64)) return polygamma_backward_float<double>(call);
 }
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_opforge_builtin_backward)
 void opforge_builtin_backward(of::TensorCall& call) {
-  if (call.is(of::f32)) return opforge_builtin_backward_f32<float>(call);
-  if (call.is(of::f64)) return opforge_builtin_backward_f64<double>(call);
+  if (call.is(of::f32)) return opforge_builtin_backward_float<float>(call);
+  if (call.is(of::f64)) return opforge_builtin_backward_float<double>(call);
 }
 #endif
 

@@ -8,46 +8,45 @@ namespace {
 bool index_select_shapes_rule(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
-  const of::Size A_ = call.size(0, 0);
-  const of::Size Z_ = call.size(0, 2);
+  const of::Size A = call.size(0, 0);
+  const of::Size Z = call.size(0, 2);
   call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
-  const of::Size E_ = call.size(2, 0);
-  call.create(3, "result", {of::group(0), of::axis(E_), of::group(1)});
+  const of::Size E = call.size(2, 0);
+  call.create(3, "result", {of::group(0), of::axis(E), of::group(1)});
   return true;
 }
 
 bool index_add_shapes_rule(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
-  const of::Size A_ = call.size(0, 0);
-  const of::Size N_ = call.size(0, 1);
-  const of::Size Z_ = call.size(0, 2);
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
   call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
-  const of::Size E_ = call.size(2, 0);
+  const of::Size E = call.size(2, 0);
   call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
-  call.require(call.size(3, 1) == E_,
-               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E_,
+  call.require(call.size(3, 1) == E,
+               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
                call.size(3, 1));
-  call.create(5, "result", {of::group(0), of::axis(N_), of::group(1)});
+  call.create(5, "result", {of::group(0), of::axis(N), of::group(1)});
   return true;
 }
 
 bool index_add_shapes_rule_2(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
-  const of::Size A_ = call.size(0, 0);
-  const of::Size N_ = call.size(0, 1);
-  const of::Size Z_ = call.size(0, 2);
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
   call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
-  const of::Size E_ = call.size(2, 0);
+  const of::Size E = call.size(2, 0);
   call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
-  call.require(call.size(3, 1) == E_,
-               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E_,
+  call.require(call.size(3, 1) == E,
+               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
                call.size(3, 1));
-  call.create(5, "result", {of::group(0), of::axis(N_), of::group(1)});
+  call.create(5, "result", {of::group(0), of::axis(N), of::group(1)});
   call.require(
-      (of::floor_modulo(call[4].as<double>(), 1.0) == 0.0) &&
-          (of::abs(call[4].as<double>()) < 256.0),
+      of::floor_modulo(call[4].as<double>(), 1.0) == 0.0 && of::abs(call[4].as<double>()) < 256.0,
       "alpha does not fit uint8 (alpha = {})", call[4].as<double>());
   return true;
 }
@@ -56,12 +55,12 @@ bool gather_shapes_2_rule(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
   call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
-  const of::Size A_ = call.size(2, 0);
-  const of::Size E_ = call.size(2, 1);
-  const of::Size Z_ = call.size(2, 2);
+  const of::Size A = call.size(2, 0);
+  const of::Size E = call.size(2, 1);
+  const of::Size Z = call.size(2, 2);
   call.require(call.within(2, 0) && call.within(3, 1),
                "index must have the input's rank, and be no larger but along dim");
-  call.create(3, "result", {of::group(2), of::axis(E_), of::group(3)});
+  call.create(3, "result", {of::group(2), of::axis(E), of::group(3)});
   call.subview(4, "self", {of::group(2), of::axis(), of::group(3)}, /*base=*/0);
   return true;
 }
@@ -69,18 +68,18 @@ bool gather_shapes_2_rule(of::ShapeCall& call) {
 bool scatter_add_shapes_rule(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
-  const of::Size SA_ = call.size(0, 0);
-  const of::Size N_ = call.size(0, 1);
-  const of::Size SZ_ = call.size(0, 2);
+  const of::Size SA = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size SZ = call.size(0, 2);
   call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
-  const of::Size E_ = call.size(2, 1);
+  const of::Size E = call.size(2, 1);
   call.match(3, "src", {of::group(4), of::axis().at(dim), of::group(5)}, "[*RA, M @ dim, *RZ]");
-  const of::Size M_ = call.size(3, 1);
+  const of::Size M = call.size(3, 1);
   call.require(call.within(2, 0) && call.within(3, 1),
                "index must have the input's rank, and be no larger but along dim");
-  call.require(call.within(2, 4) && ((E_ <= M_) && call.within(3, 5)),
-               "index must have the rank of src, and be no larger (E = {}, M = {})", E_, M_);
-  call.create(4, "result", {of::group(0), of::axis(N_), of::group(1)});
+  call.require(call.within(2, 4) && (E <= M && call.within(3, 5)),
+               "index must have the rank of src, and be no larger (E = {}, M = {})", E, M);
+  call.create(4, "result", {of::group(0), of::axis(N), of::group(1)});
   call.subview(5, "src", {of::group(2), of::axis(), of::group(3)}, /*base=*/3);
   call.subview(6, "result", {of::group(2), of::axis(), of::group(3)}, /*base=*/4);
   return true;
@@ -97,10 +96,10 @@ bool bincount_shapes_2_rule(of::ShapeCall& call) {
 bool bincount_shapes_2_rule_2(of::ShapeCall& call) {
   const of::Size minlength = call.symbol(2);
   call.match(0, "self", {of::axis()}, "[E]");
-  const of::Size E_ = call.size(0, 0);
+  const of::Size E = call.size(0, 0);
   call.match(1, "weights", {of::axis()}, "[E]");
-  call.require(call.size(1, 0) == E_,
-               "weights must have shape [E] with E = {}, but its size there is {}", E_,
+  call.require(call.size(1, 0) == E,
+               "weights must have shape [E] with E = {}, but its size there is {}", E,
                call.size(1, 0));
   call.require(minlength >= 0, "minlength must not be negative (minlength = {})", minlength);
   call.create(3, "result", {of::axis(call.unknown(0))});
@@ -109,206 +108,206 @@ bool bincount_shapes_2_rule_2(of::ShapeCall& call) {
 
 bool embedding_shapes_rule(of::ShapeCall& call) {
   call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D_ = call.size(0, 1);
+  const of::Size D = call.size(0, 1);
   call.match(1, "indices", {of::group(0)}, "[*B]");
-  const of::Size B_ = call.size(1, 0);
-  call.create(5, "result", {of::group(0), of::axis(D_)});
+  const of::Size B = call.size(1, 0);
+  call.create(5, "result", {of::group(0), of::axis(D)});
   return true;
 }
 
 bool embedding_backward_shapes_rule(of::ShapeCall& call) {
   const of::Size rows = call.symbol(2);
   call.match(0, "upstream", {of::axis(), of::axis()}, "[E, D]");
-  const of::Size E_ = call.size(0, 0);
-  const of::Size D_ = call.size(0, 1);
+  const of::Size E = call.size(0, 0);
+  const of::Size D = call.size(0, 1);
   call.match(1, "indices", {of::axis()}, "[E]");
-  call.require(call.size(1, 0) == E_,
-               "indices must have shape [E] with E = {}, but its size there is {}", E_,
+  call.require(call.size(1, 0) == E,
+               "indices must have shape [E] with E = {}, but its size there is {}", E,
                call.size(1, 0));
   call.require(rows >= 0, "result would have shape [rows, D], but rows is {}", rows);
-  call.create(4, "result", {of::axis(rows), of::axis(D_)});
+  call.create(4, "result", {of::axis(rows), of::axis(D)});
   return true;
 }
 
 bool embedding_bag_sum_shapes_rule(of::ShapeCall& call) {
   const of::Size bags = call.symbol(4);
   call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D_ = call.size(0, 1);
+  const of::Size D = call.size(0, 1);
   call.match(1, "indices", {of::axis()}, "[E]");
   call.match(2, "offsets", {of::axis()}, "[S]");
-  const of::Size S_ = call.size(2, 0);
-  call.require(bags <= S_, "each bag needs an offset (bags = {}, S = {})", bags, S_);
+  const of::Size S = call.size(2, 0);
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
   call.require(bags >= 0, "result would have shape [bags, D], but bags is {}", bags);
-  call.create(8, "result", {of::axis(bags), of::axis(D_)});
+  call.create(8, "result", {of::axis(bags), of::axis(D)});
   return true;
 }
 
 bool embedding_bag_sum_shapes_rule_2(of::ShapeCall& call) {
   const of::Size bags = call.symbol(4);
   call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D_ = call.size(0, 1);
+  const of::Size D = call.size(0, 1);
   call.match(1, "indices", {of::axis()}, "[E]");
-  const of::Size E_ = call.size(1, 0);
+  const of::Size E = call.size(1, 0);
   call.match(2, "offsets", {of::axis()}, "[S]");
-  const of::Size S_ = call.size(2, 0);
+  const of::Size S = call.size(2, 0);
   call.match(3, "per_sample_weights", {of::axis()}, "[E]");
-  call.require(call.size(3, 0) == E_,
-               "per_sample_weights must have shape [E] with E = {}, but its size there is {}", E_,
+  call.require(call.size(3, 0) == E,
+               "per_sample_weights must have shape [E] with E = {}, but its size there is {}", E,
                call.size(3, 0));
-  call.require(bags <= S_, "each bag needs an offset (bags = {}, S = {})", bags, S_);
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
   call.require(bags >= 0, "result would have shape [bags, D], but bags is {}", bags);
-  call.create(8, "result", {of::axis(bags), of::axis(D_)});
+  call.create(8, "result", {of::axis(bags), of::axis(D)});
   return true;
 }
 
 bool embedding_bag_max_shapes_rule(of::ShapeCall& call) {
   const of::Size bags = call.symbol(3);
   call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D_ = call.size(0, 1);
+  const of::Size D = call.size(0, 1);
   call.match(1, "indices", {of::axis()}, "[E]");
   call.match(2, "offsets", {of::axis()}, "[S]");
-  const of::Size S_ = call.size(2, 0);
-  call.require(bags <= S_, "each bag needs an offset (bags = {}, S = {})", bags, S_);
+  const of::Size S = call.size(2, 0);
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
   call.require(bags >= 0, "values would have shape [bags, D], but bags is {}", bags);
-  call.create(5, "values", {of::axis(bags), of::axis(D_)});
-  call.create(6, "winners", {of::axis(bags), of::axis(D_)});
+  call.create(5, "values", {of::axis(bags), of::axis(D)});
+  call.create(6, "winners", {of::axis(bags), of::axis(D)});
   return true;
 }
 
 bool add_rows_shapes_rule(of::ShapeCall& call) {
   const of::Size rows = call.symbol(4);
   call.match(0, "source", {of::axis(), of::axis()}, "[N, D]");
-  const of::Size D_ = call.size(0, 1);
+  const of::Size D = call.size(0, 1);
   call.match(1, "from_rows", {of::axis()}, "[E]");
-  const of::Size E_ = call.size(1, 0);
+  const of::Size E = call.size(1, 0);
   call.match(2, "to_rows", {of::axis()}, "[E]");
-  call.require(call.size(2, 0) == E_,
-               "to_rows must have shape [E] with E = {}, but its size there is {}", E_,
+  call.require(call.size(2, 0) == E,
+               "to_rows must have shape [E] with E = {}, but its size there is {}", E,
                call.size(2, 0));
   call.match(3, "factors", {of::axis()}, "[E]");
-  call.require(call.size(3, 0) == E_,
-               "factors must have shape [E] with E = {}, but its size there is {}", E_,
+  call.require(call.size(3, 0) == E,
+               "factors must have shape [E] with E = {}, but its size there is {}", E,
                call.size(3, 0));
   call.require(rows >= 0, "result would have shape [rows, D], but rows is {}", rows);
-  call.create(5, "result", {of::axis(rows), of::axis(D_)});
+  call.create(5, "result", {of::axis(rows), of::axis(D)});
   return true;
 }
 
 bool dot_rows_shapes_rule(of::ShapeCall& call) {
   call.match(0, "left", {of::axis(), of::axis()}, "[M, D]");
-  const of::Size D_ = call.size(0, 1);
+  const of::Size D = call.size(0, 1);
   call.match(1, "left_rows", {of::axis()}, "[E]");
-  const of::Size E_ = call.size(1, 0);
+  const of::Size E = call.size(1, 0);
   call.match(2, "right", {of::axis(), of::axis()}, "[N, D]");
-  call.require(call.size(2, 1) == D_,
-               "right must have shape [N, D] with D = {}, but its size there is {}", D_,
+  call.require(call.size(2, 1) == D,
+               "right must have shape [N, D] with D = {}, but its size there is {}", D,
                call.size(2, 1));
   call.match(3, "right_rows", {of::axis()}, "[E]");
-  call.require(call.size(3, 0) == E_,
-               "right_rows must have shape [E] with E = {}, but its size there is {}", E_,
+  call.require(call.size(3, 0) == E,
+               "right_rows must have shape [E] with E = {}, but its size there is {}", E,
                call.size(3, 0));
-  call.create(4, "result", {of::axis(E_)});
+  call.create(4, "result", {of::axis(E)});
   return true;
 }
 
 bool upsample_nearest1d_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 1, "output_size must have 1 item");
   call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, W]");
-  const of::Size N_ = call.size(0, 0);
-  const of::Size C_ = call.size(0, 1);
-  const of::Size W_ = call.size(0, 2);
-  const of::Size OW_ = call.symbol(1, 0);
-  call.require(C_ > 0, "the input must have a channel (C = {})", C_);
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size W = call.size(0, 2);
+  const of::Size OW = call.symbol(1, 0);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
   const of::Size outputs = call.symbol(1, 0);
-  call.require((W_ > 0) && (outputs > 0),
-               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W_, outputs);
-  call.create(3, "result", {of::axis(N_), of::axis(C_), of::axis(OW_)}, /*like=*/0);
+  call.require(W > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W, outputs);
+  call.create(3, "result", {of::axis(N), of::axis(C), of::axis(OW)}, /*like=*/0);
   return true;
 }
 
 bool upsample_nearest1d_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 1, "output_size must have 1 item");
   call.require(call[2].length == 3, "input_size must have 3 items");
-  const of::Size OW_ = call.symbol(1, 0);
-  const of::Size N_ = call.symbol(2, 0);
-  const of::Size C_ = call.symbol(2, 1);
-  const of::Size W_ = call.symbol(2, 2);
+  const of::Size OW = call.symbol(1, 0);
+  const of::Size N = call.symbol(2, 0);
+  const of::Size C = call.symbol(2, 1);
+  const of::Size W = call.symbol(2, 2);
   call.match(0, "grad_output", {of::axis(), of::axis(), of::axis()}, "[N, C, OW]");
-  call.require(call.size(0, 0) == N_,
-               "grad_output must have shape [N, C, OW] with N = {}, but its size there is {}", N_,
+  call.require(call.size(0, 0) == N,
+               "grad_output must have shape [N, C, OW] with N = {}, but its size there is {}", N,
                call.size(0, 0));
-  call.require(call.size(0, 1) == C_,
-               "grad_output must have shape [N, C, OW] with C = {}, but its size there is {}", C_,
+  call.require(call.size(0, 1) == C,
+               "grad_output must have shape [N, C, OW] with C = {}, but its size there is {}", C,
                call.size(0, 1));
-  call.require(call.size(0, 2) == OW_,
-               "grad_output must have shape [N, C, OW] with OW = {}, but its size there is {}", OW_,
+  call.require(call.size(0, 2) == OW,
+               "grad_output must have shape [N, C, OW] with OW = {}, but its size there is {}", OW,
                call.size(0, 2));
   const of::Size outputs = call.symbol(1, 0);
-  call.require((W_ > 0) && (outputs > 0),
-               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W_, outputs);
-  call.require(N_ >= 0, "result would have shape [N, C, W], but N is {}", N_);
-  call.require(C_ >= 0, "result would have shape [N, C, W], but C is {}", C_);
-  call.create(4, "result", {of::axis(N_), of::axis(C_), of::axis(W_)}, /*like=*/0);
+  call.require(W > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W, outputs);
+  call.require(N >= 0, "result would have shape [N, C, W], but N is {}", N);
+  call.require(C >= 0, "result would have shape [N, C, W], but C is {}", C);
+  call.create(4, "result", {of::axis(N), of::axis(C), of::axis(W)}, /*like=*/0);
   return true;
 }
 
 bool upsample_nearest2d_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 2, "output_size must have 2 items");
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  const of::Size N_ = call.size(0, 0);
-  const of::Size C_ = call.size(0, 1);
-  const of::Size H_ = call.size(0, 2);
-  const of::Size W_ = call.size(0, 3);
-  const of::Size OH_ = call.symbol(1, 0);
-  const of::Size OW_ = call.symbol(1, 1);
-  call.require(C_ > 0, "the input must have a channel (C = {})", C_);
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  const of::Size OH = call.symbol(1, 0);
+  const of::Size OW = call.symbol(1, 1);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
   const of::Size outputs = call.symbol(1, 0);
   const of::Size outputs_2 = call.symbol(1, 1);
-  call.require((H_ > 0) && (outputs > 0),
-               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H_, outputs);
-  call.require((W_ > 0) && (outputs_2 > 0),
-               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W_,
+  call.require(H > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H, outputs);
+  call.require(W > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
                outputs_2);
-  call.create(4, "result", {of::axis(N_), of::axis(C_), of::axis(OH_), of::axis(OW_)}, /*like=*/0);
+  call.create(4, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)}, /*like=*/0);
   return true;
 }
 
 bool upsample_nearest2d_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 2, "output_size must have 2 items");
   call.require(call[2].length == 4, "input_size must have 4 items");
-  const of::Size OH_ = call.symbol(1, 0);
-  const of::Size OW_ = call.symbol(1, 1);
-  const of::Size N_ = call.symbol(2, 0);
-  const of::Size C_ = call.symbol(2, 1);
-  const of::Size H_ = call.symbol(2, 2);
-  const of::Size W_ = call.symbol(2, 3);
+  const of::Size OH = call.symbol(1, 0);
+  const of::Size OW = call.symbol(1, 1);
+  const of::Size N = call.symbol(2, 0);
+  const of::Size C = call.symbol(2, 1);
+  const of::Size H = call.symbol(2, 2);
+  const of::Size W = call.symbol(2, 3);
   call.match(0, "grad_output", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
   call.require(
-      call.size(0, 0) == N_,
-      "grad_output must have shape [N, C, OH, OW] with N = {}, but its size there is {}", N_,
+      call.size(0, 0) == N,
+      "grad_output must have shape [N, C, OH, OW] with N = {}, but its size there is {}", N,
       call.size(0, 0));
   call.require(
-      call.size(0, 1) == C_,
-      "grad_output must have shape [N, C, OH, OW] with C = {}, but its size there is {}", C_,
+      call.size(0, 1) == C,
+      "grad_output must have shape [N, C, OH, OW] with C = {}, but its size there is {}", C,
       call.size(0, 1));
   call.require(
-      call.size(0, 2) == OH_,
-      "grad_output must have shape [N, C, OH, OW] with OH = {}, but its size there is {}", OH_,
+      call.size(0, 2) == OH,
+      "grad_output must have shape [N, C, OH, OW] with OH = {}, but its size there is {}", OH,
       call.size(0, 2));
   call.require(
-      call.size(0, 3) == OW_,
-      "grad_output must have shape [N, C, OH, OW] with OW = {}, but its size there is {}", OW_,
+      call.size(0, 3) == OW,
+      "grad_output must have shape [N, C, OH, OW] with OW = {}, but its size there is {}", OW,
       call.size(0, 3));
   const of::Size outputs = call.symbol(1, 0);
   const of::Size outputs_2 = call.symbol(1, 1);
-  call.require((H_ > 0) && (outputs > 0),
-               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H_, outputs);
-  call.require((W_ > 0) && (outputs_2 > 0),
-               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W_,
+  call.require(H > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H, outputs);
+  call.require(W > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
                outputs_2);
-  call.require(N_ >= 0, "result would have shape [N, C, H, W], but N is {}", N_);
-  call.require(C_ >= 0, "result would have shape [N, C, H, W], but C is {}", C_);
-  call.create(5, "result", {of::axis(N_), of::axis(C_), of::axis(H_), of::axis(W_)}, /*like=*/0);
+  call.require(N >= 0, "result would have shape [N, C, H, W], but N is {}", N);
+  call.require(C >= 0, "result would have shape [N, C, H, W], but C is {}", C);
+  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(H), of::axis(W)}, /*like=*/0);
   return true;
 }
 
@@ -316,28 +315,27 @@ bool upsample_nearest3d_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "output_size must have 3 items");
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
-  const of::Size N_ = call.size(0, 0);
-  const of::Size C_ = call.size(0, 1);
-  const of::Size D_ = call.size(0, 2);
-  const of::Size H_ = call.size(0, 3);
-  const of::Size W_ = call.size(0, 4);
-  const of::Size OD_ = call.symbol(1, 0);
-  const of::Size OH_ = call.symbol(1, 1);
-  const of::Size OW_ = call.symbol(1, 2);
-  call.require(C_ > 0, "the input must have a channel (C = {})", C_);
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size OD = call.symbol(1, 0);
+  const of::Size OH = call.symbol(1, 1);
+  const of::Size OW = call.symbol(1, 2);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
   const of::Size outputs = call.symbol(1, 0);
   const of::Size outputs_2 = call.symbol(1, 1);
   const of::Size outputs_3 = call.symbol(1, 2);
-  call.require((D_ > 0) && (outputs > 0),
-               "input and output sizes must be greater than 0 (D = {}, outputs = {})", D_, outputs);
-  call.require((H_ > 0) && (outputs_2 > 0),
-               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H_,
+  call.require(D > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (D = {}, outputs = {})", D, outputs);
+  call.require(H > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H,
                outputs_2);
-  call.require((W_ > 0) && (outputs_3 > 0),
-               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W_,
+  call.require(W > 0 && outputs_3 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
                outputs_3);
-  call.create(5, "result",
-              {of::axis(N_), of::axis(C_), of::axis(OD_), of::axis(OH_), of::axis(OW_)},
+  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
               /*like=*/0);
   return true;
 }
@@ -345,50 +343,50 @@ bool upsample_nearest3d_shapes_rule(of::ShapeCall& call) {
 bool upsample_nearest3d_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "output_size must have 3 items");
   call.require(call[2].length == 5, "input_size must have 5 items");
-  const of::Size OD_ = call.symbol(1, 0);
-  const of::Size OH_ = call.symbol(1, 1);
-  const of::Size OW_ = call.symbol(1, 2);
-  const of::Size N_ = call.symbol(2, 0);
-  const of::Size C_ = call.symbol(2, 1);
-  const of::Size D_ = call.symbol(2, 2);
-  const of::Size H_ = call.symbol(2, 3);
-  const of::Size W_ = call.symbol(2, 4);
+  const of::Size OD = call.symbol(1, 0);
+  const of::Size OH = call.symbol(1, 1);
+  const of::Size OW = call.symbol(1, 2);
+  const of::Size N = call.symbol(2, 0);
+  const of::Size C = call.symbol(2, 1);
+  const of::Size D = call.symbol(2, 2);
+  const of::Size H = call.symbol(2, 3);
+  const of::Size W = call.symbol(2, 4);
   call.match(0, "grad_output", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, OD, OH, OW]");
   call.require(
-      call.size(0, 0) == N_,
-      "grad_output must have shape [N, C, OD, OH, OW] with N = {}, but its size there is {}", N_,
+      call.size(0, 0) == N,
+      "grad_output must have shape [N, C, OD, OH, OW] with N = {}, but its size there is {}", N,
       call.size(0, 0));
   call.require(
-      call.size(0, 1) == C_,
-      "grad_output must have shape [N, C, OD, OH, OW] with C = {}, but its size there is {}", C_,
+      call.size(0, 1) == C,
+      "grad_output must have shape [N, C, OD, OH, OW] with C = {}, but its size there is {}", C,
       call.size(0, 1));
   call.require(
-      call.size(0, 2) == OD_,
-      "grad_output must have shape [N, C, OD, OH, OW] with OD = {}, but its size there is {}", OD_,
+      call.size(0, 2) == OD,
+      "grad_output must have shape [N, C, OD, OH, OW] with OD = {}, but its size there is {}", OD,
       call.size(0, 2));
   call.require(
-      call.size(0, 3) == OH_,
-      "grad_output must have shape [N, C, OD, OH, OW] with OH = {}, but its size there is {}", OH_,
+      call.size(0, 3) == OH,
+      "grad_output must have shape [N, C, OD, OH, OW] with OH = {}, but its size there is {}", OH,
       call.size(0, 3));
   call.require(
-      call.size(0, 4) == OW_,
-      "grad_output must have shape [N, C, OD, OH, OW] with OW = {}, but its size there is {}", OW_,
+      call.size(0, 4) == OW,
+      "grad_output must have shape [N, C, OD, OH, OW] with OW = {}, but its size there is {}", OW,
       call.size(0, 4));
   const of::Size outputs = call.symbol(1, 0);
   const of::Size outputs_2 = call.symbol(1, 1);
   const of::Size outputs_3 = call.symbol(1, 2);
-  call.require((D_ > 0) && (outputs > 0),
-               "input and output sizes must be greater than 0 (D = {}, outputs = {})", D_, outputs);
-  call.require((H_ > 0) && (outputs_2 > 0),
-               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H_,
+  call.require(D > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (D = {}, outputs = {})", D, outputs);
+  call.require(H > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H,
                outputs_2);
-  call.require((W_ > 0) && (outputs_3 > 0),
-               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W_,
+  call.require(W > 0 && outputs_3 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
                outputs_3);
-  call.require(N_ >= 0, "result would have shape [N, C, D, H, W], but N is {}", N_);
-  call.require(C_ >= 0, "result would have shape [N, C, D, H, W], but C is {}", C_);
-  call.create(6, "result", {of::axis(N_), of::axis(C_), of::axis(D_), of::axis(H_), of::axis(W_)},
+  call.require(N >= 0, "result would have shape [N, C, D, H, W], but N is {}", N);
+  call.require(C >= 0, "result would have shape [N, C, D, H, W], but C is {}", C);
+  call.create(6, "result", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
               /*like=*/0);
   return true;
 }
