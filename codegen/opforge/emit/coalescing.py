@@ -12,9 +12,9 @@ from opforge import ir
 
 
 def reassignments(
-    block: ir.Block, carried: Sequence[ir.Var], declaration: Callable[[ir.Var], str]
+    block: ir.Block, carried: Sequence[ir.Var], type_of: Callable[[ir.Var], str]
 ) -> dict[ir.Var, ir.Var]:
-    """For a variable, an earlier one that is declared alike and is read no more.
+    """For a variable, an earlier one of its name and type that is read no more.
 
     That is one of the block's own, or one that the loop around the block carries.
     """
@@ -25,12 +25,13 @@ def reassignments(
     parts = [*map(ir.Block.of, block.statements), ir.Block(yields=block.yields)]
     reads = [ir.variables(*ir.all_expressions(part)) for part in parts]
     last_read = {var: at for at, own in enumerate(reads) for var in own}
-    latest = {declaration(var): var for var in carried}
+    latest = {(var.name, type_of(var)): var for var in carried}
     for at, each in enumerate(block.statements):
         if not isinstance(each, ir.Let | ir.If | ir.Loop | ir.For):
             continue
         for var in ir.defined(each):
-            earlier, latest[declaration(var)] = latest.get(declaration(var)), var
+            kind = var.name, type_of(var)
+            earlier, latest[kind] = latest.get(kind), var
             if not earlier or last_read.get(earlier, 0) > at or isinstance(each, ir.If):
                 continue
             # A loop may take over what it starts from, unless it reads that again.

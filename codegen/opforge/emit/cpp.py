@@ -85,7 +85,7 @@ def dtype_name(dtype: DType) -> str:
     return "of::boolean" if dtype is DType.bool else f"of::{dtype}"
 
 
-def float_literal(value: float, dtype: DType) -> str:
+def _float_literal(value: float, dtype: DType) -> str:
     """The shortest literal that reads back as this value, in its own precision."""
     if not math.isfinite(value):
         name = "Nan" if math.isnan(value) else "Infinity"
@@ -103,7 +103,7 @@ def _shortest(exact: str, dtype: DType) -> str:
 
 def constant(value: numbers.Number, dtype: DType) -> str:
     if isinstance(value, float):
-        return float_literal(value, dtype)
+        return _float_literal(value, dtype)
     return f"{type_name(dtype)}{{{literal(value)}}}" if dtype.is_int else literal(value)
 
 
@@ -119,23 +119,20 @@ def generic_constant(
     whole = int(widest) if abs(widest) < 2**24 else 0
     if set(texts) == {repr(float(whole))}:
         return f"{scalar}{{{whole}}}"
-    if not all(dtype.is_float for dtype in dtypes):
+    if set(dtypes) != {DType.f32, DType.f64}:
         return ""
     if texts != [repr(numbers.convert(widest, dtype)) for dtype in dtypes]:
         return ""
     if not math.isfinite(widest):
-        return float_literal(widest, DType.f64).replace("double", scalar)
+        return _float_literal(widest, DType.f64).replace("double", scalar)
     # Compilers warn of a conversion that overflows or underflows.
     return f"{scalar}({widest!r})" if not widest or 1e-37 < abs(widest) < 1e38 else ""
 
 
 def arguments(*positional: object, **named: object) -> str:
     """Each is C++ text or a number. A keyword becomes a comment: `/*cost=*/4`."""
-    labels = [""] * len(positional) + [f"/*{name}=*/" for name in named]
-    texts = (
-        x if isinstance(x, str) else literal(x) for x in (*positional, *named.values())
-    )
-    return ", ".join(map(str.__add__, labels, texts))
+    labelled = [("", x) for x in positional] + [(f"/*{n}=*/", named[n]) for n in named]
+    return ", ".join(n + (x if isinstance(x, str) else literal(x)) for n, x in labelled)
 
 
 def call(function: str, *positional: object, **named: object) -> str:
@@ -155,7 +152,7 @@ def literal(value: object) -> str:
         case int():
             return "INT64_MIN" if value == -(2**63) else str(value)
         case float():
-            return float_literal(value, DType.f64)
+            return _float_literal(value, DType.f64)
         case DType():
             return dtype_name(value)
         case tuple() | list():

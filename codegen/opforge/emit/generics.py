@@ -8,6 +8,7 @@ types and constants of its own plan.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -27,13 +28,12 @@ _INTEGER_FORMULAS: dict[str, Callable[[DType], int | None]] = {
 }
 
 
+@dataclass(frozen=True, eq=False)
 class Instance(Generic[_Plan]):
-    """A plan, and the type that each dtype variable loads as, where that is one."""
-
-    def __init__(
-        self, plan: _Plan, types: Mapping[str, DType], has_halves: bool = False
-    ) -> None:
-        self.plan, self.types, self.has_halves = plan, types, has_halves
+    plan: _Plan
+    types: Mapping[str, DType]
+    """What each dtype variable loads as, if that is one type wherever the plan runs."""
+    has_halves: bool = False
 
     @cached_property
     def structure(self) -> Structure:
@@ -101,7 +101,7 @@ class FunctionTemplate(Generic[_Plan]):
                 types = self.types(leaf)
                 follows = _are_equal(types) or types == self._loaded_as(variable)
                 is_sound = follows and _are_equal(self._each(leaf, "element"))
-                return self.type(leaf) * is_sound
+                return self.type(leaf) if is_sound else ""
             case ir.Buffer():
                 return self.dtype(leaf, "element")
             case ir.Cast():
@@ -132,7 +132,8 @@ class FunctionTemplate(Generic[_Plan]):
 
     def type(self, typed: ir.Expr | ir.Buffer) -> str:
         types = self.types(typed)
-        return self._named.get(types) or cpp.type_name(types[0]) * _are_equal(types)
+        fixed = cpp.type_name(types[0]) if _are_equal(types) else ""
+        return self._named.get(types, fixed)
 
     def dtype(self, leaf: Leaf, field: str) -> str:
         """The `of::DType` that a field holds."""
@@ -157,16 +158,14 @@ class FunctionTemplate(Generic[_Plan]):
             return cpp.constant(constant.value, constant.type)
         if not scalar:
             return ""
-        if not _are_equal(types) and (
-            text := cpp.generic_constant(values, types, scalar)
-        ):
+        if text := cpp.generic_constant(values, types, scalar):
             return text
+        is_int = all(dtype.is_int for dtype in types)
+        texts = tuple(map(cpp.constant, values, types))
         for chosen, alias in self._named.items():
             for text, formula in _INTEGER_FORMULAS.items():
-                is_int = all(dtype.is_int for dtype in types)
                 if is_int and values == tuple(map(formula, chosen)):
                     return f"{scalar}{{{text.format(alias)}}}"
-            texts = tuple(map(cpp.constant, values, types))
             if text := _by_precision(alias, chosen, texts):
                 return text
         return ""
@@ -186,8 +185,8 @@ def _are_equal(items: tuple[object, ...]) -> bool:
     return items.count(items[0]) == len(items)
 
 
-def label(dtypes: Iterable[DType]) -> str:
-    """What to call a function that serves them."""
+def suffix(dtypes: Iterable[DType]) -> str:
+    """For the name of a function that serves them."""
     types = {dtype.compute for dtype in dtypes}
     kinds = {"float" if dtype.is_float else "int" for dtype in types}
     return str(*types) if len(types) == 1 else min(kinds) if len(kinds) == 1 else "any"

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from opforge.emit import cpp, generics
+from opforge.emit import cpp
+from opforge.emit.generics import Instance, share, suffix
 from opforge.emit.pointwise_printer import PointwisePrinter
 from opforge.ir.builtins import Target
 from opforge.ir.plans import PointwisePlans
@@ -52,17 +53,13 @@ def view(
 ) -> KernelView:
     op, bodies = kernel.op, {v.case: v.function.body for v in kernel.variants}
     own = {body: plans[body, target] for body in bodies.values()}
-    instances = {
-        b: generics.Instance(p, {"T": p.dtype.compute}) for b, p in own.items()
-    }
+    instances = {b: Instance(p, {"T": p.dtype.compute}) for b, p in own.items()}
     functions: list[FunctionView] = []
     called: dict[Case, str] = {}
-    for template in generics.share(instances.values()):
-        cases = [
-            c for c, body in bodies.items() if instances[body] in template.instances
-        ]
+    for template in share(instances.values()):
+        cases = [c for c in bodies if instances[bodies[c]] in template.instances]
         dtypes, plan = dict.fromkeys(case.dtype for case in cases), template.plan
-        label = names.fresh(f"{name.removesuffix('_kernel')}_{generics.label(dtypes)}")
+        label = names.fresh(f"{name.removesuffix('_kernel')}_{suffix(dtypes)}")
         listed = ", ".join(map(str, dtypes))
         listed = "; ".join([listed, *fixed(op, [case.choices for case in cases])])
         summary = f"{op.name}: {', '.join(kernel.results)} for {listed}."
@@ -81,19 +78,15 @@ def view(
         (cpp.call("call.is", *map(cpp.dtype_name, taken)) + tests, function)
         for (tests, function), taken in merged.items()
     ]
-    is_bool = op.promotion is Promotion.ALWAYS_BOOL
-    return KernelView(
-        name, len(kernel.results), is_bool, functions, refusals(op), routes
-    )
+    results, is_bool = len(kernel.results), op.promotion is Promotion.ALWAYS_BOOL
+    return KernelView(name, results, is_bool, functions, refusals(op), routes)
 
 
 def fixed(op: Op, cases: Sequence[_Choices]) -> Iterator[str]:
     """What some cases all take for granted, such as "bias is absent"."""
     for position, choice in cases[0]:
         if all((position, choice) in case for case in cases):
-            shown = (
-                choice.name.lower() if isinstance(choice, Presence) else ascii(choice)
-            )
+            shown = choice.name.lower() if type(choice) is Presence else ascii(choice)
             yield f"{op.schema.arguments[position].name} is {shown}"
 
 

@@ -40,14 +40,10 @@ class PointPrinter(Printer):
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
-            case ir.Check(condition, message, values):
-                holds = self._whole(
-                    condition, any(map(self._varies, (condition, *values)))
-                )
-                shown = self._wholes(*values)
-                yield cpp.call(
-                    "point.require", holds, self._messages[message], *shown
-                ) + ";"
+            case ir.Check(holds, message, values) if not self._on_host:
+                test = self._whole(holds, any(map(self._varies, (holds, *values))))
+                given = test, self._messages[message], *self._wholes(*values)
+                yield f"point.require({cpp.arguments(*given)});"
             case ir.Load():
                 yield self._load(statement)
             case ir.Store():

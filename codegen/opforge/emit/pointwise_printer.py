@@ -23,9 +23,8 @@ class PointwisePrinter(Printer):
     def function(self, results: Sequence[str]) -> tuple[str, str, str]:
         """The prologue, the parameters and the body. Tensor ops have no parameters."""
         plan, is_tensor = self._plan, self._target is Target.TENSOR
-        inputs = [
-            f"const {self._type(v, True)} {self._name(v)}" for v in plan.inputs.values()
-        ]
+        read = plan.inputs.values()
+        inputs = [f"const {self._type(var, True)} {self._name(var)}" for var in read]
         outputs = [] if is_tensor else list(map(self._names.fresh, results))
         prologue = list(self._statements(plan.prologue))
         if self._target is Target.CUDA:
@@ -51,21 +50,17 @@ class PointwisePrinter(Printer):
         return "Tensor" if self._target is Target.TENSOR else scalar
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
-        if isinstance(statement, ir.Check):
-            yield self._check(statement.condition, statement.message)
-        elif isinstance(statement, ir.Invoke):
-            yield from self._invoke(statement)
-        else:
-            yield from super()._statement(statement)
-
-    def _check(self, holds: ir.Expr, message: str) -> str:
-        if self._on_host or self._target is Target.TENSOR:
-            return f"call.require({self._expr(holds).text}, {cpp.literal(message)});"
-        if self._target is Target.SIMD:
-            return f"of::require({self._whole(holds, True)}, {cpp.literal(message)});"
-        return (
-            f"if (!{self._expr(holds).within(UNARY)}) return {self._faults[message]};"
-        )
+        match statement:
+            case ir.Check(holds, message) if self._in_cuda_kernel:
+                failed = f"!{self._expr(holds).within(UNARY)}"
+                yield f"if ({failed}) return {self._faults[message]};"
+            case ir.Check(holds) if self._target is Target.SIMD and not self._on_host:
+                message = cpp.literal(statement.message)
+                yield f"of::require({self._whole(holds, varies=True)}, {message});"
+            case ir.Invoke():
+                yield from self._invoke(statement)
+            case _:
+                yield from super()._statement(statement)
 
     def _unassigned(self, branch: ir.If, var: ir.Var) -> str:
         # Unlike zero, an undefined tensor cannot be picked from or expanded.

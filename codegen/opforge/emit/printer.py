@@ -99,9 +99,7 @@ class Printer:
         """It may assign early the `results` of its branch, or what its loop carries."""
         reused = yielded_in_place(block, results, self._type)
         if not self._on_host:  # What reads the host's values is not all in the block.
-            reused |= reassignments(
-                block, carried, lambda v: f"{self._type(v)} {v.name}"
-            )
+            reused |= reassignments(block, carried, self._type)
         reassigned = set(reused.values())
         for each in block.statements:
             for var in filter(reused.__contains__, ir.defined(each)):
@@ -119,6 +117,10 @@ class Printer:
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
+            case ir.Check(condition, message, values):
+                holds, *shown = self._wholes(condition, *values)
+                given = cpp.arguments(holds, cpp.literal(message), *shown)
+                yield f"call.require({given});"
             case ir.If():
                 yield from self._if(statement)
             case ir.Loop(carried, initial) | ir.For(carried=carried, initial=initial):
@@ -167,10 +169,8 @@ class Printer:
         yield from [*self._iteration(ir.as_recurrence(loop)), "}"]
 
     def _while(self, loop: ir.Loop) -> Iterator[str]:
-        read = ir.free_variables(loop.body)
-        test = list(
-            self._statements(replace(loop.test, yields=(*loop.test.yields, *read)))
-        )
+        read_later = (*loop.test.yields, *ir.free_variables(loop.body))
+        test = list(self._statements(replace(loop.test, yields=read_later)))
         condition = self._expr(loop.test.yields[0])
         yield f"while ({'true' if test else condition.text}) {{"
         if test:

@@ -34,11 +34,6 @@ class ShapePrinter(Printer):
             case ir.Assumption(condition):
                 test = self._expr(condition).text
                 yield f"if (!of::is_evident({test})) return false;"
-            case ir.Check(condition, message, values):
-                holds, *shown = self._wholes(condition, *values)
-                yield cpp.call(
-                    "call.require", holds, cpp.literal(message), *shown
-                ) + ";"
             case ir.Declare():
                 yield self._declare(statement) + ";"
             case _:

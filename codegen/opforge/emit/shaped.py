@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opforge.emit import cpp, generics, kernels
+from opforge.emit import cpp, kernels
+from opforge.emit.generics import Instance, share, suffix
 from opforge.emit.parts import parts
 from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
@@ -50,17 +51,17 @@ def kernel_views(
     """By the stems of their files."""
     op, names = kernel.op, cpp.Names()
     parameters = {each.name: names.fresh(f"k{each.name}") for each in op.types}
-    users: dict[generics.Instance[Launches], list[ShapedVariant]] = {}
+    users: dict[Instance[Launches], list[ShapedVariant]] = {}
     for program, plan in plans.items():
         own = [variant for variant in kernel.variants if variant.program is program]
         users[_instance(plan.launches[target], own)] = own
 
     functions, instantiated = [], {}
-    for template in generics.share(users):
+    for template in share(users):
         served = {variant for each in template.instances for variant in users[each]}
         own = [variant for variant in kernel.variants if variant in served]
         dtypes = {n: dict.fromkeys(v.types[n] for v in own) for n in parameters}
-        label = names.fresh(f"{op.name}_{generics.label(dtypes[op.types[0].name])}")
+        label = names.fresh(f"{op.name}_{suffix(dtypes[op.types[0].name])}")
         listed = (f"{n} in {', '.join(map(str, each))}" for n, each in dtypes.items())
         body = StagePrinter(template, target, parameters).function()
         fixed = kernels.fixed(op, [variant.choices for variant in own])
@@ -85,25 +86,21 @@ def kernel_views(
     return views
 
 
-def _instance(
-    launches: Launches, variants: list[ShapedVariant]
-) -> generics.Instance[Launches]:
+def _instance(launches: Launches, variants: list[ShapedVariant]) -> Instance[Launches]:
     types = {
         name: dtype.compute
         for name, dtype in variants[0].types.items()
         if all(variant.types[name].compute is dtype.compute for variant in variants)
     }
     dtypes = {v.dtype(buffer) for v in variants for buffer in v.program.buffers}
-    return generics.Instance(launches, types, any(d is not d.compute for d in dtypes))
+    return Instance(launches, types, any(d is not d.compute for d in dtypes))
 
 
 def shapes_view(
     kernel: ShapedKernel, plans: ShapedPlans, name: str, names: cpp.Names
 ) -> ShapesView:
     bodies = {p: ShapePrinter(kernel.op, plan).function() for p, plan in plans.items()}
-    rules = {
-        body: names.fresh(f"{name}_rule") for body in dict.fromkeys(bodies.values())
-    }
+    rules = {b: names.fresh(f"{name}_rule") for b in dict.fromkeys(bodies.values())}
     routes = []
     for variant in sorted(kernel.variants, key=lambda v: kernels.priority(v.choices)):
         declared = (buffer for buffer in variant.program.buffers if not buffer.base)
@@ -115,7 +112,5 @@ def shapes_view(
         ]
         routes.append(" && ".join(tests))
     functions = [Function(label, body) for body, label in rules.items()]
-    has_unknowns = any(plan.has_dynamic_results for plan in plans.values())
-    return ShapesView(
-        name, functions, kernels.refusals(kernel.op), routes, has_unknowns
-    )
+    is_dynamic = any(plan.has_dynamic_results for plan in plans.values())
+    return ShapesView(name, functions, kernels.refusals(kernel.op), routes, is_dynamic)

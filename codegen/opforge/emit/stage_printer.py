@@ -82,16 +82,9 @@ class StagePrinter(PointPrinter):
                 given = *map(self._handed, buffers), *self._wholes(*values)
                 yield cpp.call(f"of::{name}", "call", *given) + ";"
             case ir.Invert(inverses):
-                tables = (
-                    map(self._name, (i.keys, i.starts, i.order)) for i in inverses
-                )
-                listed = cpp.braced(*(cpp.braced(*three) for three in tables))
-                yield f"of::invert(call, {listed});"
-            case ir.Check(condition, message, values) if self._on_host:
-                holds, *shown = self._wholes(condition, *values)
-                yield cpp.call(
-                    "call.require", holds, cpp.literal(message), *shown
-                ) + ";"
+                tables = [(i.keys, i.starts, i.order) for i in inverses]
+                listed = (cpp.braced(*map(self._name, three)) for three in tables)
+                yield f"of::invert(call, {cpp.braced(*listed)});"
             case _:
                 yield from super()._statement(statement)
 
@@ -132,20 +125,16 @@ class StagePrinter(PointPrinter):
         assert schedule and launch
         main = next(iter([*(guide.buffer for guide in schedule.guides), *used]), None)
         dtype = self._dtype(main) if main else "of::f32"
-        given: dict[str, object] = {
-            "inner_length": self._bare(schedule.inner_length).text
-        }
+        length = self._bare(schedule.inner_length).text
+        given = cpp.arguments("call", self._sizes(*stage.extents), inner_length=length)
         if self._target is Target.CUDA:
-            loops = {"has_loop": True} if launch.has_loop else {}
-            tile = cpp.arguments(
-                dtype, cost=launch.cost, values=launch.held_values, **loops
-            )
-            given["can_fail"] = launch.can_fail
+            tile = cpp.arguments(dtype, cost=launch.cost, values=launch.held_values)
+            tile += ", /*has_loop=*/true" * launch.has_loop
+            given = cpp.arguments(given, can_fail=launch.can_fail)
         else:
-            tile, given["cost"] = dtype, launch.cost
-        arguments = cpp.arguments("call", self._sizes(*stage.extents), **given)
+            tile, given = dtype, cpp.arguments(given, cost=launch.cost)
         yield f"using Tile = of::Tile<{tile}>;"
-        yield f"of::Stage<{len(stage.indices)}, Tile> stage({arguments});"
+        yield f"of::Stage<{len(stage.indices)}, Tile> stage({given});"
         if launch.raises_alarm:
             yield "stage.spoil_on_fault();"
         if launch.keeps_target:
@@ -173,11 +162,8 @@ class StagePrinter(PointPrinter):
         choice = cpp.call("stage.choose", pairs, row_stride=stride)
         yield f"const int version = {choice};"
         for version in offers:
-            yield from [
-                f"if (version == {_label(version)}) {{",
-                *self._run(version),
-                "} else",
-            ]
+            yield f"if (version == {_label(version)}) {{"
+            yield from [*self._run(version), "} else"]
         yield from ["{", *self._run(fallback), "}"]
 
     def _run(self, version: ir.Version) -> Iterator[str]:
