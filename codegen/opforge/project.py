@@ -30,9 +30,8 @@ from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import AlreadyReported, Report
 from opforge.spec.loader import load
-from opforge.transform.autodiff.activity import suggesting_formula
 from opforge.transform.autodiff.formulas import differentiate
-from opforge.transform.autodiff.refusals import refusal
+from opforge.transform.autodiff.refusals import refusal, suggesting_formula
 from opforge.transform.autodiff.shaped import differentiate_kernel
 from opforge.transform.autodiff.tensor_formulas import differentiate_composite
 

@@ -81,6 +81,10 @@ class Site:
         return [step.statement for step in self.path[:-1]]
 
     @cached_property
+    def loops(self) -> tuple[ir.For | ir.Loop, ...]:
+        return tuple(s for s in self.around if isinstance(s, ir.For | ir.Loop))
+
+    @cached_property
     def ranges(self) -> list[ir.Range]:
         return [loop for statement in self.around for loop in ir.ranges(statement)]
 

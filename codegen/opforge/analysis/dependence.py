@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
 from statistics import mode
-from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import Site, sites
+from opforge.analysis.accesses import Site
 from opforge.analysis.polynomials import Atom, Polynomial
 from opforge.analysis.prover import Facts
 from opforge.analysis.symbolic_int import SymbolicInts
@@ -19,15 +18,6 @@ from opforge.ir import builtins
 
 # Each run-time flag that a subscript depends on doubles the cases to try.
 _MAX_FLAGS = 4
-
-MayAlias: TypeAlias = Callable[[ir.Access, ir.Access], bool]
-
-
-def analyze_aliases(body: ir.Block, sizes: frozenset[ir.Var]) -> MayAlias:
-    """`may_meet`, for the accesses of one body."""
-    ints = SymbolicInts.of(body, sizes, wraps=True)
-    found = {site.access: site for site in sites(*body.statements)}
-    return lambda a, b: may_meet(ints, found[a], found[b])
 
 
 def never_meet(ints: SymbolicInts, found: Sequence[Site]) -> bool:

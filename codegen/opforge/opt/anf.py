@@ -1,7 +1,7 @@
 """Converts floats to A-normal form, in which each operation has a variable, and back.
 
-y = exp(a * b)    <->    part = a * b
-                         y = exp(part)
+y = exp(a * b)    <->    a_times_b_part = a * b
+                         y = exp(a_times_b_part)
 """
 
 from __future__ import annotations
@@ -12,10 +12,22 @@ from opforge import ir
 from opforge.ir.naming import describe
 from opforge.opt.cse import number_values
 
-UNNAMED = "part"
-"""The name of a value that the author gave none."""
+_UNNAMED = "_part"
+"""Marks a value that the author gave no name, and any that is named after it."""
 
 _MAX_INLINED = 12
+
+
+def plain_name(var: ir.Var) -> str:
+    return var.name.removesuffix(_UNNAMED)
+
+
+def bind_unnamed(builder: ir.Builder, value: ir.Expr) -> ir.Expr:
+    """A variable that is named after its value, and that may be inlined again."""
+    if not ir.operands(value):
+        return value
+    plain = {var: ir.Var(plain_name(var), var.type) for var in ir.variables(value)}
+    return builder.bind(value, describe(ir.with_values(value, plain)) + _UNNAMED)
 
 
 def flatten(block: ir.Block) -> ir.Block:
@@ -27,7 +39,7 @@ def flatten(block: ir.Block) -> ir.Block:
 
     def named(expr: ir.Expr) -> ir.Expr:
         value = operation(expr)
-        return builder.bind(value, UNNAMED) if value.type.is_float else value
+        return bind_unnamed(builder, value) if value.type.is_float else value
 
     def steps(inner: ir.Block) -> ir.Block:
         with builder.block() as statements:
@@ -60,12 +72,15 @@ def inline_temporaries(block: ir.Block) -> ir.Block:
         statements = []
         for statement in inner.statements:
             new = ir.map_statement(statement, expr, inlined)
-            if isinstance(new, ir.Let) and new.var.name.endswith(UNNAMED):
+            if isinstance(new, ir.Let) and new.var.name.endswith(_UNNAMED):
                 is_short = len(list(ir.subexpressions(new.value))) <= _MAX_INLINED
                 old, own = new.var, ir.Var(describe(new.value), new.var.type)
                 named[old], new = own, ir.Let(own, new.value)
                 if uses[old] == 1 and is_short:
                     waiting[old] = new
+            elif isinstance(new, ir.Load) and new.var.name.endswith(_UNNAMED):
+                named[new.var] = ir.Var(plain_name(new.var), new.var.type)
+                new = ir.map_definitions(new, named.__getitem__)
             statements.append(new)
         yields = tuple(map(expr, inner.yields))
         return ir.Block(tuple(s for s in statements if s not in moved), yields)

@@ -101,7 +101,7 @@ class _TailMerger:
                 while (statement := statements.pop(0)) is not let:
                     builder.emit(statement)
             operands = (
-                builder.bind(self._either(branch.condition, *two, call), anf.UNNAMED)
+                anf.bind_unnamed(builder, self._either(branch.condition, *two, call))
                 for two in zip(call.operands, twin.operands, strict=True)
             )
             builder.emit(ir.Let(first.var, ir.Call(call.builtin, tuple(operands))))

@@ -10,7 +10,7 @@ A library has one such op, which takes the built-in's name, so it compiles two k
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from opforge import ir
 from opforge.ir.builtins import Builtin, Domain, spelt
@@ -20,6 +20,7 @@ from opforge.spec.declarations import BodyKind, Op, Promotion, TypeVariable
 from opforge.spec.dtypes import DType
 from opforge.spec.text import Text
 from opforge.transform.autodiff import rules
+from opforge.transform.autodiff.formulas import if_wanted
 
 _SOURCE = Text.standalone(
     "<built-ins>", "_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor"
@@ -29,7 +30,7 @@ IDENTITY = Builtin(
 )
 """The runtime broadcasts an input with this."""
 
-_DTYPES = (DType.f32, DType.f64)
+_DTYPES, _GRADIENTS = (DType.f32, DType.f64), ("grad_a", "grad_b", "grad_c")
 # Positions among the arguments. See Note [The arguments of a derivative].
 _OPERANDS, _NAME, _SEED, _FLAGS = (0, 1, 2), 3, 5, 6
 
@@ -50,63 +51,42 @@ def define(builtins: Sequence[Builtin]) -> tuple[Kernel, Derivatives]:
         layouts={},
         declares_types=True,
     )
-    forward, backward = [], []
-    for dtype in _DTYPES:
-        functions = _Functions(builtins, dtype)
-        forward.append(Variant(Case(dtype, ()), functions.value()))
-        backward.append(Variant(Case(dtype, ()), functions.gradients()))
-    kernel = Kernel(op, ("grad_a", "grad_b", "grad_c"), tuple(backward))
+    values, slopes = zip(*(_variants(builtins, t) for t in _DTYPES), strict=True)
+    forward, backward = Kernel(op, ("result",), values), Kernel(op, _GRADIENTS, slopes)
     gradients = tuple(Gradient(at, _OPERANDS, None) for at in _OPERANDS)
-    derivatives = Derivatives(gradients, (), kernel, kernel, None)
-    return Kernel(op, ("result",), tuple(forward)), derivatives
+    return forward, Derivatives(gradients, (), backward, backward, None)
 
 
-class _Functions:
-    def __init__(self, builtins: Sequence[Builtin], dtype: DType) -> None:
-        self._builtins, self._dtype = builtins, dtype
-        self._inputs = {at: ir.Var("abc"[at], dtype) for at in _OPERANDS}
-        self._seed = ir.Var("grad", dtype)
+def _variants(builtins: Sequence[Builtin], dtype: DType) -> tuple[Variant, Variant]:
+    """That of the op, and that of its gradients."""
+    inputs = {at: ir.Var("abc"[at], dtype) for at in _OPERANDS}
+    seed = ir.Var("grad", dtype)
+    calls = {b: ir.Call(b, tuple(inputs.values())[: b.arity]) for b in builtins}
 
-    def value(self) -> ir.Function:
-        body = self._switch(self._builtins, lambda b: ir.Block((), (self._call(b),)))
-        return ir.Function(self._dtype, self._inputs, body)
+    def gradient(at: int, name: str) -> ir.If:
+        cases: dict[Builtin, ir.Block] = {}
+        for builtin, call in calls.items():
+            if at in rules.differentiable_operands(call):
+                builder, let = ir.Builder(), ir.Let(ir.Var("y", dtype), call)
+                found = rules.apply_slope(builder, let, at, seed)
+                cases[builtin] = ir.Block.of(let, *builder.statements, yields=[found])
+        return if_wanted(_FLAGS, {at: name}, _switch(cases, dtype), f"grad_{name}")
 
-    def gradients(self) -> ir.Function:
-        branches = list(map(self._gradient, _OPERANDS))
-        body = ir.Block(tuple(branches), tuple(b.results[0] for b in branches))
-        return ir.Function(self._dtype, self._inputs | {_SEED: self._seed}, body)
+    value = _switch({b: ir.Block((), (call,)) for b, call in calls.items()}, dtype)
+    branches = [gradient(at, var.name) for at, var in inputs.items()]
+    slopes = ir.Block.of(*branches, yields=(each.results[0] for each in branches))
+    return (
+        Variant(Case(dtype, ()), ir.Function(dtype, inputs, value)),
+        Variant(Case(dtype, ()), ir.Function(dtype, inputs | {_SEED: seed}, slopes)),
+    )
 
-    def _gradient(self, at: int) -> ir.If:
-        def scaled(builtin: Builtin) -> ir.Block:
-            builder = ir.Builder()
-            builder.emit(let := ir.Let(ir.Var("y", self._dtype), self._call(builtin)))
-            found = rules.apply_slope(builder, let, at, self._seed)
-            return ir.Block(tuple(builder.statements), (found,))
 
-        name = self._inputs[at].name
-        differentiable = [
-            b
-            for b in self._builtins
-            if at in rules.differentiable_operands(self._call(b))
-        ]
-        return ir.If(
-            ir.Read(_FLAGS, f"wants_{name}", DType.bool, ir.Field.ITEM, at),
-            self._switch(differentiable, scaled),
-            ir.Block((), (ir.Undefined(self._dtype),)),
-            (ir.Var(f"grad_{name}", self._dtype),),
-        )
-
-    def _call(self, builtin: Builtin) -> ir.Call:
-        return ir.Call(builtin, tuple(self._inputs.values())[: builtin.arity])
-
-    def _switch(
-        self, builtins: Sequence[Builtin], case: Callable[[Builtin], ir.Block]
-    ) -> ir.Block:
-        """Yields what the named built-in's case does, and zero for any other."""
-        branches, found = [], rules.zero(self._dtype)
-        for builtin in builtins:
-            name = f"is_{builtin.name if builtin.name.isidentifier() else 'operator'}"
-            test = ir.Read(_NAME, name, DType.bool, ir.Field.EQUALS, builtin.name)
-            otherwise, found = ir.Block((), (found,)), ir.Var("value", self._dtype)
-            branches.append(ir.If(test, case(builtin), otherwise, (found,)))
-        return ir.Block(tuple(branches), (found,))
+def _switch(cases: Mapping[Builtin, ir.Block], dtype: DType) -> ir.Block:
+    """Yields what the named built-in's case does, and zero for any other."""
+    branches, found = [], ir.cast(ir.ZERO, dtype)
+    for builtin, case in cases.items():
+        name = f"is_{builtin.name if builtin.name.isidentifier() else 'operator'}"
+        test = ir.Read(_NAME, name, DType.bool, ir.Field.EQUALS, builtin.name)
+        otherwise, found = ir.Block((), (found,)), ir.Var("value", dtype)
+        branches.append(ir.If(test, case, otherwise, (found,)))
+    return ir.Block(tuple(branches), (found,))

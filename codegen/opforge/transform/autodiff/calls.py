@@ -34,59 +34,48 @@ class StatedDerivatives:
         bind = context.arithmetic.builder.bind
         results = [bind(rules.detach(r) if context.inline_ops else r) for r in plain]
 
+        def add_slope(at: int, operand: ir.Expr, slope: ir.Expr) -> None:
+            results[at] = bind(ir.Call(rules.WITH_SLOPE, (results[at], operand, slope)))
+
         entry = library.entry(op)
-        if unstated := entry.unstated:
+        if entry.unstated:
             detached: dict[str, Value] = {
                 p.name: rules.detach(value)
                 for p in op.schema.tensors
-                if p not in unstated and isinstance(value := values[p.name], ir.Expr)
+                if p not in entry.unstated
+                and isinstance(value := values[p.name], ir.Expr)
             }
-            through = run(context, values | detached, True)
-            results = [
-                bind(ir.Call(rules.WITH_SLOPE, (result, part, rules.one(part.type))))
-                for result, part in zip(results, through, strict=True)
-            ]
+            for at, through in enumerate(run(context, values | detached, True)):
+                add_slope(at, through, ir.constant(1, through.type))
         if op not in library.derivatives:
             return tuple(results)
 
         # A formula may read the results, and then needs their derivatives in turn.
         known = inner(context, op, values, run) if inner else plain
+        given = values | {r.name: known[at] for at, r in enumerate(op.schema.results)}
         context = replace(context, around_calls=inner, stack=())
         for at, result in enumerate(op.schema.results):
             if result.name in entry.constant_results:
                 results[at] = rules.detach(results[at])
                 continue
             for formula in entry.gradients:
-                for operand, slope in _slopes(context, op, formula, values, known, at):
-                    results[at] = bind(
-                        ir.Call(rules.WITH_SLOPE, (results[at], operand, slope))
-                    )
+                for operand, slope in _slopes(context, op, formula, given, at):
+                    add_slope(at, operand, slope)
         return tuple(results)
 
 
 def _slopes(
-    context: Context,
-    op: Op,
-    formula: Formula,
-    values: dict[str, Value],
-    results: tuple[ir.Expr, ...],
-    seeded: int,
+    context: Context, op: Op, formula: Formula, values: dict[str, Value], seeded: int
 ) -> list[tuple[ir.Expr, ir.Expr]]:
     """Each target that is present, with one result's derivative by it."""
     operands = [values[target.name] for target in formula.targets]
     if all(operand is None for operand in operands):
         return []
-    dtype = context.arithmetic.dtype
-    vocabulary, given = Vocabulary.reverse(op.schema), dict(values)
-    for at, (result, seed) in enumerate(
-        zip(op.schema.results, vocabulary.seeds, strict=True)
-    ):
-        given[result.name] = results[at]
-        given[seed.name] = (rules.one if at == seeded else rules.zero)(dtype.compute)
-    names = {"torch": Namespace(), **vocabulary.values(given, tuple)}
+    dtype, vocabulary = context.arithmetic.dtype, Vocabulary.reverse(op.schema)
+    every = enumerate(vocabulary.seeds)
+    seeds = {seed.name: ir.constant(int(at == seeded), dtype) for at, seed in every}
+    names = {"torch": Namespace(), **vocabulary.values(values | seeds, tuple)}
     code, subject = syntax.parse_formula(formula.text), f"a formula of '{op.name}'"
     found = run_code(context, code, names, "slope", len(operands), dtype, subject)
     pairs = zip(operands, found, strict=True)
-    return [
-        (operand, slope) for operand, slope in pairs if isinstance(operand, ir.Expr)
-    ]
+    return [(value, slope) for value, slope in pairs if isinstance(value, ir.Expr)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opforge.frontend.composite import calls, ir, operators, subscripts
+from opforge.frontend.composite import calls, ir, iteration, operators, subscripts
 from opforge.frontend.composite.context import Context, Program
 from opforge.frontend.composite.conversions import unpacked
 from opforge.frontend.composite.derivatives import TensorFormula
@@ -16,69 +17,64 @@ from opforge.frontend.environment import Environment
 from opforge.spec.declarations import Library, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.schema import Parameter
-from opforge.transform.autodiff import tensor_formulas
-from opforge.transform.autodiff.tensor_formulas import MASK
-from opforge.transform.autodiff.vocabulary import Vocabulary
+from opforge.transform.autodiff.tensor_formulas import MASK, read_inputs, vocabulary_for
 
-
-def _routine(name: str, first: str, rest: str = "") -> list[TorchFunction]:
-    """See runtime/torch/tensors/values.h. A first operand of None gives None."""
-    operands = ", ".join(f"{{{at}}}" for at in range(rest.count(":") + 1))
-    spelling, trust = f"of::{name}({operands})", Determinism.REPRODUCIBLE
-    plain = TorchFunction(name, f"x: {first}, {rest}", spelling, TENSOR, trust, False)
-    optional = f"x: {first} = None, {rest}"
-    return [plain, replace(plain, signature=optional, result=Maybe(TENSOR))]
-
-
-WIDENED = _routine("widened", "Tensor")
-HOLLOW = _routine("hollow", "Described", "widens: bool = False")
-SEED_OF = _routine("seed_of", "Described", "seed: Tensor = None, wanted: bool = True")
+# See runtime/torch/tensors/values.h. A first operand of None gives None.
+_ROUTINES = {
+    "widened": ("Tensor", ""),
+    "hollow": ("Described", "widens: bool = False"),
+    "seed_of": ("Described", "seed: Tensor = None, wanted: bool = True"),
+}
 
 
 class FormulaBuilder:
     """One formula of `op`. See Note [The values of a tensor formula]."""
 
     def __init__(
-        self,
-        op: Op,
-        vocabulary: Vocabulary,
-        targets: Sequence[Parameter],
-        callees: tuple[Op, ...],
+        self, op: Op, targets: Sequence[Parameter], callees: tuple[Op, ...]
     ) -> None:
         self._op, self._targets = op, targets
-        self._inputs = tensor_formulas.read_inputs(vocabulary)
-        self._values = tensor_formulas.input_values(self._inputs, targets)
+        self._inputs, self._values = read_inputs(vocabulary_for(op, targets), targets)
         environment = Environment(Library("", (), callees, {}, frozenset()))
         composite = Programs(environment, Report()).composite
         self._context = Context(environment, op, composite)
-        self.converter = self._context.converter
-        self.block: ir.Block = []
+        self._converter, self._block = self._context.converter, ir.Block()
 
     def value(self, parameter: Parameter) -> ir.Expr:
         """An argument, a result or a seed."""
         return self._values[parameter.name]
 
     def is_wanted(self, target: Parameter) -> ir.Expr:
-        return self.item(self._values[MASK], self._targets.index(target))
-
-    def item(self, items: ir.Expr, position: int) -> ir.Expr:
-        return subscripts.item(self.converter, items, ir.constant(position))
+        position = ir.constant(self._targets.index(target))
+        return subscripts.item(self._converter, self._values[MASK], position)
 
     def select(self, condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
-        return operators.choice(self.converter, condition, then, otherwise)
+        return operators.choice(self._converter, condition, then, otherwise)
 
-    def call_routine(self, routine: list[TorchFunction], *given: ir.Expr) -> ir.Expr:
-        return calls.call_torch(self._context, routine, given, {})
+    def add(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        return operators.binary(self._converter, ast.Add(), a, b)
 
-    def call_op(self, op: Op, arguments: Sequence[ir.Expr]) -> ir.Expr:
-        return calls.call_op(self._context, op.schema.name, arguments, {})
+    def call_routine(self, name: str, *given: ir.Expr) -> ir.Expr:
+        (first, rest), trust = _ROUTINES[name], Determinism.REPRODUCIBLE
+        signature, spelling = f"x: {first}, {rest}", f"of::{name}({{*}})"
+        plain = TorchFunction(name, signature, spelling, TENSOR, trust, False)
+        optional = f"x: {first} = None, {rest}"
+        overloads = [plain, replace(plain, signature=optional, result=Maybe(TENSOR))]
+        return calls.call_torch(self._context, overloads, given, {})
+
+    def call_op(self, op: Op, arguments: Sequence[ir.Expr]) -> Sequence[ir.Expr]:
+        """Each of its results."""
+        call = calls.call_op(self._context, op.schema.name, arguments, {})
+        return unpacked(self._block, call) if len(op.schema.results) > 1 else [call]
+
+    def refuse(self, message: str) -> TensorFormula:
+        self._block.append(iteration.check(ir.constant(False), ir.constant(message)))
+        return self.finish(ir.constant(0))
 
     def finish(self, *values: ir.Expr) -> TensorFormula:
-        """Returns a value for each target, or one tuple that has them all."""
-        if len(values) < len(self._targets):
-            values = unpacked(self.block, *values)
-        returned = (as_derivative(self.converter, value, TENSOR) for value in values)
-        self.block.append(ir.Return(ir.pack(*returned)))
-        read, uses = frozenset(self.converter.read), self._context.uses
-        program = Program(tuple(self._inputs), self.block, read, uses)
+        """Returns a value for each target."""
+        returned = (as_derivative(self._converter, value, TENSOR) for value in values)
+        self._block.append(ir.Return(ir.pack(*returned)))
+        read, uses = frozenset(self._converter.read), self._context.uses
+        program = Program(tuple(self._inputs), self._block, read, uses)
         return TensorFormula.of(self._op.schema, self._targets, program)

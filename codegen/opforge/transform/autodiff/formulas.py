@@ -11,15 +11,14 @@ that autograd left undefined.
 from __future__ import annotations
 
 import ast
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from opforge import ir
-from opforge.frontend import syntax
 from opforge.frontend.environment import Environment
-from opforge.frontend.scalar import variants
 from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.scalar.frames import run_code
+from opforge.frontend.scalar.variants import cases, lower_cases
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import Namespace, Value
 from opforge.ir import builtins
@@ -28,8 +27,9 @@ from opforge.spec.declarations import Formula, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Parameter
-from opforge.transform.autodiff import pointwise, rules
-from opforge.transform.autodiff.vocabulary import Vocabulary
+from opforge.transform.autodiff import rules
+from opforge.transform.autodiff.pointwise import emit_gradient, saved_tensors
+from opforge.transform.autodiff.vocabulary import Vocabulary, subject
 
 
 @dataclass(frozen=True)
@@ -44,46 +44,34 @@ def differentiate(
     environment: Environment, op: Op, report: Report
 ) -> Derivatives | None:
     schema, entry = op.schema, environment.library.entry(op)
-    outputs = [r.name for r in schema.results if r.name not in entry.constant_results]
-    is_derived = outputs and op.can_be_differentiated and op in environment.bodies
-    unstated = entry.unstated if is_derived else ()
+    declared, results = schema.arguments + schema.results, enumerate(schema.results)
+    constant = tuple(i for i, r in results if r.name in entry.constant_results)
+    has_floats = op.can_be_differentiated and len(constant) < len(schema.results)
+    unstated = entry.unstated if has_floats and op in environment.bodies else ()
     if not op.grad_order or not (entry.gradients or unstated):
         return None
-    values = [parameter.name for parameter in schema.arguments + schema.results]
-    reverse = _Mode(environment, op, report, Vocabulary.reverse(schema))
+    reverse = _Mode(environment, op, report, Vocabulary.reverse(schema), "grad_")
     everything = frozenset(argument.name for argument in schema.arguments)
     parsed = reverse.parse(entry.gradients)
     parsed += [_Parsed((tensor,), None, everything) for tensor in unstated]
-    fused = reverse.kernel(parsed, "grad_{}", inline_ops=True)
-    recorded = reverse.kernel(parsed, "grad_{}", inline_ops=False)
+    fused = reverse.kernel(parsed, inline_ops=True)
+    recorded = reverse.kernel(parsed, inline_ops=False)
 
     gradients: list[Gradient] = []
     for formula in parsed:
-        saves = tuple(
-            position
-            for position, parameter in enumerate(schema.arguments + schema.results)
-            if parameter.is_tensor and parameter.name in formula.reads
-        )
-        passes = reverse.passed_seed(formula)
-        if not formula.code:
-            saves, passes = pointwise.saved_tensors([fused, recorded], len(gradients))
+        if formula.code:
+            read = (p for p in declared if p.is_tensor and p.name in formula.reads)
+            saves = tuple(map(declared.index, read))
+            passes = reverse.passed_seed(formula.code)
+        else:
+            saves, passes = saved_tensors([fused, recorded], len(gradients))
         for target in formula.targets:
-            gradients.append(Gradient(values.index(target.name), saves, passes))
+            gradients.append(Gradient(declared.index(target), saves, passes))
 
-    forward = _Mode(environment, op, report, Vocabulary.forward(schema))
-    return Derivatives(
-        tuple(gradients),
-        tuple(
-            i for i, r in enumerate(schema.results) if r.name in entry.constant_results
-        ),
-        fused,
-        recorded,
-        (
-            forward.kernel(forward.parse(entry.tangents), "{}", inline_ops=False)
-            if entry.tangents
-            else None
-        ),
-    )
+    forward = _Mode(environment, op, report, Vocabulary.forward(schema), "")
+    stated = forward.parse(entry.tangents)
+    tangents = forward.kernel(stated, inline_ops=False) if stated else None
+    return Derivatives(tuple(gradients), constant, fused, recorded, tangents)
 
 
 @dataclass(frozen=True)
@@ -94,32 +82,30 @@ class _Mode:
     op: Op
     report: Report
     vocabulary: Vocabulary
+    prefix: str
+    """Before a target's name, it gives that of the derivative."""
 
     def parse(self, formulas: tuple[Formula, ...]) -> list[_Parsed]:
-        vocabulary = self.vocabulary
-        given = {*vocabulary.meanings, "torch", self.op.types[0].name}
-        parsed = []
-        for formula in formulas:
+        vocabulary, parsed = self.vocabulary, []
+        others = "torch", self.op.types[0].name
+        for each in formulas:
             with self.report.recovering():
-                code = syntax.parse_formula(formula.text)
-                self.environment.check_names(code, given, self.report)
-                vocabulary.refuse_ambiguous(code)
-                parsed.append(_Parsed(formula.targets, code, vocabulary.reads(code)))
+                code = vocabulary.parse(each, self.environment, self.report, *others)
+                parsed.append(_Parsed(each.targets, code, vocabulary.reads(code)))
         return parsed
 
-    def passed_seed(self, formula: _Parsed) -> int | None:
-        seeds = {seed.name: at for at, seed in enumerate(self.vocabulary.seeds)}
-        match formula.code and formula.code.statements:
+    def passed_seed(self, code: Code) -> int | None:
+        """The seed that a formula only hands on."""
+        seeds = [seed.name for seed in self.vocabulary.seeds]
+        match code.statements:
             case [ast.Return(ast.Name(name))]:
                 meant = self.vocabulary.meanings.get(name)
-                return seeds.get(meant) if isinstance(meant, str) else None
-            case [
-                ast.Return(ast.Subscript(ast.Name("grads"), ast.Constant(int(index))))
-            ]:
-                return index
+                return seeds.index(meant) if meant in seeds else None
+            case [ast.Return(ast.Subscript(ast.Name("grads"), ast.Constant(int(at))))]:
+                return at
         return None
 
-    def kernel(self, formulas: list[_Parsed], pattern: str, inline_ops: bool) -> Kernel:
+    def kernel(self, formulas: list[_Parsed], inline_ops: bool) -> Kernel:
         """See Note [The arguments of a derivative]."""
         op, schema = self.op, self.op.schema
         # An argument may have a seed's name, if no formula reads it.
@@ -127,38 +113,27 @@ class _Mode:
             seed.name: replace(schema.results[0], name=f"<{seed.name}>")
             for seed in self.vocabulary.seeds
         }
-        parameters = (*schema.arguments, *schema.results, *seeds.values())
+        taken = (*schema.arguments, *schema.results, *seeds.values())
+        targets = [target.name for formula in formulas for target in formula.targets]
 
         def lower(context: Context, values: dict[str, Value]) -> tuple[ir.Expr, ...]:
-            context.inline_ops = inline_ops
+            context.inline_ops, builder = inline_ops, context.arithmetic.builder
             seeded = {name: values[seed.name] for name, seed in seeds.items()}
             results: list[ir.Expr] = []
             for formula in formulas:
-                flags = [
-                    ir.Read(
-                        len(parameters), f"wants_{t.name}", DType.bool, ir.Field.ITEM, i
-                    )
-                    for i, t in enumerate(formula.targets, start=len(results))
-                ]
-                name = pattern.format(formula.targets[0].name)
-                with context.arithmetic.builder.block() as statements:
+                own = {targets.index(t.name): t.name for t in formula.targets}
+                name = self.prefix + formula.targets[0].name
+                with builder.block() as statements:
                     found = self._emit_formula(context, formula, name, values, seeded)
-                body = ir.Block(tuple(statements), found)
-                results += _emit_if_wanted(
-                    context.arithmetic.builder, flags, name, body
-                )
+                body = ir.Block.of(*statements, yields=found)
+                builder.emit(branch := if_wanted(len(taken), own, body, name))
+                results += branch.results
             return tuple(results)
 
         floats = [dtype for dtype in op.types[0].dtypes if dtype.is_float]
-        read = {name for formula in formulas for name in formula.reads}
-        every = variants.cases(op, floats, read)
-        return Kernel(
-            op,
-            tuple(pattern.format(t.name) for f in formulas for t in f.targets),
-            variants.lower_cases(
-                self.environment, op, parameters, every, lower, self.report
-            ),
-        )
+        every = cases(op, floats, {name for each in formulas for name in each.reads})
+        variants = lower_cases(self.environment, op, taken, every, lower, self.report)
+        return Kernel(op, tuple(self.prefix + name for name in targets), variants)
 
     def _emit_formula(
         self,
@@ -167,33 +142,22 @@ class _Mode:
         name: str,
         values: dict[str, Value],
         seeds: dict[str, Value],
-    ) -> tuple[ir.Expr, ...]:
+    ) -> Sequence[ir.Expr]:
         """Zeros for tensors that were not given, or after an error."""
-        op, targets, dtype = self.op, formula.targets, context.arithmetic.dtype
-        zeros = (rules.zero(dtype.compute),) * len(targets)
+        targets, builder = formula.targets, context.arithmetic.builder
+        dtype, count = context.arithmetic.dtype, len(targets)
+        zeros = [ir.constant(0, dtype)] * count
         if all(values[t.name] is None and t.name in formula.reads for t in targets):
             return zeros
         with context.report.recovering():
-            if not formula.code:
-                given = list(seeds.values())
-                return (
-                    pointwise.emit_gradient(context, op, targets[0], values, given),
-                )
-            names = {"torch": Namespace()} | self.vocabulary.values(
-                values | seeds, tuple
-            )
-            subject = f"the formula for '{', '.join(t.name for t in targets)}'"
-            builder = context.arithmetic.builder
-            with builder.block() as statements:
-                found = run_code(
-                    context, formula.code, names, name, len(targets), dtype, subject
-                )
-            read = ir.free_variables(ir.Block(tuple(statements), found))
-            builder.statements += statements
+            if not (code := formula.code):
+                return [emit_gradient(context, self.op, targets[0], values, seeds)]
+            names = self.vocabulary.values(values | seeds, tuple)
+            names.setdefault("torch", Namespace())
+            found = run_code(context, code, names, name, count, dtype, subject(targets))
+            read = ir.free_variables(ir.Block.of(*builder.statements, yields=found))
             used = [var for var in read if var in seeds.values()]
-            return tuple(
-                _with_strong_zero(builder, value, used, name) for value in found
-            )
+            return [_with_strong_zero(builder, value, used, name) for value in found]
         return zeros
 
 
@@ -206,17 +170,19 @@ def _with_strong_zero(
     """
     if not seeds or value in seeds:
         return value
-    value, nothing = builder.bind(value, name), rules.zero(value.type)
-    tests = [ir.call(builtins.EQUAL, seed, nothing) for seed in seeds]
-    is_nan = ir.call(builtins.FUNCTIONS["isnan"], value)
-    return ir.select(reduce(ir.conjunction, tests, is_nan), nothing, value)
+    value = builder.bind(value, name)
+    tests = [ir.call(builtins.IS_NAN, value), *(ir.equal(seed, 0) for seed in seeds)]
+    return ir.select(ir.every(tests), rules.zero(value), value)
 
 
-def _emit_if_wanted(
-    builder: ir.Builder, flags: list[ir.Read], name: str, body: ir.Block
-) -> tuple[ir.Var, ...]:
-    """What a block yields, computed only if one of the flags is set."""
+def if_wanted(
+    position: int, targets: Mapping[int, str], body: ir.Block, name: str
+) -> ir.If:
+    """Runs a block only if the flags at a position ask for one of some targets."""
+    flags = (
+        ir.Read(position, f"wants_{target}", DType.bool, ir.Field.ITEM, at)
+        for at, target in targets.items()
+    )
     results = tuple(ir.Var(name, value.type) for value in body.yields)
-    skipped = ir.Block((), tuple(ir.Undefined(var.type) for var in results))
-    builder.emit(ir.If(ir.disjunction(flags), body, skipped, results))
-    return results
+    skipped = ir.Block.of(yields=(ir.Undefined(var.type) for var in results))
+    return ir.If(ir.disjunction(flags), body, skipped, results)

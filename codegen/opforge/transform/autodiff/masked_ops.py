@@ -11,10 +11,10 @@ from dataclasses import replace
 from opforge import ir
 from opforge.frontend.environment import Environment
 from opforge.frontend.scalar.variants import lower_op
-from opforge.ir import builtins
 from opforge.ir.programs import Derivatives, Kernel
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Report
+from opforge.spec.dtypes import DType
 from opforge.spec.forms import masked_schema
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.formulas import differentiate
@@ -25,22 +25,18 @@ def define(
 ) -> tuple[Kernel, Derivatives | None]:
     """It has the body and the formulas of `op`. Its other elements are zeros."""
     masked, library = op.as_private(masked_schema(op.schema)), environment.library
-    environment = replace(
-        environment,
-        library=replace(
-            library, derivatives={**library.derivatives, masked: library.entry(op)}
-        ),
-        bodies={**environment.bodies, masked: environment.bodies[op]},
-    )
+    entries = {**library.derivatives, masked: library.entry(op)}
+    bodies = {**environment.bodies, masked: environment.bodies[op]}
+    library = replace(library, derivatives=entries)
+    environment = replace(environment, library=library, bodies=bodies)
     forward = _apply_mask(lower_op(environment, masked, report))
     if not (derivatives := differentiate(environment, masked, report)):
         return forward, None
     mask = len(op.schema.arguments)
+    saving = (replace(g, saves=(*g.saves, mask)) for g in derivatives.gradients)
     return forward, replace(
         derivatives,
-        gradients=tuple(
-            replace(each, saves=(*each.saves, mask)) for each in derivatives.gradients
-        ),
+        gradients=tuple(saving),
         fused=_apply_mask(derivatives.fused),
         recorded=_apply_mask(derivatives.recorded),
         tangents=derivatives.tangents and _apply_mask(derivatives.tangents),
@@ -49,12 +45,9 @@ def define(
 
 def _apply_mask(kernel: Kernel) -> Kernel:
     def predicated(function: ir.Function) -> ir.Function:
-        mask, body = function.inputs[len(kernel.op.schema.arguments) - 1], function.body
-        is_set = ir.call(builtins.NOT_EQUAL, mask, rules.zero(mask.type))
-        zeros = ir.Block((), tuple(rules.zero(value.type) for value in body.yields))
-        results = tuple(ir.Var("value", value.type) for value in body.yields)
-        branch = ir.If(is_set, body, zeros, results)
-        return replace(function, body=ir.Block((branch,), results))
+        mask = function.inputs[len(kernel.op.schema.arguments) - 1]
+        body = rules.or_zeros(ir.cast(mask, DType.bool), function.body, "value")
+        return replace(function, body=body)
 
     variants = (replace(v, function=predicated(v.function)) for v in kernel.variants)
     return replace(kernel, variants=tuple(variants))

@@ -8,19 +8,21 @@ iterations.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
+from itertools import groupby, repeat
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import stored_buffers
+from opforge.analysis.accesses import stored_buffers, stores
 from opforge.analysis.loop_nests import is_ragged, scattered_buffers
 from opforge.opt.cse import number_values
-from opforge.transform.autodiff import rules
+from opforge.transform.autodiff import rules, shadows
 
 _Needs: TypeAlias = frozenset[ir.Buffer]
 """The results for which something is computed."""
+_ByYield: TypeAlias = Iterable[_Needs]
 
 # Below this cost, arithmetic is not worth a branch.
 _CHEAP = 8
@@ -45,11 +47,10 @@ class _OutputMask:
             or stored_buffers(s).isdisjoint(flags)
         }
         """The host skips these whole. The others can fuse with their zero fills."""
-        indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}
+        indices = {loop.index for loop in ir.find(ir.For, *work.statements)}
         self._indexed_axes = {
             (store.buffer.root, axis)
-            for store in ir.walk(work)
-            if isinstance(store, ir.Store)
+            for store in stores(*work.statements)
             for axis, subscript in enumerate(store.subscripts)
             if subscript in indices
         }
@@ -63,7 +64,7 @@ class _OutputMask:
         while True:
             before = dict(self._buffers)
             self._variables.clear()
-            work = self._block(self._work, self._all, [])
+            work = self._block(self._work, self._all)
             if before == self._buffers:
                 return self._shrink_unwanted(number_values(work))
 
@@ -74,26 +75,24 @@ class _OutputMask:
         for var in ir.variables(*values):
             self._variables[var] |= needs
 
-    def _block(self, block: ir.Block, known: _Needs, wanted: list[_Needs]) -> ir.Block:
-        """One of `known` is wanted wherever the block runs. `wanted` is by yield."""
-        for value, needs in zip(block.yields, wanted, strict=True):
+    def _block(self, block: ir.Block, known: _Needs, wanted: _ByYield = ()) -> ir.Block:
+        """One of `known` is wanted wherever the block runs."""
+        for value, needs in zip(block.yields, wanted, strict=False):
             self._demand(needs, value)
-        marked = [self._statement(s, known) for s in reversed(block.statements)][::-1]
+        marked = [self._statement(s, known) for s in reversed(block.statements)]
         statements: list[ir.Statement] = []
-        position = 0
+        later = set(ir.variables(*block.yields))
         for needs, run in groupby(marked, key=lambda pair: pair[1]):
-            own = tuple(statement for statement, _ in run)
-            position += len(own)
-            if needs == known or _is_cheap(own):
-                statements += own
-                continue
-            rest = ir.Block(tuple(s for s, _ in marked[position:]), block.yields)
-            later = set(ir.free_variables(rest))
-            results = tuple(v for s in own for v in ir.defined(s) if v in later)
-            nothing = ir.Block((), tuple(rules.zero(var.type) for var in results))
-            taken = ir.Block(own, results)
-            statements.append(ir.If(self._wants(needs), taken, nothing, results))
-        return ir.Block(tuple(statements), block.yields)
+            own = ir.Block(tuple(statement for statement, _ in run)[::-1])
+            if needs == known or _is_cheap(own.statements):
+                statements += reversed(own.statements)
+            else:
+                used = [v for s in own.statements for v in ir.defined(s) if v in later]
+                taken = ir.Block.of(*own.statements, yields=used)
+                skipped = ir.Block.of(yields=map(rules.zero, used))
+                statements.append(ir.If(self._wants(needs), taken, skipped, (*used,)))
+            later.update(ir.free_variables(own))
+        return ir.Block(tuple(reversed(statements)), block.yields)
 
     def _needs(self, statement: ir.Statement, known: _Needs) -> _Needs:
         """Subscripts and conditions are always computed, to keep accesses in range."""
@@ -110,12 +109,10 @@ class _OutputMask:
         self, statement: ir.Statement, known: _Needs
     ) -> tuple[ir.Statement, _Needs]:
         """The statement, and the results for which it runs."""
-        needs = self._needs(statement, known)
-        wanted = [self._variables[var] & needs for var in ir.defined(statement)]
-        if any(map(self._is_always_written, stored_buffers(statement))):
-            runs = known
-        else:
-            runs = needs
+        needs, defined = self._needs(statement, known), ir.defined(statement)
+        is_forced = any(map(self._is_always_written, stored_buffers(statement)))
+        runs = known if is_forced else needs
+        wanted = [self._variables[var] & needs for var in defined]
         match statement:
             case ir.Store(_, subscripts, value):
                 self._demand(needs, value)
@@ -124,34 +121,29 @@ class _OutputMask:
             case ir.Load(_, buffer):
                 self._buffers[buffer.root] |= needs
             case ir.If():
-                if any(isinstance(s, ir.For) for s in ir.within(statement)):
-                    runs = known
-                wanted = [
-                    w if v.type.is_float else runs
-                    for v, w in zip(statement.results, wanted, strict=True)
-                ]
-                statement = ir.map_blocks(
-                    statement, lambda b: self._block(b, runs, wanted)
-                )
+                runs = known if ir.contains(ir.For, statement) else runs
+                pairs = zip(defined, wanted, strict=True)
+                wanted = [own if var.type.is_float else runs for var, own in pairs]
+                inside = partial(self._block, known=runs, wanted=wanted)
+                statement = ir.map_blocks(statement, inside)
             case ir.For(start=start, stop=stop, combine=combine) if combine:
-                body = self._block(statement.body, needs, [needs] * len(combine))
+                are_apart = all(var.type.is_float for var in defined)
+                wanted = [own if own and are_apart else needs for own in wanted]
+                body = self._block(statement.body, needs, wanted)
                 if needs != known:
                     stop = ir.select(self._wants(needs), stop, start)
                 statement, runs = replace(statement, stop=stop, body=body), known
             case ir.For(body=body, is_grid=True) if statement in self._skipped:
-                statement = replace(statement, body=self._block(body, runs, []))
+                statement = replace(statement, body=self._block(body, runs))
             case ir.For(body=body) if not statement.carried:
                 has_loops = any(isinstance(s, ir.For) for s in body.statements)
-                inside = known if has_loops else runs
-                body = self._block(body, inside, [])
-                if inside != known:
-                    body = ir.Block((ir.If(self._wants(runs), body, ir.Block(), ()),))
+                body = self._block(body, known if has_loops else runs)
+                if not has_loops and runs != known:
+                    body = ir.Block.of(*ir.when(self._wants(runs), *body.statements))
                 statement, runs = replace(statement, body=body), known
             case ir.For() | ir.Loop():
-                statement = ir.map_blocks(
-                    statement, lambda b: self._block(b, known, [known] * len(b.yields))
-                )
-                runs = known
+                inside = partial(self._block, known=known, wanted=repeat(known))
+                statement, runs = ir.map_blocks(statement, inside), known
         self._demand(runs, *ir.expressions(statement))
         return statement, runs
 
@@ -162,50 +154,41 @@ class _OutputMask:
     def _axis_to_shrink(self, root: ir.Buffer) -> int | None:
         """The axis whose size becomes zero, which the prover can then no longer use.
 
-        It is one that data subscripts, or else the last, so that a batch can be
-        sharded.
+        It is one that data subscripts, or else the last, so that a batch can be cut.
         """
         plain = [axis for axis, group in enumerate(root.groups) if not group]
         if plain:
-            return min(
-                reversed(plain), key=lambda axis: (root, axis) in self._indexed_axes
-            )
+            return min(reversed(plain), key=lambda at: (root, at) in self._indexed_axes)
         has_subviews = any(declared.buffer.base is root for declared in self._declared)
         return len(root.shape) - 1 if root.shape and not has_subviews else None
 
     def _shrink_unwanted(self, work: ir.Block) -> ir.Block:
         """Gives a buffer no elements in the calls that do not need it."""
-        new: dict[ir.Buffer, ir.Buffer] = {}
-        sizes: dict[ir.Buffer, ir.Let] = {}
-        for declared in self._declared:
-            buffer, root = declared.buffer, declared.buffer.root
-            needs, axis = self._buffers[root], self._axis_to_shrink(root)
-            if (
-                needs in (self._all, frozenset())
-                or axis is None
-                or root.role is ir.Role.ARGUMENT
-            ):
-                continue
-            if not buffer.base:
+        sizes: dict[ir.Buffer, tuple[int, ir.Let]] = {}
+
+        def shrunk(buffer: ir.Buffer) -> ir.Buffer:
+            needs, axis = self._buffers[buffer], self._axis_to_shrink(buffer)
+            is_optional = needs and needs != self._all and not buffer.is_read_only
+            if buffer.base in sizes:
+                axis, let = sizes[buffer.root]
+            elif is_optional and axis is not None:
                 size = buffer.shape[axis]
-                name = size.name if isinstance(size, ir.Var) else "size"
-                chosen = ir.Select(self._wants(needs), size, ir.ZERO)
-                sizes[root] = ir.Let(ir.Var(name, size.type), chosen)
-            shape = (*buffer.shape[:axis], sizes[root].var, *buffer.shape[axis + 1 :])
-            new[buffer] = replace(buffer, shape=shape, base=new.get(root))
+                var = ir.Var(getattr(size, "name", "size"), size.type)
+                let = ir.Let(var, ir.Select(self._wants(needs), size, ir.ZERO))
+            else:
+                return buffer
+            shape = (*buffer.shape[:axis], let.var, *buffer.shape[axis + 1 :])
+            sizes[new := replace(buffer, shape=shape)] = axis, let
+            return new
 
-        def change(statement: ir.Statement) -> list[ir.Statement]:
-            if not isinstance(statement, ir.Access | ir.Declare):
-                return [statement]
-            if not (buffer := new.get(statement.buffer)):
-                return [statement]
-            if isinstance(statement, ir.Declare) and not buffer.base:
-                let = sizes[statement.buffer]
-                shape = tuple(let.value if n is let.var else n for n in buffer.shape)
-                return [let, replace(statement, buffer=buffer, sizes=shape)]
-            return [replace(statement, buffer=buffer)]
+        def declare(declared: ir.Declare) -> list[ir.Statement]:
+            if (buffer := declared.buffer).base or buffer not in sizes:
+                return [declared]
+            _, let = sizes[buffer]
+            shape = tuple(let.value if n is let.var else n for n in buffer.shape)
+            return [let, replace(declared, sizes=shape)]
 
-        return ir.rewrite(work, change)
+        return ir.rewrite_each(ir.Declare, shadows.map_buffers(work, shrunk), declare)
 
 
 def _is_cheap(statements: tuple[ir.Statement, ...]) -> bool:

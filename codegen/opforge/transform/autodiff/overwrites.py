@@ -2,120 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from functools import cache
 
 from opforge import ir
-from opforge.analysis.dependence import MayAlias
-from opforge.analysis.loop_nests import is_sequential, perfect_nest, walk_with_nests
+from opforge.analysis.accesses import Site, sites
+from opforge.analysis.dependence import candidate_pairs, may_meet
+from opforge.analysis.loop_nests import is_sequential, perfect_nest
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.activity import Location
+from opforge.transform.autodiff.activity import Active
+from opforge.transform.autodiff.normalize import NormalForm
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A loop that copies an argument into a result, which later stores only update."""
+
+    loop: ir.For
+    source: ir.Buffer
+    rereads: set[ir.Store]
+    """The updates beside which the argument is read at the same element."""
 
 
 class Overwrites:
-    def __init__(
-        self, work: ir.Block, active: frozenset[Location], may_alias: MayAlias
-    ) -> None:
-        self._work, self._active, self._may_alias = work, active, cache(may_alias)
-        self.nests = {
-            s: n for s, n in walk_with_nests(work) if isinstance(s, ir.Access)
-        }
-        self._positions = {access: at for at, access in enumerate(self.nests)}
-        self._initialized = {
-            s.buffer for s in work.statements if isinstance(s, ir.Declare) and s.start
-        }
+    def __init__(self, code: NormalForm, active: Active) -> None:
+        self._code, self._active, self._ints = code, active, code.ints()
+        self._initialized = {b for b, s in code.declarations().items() if s.start}
+        self.sites = {site.access: site for site in sites(*code.whole.statements)}
+        self._positions = {access: at for at, access in enumerate(self.sites)}
+        self._accesses: dict[ir.Buffer, list[ir.Access]] = defaultdict(list)
+        for access in self.sites:
+            self._accesses[access.buffer.root].append(access)
+        self._rivals: dict[ir.Access, list[ir.Store]] = defaultdict(list)
+        """For each access, the stores that a quick test cannot part from it."""
+        for own in (o for root, o in self._accesses.items() if not root.is_read_only):
+            for a, b in candidate_pairs(self._ints, [self.sites[each] for each in own]):
+                for site, other in dict.fromkeys([(a, b), (b, a)]):
+                    if isinstance(other.access, ir.Store):
+                        self._rivals[site.access].append(other.access)
+        self._may_follow = cache(self._find_if_follows)
+        self._is_stored_twice = cache(self._find_second_store)
 
     def stores(self, root: ir.Buffer) -> list[ir.Store]:
-        return [
-            s for s in self.nests if isinstance(s, ir.Store) and s.buffer.root is root
-        ]
+        return ir.find(ir.Store, *self._accesses[root])
 
     def loads(self, root: ir.Buffer) -> list[ir.Load]:
         """The active loads from a buffer."""
-        every = (s for s in self.nests if isinstance(s, ir.Load))
-        return [s for s in every if s.buffer.root is root and s.var in self._active]
+        every = ir.find(ir.Load, *self._accesses[root])
+        return [load for load in every if load.var in self._active]
 
     def clobbering_store(self, load: ir.Load) -> ir.Store | None:
         """A store that may overwrite what a load has read."""
-        stores = self.stores(load.buffer.root)
-        later = next((s for s in stores if self._may_follow(s, load)), None)
-        if later and load.buffer.root not in self._initialized:
-            # No load precedes an element's first store, so it takes two to clobber.
-            pairs = ((a, b) for a in stores for b in stores)
-            return later if any(self._may_follow(*pair) for pair in pairs) else None
-        return later
+        later = next((s for s in self._rivals[load] if self._may_follow(s, load)), None)
+        return later if later and self._is_stored_twice(load.buffer.root) else None
 
     def killed_stores(self, store: ir.Store) -> Iterator[ir.Store]:
         """The stores of active values that this one may overwrite."""
-        for earlier in () if store.combine else self.stores(store.buffer.root):
+        for earlier in () if store.combine else self._rivals[store]:
             is_active = not self._active.isdisjoint(rules.sources(earlier.value))
             if is_active and self._may_follow(store, earlier):
                 yield earlier
 
-    def _may_follow(self, store: ir.Store, other: ir.Access) -> bool:
+    def _find_second_store(self, root: ir.Buffer) -> bool:
+        """No load precedes an element's first value, so it takes two to clobber."""
+        pairs = ((a, b) for a in self.stores(root) for b in self._rivals[a])
+        return root in self._initialized or any(self._may_follow(*p) for p in pairs)
+
+    def _find_if_follows(self, store: ir.Store, other: ir.Access) -> bool:
         # Iterations of a race-free grid touch only their own elements.
-        shared = (loop for loop in self.nests[store] if loop in self.nests[other])
+        a, b = self.sites[other], self.sites[store]
+        repeats = any(is_sequential(loop) for loop in a.loops if loop in b.loops)
         is_later = self._positions[store] > self._positions[other]
-        return (is_later or any(map(is_sequential, shared))) and self._may_alias(
-            other, store
-        )
+        return (is_later or repeats) and may_meet(self._ints, a, b)
 
-    def copy_into(self, result: ir.Buffer) -> tuple[ir.Load, ir.Store] | None:
-        """The copy of an argument that starts a result, if later stores only update it.
+    def copy_into(self, result: ir.Buffer) -> Copy | None:
+        """No two updates may alias, and each read of the argument must be beside one.
 
-        No two of those may alias, and the argument must be read only at the elements
-        that they store. Its gradient is then the result's, with the same elements
-        updated.
+        Its gradient is then the result's, with the same elements updated.
         """
-        stores = self.stores(result)
-        if not stores or stores[0].combine or self.loads(result):
+        first, *updates = self.stores(result)
+        loop = self.sites[first].path[0].statement
+        if not isinstance(loop, ir.For) or not (load := _copied_load(loop, first)):
             return None
-        first, *updates = stores
-        blocks = [b for s in ir.walk(self._work) for b in ir.blocks(s)]
-        siblings = {s: block.statements for block in blocks for s in block.statements}
-        match siblings.get(first):
-            case [ir.Load(var, source, subscripts) as load, _] if (
-                var is first.value
-                and source.is_read_only
-                and source.groups == result.groups
-                and subscripts == first.subscripts
-                and self._covers_buffer(first)
-                and all(a is b for a, b in zip(source.shape, result.shape, strict=True))
-            ):
-                pass
-            case _:
-                return None
-        if any(
-            store.combine or set(self.killed_stores(store)) - {first}
-            for store in updates
-        ):
+        clashes = (s.combine or {*self.killed_stores(s)} - {first} for s in updates)
+        if self.loads(result) or any(clashes):
             return None
-        for read in self.loads(source):
-            stores_nearby = (s for s in siblings.get(read, ()) if s in updates)
-            if read is not load and not any(
-                is_same_element(read, s) for s in stores_nearby
-            ):
-                return None
-        return load, first
-
-    def _covers_buffer(self, store: ir.Store) -> bool:
-        outermost = self.nests[store][0] if self.nests[store] else None
-        if not isinstance(outermost, ir.For) or outermost not in self._work.statements:
-            return False
-        loops = perfect_nest(outermost)
-        return (
-            store in loops[-1].body.statements
-            and all(loop.is_grid and loop.start is ir.ZERO for loop in loops)
-            and tuple(loop.index for loop in loops) == store.subscripts
-            and tuple(loop.stop for loop in loops) == store.buffer.root.shape
-        )
+        others = (each for each in self.loads(load.buffer) if each is not load)
+        reads = {_place(self.sites[each]) for each in others}
+        places = {_place(self.sites[store]): store for store in updates}
+        if not reads <= places.keys():
+            return None
+        return Copy(loop, load.buffer, {places[place] for place in reads})
 
 
-def is_same_element(a: ir.Statement, b: ir.Statement) -> bool:
-    """Whether two accesses, to buffers of one shape, have the same subscripts."""
-    return (
-        isinstance(a, ir.Access)
-        and isinstance(b, ir.Access)
-        and a.buffer.groups == b.buffer.groups
-        and a.subscripts == b.subscripts
+def _copied_load(outermost: ir.For, store: ir.Store) -> ir.Load | None:
+    """The load in a nest that does nothing but copy the whole of an argument."""
+    loops, result = perfect_nest(outermost), store.buffer.root
+    is_whole = (
+        all(loop.is_grid and ir.is_number(loop.start, 0) for loop in loops)
+        and tuple(loop.index for loop in loops) == store.subscripts
+        and tuple(loop.stop for loop in loops) == result.shape
     )
+    match loops[-1].body.statements:
+        case [ir.Load(store.value, source, at) as load, last] if last is store:
+            is_alike = (source.shape, source.groups) == (result.shape, result.groups)
+            is_plain = at == store.subscripts and not store.combine
+            if is_whole and is_alike and is_plain and source.is_read_only:
+                return load
+    return None
+
+
+def _place(site: Site) -> Hashable:
+    """Equal for accesses that stand in one block, and reach the same element."""
+    block = [(step.statement, step.side) for step in site.path[-2:-1]]
+    subscripts = map(ir.structural_key, site.access.subscripts)
+    return *block, site.access.buffer.groups, *subscripts

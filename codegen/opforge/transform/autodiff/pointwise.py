@@ -6,8 +6,9 @@ needs no tape for a loop. Autograd gets the other modes and orders from the grad
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import compress
 
 from opforge import ir
 from opforge.frontend.scalar.expressions import Context
@@ -23,6 +24,7 @@ from opforge.spec.schema import Parameter
 from opforge.transform.autodiff import activity, rules
 from opforge.transform.autodiff.calls import StatedDerivatives
 from opforge.transform.autodiff.jvp import jvp
+from opforge.transform.autodiff.refusals import suggesting_formula
 
 
 def emit_gradient(
@@ -30,48 +32,37 @@ def emit_gradient(
     op: Op,
     target: Parameter,
     values: Mapping[str, Value],
-    seeds: Sequence[Value],
+    seeds: Mapping[str, Value],
 ) -> ir.Expr:
     """Emits the code for one input's gradient, given a seed for each result."""
-    builder, library = context.arithmetic.builder, context.environment.library
-    entry, given = library.entry(op), values[target.name]
-    own = replace(
-        context, around_calls=StatedDerivatives(1), stack=(op,), report=Report()
-    )
+    builder, entry = context.arithmetic.builder, context.environment.library.entry(op)
+    own = replace(context, stack=(op,), report=Report())
+    own.around_calls = StatedDerivatives(1)
     with builder.block() as statements:
         arguments = {a.name: values[a.name] for a in op.schema.arguments}
-        every = zip(
-            op.schema.results, run_op(own, op, arguments, "value"), seeds, strict=True
-        )
+        results = run_op(own, op, arguments, "value")
     if any(own.report):  # The body itself has an error.
         raise AlreadyReported
-    results, grads = [], []
-    for result, value, seed in every:
-        if result.name not in entry.constant_results:
-            assert isinstance(seed, ir.Expr)
-            results.append(value)
-            grads.append(seed)
-
+    varies = [result.name not in entry.constant_results for result in op.schema.results]
+    grads = [g for g in compress(seeds.values(), varies) if isinstance(g, ir.Expr)]
+    given = values[target.name]
     assert isinstance(given, ir.Var)
-    unchecked = ir.rewrite(
-        ir.Block(tuple(statements), tuple(results)),
-        lambda s: [] if isinstance(s, ir.Check) else [s],
-    )
-    body = anf.flatten(unchecked)
+
+    unchecked = ir.without(ir.Check, *statements)
+    body = anf.flatten(ir.Block.of(*unchecked, yields=compress(results, varies)))
     active = activity.find_active(body, [given], ir.variables(*body.yields))
-    with activity.suggesting_formula(op, entry.unstated):
+    with suggesting_formula(op, entry.unstated):
         activity.refuse_active_while(body, active)
-    first = grads[0] if len(grads) == 1 else rules.one(given.type)
+    first = grads[0] if len(grads) == 1 else ir.constant(1, given.type)
     body = jvp(body, active, {given: first}, {})
     terms = [
         tangent if len(grads) == 1 else rules.chain(builtins.MULTIPLY, grad, tangent)
         for tangent, grad in zip(body.yields, grads, strict=True)
-        if ir.structural_key(tangent) != ir.structural_key(rules.zero(tangent.type))
+        if not ir.is_number(tangent, 0)
     ]
-    body = replace(body, yields=(rules.add_up(terms) or rules.zero(given.type),))
-    body = anf.inline_temporaries(
-        rules.strip_annotations(body, keeps_proxies=not context.inline_ops)
-    )
+    body = replace(body, yields=(rules.add_up(terms or [rules.zero(given)]),))
+    body = rules.strip_annotations(body, keeps_proxies=not context.inline_ops)
+    body = anf.inline_temporaries(body)
     builder.statements += body.statements
     return body.yields[0]
 
@@ -88,13 +79,10 @@ def saved_tensors(
         # The backward knows that an optional tensor was given only if it was saved.
         saves.update(schema.arguments.index(t) for t in schema.tensors if t.optional)
         for function in (variant.function for variant in kernel.variants):
-            body = eliminate_dead_stores(
-                replace(function.body, yields=(function.body.yields[at],))
-            )
+            one = replace(function.body, yields=(function.body.yields[at],))
+            body, inputs = eliminate_dead_stores(one), function.inputs.items()
             read = ir.free_variables(body)
-            saves.update(
-                p for p, var in function.inputs.items() if var in read and p < declared
-            )
-            seeds = (p for p, var in function.inputs.items() if var in body.yields)
+            saves.update(p for p, var in inputs if var in read and p < declared)
+            seeds = (p for p, var in inputs if var in body.yields)
             passes.add(next((p - declared for p in seeds if p >= declared), None))
     return tuple(sorted(saves)), passes.pop() if len(passes) == 1 else None

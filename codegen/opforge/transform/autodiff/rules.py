@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 
 from opforge import ir
 from opforge.frontend.scalar.expressions import OPERATORS
 from opforge.ir import builtins
 from opforge.ir.strong_zeros import STRONG
+from opforge.opt.anf import plain_name
 from opforge.opt.cse import simplify
-from opforge.spec.dtypes import DType
 
 WITH_SLOPE = builtins.Builtin(
     "along",
@@ -28,17 +28,26 @@ WITH_SLOPE = builtins.Builtin(
 )
 """Equals `value`, with `slope` added to its derivative with respect to `operand`."""
 
-
-def zero(dtype: DType) -> ir.Expr:
-    return ir.constant(0, dtype)
+_LONGEST_CHAIN = 32
 
 
-def one(dtype: DType) -> ir.Expr:
-    return ir.constant(1, dtype)
+def zero(like: ir.Expr | ir.Buffer) -> ir.Expr:
+    return ir.constant(0, like.type)
+
+
+def derivative_of(var: ir.Var) -> ir.Var:
+    return ir.Var(f"d_{plain_name(var)}", var.type)
 
 
 def detach(value: ir.Expr) -> ir.Expr:
-    return ir.Call(builtins.GRAD_AS, (value, zero(value.type)))
+    return ir.Call(builtins.GRAD_AS, (value, zero(value)))
+
+
+def or_zeros(condition: ir.Expr, block: ir.Block, name: str) -> ir.Block:
+    """Yields what a block does, or zeros without running it."""
+    results = tuple(ir.Var(name, value.type) for value in block.yields)
+    zeros = ir.Block.of(yields=map(zero, results))
+    return ir.Block.of(ir.If(condition, block, zeros, results), yields=results)
 
 
 def chain(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -48,18 +57,18 @@ def chain(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return ir.call(operator if is_safe else STRONG[operator], a, b)
 
 
-def add_up(terms: Iterable[ir.Expr]) -> ir.Expr | None:
-    """The sum of some terms, or None if there are none."""
-    found = None
-    for term in terms:
-        match found, term:
-            case None, _:
-                found = term
-            case _, ir.Call(builtins.NEGATE, (negated,)):
-                found = ir.call(builtins.SUBTRACT, found, negated)
+def add_up(terms: Sequence[ir.Expr]) -> ir.Expr:
+    """The sum of one term or more. A long one is a tree, so that it nests shallowly."""
+    if len(terms) > _LONGEST_CHAIN:
+        return add_up(terms[: len(terms) // 2]) + add_up(terms[len(terms) // 2 :])
+    total = terms[0]
+    for term in terms[1:]:
+        match term:
+            case ir.Call(builtins.NEGATE, (negated,)):
+                total -= negated
             case _:
-                found = ir.call(builtins.ADD, found, term)
-    return found
+                total += term
+    return total
 
 
 def strip_annotations(block: ir.Block, *, keeps_proxies: bool = False) -> ir.Block:
@@ -92,11 +101,8 @@ def sources(value: ir.Expr) -> list[ir.Var]:
     """The variables through which a derivative flows into a value."""
     if isinstance(value, ir.Var):
         return [value] if value.type.is_float else []
-    return [
-        var
-        for at in differentiable_operands(value)
-        for var in sources(ir.operands(value)[at])
-    ]
+    operands = ir.operands(value)
+    return [v for at in differentiable_operands(value) for v in sources(operands[at])]
 
 
 def apply_slope(
@@ -105,8 +111,7 @@ def apply_slope(
     """`seed` times the partial derivative for one operand, in the seed's type."""
     value = let.value
     if isinstance(value, ir.Select):
-        nothing = zero(seed.type)
-        sides = (seed, nothing) if position == 1 else (nothing, seed)
+        sides = (seed, zero(seed)) if position == 1 else (zero(seed), seed)
         return ir.select(value.condition, *sides)
     if not isinstance(value, ir.Call):
         return seed

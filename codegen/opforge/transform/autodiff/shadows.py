@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 
 from opforge import ir
+from opforge.analysis.accesses import accesses
 from opforge.transform.autodiff import rules
 
 NO_SLOT = -1
@@ -14,22 +15,20 @@ NO_SLOT = -1
 
 def declare_shadow(declared: ir.Declare, name: str, role: ir.Role) -> ir.Declare:
     """A buffer of the same shape. A new one is zeroed; a temporary is never half."""
-    model = declared.buffer
-    element = (
-        model.type if role in (ir.Role.TEMPORARY, ir.Role.SCRATCH) else model.element
-    )
-    buffer = replace(model, name=name, role=role, element=element, slot=NO_SLOT)
-    buffer = replace(buffer, is_read_only=role is ir.Role.ARGUMENT)
+    buffer = replace(declared.buffer, name=name, role=role, slot=NO_SLOT)
     if role is ir.Role.ARGUMENT:
-        return replace(declared, buffer=buffer, sizes=(), start=None)
-    return ir.Declare(buffer, buffer.shape, declared.places, rules.zero(buffer.type))
+        given = replace(buffer, is_read_only=True)
+        return replace(declared, buffer=given, sizes=(), start=None)
+    element = buffer.element if role is ir.Role.RESULT else buffer.type
+    buffer = replace(buffer, element=element, is_read_only=False)
+    return ir.Declare(buffer, buffer.shape, declared.places, rules.zero(buffer))
 
 
 class Shadows(dict[ir.Buffer, ir.Buffer]):
     """The shadow of each buffer. That of a subview is declared when first asked for."""
 
     def __init__(self) -> None:
-        self.declared: list[ir.Statement] = []
+        self.declared: list[ir.Declare] = []
 
     def add(self, model: ir.Buffer, declared: ir.Declare) -> None:
         self[model] = declared.buffer
@@ -44,10 +43,14 @@ class Shadows(dict[ir.Buffer, ir.Buffer]):
         return part
 
 
-def as_temporary(buffer: ir.Buffer) -> ir.Buffer:
-    """A result of the primal kernel is only an intermediate in its derivative."""
-    is_result = buffer.role is ir.Role.RESULT
-    return replace(buffer, role=ir.Role.TEMPORARY) if is_result else buffer
+def demote_results(block: ir.Block, kept: Collection[str] = ()) -> ir.Block:
+    """A result of a kernel is only an intermediate in its derivative."""
+
+    def demote(b: ir.Buffer) -> ir.Buffer:
+        is_demoted = b.role is ir.Role.RESULT and b.name not in kept
+        return replace(b, role=ir.Role.TEMPORARY) if is_demoted else b
+
+    return map_buffers(block, demote)
 
 
 def map_buffers(block: ir.Block, change: Callable[[ir.Buffer], ir.Buffer]) -> ir.Block:
@@ -74,18 +77,15 @@ def sink_declarations(*statements: ir.Statement) -> ir.Block:
     done: list[ir.Statement] = []
 
     def declare(buffer: ir.Buffer | ir.Expr | None) -> None:
-        if isinstance(buffer, ir.Buffer) and (
-            declaration := declared.pop(buffer, None)
-        ):
+        if isinstance(buffer, ir.Buffer) and (found := declared.pop(buffer, None)):
             declare(buffer.base)
-            declare(declaration.start)
-            done.append(declaration)
+            declare(found.start)
+            done.append(found)
 
-    for statement in statements:
-        if not isinstance(statement, ir.Declare):
-            for access in ir.within(statement):
-                declare(access.buffer if isinstance(access, ir.Access) else None)
-            done.append(statement)
+    for statement in (s for s in statements if not isinstance(s, ir.Declare)):
+        for access in accesses(statement):
+            declare(access.buffer)
+        done.append(statement)
     for buffer in list(declared):
         declare(buffer)
     return ir.Block(tuple(done))

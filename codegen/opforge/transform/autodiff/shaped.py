@@ -9,11 +9,11 @@ from opforge.frontend.composite.programs import Programs
 from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir.programs import ShapedKernel
 from opforge.spec.diagnostics import Diagnostic
-from opforge.transform.autodiff.activity import suggesting_formula
 from opforge.transform.autodiff.calls import StatedDerivatives
 from opforge.transform.autodiff.kernels import DerivedKernels, derive_kernels
+from opforge.transform.autodiff.refusals import suggesting_formula
 from opforge.transform.autodiff.tensor_formulas import differentiate_tensors
-from opforge.transform.autodiff.wiring import wire_kernel, wire_op
+from opforge.transform.autodiff.wiring import Wiring
 
 
 def differentiate_kernel(
@@ -31,9 +31,8 @@ def differentiate_kernel(
 
     covered, source = entry.covered, kernel
     if not kernel.callees.isdisjoint(library.derivatives):
-        source = lower_kernel(
-            programs.environment, op, programs.report, StatedDerivatives(2)
-        )
+        around = StatedDerivatives(op.grad_order)
+        source = lower_kernel(programs.environment, op, programs.report, around)
 
     def derive(names: set[str]) -> DerivedKernels:
         inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
@@ -49,10 +48,9 @@ def differentiate_kernel(
             derived = derive({t.name for t in unstated})
 
     # Beside a formula, tangents follow from the gradients, so that the modes agree.
-    given = {r.name for f in entry.tangents for r in f.targets}
-    given |= entry.linear_results
+    given = entry.linear_results | {r.name for f in entry.tangents for r in f.targets}
     tangents = [r for r in outputs if not covered and r.name not in given]
-    own = wire_op(op, derived, unstated, tangents)
+    own = Wiring(op, derived).of_op(unstated, tangents)
     if stated:
         own = replace(
             stated,
@@ -61,5 +59,5 @@ def differentiate_kernel(
             unstated=(),
         )
     foreign = [t for t in covered if t not in derived.inputs]
-    private = [(k, wire_kernel(op, derived, k, foreign)) for k in derived.kernels]
-    return [(kernel, own), *private]
+    wired = (Wiring(op, derived, role).of_kernel(foreign) for role in derived.kernels)
+    return [(kernel, own), *zip(derived.kernels.values(), wired, strict=True)]

@@ -16,12 +16,12 @@ from opforge import ir
 from opforge.ir import builtins
 from opforge.opt.cse import rename_definitions
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.activity import Location
+from opforge.transform.autodiff.activity import Active
 
 _EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
 
 
-def detach_shifts(block: ir.Block, active: frozenset[Location]) -> ir.Block:
+def detach_shifts(block: ir.Block, active: Active) -> ir.Block:
     statements: list[ir.Statement] = []
     extremes: set[ir.Var] = set()
     for at, outer in enumerate(block.statements):
@@ -34,7 +34,7 @@ def detach_shifts(block: ir.Block, active: frozenset[Location]) -> ir.Block:
             shifts = {var for var in given if _cancels(var, rest)}
         statements.append(renamed := rename_definitions(statement, shifts))
         statements += (
-            ir.Let(old, ir.Call(builtins.GRAD_AS, (new, rules.zero(old.type))))
+            ir.Let(old, rules.detach(new))
             for old, new in zip(ir.defined(statement), ir.defined(renamed), strict=True)
             if old in shifts
         )
@@ -127,10 +127,8 @@ class _Slopes:
         firsts = dict(zip(loop.carried, loop.initial, strict=True))
         guess = self.block(ir.substitute(body, firsts))
         self._known.update(zip(loop.carried, guess, strict=True))
-        own = {var for each in ir.within(loop) for var in ir.introduced(each)}
-        if self.block(body) != guess or any(
-            var in own for slope in guess for var, _ in slope.powers
-        ):
+        factors = {factor for slope in guess for factor, _ in slope.powers}
+        if self.block(body) != guess or not factors.isdisjoint(ir.definitions(loop)):
             raise _Unknown
         return [self._join(pair) for pair in firsts.items()]
 
@@ -139,8 +137,7 @@ class _Slopes:
         slopes = {value: self._slope(value) for value in values}
         slope = next(filter(None, slopes.values()), _Slope())
         for value, own in slopes.items():
-            is_zero = isinstance(value, ir.Const) and value.value == 0
-            if own != slope and not (is_zero and slope.is_relative):
+            if own != slope and not (ir.is_number(value, 0) and slope.is_relative):
                 raise _Unknown
         return slope
 
@@ -148,9 +145,8 @@ class _Slopes:
         if isinstance(expr, ir.Var):
             return self._known.get(expr, _Slope())
         operands = ir.operands(expr)
-        if not expr.type.is_float or not any(
-            slopes := list(map(self._slope, operands))
-        ):
+        slopes = list(map(self._slope, operands)) if expr.type.is_float else []
+        if not any(slopes):
             return _Slope()
         if isinstance(expr, ir.Call):
             return self._slope_of_call(expr, slopes)

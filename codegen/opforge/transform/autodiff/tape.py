@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-
 from opforge import ir
 from opforge.analysis.loop_nests import Nest, is_sequential
 from opforge.ir import builtins, trip_counts
+from opforge.ir.programs import Program
+from opforge.loops.materialize import Table
+from opforge.opt.anf import plain_name
 
 _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
-
-
-@dataclass(frozen=True)
-class Tape:
-    """A buffer, and the subscripts of the current iteration's element."""
-
-    buffer: ir.Buffer
-    subscripts: tuple[ir.Expr, ...]
-
-    def store(self, value: ir.Expr) -> ir.Store:
-        return ir.Store(self.buffer, self.subscripts, value)
-
-    def load(self, var: ir.Var) -> ir.Load:
-        return ir.Load(var, self.buffer, self.subscripts)
 
 
 class Tapes:
     """Allocates tapes. `declared` must run before the code that uses them."""
 
-    def __init__(
-        self, work: ir.Block, groups: Sequence[ir.Group], sizes: Collection[ir.Var]
-    ) -> None:
-        self._definitions = {v: s for s in ir.walk(work) for v in ir.introduced(s)}
-        self._sizes = sizes
-        self._groups = {group.count: group for group in groups}
+    def __init__(self, work: ir.Block, source: Program) -> None:
+        self._definitions, self._sizes = ir.definitions(*work.statements), source.sizes
+        self._groups: dict[ir.Expr, ir.Group] = {
+            g.count: g for buffer in source.buffers for g in buffer.groups if g
+        }
         self.declared: list[ir.Declare] = []
 
     def trip_count(self, loop: ir.For | ir.Loop) -> ir.Expr | None:
@@ -42,25 +27,20 @@ class Tapes:
         if isinstance(loop, ir.Loop):
             return None
         count = self._on_host(trip_counts.trip_count(loop.start, loop.stop))
-        if count is None or count in self._sizes:
-            return count
-        return ir.call(builtins.MAX, count, ir.ZERO)
+        return count if count is None or count in self._sizes else ir.maximum(count, 0)
 
     def is_over_axis(self, loop: ir.For) -> bool:
         return self.trip_count(loop) in self._sizes
 
-    def make(self, var: ir.Var, nest: Nest, *, is_data: bool = False) -> Tape | None:
+    def make(self, var: ir.Var, nest: Nest, *, is_data: bool = False) -> Table | None:
         """A tape for `var` in a nest, or None if the host cannot bound the iterations.
 
         With `is_data`, the axes follow the nest, and the scheduler vectorizes along
         them as it does along an argument's. Otherwise the sequential loops come first,
         so that neighbouring threads touch neighbouring elements.
         """
-        sizes, subscripts, role = (
-            [],
-            [],
-            ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH,
-        )
+        role = ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH
+        sizes, subscripts = [], []
         for loop in nest if is_data else sorted(nest, key=is_sequential, reverse=True):
             if isinstance(loop, ir.Loop):
                 return None
@@ -70,27 +50,22 @@ class Tapes:
                 subscripts.append(loop.index)
                 role = ir.Role.TEMPORARY  # Its subscripts are checked.
             elif not is_data and (ends := self._triangular_range(loop)):
-                count = ir.call(builtins.MAX, ends[1] - ends[0], ir.ZERO)
+                count = ir.maximum(ends[1] - ends[0], 0)
                 subscripts.append(loop.index - ends[0])
                 role = ir.Role.TEMPORARY
             else:
                 return None
             sizes.append(count)
-        groups = tuple(
-            self._groups.get(size) if is_data and isinstance(size, ir.Var) else None
-            for size in sizes
-        )
-        name = f"{var.name}_{'kept' if is_data else 'tape'}"
+        groups = tuple(self._groups.get(size) if is_data else None for size in sizes)
+        name = f"{plain_name(var)}_{'kept' if is_data else 'tape'}"
         buffer = ir.Buffer(name, role, var.type, var.type, tuple(sizes), groups)
-        self.declared.append(ir.Declare(buffer, buffer.shape))
-        return Tape(buffer, tuple(subscripts))
+        self.declared.append(ir.declare(buffer))
+        return Table(buffer, tuple(subscripts))
 
     def _indexed_axis_size(self, loop: ir.For, nest: Nest) -> ir.Expr | None:
         """The size of an axis that the index subscripts, in a buffer no smaller."""
         indices = {each.index for each in nest if isinstance(each, ir.For)}
-        for access in ir.within(
-            *(s for s in nest[-1].body.statements if not ir.blocks(s))
-        ):
+        for access in nest[-1].body.statements:
             if isinstance(access, ir.Access) and indices <= set(access.subscripts):
                 size = access.buffer.shape[access.subscripts.index(loop.index)]
                 return self._on_host(size)
@@ -140,4 +115,4 @@ class Tapes:
                     values[var] = found
                 case _:
                     return None
-        return ir.substitute(ir.Block((), (expr,)), values).yields[0]
+        return ir.with_values(expr, values)

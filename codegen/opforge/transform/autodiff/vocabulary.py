@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
+from opforge.frontend import syntax
+from opforge.frontend.environment import Environment
 from opforge.frontend.syntax import Code
-from opforge.spec.diagnostics import Diagnostic
+from opforge.spec.declarations import Formula
+from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.schema import Parameter, Schema
 
 _V = TypeVar("_V")
 
 Meaning: TypeAlias = str | tuple[str, ...]
 """The name of an argument, a result or a seed, or those of several seeds."""
+
+
+def gradients_of(results: Iterable[Parameter]) -> tuple[Parameter, ...]:
+    return tuple(replace(result, name=f"grad_{result.name}") for result in results)
+
+
+def tangents_of(tensors: Iterable[Parameter]) -> tuple[Parameter, ...]:
+    return tuple(replace(tensor, name=f"{tensor.name}_t") for tensor in tensors)
+
+
+def subject(targets: Iterable[Parameter]) -> str:
+    """What a message calls a formula."""
+    return f"the formula for '{', '.join(target.name for target in targets)}'"
 
 
 @dataclass(frozen=True)
@@ -27,7 +42,7 @@ class Vocabulary:
 
     @staticmethod
     def reverse(schema: Schema, *extra: Parameter) -> Vocabulary:
-        grads = [replace(r, name=f"grad_{r.name}") for r in schema.results]
+        grads = gradients_of(schema.results)
         names = tuple(grad.name for grad in grads)
         is_one_list = len(grads) == 1 and grads[0].is_list
         aliases = {"grad": names[0], "grads": names[0] if is_one_list else names}
@@ -35,9 +50,8 @@ class Vocabulary:
 
     @staticmethod
     def forward(schema: Schema) -> Vocabulary:
-        tangents = tuple(replace(t, name=f"{t.name}_t") for t in schema.tensors)
         primals = {f"{t.name}_p": t.name for t in schema.tensors}
-        return Vocabulary(schema, tangents, primals)
+        return Vocabulary(schema, tangents_of(schema.tensors), primals)
 
     @cached_property
     def meanings(self) -> dict[str, Meaning]:
@@ -49,35 +63,32 @@ class Vocabulary:
         }
 
     def values(
-        self, given: Mapping[str, _V], pack: Callable[[list[_V]], _V]
+        self, given: Mapping[str, _V], pack: Callable[[Iterable[_V]], _V]
     ) -> dict[str, _V]:
         """Of every name, from those of the arguments, the results and the seeds."""
         return {
-            name: (
-                given[meant]
-                if isinstance(meant, str)
-                else pack([given[each] for each in meant])
-            )
-            for name, meant in self.meanings.items()
+            name: given[of] if isinstance(of, str) else pack(given[each] for each in of)
+            for name, of in self.meanings.items()
         }
 
-    def refuse_ambiguous(self, code: Code) -> None:
+    def parse(
+        self, formula: Formula, environment: Environment, report: Report, *others: str
+    ) -> Code:
+        """`others` are the further names that code of its kind has."""
+        code = syntax.parse_formula(formula.text)
+        environment.check_names(code, {*self.meanings, *others}, report)
         declared = {p.name for p in self.schema.arguments + self.schema.results}
         ambiguous = declared & {*(seed.name for seed in self.seeds), *self.aliases}
-        for name in _names(code):
+        for name in syntax.names_in(*code.statements):
             if name.id in ambiguous:
                 message = (
                     f"'{name.id}' has a meaning of its own in a formula; "
                     "give the op's argument another name"
                 )
                 raise Diagnostic(code.span(name), message)
+        return code
 
     def reads(self, code: Code) -> frozenset[str]:
         """The arguments, results and single seeds that some code names."""
-        meant = (self.meanings.get(name.id) for name in _names(code))
+        meant = (self.meanings.get(n.id) for n in syntax.names_in(*code.statements))
         return frozenset(name for name in meant if isinstance(name, str))
-
-
-def _names(code: Code) -> list[ast.Name]:
-    nodes = (node for statement in code.statements for node in ast.walk(statement))
-    return [node for node in nodes if isinstance(node, ast.Name)]

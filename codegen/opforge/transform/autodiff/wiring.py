@@ -1,6 +1,6 @@
 """The formulas by which an op and its derived kernels call one another.
 
-With the names of the table in bodies.py, the derivatives by each kind of argument are:
+With the names of `Derived`, the derivatives by each kind of argument are:
 
 | Of | By the inputs x | By the seeds g | By the directions v |
 |---|---|---|---|
@@ -13,306 +13,202 @@ With the names of the table in bodies.py, the derivatives by each kind of argume
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import compress
 from typing import TypeAlias
 
-from opforge.frontend.composite import ir, iteration, operators, types
+from opforge.frontend.composite import ir, types
 from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
-from opforge.ir.programs import ShapedKernel
 from opforge.spec.declarations import Op
 from opforge.spec.schema import Parameter
-from opforge.transform.autodiff.formula_builder import (
-    HOLLOW,
-    SEED_OF,
-    WIDENED,
-    FormulaBuilder,
-)
-from opforge.transform.autodiff.kernels import DerivedKernels
-from opforge.transform.autodiff.tensor_formulas import reverse_vocabulary
-from opforge.transform.autodiff.vocabulary import Vocabulary
+from opforge.transform.autodiff.formula_builder import FormulaBuilder
+from opforge.transform.autodiff.kernels import Derived, DerivedKernels
+from opforge.transform.autodiff.vocabulary import gradients_of, tangents_of
 
 _ADVICE = "for more, give it formulas in derivatives.yaml"
 _NO_THIRD_ORDER = f"has derivatives up to the second order; {_ADVICE}"
-_FOREIGN = f"has no second derivative by '{{}}'; {_ADVICE}"
-_FIRST_ORDER_ONLY = (
+_NOT_BY_THIS = f"has no second derivative by '{{}}'; {_ADVICE}"
+_PAST_ORDER = (
     "has no second derivative, since its grad_order is 1; raise that in ops.yaml"
 )
 
+_GIVE_GRADIENTS = (Derived.BACKWARD, Derived.HESSIAN)
 
-@dataclass(frozen=True)
-class _OptionalSeed:
-    """The seed of a gradient. If that was not wanted, both are empty."""
-
-    like: Parameter
-    seed: Parameter
-    flag: Parameter | None
-
-
-_Operands: TypeAlias = Sequence[Parameter | _OptionalSeed]
+_Tensors: TypeAlias = Sequence[Parameter]
 _Targets: TypeAlias = Sequence[Parameter | None]
 """For each result of a kernel, the tensor whose derivative it is, if it is used."""
+_Needs: TypeAlias = Mapping[Parameter, Collection[str]]
+"""The tensors that are saved for each of a formula's targets."""
+_ALL: _Needs = {}
 
 
-def wire_op(
-    op: Op,
-    derived: DerivedKernels,
-    inputs: Collection[Parameter],
-    outputs: Collection[Parameter],
-) -> TensorDerivatives:
-    """The gradients of some of an op's inputs, and the tangents of some results."""
-    return _Wiring(op, derived, op).of_op(inputs, outputs)
+class Wiring:
+    """Builds the formulas of an op, or of its kernel that has a role."""
 
-
-def wire_kernel(
-    op: Op,
-    derived: DerivedKernels,
-    kernel: ShapedKernel,
-    foreign: Collection[Parameter],
-) -> TensorDerivatives:
-    """`foreign` are the tensors that have a gradient, though the kernels give none."""
-    return _Wiring(op, derived, kernel.op).of_kernel(kernel, foreign)
-
-
-class _Wiring:
-    """Builds the formulas of `owner`, which is the primal op or one of its kernels."""
-
-    def __init__(self, primal: Op, derived: DerivedKernels, owner: Op) -> None:
-        self._primal, self._derived = primal, derived
-        self._op = _with_numbered_names(owner)
-        arguments = primal.schema.arguments
-        self._arguments = dict(zip(arguments, self._op.schema.arguments, strict=False))
+    def __init__(
+        self, primal: Op, derived: DerivedKernels, role: Derived | None = None
+    ) -> None:
+        self._primal, self._derived, self._role = primal, derived, role
+        self._op = _with_numbered_names(derived.kernels[role].op if role else primal)
+        schema, arguments = self._op.schema, primal.schema.arguments
+        self._arguments = dict(zip(arguments, schema.arguments, strict=False))
         """The owner's name for each of the primal op's arguments, which come first."""
         self._inputs = [self._arguments[p] for p in derived.inputs]
+        self._seeds = gradients_of(schema.results)
+        own = schema.arguments[len(arguments) :]
+        self._linear = [p for p in own if p.is_tensor]
+        self._flags = [p for p in own if not p.is_tensor]
 
     def of_op(
         self, inputs: Collection[Parameter], outputs: Collection[Parameter]
     ) -> TensorDerivatives:
+        """The gradients of some of an op's inputs, and the tangents of some results."""
         derived, schema = self._derived, self._primal.schema
         results = dict(zip(schema.results, self._op.schema.results, strict=True))
-        needs = {
-            self._arguments[p]: derived.needs[p] for p in derived.inputs if p in inputs
-        }
-        gradients = self._per_input(
-            [p if p in needs else None for p in self._inputs],
-            derived.backward,
-            _seeds([results[r] for r in derived.outputs]),
-            needs,
-        )
+        needs = {self._arguments[p]: n for p, n in derived.needs.items() if p in inputs}
+        seeds = gradients_of(results[r] for r in derived.outputs)
+        wanted = [p if p in needs else None for p in self._inputs]
+        gradients = self._formula(wanted, Derived.BACKWARD, seeds, needs)
         names = dict(enumerate(p.name for p in schema.arguments))
         saves = tuple(
             tuple(at for at in read if names.get(at) in needed)
             for read, needed in zip(gradients.saves, needs.values(), strict=True)
         )
         given = [results[r] if r in outputs else None for r in derived.outputs]
-        x_t = _tangents(self._inputs)
-        tangents = [self._per_output(given, derived.tangent, x_t)] if outputs else []
-        return _derivatives([replace(gradients, saves=saves)], tangents)
+        along = tangents_of(self._inputs)
+        tangents = (self._formula(given, Derived.TANGENT, along),) if outputs else ()
+        return TensorDerivatives((replace(gradients, saves=saves),), tangents)
 
-    def of_kernel(
-        self, kernel: ShapedKernel, foreign: Collection[Parameter]
-    ) -> TensorDerivatives:
-        derived, schema = self._derived, self._op.schema
-        own, seeds = schema.arguments[len(self._arguments) :], _seeds(schema.results)
-        inputs, outputs = len(derived.inputs), len(derived.outputs)
-        tangents: list[TensorFormula] = []
-        if kernel is derived.backward:
-            g, flags = own[:outputs], own[outputs:]
-            u = self._optional_seeds(flags)
-            gradients = [self._per_output(g, derived.tangent, u)]
-            gradients += self._second_derivative([*g, *u])
-            tangents = [self._tangent(kernel, derived.hessian, g, flags)]
-        elif kernel is derived.tangent:
-            gradients = [self._per_input(own, derived.backward, seeds)]
-            gradients += self._second_derivative([*seeds, *own])
-            tangents = [self._tangent(kernel, derived.curvature, own, ())]
-        elif kernel is derived.hessian:
-            assert derived.curvature
-            g, v = own[:outputs], own[outputs : outputs + inputs]
-            u = self._optional_seeds(own[outputs + inputs :])
-            gradients = [
-                self._per_output(g, derived.curvature, [*v, *u]),
-                self._per_input(v, kernel, [*g, *u]),
-                *self._refusals(derived.inputs, _NO_THIRD_ORDER),
-            ]
-        else:
-            assert derived.hessian
-            v, w = own[:inputs], own[inputs:]
-            gradients = [
-                self._per_input(v, derived.hessian, [*seeds, *w]),
-                self._per_input(w, derived.hessian, [*seeds, *v]),
-                *self._refusals(derived.inputs, _NO_THIRD_ORDER),
-            ]
-        refused = self._refusals(foreign, _FOREIGN)
+    def of_kernel(self, foreign: Collection[Parameter]) -> TensorDerivatives:
+        """`foreign` tensors have a gradient, though the kernels give none."""
+        own, seeds, inputs = self._linear, self._seeds, self._derived.inputs
+        first, v = own[: -len(inputs)], own[-len(inputs) :]
+        tangents: tuple[TensorFormula, ...] = ()
+        match self._role:
+            case Derived.BACKWARD:
+                gradients = [self._formula(own, Derived.TANGENT, seeds)]
+                gradients += self._second_derivative([*own, *seeds])
+                tangents = (self._product_rule(Derived.BACKWARD, Derived.HESSIAN),)
+            case Derived.TANGENT:
+                gradients = [self._formula(own, Derived.BACKWARD, seeds)]
+                gradients += self._second_derivative([*seeds, *own])
+                tangents = (self._product_rule(Derived.TANGENT, Derived.CURVATURE),)
+            case Derived.HESSIAN:
+                gradients = [
+                    self._formula(first, Derived.CURVATURE, [*v, *seeds]),
+                    self._formula(v, Derived.HESSIAN, [*first, *seeds]),
+                    *self._refusals(inputs, _NO_THIRD_ORDER),
+                ]
+            case _:
+                gradients = [
+                    self._formula(first, Derived.HESSIAN, [*seeds, *v]),
+                    self._formula(v, Derived.HESSIAN, [*seeds, *first]),
+                    *self._refusals(inputs, _NO_THIRD_ORDER),
+                ]
         if self._primal.grad_order < 2:
-            refused = self._refusals([*derived.inputs, *foreign], _FIRST_ORDER_ONLY)
+            refused = self._refusals([*inputs, *foreign], _PAST_ORDER)
+        else:
+            refused = self._refusals(foreign, _NOT_BY_THIS)
         # With no formula, a tangent comes from the gradients, and so is refused too.
-        return _derivatives(gradients + refused, [] if refused else tangents)
+        return TensorDerivatives((*gradients, *refused), () if refused else tangents)
 
     def _builder(self, targets: _Targets) -> FormulaBuilder:
-        """Results get tangents, and arguments get gradients."""
-        schema, used = self._op.schema, list(filter(None, targets))
-        mode = Vocabulary.forward if used[0] in schema.results else reverse_vocabulary
-        callees = tuple(kernel.op for kernel in self._derived.kernels)
-        return FormulaBuilder(self._op, mode(schema), used, callees)
+        callees = tuple(kernel.op for kernel in self._derived.kernels.values())
+        return FormulaBuilder(self._op, list(filter(None, targets)), callees)
 
-    def _optional_seeds(self, flags: Sequence[Parameter]) -> list[_OptionalSeed]:
-        """A kernel with one result has no flag."""
-        every = zip_longest(self._inputs, _seeds(self._op.schema.results), flags)
-        return [_OptionalSeed(*each) for each in every]
-
-    def _second_derivative(self, operands: _Operands) -> list[TensorFormula]:
+    def _second_derivative(self, operands: _Tensors) -> list[TensorFormula]:
         """The gradients, by the inputs, of a first derivative."""
-        if self._primal.grad_order < 2:
-            return []
-        if hessian := self._derived.hessian:
-            return [self._per_input(self._inputs, hessian, operands)]
-        return [self._builder([p]).finish(ir.constant(0)) for p in self._inputs]
+        if Derived.HESSIAN in self._derived.kernels:
+            return [self._formula(self._inputs, Derived.HESSIAN, operands)]
+        linear = self._inputs if self._primal.grad_order > 1 else []
+        return [self._builder([p]).finish(ir.constant(0)) for p in linear]
 
     def _refusals(
         self, tensors: Collection[Parameter], reason: str
     ) -> list[TensorFormula]:
-        found = []
-        for p, own in self._arguments.items():
-            if p in tensors and p.name in self._derived.reads:
-                message = f"'{self._primal.name}' {reason.format(p.name)}"
-                builder = self._builder([own])
-                failure = iteration.check(ir.constant(False), ir.constant(message))
-                builder.block.append(failure)
-                found.append(builder.finish(ir.constant(0)))
-        return found
+        message = f"'{self._primal.name}' {reason}"
+        return [
+            self._builder([own]).refuse(message.format(p.name))
+            for p, own in self._arguments.items()
+            if p in tensors and p.name in self._derived.reads
+        ]
 
-    def _per_input(
-        self,
-        targets: _Targets,
-        kernel: ShapedKernel,
-        operands: _Operands,
-        needs: Mapping[Parameter, Collection[str]] | None = None,
+    def _formula(
+        self, targets: _Targets, role: Derived, operands: _Tensors, needs: _Needs = _ALL
     ) -> TensorFormula:
-        """Calls a kernel that has a result for each input, and a flag for each."""
-        builder = self._builder(targets)
-        if len(targets) == 1:
-            return builder.finish(self._call(builder, kernel, operands, (), needs))
-        flags = [builder.is_wanted(p) if p else ir.constant(False) for p in targets]
-        call = self._call(builder, kernel, operands, flags, needs)
-        found = ir.let(builder.block, "found", call)
-        used = (at for at, target in enumerate(targets) if target)
-        return builder.finish(
-            *(
-                builder.select(flags[at], builder.item(found, at), ir.NONE)
-                for at in used
-            )
-        )
+        """Calls one kernel. One with several gradients takes a flag for each."""
+        builder, flags = self._builder(targets), []
+        if role in _GIVE_GRADIENTS and len(targets) > 1:
+            flags = [builder.is_wanted(p) if p else ir.constant(False) for p in targets]
+        found = self._call(builder, role, operands, flags, needs)
+        if flags:
+            found = [
+                builder.select(*pair, ir.NONE)
+                for pair in zip(flags, found, strict=True)
+            ]
+        return builder.finish(*compress(found, targets))
 
-    def _per_output(
-        self, targets: _Targets, kernel: ShapedKernel, operands: _Operands
-    ) -> TensorFormula:
-        """Calls a kernel that has a result for each output."""
-        builder = self._builder(targets)
-        call = self._call(builder, kernel, operands)
-        if all(targets):
-            return builder.finish(call)
-        found = ir.let(builder.block, "found", call)
-        used = (at for at, target in enumerate(targets) if target)
-        return builder.finish(*(builder.item(found, at) for at in used))
-
-    def _tangent(
-        self,
-        kernel: ShapedKernel,
-        second: ShapedKernel | None,
-        linear: Sequence[Parameter],
-        flags: Sequence[Parameter],
-    ) -> TensorFormula:
-        """The product rule, for a first derivative that is linear in some arguments."""
-        results = self._op.schema.results
-        builder = self._builder(results)
-        wanted = list(map(builder.value, flags))
-        a = self._call(builder, kernel, _tangents(linear), wanted)
-        if not second:
-            return builder.finish(a)
-        b = self._call(builder, second, [*linear, *_tangents(self._inputs)], wanted)
-        pairs = [(a, b)]
-        if len(results) > 1:
-            a, b = ir.let(builder.block, "first", a), ir.let(builder.block, "second", b)
-            positions = range(len(results))
-            pairs = [(builder.item(a, at), builder.item(b, at)) for at in positions]
-        sums = (operators.binary(builder.converter, ast.Add(), *pair) for pair in pairs)
-        return builder.finish(*sums)
+    def _product_rule(self, first: Derived, second: Derived) -> TensorFormula:
+        """The tangent of a first derivative, which is linear in its own arguments."""
+        builder = self._builder(self._op.schema.results)
+        flags = list(map(builder.value, self._flags))
+        found = self._call(builder, first, tangents_of(self._linear), flags)
+        if second in self._derived.kernels:
+            operands = [*self._linear, *tangents_of(self._inputs)]
+            others = self._call(builder, second, operands, flags)
+            found = list(map(builder.add, found, others))
+        return builder.finish(*found)
 
     def _call(
         self,
         builder: FormulaBuilder,
-        kernel: ShapedKernel,
-        operands: _Operands,
-        flags: Sequence[ir.Expr] = (),
-        needs: Mapping[Parameter, Collection[str]] | None = None,
-    ) -> ir.Expr:
-        """`needs` has the tensors that are saved for each of a formula's targets.
-
-        Any other tensor goes in hollow: it has a shape and a dtype, but no data.
-        """
-        widens = kernel is not self._derived.backward
+        role: Derived,
+        operands: _Tensors,
+        flags: Sequence[ir.Expr],
+        needs: _Needs = _ALL,
+    ) -> Sequence[ir.Expr]:
+        """A tensor that is not saved goes in hollow: with a shape, but with no data."""
+        callee = self._derived.kernels[role].op
 
         def with_data(value: ir.Expr) -> ir.Expr:
-            return builder.call_routine(WIDENED, value) if widens else value
+            return builder.call_routine("widened", value) if callee.is_rare else value
 
         def argument(p: Parameter) -> ir.Expr:
             value = builder.value(self._arguments[p])
             if not p.is_tensor:
                 return value
-            users = [t for t, names in (needs or {}).items() if p.name in names]
+            users = [target for target, names in needs.items() if p.name in names]
             is_read = bool(users) if needs else p.name in self._derived.reads
-            if is_read and len(users) == len(needs or ()):
+            if is_read and len(users) == len(needs):
                 return with_data(value)
-            hollow = builder.call_routine(HOLLOW, value, ir.constant(widens))
+            hollow = builder.call_routine("hollow", value, ir.constant(callee.is_rare))
             if not is_read:
                 return hollow
-            is_saved = _any([builder.is_wanted(target) for target in users])
+            either = partial(ir.call, "{0} || {1}", types.BOOL)
+            is_saved = reduce(either, map(builder.is_wanted, users))
             return builder.select(is_saved, with_data(value), hollow)
 
-        def operand(item: Parameter | _OptionalSeed) -> ir.Expr:
-            if isinstance(item, Parameter):
-                return with_data(builder.value(item))
-            like, seed = builder.value(item.like), builder.value(item.seed)
-            flag = builder.value(item.flag) if item.flag else ir.constant(True)
-            return with_data(builder.call_routine(SEED_OF, like, seed, flag))
+        def operand(p: Parameter) -> ir.Expr:
+            """A gradient that was not wanted is empty, and so is its seed."""
+            if self._role not in _GIVE_GRADIENTS or p not in self._seeds:
+                return with_data(builder.value(p))
+            at = self._seeds.index(p)
+            flag = builder.value(self._flags[at]) if self._flags else ir.constant(True)
+            like, seed = builder.value(self._inputs[at]), builder.value(p)
+            return with_data(builder.call_routine("seed_of", like, seed, flag))
 
         given = [*map(argument, self._arguments), *map(operand, operands), *flags]
-        return builder.call_op(kernel.op, given)
+        return builder.call_op(callee, given)
 
 
 def _with_numbered_names(op: Op) -> Op:
     """Numbered names cannot clash with those of the seeds."""
-    schema = op.schema
-    every = enumerate(schema.arguments + schema.results)
+    schema, count = op.schema, len(op.schema.arguments)
     named = tuple(
         replace(p, name=f"{p.name}_{at}", keyword_only=False, has_default=False)
-        for at, p in every
+        for at, p in enumerate(schema.arguments + schema.results)
     )
-    count = len(schema.arguments)
-    return replace(
-        op,
-        schema=replace(schema, arguments=named[:count], results=named[count:]),
-        types=(),
-    )
-
-
-def _seeds(results: Sequence[Parameter]) -> list[Parameter]:
-    return [replace(r, name=f"grad_{r.name}") for r in results]
-
-
-def _tangents(tensors: Sequence[Parameter]) -> list[Parameter]:
-    return [replace(t, name=f"{t.name}_t") for t in tensors]
-
-
-def _any(conditions: Sequence[ir.Expr]) -> ir.Expr:
-    first, *rest = conditions
-    return ir.call("{0} || {1}", types.BOOL, first, _any(rest)) if rest else first
-
-
-def _derivatives(
-    gradients: list[TensorFormula], tangents: list[TensorFormula]
-) -> TensorDerivatives:
-    return TensorDerivatives(tuple(gradients), tuple(tangents))
+    schema = replace(schema, arguments=named[:count], results=named[count:])
+    return replace(op, schema=schema, types=())
