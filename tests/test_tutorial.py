@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from opforge.templates.runtime import toolchain
 
-from opforge_ops._runtime import toolchain
 from support.projects import ROOT, run_python
 
 pytestmark = [pytest.mark.compiled, pytest.mark.xdist_group("tutorial")]

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 
 import pytest
+from opforge.templates.runtime import toolchain
 
-from opforge_ops._runtime import toolchain
 from support.joined import join_kernels
 from support.projects import ROOT, generate_library
 

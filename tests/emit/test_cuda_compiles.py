@@ -5,9 +5,9 @@ import re
 import subprocess
 
 import pytest
+from opforge.templates.runtime import toolchain
 
 from opforge import project
-from opforge_ops._runtime import toolchain
 from support.joined import join_kernels
 from support.projects import ROOT, generate_library, write_project
 

@@ -3,8 +3,8 @@
 import subprocess
 
 import pytest
+from opforge.templates.runtime import toolchain
 
-from opforge_ops._runtime import toolchain
 from support.joined import join_kernels
 from support.projects import ROOT, generate_library
 
