@@ -4,6 +4,7 @@ The unit is the time to compile an empty file that includes `torch/extension.h`,
 is the least that an extension written by hand takes.
 """
 
+import math
 import os
 import shutil
 import statistics
@@ -19,7 +20,7 @@ from pathlib import Path
 from benchmarks import PROJECT
 from templates.runtime import toolchain
 
-# A step that has taken so many seconds has missed its target, and is stopped.
+# A step that may hang is stopped after so many seconds, and counts as endless.
 PATIENCE = 120
 
 NORM = """
@@ -109,7 +110,8 @@ class Bench:
     def time(self, *command: str | Path, is_patient: bool = True) -> float:
         start = time.perf_counter()
         self.run(*([] if is_patient else ["timeout", str(PATIENCE)]), *command)
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        return seconds if is_patient or seconds < PATIENCE else math.inf
 
     def opforge(self, command: str, project: Path, is_patient: bool = True) -> float:
         words = sys.executable, "-m", "opforge", command, project
@@ -178,8 +180,7 @@ def stores(bench: Bench) -> Iterator[Step]:
         project = bench.project(f"stores{count}", ops)
         seconds[count] = bench.opforge("generate", project, is_patient=False)
     yield bench.step("generating 1,000 stores", seconds[1000], None)
-    growth = seconds[1000] / seconds[250] if seconds[1000] < PATIENCE else float("inf")
-    yield Step("the same, over 250 stores", growth, 4, "times")
+    yield Step("the same, over 250 stores", seconds[1000] / seconds[250], 4, "times")
 
 
 def install(bench: Bench) -> Iterator[Step]:
