@@ -15,7 +15,7 @@ from enum import Enum
 from typing import Any
 
 from opforge.frontend.environment import Environment
-from opforge.properties.graphs import reachable
+from opforge.graphs import reachable
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Span
 
@@ -49,14 +49,14 @@ class Dependencies:
 
     def ops(self, op: Op) -> list[Op]:
         """The op and all that it may call, in the library's order."""
-        names = reachable(op.schema.name, self._uses)
+        names = reachable([op.schema.name], self._uses.get)
         found = (each for name in names for each in self._ops.get(name, ()))
         return sorted(found, key=self._positions.__getitem__)
 
     def inputs(self, op: Op) -> list[object]:
         """These differ whenever the op's code does, wherever in the files it stands."""
         name = op.schema.name
-        used = sorted(reachable(name, self._uses))
+        used = sorted(reachable([name], self._uses.get))
         # The ops that are derived from it keep clear of these names.
         rivals = [other for other in self._private if other.startswith(f"_{name}_")]
         return [self._settings, op.name, rivals, [self._definitions[n] for n in used]]

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from opforge import ir
-
-_Node = TypeVar("_Node")
 
 
 class Dataflow:
@@ -91,15 +88,3 @@ def split_dependent(
         else:
             independent.append(each)
     return independent, dependent
-
-
-def reachable(
-    roots: Iterable[_Node], successors: Callable[[_Node], Iterable[_Node]]
-) -> set[_Node]:
-    found: set[_Node] = set()
-    pending = list(roots)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += successors(node)
-    return found

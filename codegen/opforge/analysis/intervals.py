@@ -9,7 +9,7 @@ from itertools import product
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from opforge import ir
-from opforge.analysis.dataflow import reachable
+from opforge.graphs import reachable
 from opforge.ir import builtins, trip_counts
 from opforge.ir.builtins import Builtin
 from opforge.ir.intrinsics import UNLESS_SYMBOLIC

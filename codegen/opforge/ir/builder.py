@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opforge import ir
-from opforge.ir.expr import *  # noqa: F403
 from opforge.spec.dtypes import DType
 
 

@@ -13,7 +13,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.dataflow import reachable, split_dependent
+from opforge.analysis.dataflow import split_dependent
+from opforge.graphs import reachable
 from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.dtypes import DType
 

@@ -15,8 +15,8 @@ from typing import TypeAlias
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.frontend.composite.context import Program
 from opforge.frontend.composite.records import Determinism
+from opforge.graphs import reachable
 from opforge.ir.builtins import Target
-from opforge.properties.graphs import reachable
 
 DEVICES = {"cpu": Target.SIMD, "cuda": Target.CUDA}
 
@@ -60,13 +60,15 @@ class CallGraph:
 
     def steps(self, op: str, which: Pass) -> list[Step]:
         """The pass itself, and all that it may run."""
-        found = reachable(Step(op, which), self._calls)
-        return [each for each in found if isinstance(each, Step)]
+        return [each for each in self._reached(op, which) if isinstance(each, Step)]
 
     def causes(self, op: str, which: Pass) -> frozenset[Cause]:
         """What can make the pass vary."""
-        found = reachable(Step(op, which), self._calls)
-        return frozenset(each for each in found if isinstance(each, Cause))
+        return frozenset(c for c in self._reached(op, which) if isinstance(c, Cause))
+
+    def _reached(self, op: str, which: Pass) -> Iterable[Step | Cause]:
+        roots: list[Step | Cause] = [Step(op, which)]
+        return reachable(roots, self._calls.get)
 
 
 def calls(ops: Iterable[CheckedOp]) -> list[Calls]:

@@ -18,7 +18,7 @@ from itertools import permutations
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.dataflow import reachable
+from opforge.graphs import reachable
 from opforge.spec.dtypes import DType, promote
 
 _Node: TypeAlias = ir.Expr | ir.Buffer
@@ -58,7 +58,7 @@ class Widening:
             return [each for each in flow.get(node) or _parts(node) if each.type.is_int]
 
         indices: list[_Node] = [index for index in self.indices if index.type.is_int]
-        positions = reachable(indices, inputs)
+        positions = set(reachable(indices, inputs))
         positions.update(loop.index for loop in ir.find(ir.For, *body.statements))
         # In `while j < start + length`, the sum is as much a bound as in a range.
         compared = [

@@ -62,7 +62,7 @@ def steps(subject: OpUnderTest, arguments: Arguments) -> int:
     return int(counter.steps)
 
 
-class _Counter(TorchDispatchMode):
+class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
     steps = 0
 
     def __torch_dispatch__(

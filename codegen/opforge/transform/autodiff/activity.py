@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from opforge import ir
 from opforge.analysis.accesses import stores
-from opforge.analysis.dataflow import reachable
+from opforge.graphs import reachable
 from opforge.ir import builtins
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff import rules
@@ -80,4 +80,4 @@ def _downstream(edges: Iterable[_Edge], roots: Iterable[Location]) -> set[Locati
     successors: dict[Location, list[Location]] = defaultdict(list)
     for source, target in edges:
         successors[source].append(target)
-    return reachable(roots, successors.__getitem__)
+    return set(reachable(roots, successors.__getitem__))
