@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -43,6 +44,15 @@ def cuda(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def returning_memory():
+    """Other workers and child processes need what a large test leaves cached."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

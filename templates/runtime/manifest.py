@@ -28,6 +28,8 @@ _INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
 
 # The generated files that need torch's tensor headers.
 _TENSOR_SOURCES = ("torch/formulas.cpp", "torch/tensor_code.cpp")
+# Those headers take a second even precompiled, so small files are compiled as one.
+_JOINED, _JOINED_BYTES = "torch/joined.cpp", 1 << 15
 
 # What the glue exports is left to the linker, so one object serves both kinds of build.
 _GLUE_FLAGS = (
@@ -73,11 +75,12 @@ class Manifest:
     def sources(self) -> dict[str, bytes]:
         """The package's, and the build's own.
 
-        Those save parsing torch's headers again: one joins the files of the torch
-        runtime, and two are precompiled.
+        Those save parsing torch's headers again: two join other files, and two are
+        precompiled.
         """
         includes = {
             "runtime.cpp": self.package.named("runtime/torch/", ".cpp"),
+            _JOINED: self._host_code,
             "kernels.h": ["runtime/cpu/pointwise.h", "runtime/cpu/stage.h"],
             "tensors.h": ["runtime/torch/tensors/python.h"],
         }
@@ -89,16 +92,25 @@ class Manifest:
             own[name] = f"{{ global: {symbols} local: *; }};\n"
         return self.package.sources | {name: own[name].encode() for name in own}
 
+    @property
+    def _host_code(self) -> list[str]:
+        wanted = ("torch/shapes.cpp", *_TENSOR_SOURCES)
+        return [source for source in wanted if source in self.package.sources]
+
     def glue(self, cuda: bool) -> Binary:
         named, name = self.package.named, self.package.glue_name
         # The slowest file comes first, so that no core waits for it at the end.
         sources = ["runtime.cpp", *named("runtime/core/", ".cpp")]
-        sources += named("torch/shapes", ".cpp")
+        own = self._host_code
+        if self.is_on_demand:
+            own = named("torch/shapes", ".cpp")
+        elif own[1:] and sum(len(self.sources[each]) for each in own) < _JOINED_BYTES:
+            own = [_JOINED]
+        sources += own
         if cuda:
             sources += [*named("runtime/", ".cu"), *named("runtime/cuda/", ".cpp")]
-        if not self.is_on_demand:
-            sources += [each for each in _TENSOR_SOURCES if each in self.sources]
-            sources += named("cuda/", ".cu") if cuda else []
+        if cuda and not self.is_on_demand:
+            sources += self._largest_first(named("cuda/", ".cu"))
         units = [*map(self._glue_unit, sources)]
         libraries = toolchain.torch_libraries()
         for device in ["cpu", "cuda"] if cuda else ["cpu"]:
@@ -120,7 +132,8 @@ class Manifest:
         folder, flags = capability.lower(), toolchain.capability_flags(capability)
         header, named = self._unit(folder, "kernels.h", flags), self.package.named
         runtime = [*named("runtime/cpu/", ".cpp"), *named("runtime/core/", ".cpp")]
-        units = [self._unit(folder, each, flags, header) for each in sources + runtime]
+        sources = self._largest_first(sources) + runtime
+        units = [self._unit(folder, each, flags, header) for each in sources]
         return Binary(name, "link", units, toolchain.torch_libraries())
 
     def function(
@@ -153,13 +166,17 @@ class Manifest:
             units.append(self._tensor_header())
         return units
 
+    def _largest_first(self, sources: list[str]) -> list[str]:
+        return sorted(sources, key=lambda source: -len(self.sources[source]))
+
     def _tensor_header(self) -> Unit:
         return self._unit("glue", "tensors.h", _GLUE_FLAGS)
 
     def _glue_unit(self, source: str, *flags: str) -> Unit:
         if source.endswith(".cu"):
             return self._unit("glue", source, flags)
-        header = self._tensor_header() if source in _TENSOR_SOURCES else None
+        needs_tensors = source in (*_TENSOR_SOURCES, _JOINED)
+        header = self._tensor_header() if needs_tensors else None
         return self._unit("glue", source, [*_GLUE_FLAGS, *flags], header)
 
     def _unit(

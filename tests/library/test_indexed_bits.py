@@ -5,7 +5,7 @@ import torch
 
 import opforge_ops
 from support.indexed_calls import NAMES, calls, even, skewed
-from support.projects import assert_identical, needs_free_memory
+from support.projects import assert_identical, huge, needs_free_memory
 
 # Rows, indices and width. Each is enough work for several threads.
 SPREADS = {
@@ -159,6 +159,7 @@ def test_a_bad_row_stays_out_of_a_sparse_gradient(cuda):
     assert weight.grad.to_dense().tolist() == [[0], [1], [0]]
 
 
+@huge
 def test_int32_indices_reach_offsets_past_2_to_the_31(cuda):
     needs_free_memory(40)
     rows, width = 2**21 + 8, 1024

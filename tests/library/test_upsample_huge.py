@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from support.projects import needs_free_memory
+from support.projects import huge, needs_free_memory
 from support.upsample_oracle import gradient, upsample
 
-# Keeps these in one worker, so that two of them never share the GPU's memory.
-pytestmark = pytest.mark.xdist_group("huge")
+pytestmark = huge
 
 CHUNK = 2**26
 FIRST, LAST = "channels first", "channels last"

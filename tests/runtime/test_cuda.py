@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opforge_ops
-from support.projects import ROOT, assert_identical, needs_free_memory, run_python
+from support.projects import ROOT, assert_identical, huge, needs_free_memory, run_python
 
 FAULT = r"remainder: ZeroDivisionError.*\(self = 7, other = 0\)"
 FAULTY_CALL = """
@@ -87,6 +87,7 @@ def test_a_fault_that_nobody_collected_fails_the_process(cuda):
 
 
 @pytest.mark.parametrize("arrange", ["flat", "misaligned", "by a row", "transposed"])
+@huge
 def test_more_than_two_billion_elements_are_all_right(cuda, arrange):
     needs_free_memory(16)
     side = 46_352  # Its square is just over 2**31.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.projects import needs_free_memory
+from support.projects import huge, needs_free_memory
 from support.shaped_cases import CASE_OF, assert_matches, assert_right, eighths, oracle
 
 every_op = pytest.mark.parametrize("op", sorted(CASE_OF))
@@ -81,6 +81,7 @@ def test_more_than_65535_on_any_axis(shaped, cuda, axis):
         assert_right(shaped, op, x, 1)
 
 
+@huge
 def test_a_copy_of_more_than_two_billion_elements(shaped, cuda):
     needs_free_memory(12)
     side = 46_352  # Its square is just over 2**31.
@@ -90,6 +91,7 @@ def test_a_copy_of_more_than_two_billion_elements(shaped, cuda):
     assert torch.equal(shaped.reverse(x.flatten(), 0), x.flip(0, 1).flatten())
 
 
+@huge
 def test_a_small_view_whose_offsets_pass_two_billion(shaped, cuda):
     needs_free_memory(6)
     storage = torch.empty(2**32 + 64, dtype=torch.uint8, device=cuda)
@@ -100,6 +102,7 @@ def test_a_small_view_whose_offsets_pass_two_billion(shaped, cuda):
     assert torch.equal(shaped.reverse_(x, 0).cpu(), expected)
 
 
+@huge
 def test_sums_of_more_than_two_billion_elements(shaped, cuda):
     needs_free_memory(8)
     side = 46_352

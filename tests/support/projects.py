@@ -121,6 +121,10 @@ def assert_identical(actual, expected):
         assert torch.equal(actual.signbit()[numbers], expected.signbit()[numbers])
 
 
+# Keeps such tests in one worker, so that two of them never share the GPU's memory.
+huge = pytest.mark.xdist_group("huge")
+
+
 def needs_free_memory(gibibytes):
     """Skips the test unless the GPU has that much to spare."""
     torch.cuda.empty_cache()
