@@ -6,7 +6,7 @@ import pytest
 
 from opforge import project
 from opforge.explain.dump import dump_ir
-from opforge.frontend.environment import torch_functions
+from opforge.frontend.environment import torch_functions, unreserved
 from opforge.ir import builtins
 from opforge.spec import keys
 from support.projects import ROOT, load_library, write_project
@@ -91,11 +91,11 @@ def quoted(page, start, end):
 
 def test_every_built_in_is_listed():
     listed = quoted("language.md", "## Built-ins", "## Types")
-    assert {*builtins.FUNCTIONS, *builtins.CONSTANTS} <= listed
+    assert {*builtins.FUNCTIONS, *builtins.CONSTANTS, *unreserved()} <= listed
 
 
 def test_the_torch_functions_of_pointwise_formulas_are_listed():
-    assert quoted("yaml.md", "\n> ", "\n\n") == set(torch_functions())
+    assert quoted("yaml.md", "\n> ", "\n\n") == torch_functions().keys() - unreserved()
 
 
 def test_every_key_has_a_row():

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from support.builtin_cases import APPROXIMATE, FLOAT_CASES, INT_CASES
+from support.builtin_cases import APPROXIMATE, CANCELLING, FLOAT_CASES, INT_CASES
 from support.oracle import interpret
 from support.projects import assert_identical
 
@@ -45,8 +45,7 @@ def assert_accurate(case, actual, expected):
     if case not in APPROXIMATE:
         return assert_identical(actual, expected)
     info = torch.finfo(expected.dtype)
-    # lgamma has roots, where every library's error is absolute.
-    floor = 8 * info.eps if "lgamma" in case else info.tiny
+    floor = 8 * info.eps if case in CANCELLING else info.tiny
     torch.testing.assert_close(
         actual, expected, rtol=6 * info.eps, atol=floor, equal_nan=True
     )

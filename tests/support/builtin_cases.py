@@ -7,6 +7,7 @@ import yaml
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin, Domain
 from support.programs import COMPILED_PROGRAMS, random_program
+from support.torch_maths import FORMULAS
 
 
 def _expression(builtin):
@@ -29,7 +30,11 @@ _ALL = dict.fromkeys(
 FLOAT_CASES = [
     _expression(b) for b in _ALL if b.domain not in (Domain.INTEGERS, Domain.BITS)
 ]
-APPROXIMATE = {_expression(b) for b in _ALL if b.is_approximate}
+# The gamma functions take long to compile. runtime/test_torch_maths.py has them.
+_FORMULAS = [case for case in FORMULAS if "gamma" not in case]
+FLOAT_CASES += _FORMULAS
+APPROXIMATE = {_expression(b) for b in _ALL if b.is_approximate}.union(_FORMULAS)
+CANCELLING = {_expression(b) for b in _ALL if b.cancels} | {"gelu(a)"}
 INT_CASES = [_expression(b) for b in _ALL if b.domain is not Domain.FLOATS]
 
 

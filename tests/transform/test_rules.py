@@ -22,6 +22,10 @@ CALLS = [
     for name, builtin in builtins.FUNCTIONS.items()
     if not builtin.is_predicate and builtin is not builtins.GRAD_AS
 ]
+WITHIN_DOMAIN = {
+    **{f"{name}(a)": (0.3, -0.8, 0.6) for name in ("acos", "asin", "atanh", "erfinv")},
+    "acosh(a)": (1.3, 2.7, 9),
+}
 
 
 def each(value, others=""):
@@ -43,7 +47,8 @@ def slopes(ops, a, b):
 @pytest.mark.parametrize("value", [*CALLS, "a ** b", "a % b", "a // b", "lgamma(-a)"])
 def test_a_built_in_has_the_slopes_of_its_values(tmp_path, value):
     ops = derived_ops(tmp_path, each(f"{value} + a + b"))
-    arguments = [vector(0.3, 2.7, 1.2), vector(0.8, -1.1, 0.45)]
+    inside = WITHIN_DOMAIN.get(value, (0.3, 2.7, 1.2))
+    arguments = [vector(*inside), vector(0.8, -1.1, 0.45)]
     assert_differentiates(ops, arguments, random.Random(0), plans=False)
 
 

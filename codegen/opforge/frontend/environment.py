@@ -35,8 +35,9 @@ SPECIALS = {
     "tuple": "tuple(items)",
 }
 
+# These hide an op of their name. The other built-ins are `unreserved()`.
 BUILT_IN: dict[str, Value] = {
-    **builtins.FUNCTIONS,
+    **{builtin.name: builtin for builtin in builtins.RESERVED},
     **{name: Literal(value) for name, value in builtins.CONSTANTS.items()},
     **dtypes.BY_NAME,
     **{name: Special(name) for name in SPECIALS},
@@ -98,7 +99,8 @@ class Environment:
     def check_names(self, code: Code, given: Collection[str], report: Report) -> None:
         """Reports unknown names, also in code that no dtype reaches."""
         library = self.library
-        tables = (given, self.helpers, BUILT_IN, library.overloads, library.broken)
+        built_in = BUILT_IN | unreserved()
+        tables = (given, self.helpers, built_in, library.overloads, library.broken)
         # A helper may be for code of either kind, so it is given the names of both.
         on_tensors = {*TENSOR_NAMES} <= {*given} and "grid" not in given
         for name, bound in syntax.free_names(code.statements) if self.complete else ():
@@ -145,12 +147,30 @@ def environment(library: Library, report: Report) -> Environment:
 
 
 @cache
-def torch_functions() -> dict[str, Closure[Value]]:
-    """The torch functions that a formula may call, written in the language."""
+def definitions() -> dict[str, Closure[Value]]:
+    """The functions that are written in the language itself."""
     text = resources.files(__package__).joinpath("torch_functions.txt").read_text()
     code = Code(Text.standalone("<torch>", text), ast.parse(text).body, True)
     return {
-        node.name.removeprefix("torch_"): Closure(node, code)
+        node.name: Closure(node, code)
         for node in code.statements
         if isinstance(node, ast.FunctionDef)
+    }
+
+
+@cache
+def torch_functions() -> dict[str, Closure[Value]]:
+    """Those that a formula may call as `torch.f(x)`."""
+    public = (name for name in definitions() if not name.startswith("_"))
+    return {name.removeprefix("torch_"): definitions()[name] for name in public}
+
+
+@cache
+def unreserved() -> dict[str, Value]:
+    """The built-ins that give way to an op of their name, wherever it can be called."""
+    every: dict[str, Value] = {**builtins.FUNCTIONS, **definitions()}
+    return {
+        name: value
+        for name, value in every.items()
+        if name not in BUILT_IN and not name.startswith(("_", "torch_"))
     }

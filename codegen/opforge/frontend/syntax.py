@@ -159,13 +159,14 @@ def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
 
 def size_names(nodes: Iterable[ast.AST]) -> list[str]:
     """The names in the shapes of declarations. A first use of one binds it."""
-    return [
-        name.id
+    shapes = [
+        node.annotation.slice
         for node in _in_scope(nodes)
         if isinstance(node, ast.AnnAssign)
         and isinstance(node.annotation, ast.Subscript)
-        for name in names_in(node.annotation.slice)
     ]
+    called = {n.func for s in shapes for n in ast.walk(s) if isinstance(n, ast.Call)}
+    return [name.id for s in shapes for name in names_in(s) if name not in called]
 
 
 @dataclass(frozen=True)

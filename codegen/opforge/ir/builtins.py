@@ -75,6 +75,8 @@ class Builtin:
     """Whether an integer zero as the second operand is an error."""
     is_approximate: bool = False
     """Whether a back end's float may differ from the reference in its last bits."""
+    cancels: bool = False
+    """Whether that error is absolute near its roots, in every library."""
     slopes: tuple[str | None, ...] = ()
     """None, or no slopes at all, where a small change of a float changes nothing."""
 
@@ -220,6 +222,28 @@ def _of_half_turns(name: str, reference: Callable[..., Any], slope: str) -> Buil
     return _maths(name, reference, slope, spellings=spellings, cost=40)
 
 
+def _formula(name: str, reference: Callable[..., Any], *slopes: str) -> Builtin:
+    """A function of floats that runtime/core/formulas.h makes of others."""
+    spellings = runtime_function(name, len(slopes))
+    return _maths(name, reference, *slopes, spellings=spellings, cost=60)
+
+
+def _odd(reference: Callable[[float], float], pole: float) -> Callable[[float], float]:
+    """An odd function, which is infinite at `pole` and where it overflows."""
+
+    def extended(x: float) -> float:
+        try:
+            return x * math.inf if abs(x) == pole else reference(x)
+        except OverflowError:
+            return x * math.inf
+
+    return extended
+
+
+def _logaddexp(a: float, b: float) -> float:
+    return max(a, b) + math.log1p(math.exp(0 if a == b else -abs(a - b)))
+
+
 def _pole(reference: Callable[[float], float], at: float) -> Callable[[float], float]:
     return lambda x: -math.inf if x == at else reference(x)
 
@@ -273,6 +297,9 @@ u = a / size
 v = b / size
 d * (0 if size == 0 or isinf(size) else {} / (u * u + v * v) / size)
 """
+_HYPOT_SLOPE = "d * (0 if y == 0 else copysign(1, {0}) if isinf({0}) else {0} / y)"
+# Equal infinities are a tie like any other.
+_LOGADDEXP_SLOPE = "d * sigmoid(0 if a == b and isinf(a) else {})"
 
 ADD = _arithmetic("+", "add", operator.add).with_slopes("d", "d")
 SUBTRACT = _arithmetic("-", "subtract", operator.sub).with_slopes("d", "-d")
@@ -347,8 +374,15 @@ ROUNDINGS = (
     _rounding("ceil", math.ceil),
     _rounding("trunc", math.trunc),
 )
+LOGADDEXP = replace(
+    _formula(
+        "logaddexp", _logaddexp, *map(_LOGADDEXP_SLOPE.format, ("a - b", "b - a"))
+    ),
+    cancels=True,
+)
 
-_FUNCTIONS = (
+# In scalar code, each of these hides an op of its name. None may be added.
+RESERVED = (
     MIN,
     MAX,
     SQRT,
@@ -372,7 +406,7 @@ _FUNCTIONS = (
     _maths("tanh", math.tanh, _TANH_SLOPE, vec="hyperbolic_tangent"),
     _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="error_function"),
     _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
-    _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
+    replace(_maths("lgamma", _lgamma, _LGAMMA_SLOPE), cancels=True),
     _maths("atan2", math.atan2, *map(_ATAN2_SLOPE.format, ("v", "-u")), cost=50),
     _of_half_turns("sinpi", numbers.sinpi, "d * pi * cospi(a)"),
     _of_half_turns("cospi", numbers.cospi, "-d * pi * sinpi(a)"),
@@ -399,6 +433,28 @@ _FUNCTIONS = (
     IS_NAN,
     IS_INF,
     GRAD_AS,
+)
+_FUNCTIONS = (
+    *RESERVED,
+    _maths("acos", math.acos, "-d / sqrt((1 - a) * (1 + a))"),
+    _maths("asin", math.asin, "d / sqrt((1 - a) * (1 + a))"),
+    _maths("atan", math.atan, "d / (1 + a * a)"),
+    _maths("sinh", _odd(math.sinh, math.inf), "d * cosh(a)", vec="sinh"),
+    _maths("cosh", math.cosh, "d * sinh(a)", vec="cosh"),
+    _maths("asinh", math.asinh, "d / hypot(a, 1)", vec="asinh"),
+    _maths("acosh", math.acosh, "d / (sqrt(a - 1) * sqrt(a + 1))", vec="acosh"),
+    _maths("atanh", _odd(math.atanh, 1), "d / ((1 - a) * (1 + a))", vec="atanh"),
+    _maths("exp2", math.exp2, f"d * (y * {math.log(2)})"),
+    _maths("log10", _pole(math.log10, 0), f"d * {1 / math.log(10)} / a"),
+    _maths("hypot", math.hypot, *map(_HYPOT_SLOPE.format, "ab")),
+    _maths(
+        "erfinv",
+        _odd(numbers.erfinv, 1),
+        f"d * ({math.sqrt(math.pi) / 2} * exp(y * y))",
+        spellings=_targets("of::erfinv({0})", cuda=_from_c("erfinv", "{0}")),
+        cost=150,
+    ),
+    LOGADDEXP,
 )
 
 

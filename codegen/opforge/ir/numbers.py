@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from statistics import NormalDist
 from typing import TypeAlias
 
 from opforge.spec.dtypes import DType
@@ -108,6 +109,16 @@ def sinpi(x: float) -> float:
     turn = math.remainder(x, 2)
     folded = math.sin(math.pi * min(abs(turn), 1 - abs(turn)))
     return math.copysign(folded, turn if folded else x)
+
+
+def erfinv(x: float) -> float:
+    """The normal quantile, and Newton's method for the digits that 1 - x loses."""
+    size = abs(x)
+    y = -NormalDist().inv_cdf((1 - size) / 2) / math.sqrt(2)
+    for _ in range(2):
+        excess = math.erf(y) - size if size < 0.5 else 1 - size - math.erfc(y)
+        y -= excess * math.exp(y * y) * (math.sqrt(math.pi) / 2)
+    return math.copysign(y, x)
 
 
 def cospi(x: float) -> float:

@@ -72,12 +72,15 @@ OF_INLINE bool any(bool condition) { return condition; }
   }
 
 OF_OVERLOADS(copysign, copysign)
+OF_OVERLOADS(error_complement, erfc)
+OF_OVERLOADS(error_function, erf)
 OF_OVERLOADS(exponential, exp)
 OF_OVERLOADS(float_abs, fabs)
 OF_OVERLOADS(float_floor, floor)
 OF_OVERLOADS(float_fma, fma)
 OF_OVERLOADS(float_round, rint)
 OF_OVERLOADS(float_sqrt, sqrt)
+OF_OVERLOADS(log_one_plus, log1p)
 OF_OVERLOADS(sin, sin)
 #undef OF_OVERLOADS
 

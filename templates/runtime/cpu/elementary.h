@@ -160,4 +160,55 @@ OF_INLINE Vec<U, T> error_function(Vec<U, T> x) {
   }
 }
 
+template <class U, class T>
+OF_INLINE Vec<U, T> error_complement(Vec<U, T> x) {
+  return vectorized<&AtenVec<U>::erfc>(x);
+}
+
+// at::vec's hyperbolic functions overflow too soon, or go lane by lane. Past this size, exp(-x)
+// counts for nothing, and exp(x) is taken as a square, since it overflows before half of it does.
+constexpr int kOneSided = 80;
+
+template <class U, class T>
+OF_INLINE Vec<U, T> sinh(Vec<U, T> x) {
+  const auto size = float_abs(x);
+  const auto is_far = size > U(kOneSided);
+  const auto e = vectorized<&AtenVec<U>::expm1>(where(is_far, size * U(0.5), size));
+  return copysign(where(is_far, e * U(0.5) * e, (e + e / (e + U(1))) * U(0.5)), x);
+}
+
+template <class U, class T>
+OF_INLINE Vec<U, T> cosh(Vec<U, T> x) {
+  const auto size = float_abs(x);
+  const auto is_far = size > U(kOneSided);
+  const auto e = exponential(where(is_far, size * U(0.5), size)), half = e * U(0.5);
+  return where(is_far, half * e, half + U(0.5) / e);
+}
+
+// log(1 + near), which stands for log(x + sqrt(x * x +- 1)). For a large x that is log(2x).
+template <class U, class T>
+OF_INLINE Vec<U, T> hyperbolic_angle(Vec<U, T> x, Vec<U, T> near) {
+  const auto is_far = x > U(0x1p28);
+  const auto angle = log_one_plus(where(is_far, x - U(1), near));
+  return where(is_far, angle + std::numbers::ln2_v<U>, angle);
+}
+
+template <class U, class T>
+OF_INLINE Vec<U, T> asinh(Vec<U, T> x) {
+  const auto size = float_abs(x), square = size * size;
+  return copysign(hyperbolic_angle(size, size + square / (float_sqrt(square + U(1)) + U(1))), x);
+}
+
+template <class U, class T>
+OF_INLINE Vec<U, T> acosh(Vec<U, T> x) {
+  const auto rise = where(x < U(1), Vec<U, T>(kNan<U>), x - U(1));
+  return hyperbolic_angle(x, rise + float_sqrt(rise * (x + U(1))));
+}
+
+template <class U, class T>
+OF_INLINE Vec<U, T> atanh(Vec<U, T> x) {
+  const auto size = float_abs(x);
+  return copysign(log_one_plus((size + size) / (U(1) - size)) * U(0.5), x);
+}
+
 }  // namespace of

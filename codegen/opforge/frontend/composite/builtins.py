@@ -11,6 +11,7 @@ from opforge.frontend.composite import calls, ir, sharing, subscripts, table, ty
 from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.conversions import element, length, mismatch, variable
 from opforge.frontend.composite.operators import binary, by_kind, choice, logical
+from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.types import BOOL, FLOAT, INT, SYMFLOAT, SYMINT, TENSOR
 from opforge.frontend.values import LoweringError
 from opforge.ir import builtins as scalar
@@ -74,6 +75,21 @@ def call(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
     if any(value.type is TENSOR for value in values):
         return sharing.computed(_on_tensors(context, name, *values))
     return _on_numbers(context, builtin, *values)
+
+
+def call_unreserved(
+    context: Context, name: str, values: list[ir.Expr], keywords: dict[str, ir.Expr]
+) -> ir.Expr:
+    """On tensors, such a built-in is torch's function of its name."""
+    is_on_tensors = any(v.type in types.TENSORS for v in (*values, *keywords.values()))
+    is_plain = name in scalar.FUNCTIONS or name in dtypes.BY_NAME
+    if is_plain and not keywords:
+        return call(context, name, *values)
+    if not is_on_tensors or name not in table.FUNCTIONS:
+        raise LoweringError(f"{name}() takes these only in a kernel or a pointwise op")
+    return calls.call_torch(
+        context, calls.overloads(Owner.TORCH, name), values, keywords
+    )
 
 
 def _cast(context: Context, to: DType, value: ir.Expr) -> ir.Expr:

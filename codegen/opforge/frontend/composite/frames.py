@@ -12,7 +12,7 @@ from opforge.frontend.composite.conversions import collect
 from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.signatures import Argument, Starred, plain
 from opforge.frontend.composite.statements import Statements
-from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, Constant
+from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, Constant, unreserved
 from opforge.frontend.values import Closure, LoweringError, Scope, scoped
 from opforge.ir.builtins import CONSTANTS
 from opforge.spec.diagnostics import AlreadyReported, suggestion
@@ -41,7 +41,12 @@ class Frame(Statements):
             return TorchName()
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
-        known = [*BUILT_IN, *TENSOR_NAMES, *environment.library.overloads]
+        known = [
+            *BUILT_IN,
+            *unreserved(),
+            *TENSOR_NAMES,
+            *environment.library.overloads,
+        ]
         if name not in known:
             raise LoweringError(f"unknown name '{name}'{suggestion(name, known)}")
         return Global(name)
@@ -66,6 +71,10 @@ class Frame(Statements):
                 return calls.call_op(context, name, arguments, keywords)
             case Global("check"):
                 raise LoweringError("check() is a statement, and has no value")
+            case Global(name) if name in unreserved():
+                return builtins.call_unreserved(
+                    context, name, plain(arguments), keywords
+                )
             case Global() if keywords:
                 raise LoweringError("a built-in takes no keyword arguments")
             case Global(name):
@@ -77,6 +86,9 @@ class Frame(Statements):
 
     def _means_op(self, name: str, arguments: list[Argument]) -> bool:
         """A built-in's name is the op's only for tensors, and outside the op itself."""
+        if name in unreserved():
+            overloads = self.context.environment.library.overloads.get(name, ())
+            return any(op not in self.context.stack for op in overloads)
         if name not in BUILT_IN and name not in TENSOR_NAMES:
             return True
         kinds = (each.type for each in arguments if not isinstance(each, Starred))

@@ -16,7 +16,9 @@ from opforge.frontend.environment import (
     KERNEL_NAMES,
     Constant,
     Environment,
+    definitions,
     torch_functions,
+    unreserved,
 )
 from opforge.frontend.kernel import accesses
 from opforge.frontend.scalar import sequences
@@ -26,7 +28,7 @@ from opforge.frontend.syntax import Code
 from opforge.frontend.values import UNASSIGNED, LoweringError, Numeric, Scope, Value
 from opforge.ir import builtins
 from opforge.spec import dtypes
-from opforge.spec.declarations import Op
+from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import AlreadyReported, Report, suggestion
 from opforge.spec.dtypes import DType
 
@@ -137,7 +139,8 @@ class Expressions(ABC):
     def _global(self, name: str) -> Value:
         context, environment = self.context, self.context.environment
         if self.code.is_builtin:
-            return BUILT_IN[name]
+            own: dict[str, Value] = {"T": self.arithmetic.dtype, **definitions()}
+            return own.get(name) or BUILT_IN.get(name) or unreserved()[name]
         if name in context.types:
             return context.types[name]
         if isinstance(helper := environment.helpers.get(name), Constant):
@@ -148,7 +151,12 @@ class Expressions(ABC):
             return helper or BUILT_IN[name]
         if name in KERNEL_NAMES and context.tensors:
             return values.Special(name)
-        if name in environment.library.overloads:
+        overloads = environment.library.overloads.get(name, ())
+        if name in unreserved() and name not in environment.library.broken:
+            callable_ops = (op for op in overloads if op.kind is BodyKind.POINTWISE)
+            if all(op in context.stack for op in callable_ops):
+                return unreserved()[name]
+        if overloads:
             return values.OpName(name)
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.frontend import binding, syntax, values
-from opforge.frontend.environment import Constant
+from opforge.frontend.environment import Constant, definitions, unreserved
 from opforge.frontend.kernel import reductions, shapes
 from opforge.frontend.scalar import loops, op_calls, sequences, specials
 from opforge.frontend.scalar.arithmetic import Arithmetic
@@ -64,7 +64,11 @@ class Frame(Statements):
         keywords = {k.arg or "**": self.evaluate(k.value) for k in node.keywords}
         if isinstance(function, values.Method):
             arguments, function = [function.receiver, *arguments], function.function
+        if isinstance(function, values.OpName) and function.name in unreserved():
+            function = self._op_or_builtin(function, arguments, keywords)
         match function:
+            case Builtin("round") if keywords or len(arguments) == 2:
+                return self._inline(definitions()["_round"], arguments, keywords)
             case Closure():
                 return self._inline(function, arguments, keywords)
             case values.OpName(name):
@@ -85,6 +89,14 @@ class Frame(Statements):
                 cast = self.arithmetic.coerce(arguments[0], function)
                 return self._as_stated(cast, node)
         raise LoweringError(f"cannot call {values.describe(function)}")
+
+    def _op_or_builtin(
+        self, name: values.OpName, arguments: list[Value], keywords: dict[str, Value]
+    ) -> Value:
+        """Where an overload would call itself, it means the built-in of its name."""
+        overloads = self.context.environment.library.overloads[name.name]
+        op, _ = op_calls.bind(overloads, arguments, keywords)
+        return unreserved()[name.name] if op in self.context.stack else name
 
     def _as_stated(self, value: ir.Expr, node: ast.Call) -> Value:
         """A cast or an op wraps as its type says, even on the way to a subscript.

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from opforge.frontend import syntax
-from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES
+from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, unreserved
 from opforge.ir import builtins
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.testing.op_under_test import OpUnderTest
@@ -76,7 +76,9 @@ def expected(subject: OpUnderTest, arguments: Arguments) -> Expected:
 def _function(subject: OpUnderTest, first: torch.dtype) -> Any:
     library, op = subject.library, subject.op
     names = _built_in() | {op.types[0].name: first}
-    for name in library.overloads:
+    for name, overloads in library.overloads.items():
+        if name in unreserved() and list(overloads) == [op]:
+            continue
         packet = getattr(getattr(torch.ops, library.name), name)
         if name not in BUILT_IN and name not in TENSOR_NAMES:
             names[name] = packet
@@ -140,6 +142,7 @@ def _hook(name: str, given: list[ast.expr], named: Iterable[Any] = ()) -> ast.ex
 
 def _built_in() -> dict[str, Any]:
     return {
+        **{name: partial(_torch_function, name) for name in unreserved()},
         **{name: partial(_maths, name) for name in builtins.FUNCTIONS},
         **builtins.CONSTANTS,
         **{name: torch_dtype(dtype) for name, dtype in BY_NAME.items()},
@@ -151,6 +154,10 @@ def _built_in() -> dict[str, Any]:
         **{"<call>": _call, "<attribute>": _attribute, "<plain>": _plain},
         "<update>": _updated,
     }
+
+
+def _torch_function(name: str, /, *given: Any, **keywords: Any) -> Any:
+    return _attribute(torch, name)(*given, **keywords)
 
 
 def _plain(value: Any) -> Any:
@@ -199,7 +206,9 @@ def _op_or_builtin(packet: Any, builtin: Any, /, *given: Any, **keywords: Any) -
     return (packet if is_op else builtin)(*given, **keywords)
 
 
-def _maths(name: str, *values: Any) -> Any:
+def _maths(name: str, /, *values: Any, **keywords: Any) -> Any:
+    if keywords:
+        return _torch_function(name, *values, **keywords)
     if not (tensors := leaves(values)):
         builtin = builtins.FUNCTIONS[name]
         result = builtin.evaluate(list(map(float, values)), DType.f64)

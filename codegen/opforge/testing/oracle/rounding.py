@@ -57,8 +57,7 @@ class Bounded(Interpreter):
             return approximate(result, error)
         unit = _EPSILON[dtype] * abs(result)
         if builtin.is_approximate:
-            # At its roots, every library's lgamma has an absolute error.
-            floor = _EPSILON[dtype] if builtin.name == "lgamma" else _TINY[dtype]
+            floor = _EPSILON[dtype] if builtin.cancels else _TINY[dtype]
             error += _MATHS_ULPS * (unit + floor)
         elif error or not self._is_literal:
             error += unit + (_TINY[dtype] * _EPSILON[dtype] if error else 0)

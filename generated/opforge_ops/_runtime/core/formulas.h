@@ -185,6 +185,28 @@ OF_INLINE V sigmoid_slope(V x, V y) {
   return y * where(x > constant<V>(0), y * exponential(-x), constant<V>(1) - y);
 }
 
+// The difference of equal infinities would be NaN.
+template <class V>
+OF_INLINE V logaddexp(V a, V b) {
+  const V gap = where(a == b, constant<V>(0), -float_abs(a - b));
+  return of::max(a, b) + log_one_plus(exponential(gap));
+}
+
+// Winitzki's estimate has two or three digits, and each step of Halley's method triples them.
+template <class V>
+inline V erfinv(V x) {
+  const V one = constant<V>(1), half = constant<V>(0.5), size = float_abs(x);
+  const V w = -log_one_plus(-size * size), scaled = w * constant<V>(1 / 0.147);
+  const V middle = constant<V>(4.3307) - half * w;
+  V y = float_sqrt(scaled / (float_sqrt(middle * middle + scaled) + middle));
+  for (int step = 0; step < (sizeof(LaneOf<V>) == 4 ? 2 : 3); ++step) {
+    const V excess = where(size < half, error_function(y) - size, one - size - error_complement(y));
+    const V newton = excess * exponential(y * y) * constant<V>(0.886226925452758);
+    y = y - newton / (one + y * newton);
+  }
+  return copysign(where(size == one, V(kInfinity<LaneOf<V>>), y), x);
+}
+
 // x less the nearest even integer, exactly.
 template <class V>
 OF_INLINE V half_turns(V x) {
