@@ -32,11 +32,10 @@ from opforge.loops.fuse import fuse_reductions
 from opforge.loops.materialize import materialize_subscripts
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
-from opforge.lower import dynamic_shapes, init_elision
+from opforge.lower import dynamic_shapes, in_place, init_elision
 from opforge.lower.bounds import insert_bounds_checks
 from opforge.lower.definite_init import ensure_initialized
-from opforge.lower.hoist_checks import hoist_checks
-from opforge.lower.in_place import overwrite_target
+from opforge.lower.hoist_checks import hoist_checks, hoist_checks_above_writes
 from opforge.lower.partition import hoist_invariants, partition
 from opforge.lower.shape_function import Symbols, extract_shape_function
 from opforge.opt.dce import eliminate_dead_code
@@ -84,6 +83,9 @@ def plan_shaped(op: Op, program: Program) -> ShapedPlan:
     if op.handwritten and is_dynamic:
         message = "the results of a hand-written kernel cannot have sizes from data"
         raise Diagnostic(op.handwritten[0].span, message)
+    if op.schema.written and is_dynamic:
+        message = "an op that writes to its arguments has no results sized by data"
+        raise Diagnostic(op.schema.written[0].span, f"{message}; make two ops of it")
 
     checked = accesses.checked(*host.code.statements)
     host.run(ensure_initialized, sizes)
@@ -113,6 +115,8 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     widened = upcast.accumulated_in_memory(host.code, sizes)
     host.run(materialize_subscripts, sizes)
     host.run(insert_bounds_checks, sizes)
+    if op.schema.written:
+        host.run(in_place.spare_written_arguments)
     host.run(dynamic_shapes.drop_shape_checks)
     host.on_stages(drop_unused_axes)
     host.run(init_elision.fuse_fills, sizes, checked)
@@ -120,7 +124,10 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
         host.run(init_elision.fuse_fills, sizes, checked)
         widened &= {s.buffer.root for s in stores(*host.code.statements) if s.combine}
     initial_state = InitialState.of(op, program, host.code)
-    can_overwrite = host.run(overwrite_target, op, program)
+    if written := [buffer for buffer in program.buffers if buffer.is_written]:
+        fresh = initial_state.fresh.difference(written)
+        initial_state = InitialState(fresh, written[0], in_place.IS_IN_PLACE)
+    can_overwrite = host.run(in_place.overwrite_target, op, program)
     host.on_bodies(merge_tails)
     host.on_stages(hoist_invariants)
     host.run(fuse_reductions)
@@ -132,26 +139,37 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
 def _plan_for_cpu(given: _Optimized) -> Launches:
     host, widened = given.host.fork("cpu"), given.widened
     fails = can_fail(*host.code.statements)
-    if given.can_overwrite and fails and host.run(hoist_checks):
+    can_overwrite = given.can_overwrite
+    if can_overwrite and fails and host.run(hoist_checks):
         fails = False
+    if host.op.schema.written:
+        can_overwrite = host.run(hoist_checks_above_writes)
+        _remark_on_writes(host, can_overwrite)
     if strategy.scatters(*host.code.statements):
         host.run(strategy.schedule_scatters_on_cpu)
     else:
         host.on_stages(version_broadcast_index)
     given.schedule(host)
-    slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
+    body = in_place.start_as_themselves(given.program.body)
+    slices = find_partial_upcast(host.op, body, host.code, widened)
     _lower_for_cpu(host, has_upcasts=bool(widened))
     varies = strategy.can_vary(*host.code.statements)
     remarks = host.remarks_for(Target.SIMD)
-    return Launches(
-        host.code, widened, fails, given.can_overwrite, varies, remarks, slices
-    )
+    return Launches(host.code, widened, fails, can_overwrite, varies, remarks, slices)
 
 
 def _plan_for_gpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
     host, widened, program = given.host.fork("cuda"), given.widened, given.program
     fails = can_fail(*host.code.statements)
-    if any(b.role is ir.Role.RESULT and b.type.is_float for b in program.buffers):
+    can_overwrite = given.can_overwrite
+    needs_alarm = any(
+        b.role is ir.Role.RESULT and b.type.is_float for b in program.buffers
+    )
+    if host.op.schema.written:
+        can_overwrite = not in_place.spreads_faults(host.code)
+        needs_alarm |= not can_overwrite
+        _remark_on_writes(host, can_overwrite)
+    if needs_alarm:
         host.run(mark_untraced_checks)
     if strategy.scatters(*host.code.statements):
         atomics = host.op.allows_atomics
@@ -161,7 +179,12 @@ def _plan_for_gpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
     _lower_for_gpu(host, given.initial_state)
     varies = strategy.can_vary(*host.code.statements)
     remarks = host.remarks_for(Target.CUDA)
-    return Launches(host.code, widened, fails, given.can_overwrite, varies, remarks)
+    return Launches(host.code, widened, fails, can_overwrite, varies, remarks)
+
+
+def _remark_on_writes(host: _Host, is_direct: bool) -> None:
+    with recording("write_arguments", host.remarks):
+        in_place.remark_on_writes(is_direct)
 
 
 def _schedule(host: _Host, sizes: frozenset[ir.Var]) -> None:

@@ -1,5 +1,6 @@
 """Small kernels, written or random, and a comparison of plan and meaning."""
 
+import copy
 import random
 import textwrap
 
@@ -104,7 +105,7 @@ def meaning(program, arguments, steps=4000):
 
 
 def _outcome(body, arguments, steps):
-    machine = Bounded(arguments, steps)
+    machine = Bounded(copy.deepcopy(arguments), steps)
     try:
         machine.block(body)
     except (CheckFailed, kernel_interpreter.OutOfRange):

@@ -187,6 +187,9 @@ class PlanMachine(VersionMachine):
         self._launches = plan.launches[target or Target.SIMD]
         self._in_place, self._launch, self._fault = in_place, None, None
         self._limits, self._is_alarmed = {}, False
+        declared = ir.find(ir.Declare, *plan.shapes.statements)
+        self._writes = any(each.buffer.is_written for each in declared)
+        self._in_place &= not self._writes
 
     def run(self):
         self.block(self._plan.shapes)
@@ -317,6 +320,7 @@ class PlanMachine(VersionMachine):
             return 0
         if read.field is ir.Field.SETTING:
             known = {"is_fresh": not self._in_place, "is_in_place": self._in_place}
+            known["is_in_place"] |= self._writes
             return known.get(read.name, self._draw.random() < 0.5)
         if read.field is ir.Field.STRIDE:
             return int(not self._is_expanded(read.position, read.detail))

@@ -103,3 +103,25 @@ def sites(*statements: ir.Statement, path: tuple[Step, ...] = ()) -> Iterator[Si
         for side, inner in enumerate(ir.blocks(statement)):
             step = Step(statements[:at], statement, side)
             yield from sites(*inner.statements, path=(*path, step))
+
+
+def early_loads(*statements: ir.Statement) -> set[ir.Load]:
+    """The loads that no store among these statements can precede.
+
+    Other points of a grid do not count, since a race with them is refused.
+    """
+    every, stored, found = list(sites(*statements)), set(), set()
+    repeated = {
+        (loop, site.access.buffer.root)
+        for site in every
+        for loop in site.loops
+        if isinstance(site.access, ir.Store)
+        and (isinstance(loop, ir.Loop) or loop.order is not ir.Order.ANY)
+    }
+    for site in every:
+        root = site.access.buffer.root
+        if isinstance(site.access, ir.Store):
+            stored.add(root)
+        elif root not in stored and not any((o, root) in repeated for o in site.loops):
+            found.add(site.access)
+    return found

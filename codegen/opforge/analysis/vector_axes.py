@@ -13,7 +13,14 @@ from functools import reduce
 from itertools import islice
 
 from opforge import ir
-from opforge.analysis.accesses import Site, accesses, loaded_buffers, sites
+from opforge.analysis.accesses import (
+    Site,
+    accesses,
+    loaded_buffers,
+    sites,
+    stored_buffers,
+    stores,
+)
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.dependence import never_meet
 from opforge.analysis.symbolic_int import SymbolicInts
@@ -38,7 +45,9 @@ def choose_schedule(
         return reduce(ir.maximum, distinct.values()) if distinct else ir.ONE
 
     is_shareable = _is_shareable(ints, stage)
-    rows = list(traffic.rows(stage.body)) if is_shareable else []
+    rows = list(traffic.rows(stage.body))
+    if not is_shareable and not _updates_own_elements(ints, stage, rows):
+        rows = []
     dense = _dense(guides[-1], free_layouts) if guides else ()
     channels = (channel(traffic.flow, stage, a.subscripts) for a in accesses(stage))
     return ir.Schedule(
@@ -163,6 +172,38 @@ def _is_shareable(ints: SymbolicInts, stage: ir.Stage) -> bool:
         written[site.access.buffer.root].append(site)
     is_read = not loaded_buffers(stage).isdisjoint(written)
     return not is_read and all(never_meet(ints, own) for own in written.values())
+
+
+def _updates_own_elements(
+    ints: SymbolicInts, stage: ir.Stage, rows: list[ir.For]
+) -> bool:
+    """Whether the stage can share its rows, though it reads arguments that it writes.
+
+    Row loops over one range give each thread the same indices. So a thread sees its
+    own stores, and no other's, if all reach one row of a tensor by that index alone.
+    """
+    own: dict[ir.Buffer, list[Site]] = defaultdict(list)
+    for site in sites(stage):
+        own[site.access.buffer.root].append(site)
+
+    def place(site: Site) -> tuple[object, ...] | None:
+        at, loops = site.access.subscripts, site.loops
+        row = next((loop for loop in rows if loops == (loop,)), None)
+        if not row or row.index not in at:
+            return None
+        others = [None if each is row.index else ints.value(each) for each in at]
+        return site.access.buffer, ints.value(row.start), ints.value(row.stop), *others
+
+    read = loaded_buffers(stage)
+    for root in stored_buffers(stage):
+        if root not in read:
+            is_apart = never_meet(ints, own[root])
+        else:
+            places = set(map(place, own[root])) if root.is_written else {None}
+            is_apart = len(places) == 1 and None not in places
+        if not is_apart:
+            return False
+    return not any(store.collides or store.is_atomic for store in stores(stage))
 
 
 def stride(buffer: ir.Buffer, axis: int) -> ir.Expr:

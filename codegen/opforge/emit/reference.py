@@ -61,6 +61,8 @@ def _notes(op: Op) -> Iterator[str]:
     """What a docstring says that the author need not."""
     schema = op.schema
     dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
+    if written := [f"`{python_name(schema, each)}`" for each in schema.written]:
+        yield f"It writes to {', '.join(written)}, and has no derivative."
     if op.kind is BodyKind.POINTWISE:
         note = _PROMOTIONS[op.promotion]
         yield f"Tensors broadcast, and promote to one of {dtypes}.{note}"

@@ -90,6 +90,9 @@ class OpView:
     handwritten: dict[str, str]
     """By device, the function that gives its kernel."""
     cuts: list[str]
+    written: tuple[int, ...]
+    returns: tuple[int, ...]
+    """Empty unless it returns a written argument."""
     refusal: Refusal | None = None
     has_atomics: bool = False
     waits: bool = False
@@ -140,6 +143,8 @@ def view(
         op.replaces,
         {kernel.device: symbols.handwritten for kernel in op.handwritten},
         [_row(cut, len(schema.arguments + schema.results)) for cut in cuts],
+        tuple(map(schema.arguments.index, schema.written)),
+        forms.returned_positions(schema) if schema.handed_back else (),
     )
 
 

@@ -52,7 +52,7 @@ class Array:
 
 
 def run(program: Program, arguments: Sequence[Any]) -> dict[str, Array]:
-    """The results by name, for arguments in schema order. A tensor is an `Array`."""
+    """The results and the written arguments by name. A tensor is an `Array`."""
     machine = ShapedMachine(arguments)
     machine.block(program.body)
     return machine.results()
@@ -68,7 +68,7 @@ class ShapedMachine(Machine):
         return {
             buffer.name: array
             for buffer, array in self._arrays.items()
-            if buffer.role is ir.Role.RESULT
+            if buffer.role is ir.Role.RESULT or buffer.is_written
         }
 
     def _statement(self, statement: ir.Statement) -> None:

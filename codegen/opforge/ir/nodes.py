@@ -168,6 +168,11 @@ class Buffer:
     def root(self) -> Buffer:
         return self.base or self
 
+    @property
+    def is_written(self) -> bool:
+        """Whether it is an argument that the kernel may store into, or part of one."""
+        return self.role is Role.ARGUMENT and not self.is_read_only
+
 
 @node
 class Declare:

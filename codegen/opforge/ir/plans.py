@@ -63,7 +63,7 @@ class Launches:
     can_fail: bool
     """Whether it may stop after it has begun to write."""
     can_overwrite: bool
-    """Whether the in-place form needs no temporary."""
+    """Whether the in-place form needs no temporary, or written arguments no copies."""
     can_vary: bool
     """Whether two runs may round differently."""
     remarks: tuple[Remark, ...]

@@ -1,4 +1,8 @@
-"""Decides whether the in-place form can write straight into its argument."""
+"""Decides whether a kernel can write straight into the caller's tensors.
+
+They are the target of an in-place form, or the arguments that are declared as written.
+Otherwise it works on copies, so that bad data loses nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,30 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.accesses import (
     Site,
+    can_fail,
+    early_loads,
     loaded_buffers,
+    loads,
     sites,
     stored_buffers,
     stores,
 )
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.programs import Program
+from opforge.ir.remarks import Slowdown, remark
 from opforge.lower.init_elision import Fill
 from opforge.lower.races import collisions
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.dtypes import DType
+
+IS_IN_PLACE = ir.Read(0, "is_in_place", DType.bool, ir.Field.SETTING)
+
+_COPIES = Slowdown(
+    "every call copies its written arguments, and back again",
+    "keep checks and subscripts from depending on what the kernel has written, and on "
+    "CUDA out of reductions; or clamp those subscripts with min and max",
+)
 
 
 def overwrite_target(body: ir.Block, op: Op, program: Program) -> ir.Block | None:
@@ -65,3 +81,45 @@ def _reads_first(
             return False
         aliased.append(Site(replace(access, buffer=result), site.path))
     return isinstance(stage, ir.Stage) and not any(collisions(ints, stage, aliased))
+
+
+def spare_written_arguments(body: ir.Block) -> ir.Block:
+    """A point that has failed on a GPU marks no element of theirs with NaN."""
+
+    def spare(store: ir.Store) -> list[ir.Statement]:
+        return [replace(store, is_safe=False) if store.buffer.is_written else store]
+
+    return ir.rewrite_each(ir.Store, body, spare)
+
+
+def spreads_faults(body: ir.Block) -> bool:
+    """Whether, on a GPU, a sound point may store what follows from a failed check.
+
+    That can come to it through a reduction's terms or through memory, or the check can
+    be in a stage that writes no argument itself.
+    """
+    statements = body.statements
+    if any(loop.combine and can_fail(loop) for loop in ir.find(ir.For, *statements)):
+        return True
+    failing = list(filter(can_fail, ir.find(ir.Stage, *statements)))
+    if not all(any(b.is_written for b in stored_buffers(stage)) for stage in failing):
+        return True
+    tainted = stored_buffers(*failing)
+    late = set(loads(*statements)) - early_loads(*statements)
+    return any(load.buffer.root in tainted for load in late)
+
+
+def remark_on_writes(is_direct: bool) -> None:
+    if is_direct:
+        remark("writes straight into its arguments")
+    else:
+        remark("writes to copies of its arguments, in case of bad data", _COPIES)
+
+
+def start_as_themselves(body: ir.Block) -> ir.Block:
+    """Declares each written argument like a result that starts as the old values."""
+    return ir.rewrite_each(
+        ir.Declare,
+        body,
+        lambda s: [replace(s, start=s.buffer) if s.buffer.is_written else s],
+    )

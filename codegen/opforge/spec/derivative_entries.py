@@ -39,6 +39,9 @@ def read_derivatives(entries: list[Node], library: Library, report: Report) -> L
                 raise
             if op in derivatives:
                 raise Diagnostic(name.span, f"'{op.name}' already has an entry")
+            if op.schema.written:
+                message = f"'{op.name}' writes to its arguments, so has no derivative"
+                raise Diagnostic(name.span, f"{message}; remove this entry")
             derivatives[op] = _derivative(op, name.span, fields, report)
     return replace(library, derivatives=derivatives, misnamed=frozenset(meant))
 

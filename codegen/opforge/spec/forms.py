@@ -13,6 +13,8 @@ class Mode(Enum):
     FUNCTIONAL = "functional"
     INPLACE = "inplace"
     OUT = "out"
+    MUTATING = "mutating"
+    """The only form of an op that declares written arguments."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Form:
 
 
 def forms(op: Op) -> tuple[Form, ...]:
+    if op.schema.written:
+        return (Form(op.schema, Mode.MUTATING, op.schema, None),)
     numbers: list[Parameter | None] = [None]
     if Autogen.SCALAR in op.autogen:
         numbers += required_tensors(op.schema)
@@ -65,6 +69,16 @@ def target(schema: Schema) -> Parameter:
     """The tensor that the in-place form overwrites."""
     tensors = required_tensors(schema)
     return next((tensor for tensor in tensors if tensor.name == "self"), tensors[0])
+
+
+def returned_positions(schema: Schema) -> tuple[int, ...]:
+    """Of all that it returns. Positions count the arguments, then the results."""
+    written = {each.alias: each for each in schema.written}
+    declared = schema.arguments + schema.results
+    return tuple(
+        declared.index(written[each.alias] if each.is_written else each)
+        for each in schema.returns
+    )
 
 
 def bases(schema: Schema) -> tuple[int | None, ...]:

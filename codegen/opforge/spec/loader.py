@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opforge.spec import document, forms, keys
 from opforge.spec import schema as schemas
-from opforge.spec.declarations import GRAD_ORDERS, Library, Op
+from opforge.spec.declarations import GRAD_ORDERS, Autogen, Library, Op
 from opforge.spec.derivative_entries import read_derivatives
 from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.document import Node, Record
@@ -43,6 +43,10 @@ def load(folder: Path, report: Report) -> Library:
         if any(each.replaces for each in ops):
             message = "the name 'override' is reserved in a library that has 'replaces'"
             report.add(op.schema.span, message)
+    for op in (op for op in ops if Autogen.INPLACE in op.autogen):
+        for rival in library.overloads.get(f"{op.schema.name}_", ()):
+            message = f"'{rival.schema.name}' is the in-place form of '{op.name}'"
+            report.add(rival.schema.span, f"{message}; rename this op")
     with report.recovering():
         path, entries = folder / "derivatives.yaml", []
         if os.path.lexists(path):

@@ -25,11 +25,14 @@ from opforge.spec.text import Text
 from opforge.spec.torch_files import aten_schemas
 
 _ATEN = re.compile(r"^(torch\.ops\.aten\.|aten::|aten\.)")
+_NOT_WITH_WRITES = ("autogen", "autocast", "replaces", "handwritten")
 
 
 def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> Op:
     """The op of an entry. A key with an error counts as absent, where it can."""
     fields, read, kind = entry.fields, entry.read, _body_kind(schema, entry)
+    if schema.written and kind is not BodyKind.COMPOSITE:
+        _refuse_beside_writes(entry)
     floats = (TypeVariable("T", FLOATS, schema.span),)
     types = (read("types", _types) or ()) if "types" in fields else floats
     # These keys are read first, so that a fault in the schema hides none of theirs.
@@ -46,7 +49,7 @@ def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> 
         allows_atomics=entry.word("accumulate", "") == "atomic",
         replaces=read("replaces", _replaced, schema),
         handwritten=read("handwritten", handwritten.read, folder) or (),
-        grad_order=entry.word("grad_order", library_order),
+        grad_order=0 if schema.written else entry.word("grad_order", library_order),
     )
     if fault := next(schema_rules.faults(schema, kind, types), None):
         raise Diagnostic(*fault)
@@ -74,6 +77,15 @@ def _body_kind(schema: Schema, entry: Record) -> BodyKind:
         if given and kind not in entry.table[key].bodies:
             entry.report.add(node.key.span, f"'{key}' does not apply to a {kind} op")
     return kind
+
+
+def _refuse_beside_writes(entry: Record) -> None:
+    for key in (key for key in _NOT_WITH_WRITES if key in entry.fields):
+        message = f"'{key}' does not apply to an op that writes to its arguments"
+        raise Diagnostic(entry.fields[key].key.span, f"{message}; leave it out")
+    if entry.word("grad_order", 0):
+        message = "an op that writes to its arguments has no derivative"
+        raise Diagnostic(entry.fields["grad_order"].span, f"{message}; leave this out")
 
 
 def _doc(node: Node) -> str:

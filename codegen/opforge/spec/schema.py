@@ -19,10 +19,11 @@ Default: TypeAlias = bool | int | float | str | tuple[bool | int | float, ...] |
 _HEAD = re.compile(r"\s*([^(\s]+)\s*(?=\()")
 _ARROW = re.compile(r"\s*->\s*(?=\S)")
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\S""")
-_PARAMETER = re.compile(r"(\w+)\b((?:\s*(?:\([^()]*\)|\[[^][]*\]|\?))*)\s*(\S*)")
-# What may follow the name of a type, as in `(a!)`, `(a -> *)`, `[2]` and `[]?`.
+_PARAMETER = re.compile(r"(\w+)\b((?:\s*(?:\([^()]*\)|\[[^][]*\]|[?!]))*)\s*(\S*)")
+# What may follow the name of a type, as in `(a!)`, `!`, `(a -> *)`, `[2]` and `[]?`.
 _QUALIFIERS = re.compile(
-    r"(?:\((?P<alias>[a-z](?:\|[a-z])*!?(?: -> (?:\*|[a-z](?:\|[a-z])*))?)\))?"
+    r"(?:\((?P<alias>[a-z]\d*(?:\|[a-z])*!?(?: -> (?:\*|[a-z](?:\|[a-z])*))?)\)"
+    r"|(?P<bare>!))?"
     r"(?P<list>\[(?P<length>[1-9][0-9]{0,19})?\])?(?P<optional>\?)?"
 )
 # Besides Python's keywords: two that torch's parser has, and one that cannot be bound.
@@ -76,6 +77,10 @@ class Parameter:
     def is_tensor(self) -> bool:
         return self.kind is Kind.TENSOR
 
+    @property
+    def is_written(self) -> bool:
+        return "!" in (self.alias or "")
+
     def accepts(self, value: object) -> bool:
         """Whether a constant is a value of this parameter's type."""
         types = _DEFAULT_TYPES[self.kind]
@@ -90,6 +95,7 @@ class Parameter:
     @property
     def type_text(self) -> str:
         alias = f"({self.alias})" if self.alias else ""
+        alias = "!" if self.alias == "!" else alias
         brackets = f"[{self.length or ''}]" if self.is_list else ""
         return f"{self.kind.value}{alias}{brackets}{'?' * self.optional}"
 
@@ -106,6 +112,8 @@ class Schema:
     arguments: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
     span: Span = field(compare=False)
+    handed_back: tuple[tuple[int, Parameter], ...] = ()
+    """The written arguments that it returns, each with its place among `returns`."""
 
     @property
     def full_name(self) -> str:
@@ -115,12 +123,24 @@ class Schema:
     def tensors(self) -> tuple[Parameter, ...]:
         return tuple(argument for argument in self.arguments if argument.is_tensor)
 
+    @property
+    def written(self) -> tuple[Parameter, ...]:
+        return tuple(argument for argument in self.arguments if argument.is_written)
+
+    @property
+    def returns(self) -> tuple[Parameter, ...]:
+        """All that follows the arrow."""
+        every = list(self.results)
+        for place, parameter in self.handed_back:
+            every.insert(place, parameter)
+        return tuple(every)
+
     def __str__(self) -> str:
         words = [str(a) for a in self.arguments if not a.keyword_only]
         if keywords := [str(a) for a in self.arguments if a.keyword_only]:
             words += ["*", *keywords]
-        results = ", ".join(map(str, self.results))
-        if len(self.results) != 1:
+        results = ", ".join(map(str, self.returns))
+        if len(self.returns) != 1:
             results = f"({results})"
         return f"{self.full_name}({', '.join(words)}) -> {results}"
 
@@ -157,15 +177,17 @@ def parse(text: Text) -> Schema:
         raise _bad(text.part(end, len(source)), "text after the results")
 
     arguments = _arguments(given)
-    results = tuple(
+    returns = tuple(
         _parameter(piece, "result" if len(returned) == 1 else f"result{position}")
         for position, piece in enumerate(returned)
     )
+    results = tuple(each for each in returns if not each.is_written)
+    handed_back = tuple(pair for pair in enumerate(returns) if pair[1].is_written)
     seen: dict[str, Parameter] = {}
     for parameter in arguments + results:
         if seen.setdefault(parameter.name, parameter) is not parameter:
             raise _bad(parameter.span, f"the name '{parameter.name}' is used twice")
-    return Schema(name, overload, arguments, results, span)
+    return Schema(name, overload, arguments, results, span, handed_back)
 
 
 def _bad(span: Span, message: str) -> Diagnostic:
@@ -225,7 +247,7 @@ def _parameter(piece: Text, unnamed: str | None) -> Parameter:
     kind, rest = Kind(parts[1]), "".join(parts[2].split()).replace("->", " -> ")
     if (
         not (found := _QUALIFIERS.fullmatch(rest))
-        or (found["alias"] and kind is not Kind.TENSOR)
+        or ((alias := found["alias"] or found["bare"]) and kind is not Kind.TENSOR)
         or (found["list"] and kind in (Kind.STR, Kind.SCALAR))
     ):
         raise _bad(span, f"unsupported type '{kind.value}{rest}'")
@@ -233,7 +255,6 @@ def _parameter(piece: Text, unnamed: str | None) -> Parameter:
     if length and length > MAX_LIST_LENGTH:
         raise _bad(span, f"a list's stated length is at most {MAX_LIST_LENGTH:,}")
     optional, is_list, named = map(bool, (found["optional"], found["list"], parts[3]))
-    alias = found["alias"]
     return Parameter(name, kind, span, optional, is_list, length, alias, named=named)
 
 

@@ -18,7 +18,7 @@ from opforge.properties.determinism import CallGraph, Pass, calls
 from opforge.spec.declarations import Library, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
-from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype
+from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype, twin
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,9 @@ class OpUnderTest:
         self.op = checked.op
         self.parameters = {each.name: each for each in self.op.schema.arguments}
         self.tensors = [each.name for each in self.op.schema.tensors]
-        self.results = [each.name for each in self.op.schema.results]
+        self.written = [each.name for each in self.op.schema.written]
+        # The written arguments count as results, after the op's own.
+        self.results = [each.name for each in self.op.schema.results] + self.written
         self.is_pointwise = isinstance(checked, PointwiseOp)
         self.is_composite = isinstance(checked, CompositeOp)
         self.has_entry = self.op in library.derivatives
@@ -135,8 +137,17 @@ class OpUnderTest:
         return getattr(packet, schema.overload or "default")
 
     def call(self, arguments: Arguments) -> list[Tensor]:
-        """The tensors that the op's own form returns."""
-        return leaves(self.overload(self.op.schema)(**arguments))
+        """The results of the op's own form. It writes to copies of the arguments."""
+        schema = self.op.schema
+        own = {name: mapped(twin, arguments[name]) for name in self.written}
+        returned = leaves(self.overload(schema)(**arguments | own))
+        places = [place for place, _ in schema.handed_back]
+        fresh = [y for place, y in enumerate(returned) if place not in places]
+        return fresh + leaves(own)
+
+    def given_results(self, arguments: Arguments) -> list[str]:
+        """Without the written arguments that are None."""
+        return [name for name in self.results if arguments.get(name, name) is not None]
 
 
 def ops_under_test(library: Library, ops: Sequence[CheckedOp]) -> list[OpUnderTest]:

@@ -53,6 +53,14 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def twin(tensor: Tensor) -> Tensor:
+    """A copy with the same strides and alignment."""
+    place = tensor.shape, tensor.stride(), tensor.storage_offset()
+    storage = tensor.untyped_storage()
+    whole = tensor.new_empty(storage.nbytes() // tensor.element_size())
+    return whole.as_strided(*place).copy_(tensor)
+
+
 def copied(tree: Any, device: str | None = None, layout: Layout = contiguous) -> Any:
     """Calls are made on copies, so that none can change a sample."""
     return mapped(lambda tensor: layout(tensor.to(device=device)), tree)

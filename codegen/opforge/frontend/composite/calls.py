@@ -68,6 +68,11 @@ def call_op(
     arguments: Sequence[Argument],
     keywords: Mapping[str, ir.Expr],
 ) -> ir.Expr:
+    if all(op.schema.written for op in context.environment.library.overloads[name]):
+        message = (
+            f"'{name}' writes to its arguments, which code on whole tensors cannot"
+        )
+        raise LoweringError(f"{message}; call it from Python")
     candidates = (
         ((op, form.schema), list(map(Slot.of, form.schema.arguments)))
         for op in context.environment.library.overloads[name]

@@ -52,7 +52,7 @@ def _check(form: Form, sample: Sample, device: str, layout: Layout) -> None:
     named = _arguments(form, sample, device, layout)
     with reports.guarded(subject, given, f"'{name}'"):
         results = leaves(subject.overload(form.schema)(**named))
-    written = [named[a.name] for a in form.schema.arguments if "!" in (a.alias or "")]
+    written = [named[a.name] for a in form.schema.arguments if a.is_written]
     if any(a is not b for a, b in zip(results, written, strict=False)):
         message = f"'{name}' does not return the tensor that it writes"
         raise reports.failure(subject, message, given)

@@ -58,10 +58,11 @@ class Interpreter(ShapedMachine):
                 raise refusals[min(refusals)]
             return expected
         self.block(self._variant.code.body)
-        values, errors = zip(
-            *map(self._result, self._variant.subject.results), strict=True
+        results = list(
+            map(self._result, self._variant.subject.given_results(self._call))
         )
-        return Expected(list(values), list(errors), self._is_doubtful)
+        values, errors = ([result[at] for result in results] for at in range(2))
+        return Expected(values, errors, self._is_doubtful)
 
     def elementwise(self) -> tuple[Expected, dict[int, Invalid]]:
         """A pointwise call's results, and why some elements, left NaN, have none."""
@@ -151,6 +152,7 @@ class Interpreter(ShapedMachine):
         if buffer.role is ir.Role.ARGUMENT:
             tensor = self._given[buffer.slot]
             placed = self._axes.match(buffer, places, tuple(tensor.shape))
+            self._placed[buffer.name] = placed
             values = tensor.permute(placed.order).flatten().tolist()
             self._given[buffer.slot] = Array.of(placed.lengths, values)
         else:

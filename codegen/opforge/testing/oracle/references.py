@@ -26,6 +26,8 @@ def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
     names = {"torch": torch, "math": math, **copied(arguments)}
     try:
         *before, last = statements
+        if subject.written:
+            return _with_writes(subject, statements, names)
         if not isinstance(last, ast.Expr):
             raise SyntaxError("a reference ends in an expression")
         exec(compile(ast.Module(before, []), "<reference>", "exec"), names)
@@ -33,6 +35,22 @@ def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
         return leaves(value) or ([] if value == () else [torch.as_tensor(value)])
     except Exception as error:
         raise Invalid(f"{type(error).__name__}: {error}") from None
+
+
+def _with_writes(
+    subject: OpUnderTest, statements: list[ast.stmt], names: Arguments
+) -> list[Tensor]:
+    """It changes or assigns the written arguments. A last expression gives results."""
+    *before, last = statements
+    final = last.value if isinstance(last, ast.Expr) else None
+    module = ast.Module(before if final else statements, [])
+    exec(compile(module, "<reference>", "exec"), names)
+    value = final and eval(compile(ast.Expression(final), "<reference>", "eval"), names)
+    written = leaves([names[name] for name in subject.written])
+    fresh = [y for y in leaves(value) if not any(y is each for each in written)]
+    count = len(subject.op.schema.results)
+    # Or the expression gives the new values too, after the results.
+    return fresh if len(fresh) == count + len(written) else fresh[:count] + written
 
 
 def readings(subject: OpUnderTest, arguments: Arguments) -> list[list[Tensor]]:
