@@ -24,6 +24,7 @@ from opforge.frontend.scalar.variants import lower_op
 from opforge.ir.plans import ShapedPlans
 from opforge.ir.programs import ShapedKernel
 from opforge.lower import index_widths
+from opforge.lower.local_arrays import place_local_arrays
 from opforge.pipeline import plan_pointwise, plan_shaped
 from opforge.private_ops import Needs
 from opforge.spec import limits
@@ -159,6 +160,7 @@ class _Project:
                 self._kernels[op] = None
                 with self._report.recovering(), limits.enforced(op):
                     kernel = lower_kernel(self._names, op, self._report)
+                    kernel = place_local_arrays(kernel)
                     self._kernels[op] = index_widths.share_programs(kernel)
                     self._names.floats[op] = kernel.floats
         # In the library's order, so that calls nest no deeper for what was cached.

@@ -33,7 +33,7 @@ CASES = [
     (X + "result: T[N @ x[0]] = 0", "result", "only its length may depend"),
     (X + "n = x[0];result: T[n @ n] = 0", "result", "only its length may depend"),
     (ZEROS + "n: T[N]", "n: T[N]", "not a tensor"),
-    (ZEROS + "if n:;  t: T[N] = 0", "t: T[N] = 0", "at the top of the body"),
+    (ZEROS + "if n:;  x: T[N]", "x: T[N]", "at the top of the body"),
     ("v = x[0];" + ZEROS, "x[0]", "ahead of its declaration"),
     (EACH + "result[i] = x[i, i]", "x[i, i]", "takes 1 subscript, not 2"),
     (EACH + "result[i] = x[0.5]", "x[0.5]", "a subscript is an integer"),

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from support.diagnostics import diagnostics
+from opforge.ir.kernel_interpreter import ShapedMachine
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import as_arrays, kernel_op
 
@@ -27,6 +27,10 @@ for k in range(N):
   for i in range(k + 1):
     for j in range(i):
       {UPDATE}""",
+    "window": """\
+for i in range(N):
+  for j in range(max(i - width, 0), i):
+    result[j] = sin(result[j] * a[i, i])""",
     "scan": """\
 for i in grid(N):
   state = x[i]
@@ -44,10 +48,10 @@ def test_its_derivatives_are_those_of_the_body(tmp_path, name, size, width):
     assert_differentiates(ops, as_arrays([a, x, width]), random.Random(0))
 
 
-def test_a_window_is_refused_rather_than_given_a_square_tape(tmp_path):
-    body = """\
-for i in range(N):
-  for j in range(max(i - width, 0), i):
-    result[i] -= sin(result[j])"""
-    [found] = diagnostics(tmp_path, kernel_op(HEAD + body, SCHEMA, "{T: f64}"))
-    assert "a loop whose length is not known" in found[3]
+def test_a_window_gets_a_tape_no_wider_than_itself(tmp_path):
+    ops = derived_ops(tmp_path, kernel_op(HEAD + BODIES["window"], SCHEMA, "{T: f64}"))
+    [variant], ones = ops.backward.kernel.variants, torch.ones(9, 9).double()
+    machine = ShapedMachine(as_arrays([ones, ones[0], 2, ones[0], True, True]))
+    machine.block(variant.program.body)
+    tapes = [a for b, a in machine._arrays.items() if b.name.endswith("_tape")]
+    assert [tape.shape for tape in tapes] == [(9, 2)]

@@ -36,6 +36,30 @@ def may_meet(ints: SymbolicInts, a: Site, b: Site) -> bool:
     return not (is_one_iteration and (a is b or are_alternatives(a, b)))
 
 
+def may_meet_later(ints: SymbolicInts, first: Site, then: Site, in_order: bool) -> bool:
+    """Whether `then` may reach an element after `first` has.
+
+    A lattice stores `a[t]` and reads `a[t - 1]`: the two meet, but the store is always
+    ahead. Each loop around both is tried as the outermost one that has moved on. With
+    `in_order`, `then` is later in the text, so it follows even if none has.
+    """
+    common = [loop for loop in first.loops if loop in then.loops]
+    for loop in common:
+        if isinstance(loop, ir.For) and first.access.buffer is then.access.buffer:
+            inner = _introduced(loop)
+            indices = {r.index for r in first.ranges} & {r.index for r in then.ranges}
+            pair = _Pair(first, then, inner, indices & inner, loop.index)
+            shared = pair.solve(ints, frozenset(), 0)
+            if shared is not None and loop.index not in shared:
+                return True
+        elif shared_indices(ints, first, then, [loop]) is not None:
+            return True
+    if not in_order or are_alternatives(first, then):
+        return False
+    own = (loop for loop in first.loops + then.loops if loop not in common)
+    return shared_indices(ints, first, then, own) is not None
+
+
 def candidate_pairs(
     ints: SymbolicInts, found: Sequence[Site]
 ) -> Iterator[tuple[Site, Site]]:
@@ -91,9 +115,15 @@ def are_alternatives(a: Site, b: Site) -> bool:
 
 class _Pair:
     def __init__(
-        self, a: Site, b: Site, inner: frozenset[ir.Var], common: set[ir.Var]
+        self,
+        a: Site,
+        b: Site,
+        inner: frozenset[ir.Var],
+        common: set[ir.Var],
+        advanced: ir.Var | None = None,
     ) -> None:
-        self._a, self._b, self._inner = a, b, inner
+        """`advanced` is an index that is greater for `b`, unless they must share it."""
+        self._a, self._b, self._inner, self._advanced = a, b, inner, advanced
         self._common = [r.index for r in a.ranges if r.index in common]
 
     def solve(
@@ -107,10 +137,12 @@ class _Pair:
             cases = (self.solve(side, known, flags + 1) for side in sides)
             met = [case for case in cases if case is not None]
             return frozenset.intersection(*met) if met else None
-        if any(zero.is_never_zero for zero in zeros):
+        if self._advanced in known or _have_no_solution(zeros):
             return None
 
         facts = _facts(here, *self._a.conditions) | _facts(there, *self._b.conditions)
+        if index := self._advanced:
+            facts |= Facts(here, (there.value(index) - here.value(index) - 1,))
         zeros += _undivided(facts, zeros)
         if facts.is_contradictory or any(
             facts.is_natural(gap - 1) for zero in zeros for gap in (zero, -zero)
@@ -135,6 +167,15 @@ class _Pair:
 @lru_cache(maxsize=128)
 def _facts(ints: SymbolicInts, *conditions: ir.Expr) -> Facts:
     return Facts(ints).given(*conditions)
+
+
+def _have_no_solution(zeros: list[Polynomial]) -> bool:
+    """By Gaussian elimination, which parts `r[i, d - i]` from `r[j - 1, d - j]`."""
+    pending = list(zeros)
+    while pending and not any(zero.is_never_zero for zero in pending):
+        values = pending.pop().solved()
+        pending = [zero.replaced(values) for zero in pending]
+    return bool(pending)
 
 
 def _by_substitution(

@@ -55,7 +55,7 @@ class Facts:
     def given(self, *conditions: ir.Expr) -> Facts:
         natural, decided = list(self.natural), set(self.decided)
         for whole in conditions:
-            for condition, holds in _parts(self.ints, whole, True):
+            for condition, holds in conjuncts(self.ints, whole, True):
                 decided.add((self.ints.value(condition), holds))
                 match _comparison(self.ints, condition, holds):
                     case builtins.NOT_EQUAL, gaps:
@@ -66,7 +66,9 @@ class Facts:
         return Facts(self.ints, tuple(dict.fromkeys(natural)), frozenset(decided))
 
     def proves(self, condition: ir.Expr, holds: bool = True) -> bool:
-        return all(self._proves(*part) for part in _parts(self.ints, condition, holds))
+        return all(
+            self._proves(*part) for part in conjuncts(self.ints, condition, holds)
+        )
 
     def _proves(self, condition: ir.Expr, holds: bool) -> bool:
         if isinstance(condition, ir.Const):
@@ -157,7 +159,7 @@ class Facts:
         )
 
 
-def _parts(
+def conjuncts(
     ints: SymbolicInts, condition: ir.Expr, holds: bool
 ) -> Iterator[tuple[ir.Expr, bool]]:
     """Conditions that together say the same as one."""
@@ -168,7 +170,7 @@ def _parts(
         if part is condition:
             yield part, is_true
         else:
-            yield from _parts(ints, part, is_true)
+            yield from conjuncts(ints, part, is_true)
 
 
 def _comparison(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from opforge import ir
 from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
-from opforge.frontend.values import GroupIndex, LoweringError, Value, describe
+from opforge.frontend.values import GroupIndex, LoweringError, Range, Value, describe
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
 from opforge.spec.declarations import Op
@@ -43,7 +43,9 @@ class Tensors:
         last = len(self.op.schema.arguments + self.op.schema.results) - 1
         return max([last, *(buffer.slot for buffer in self.buffers)]) + 1
 
-    def load(self, buffer: ir.Buffer, at: Value, name: str | None) -> ir.Expr:
+    def load(self, buffer: ir.Buffer, at: Value, name: str | None) -> Value:
+        if (row := _row(buffer, at)) is not None:
+            return tuple(self.load(buffer, element, None) for element in row)
         var = ir.Var(name or f"{buffer.name}_value", buffer.type)
         self.arithmetic.builder.emit(ir.Load(var, *self._locate(buffer, at)))
         return self.arithmetic.builder.widening.read(var, buffer.name)
@@ -63,6 +65,11 @@ class Tensors:
                 f"'{buffer.name}' is an argument, which a kernel only reads; "
                 "store into a result, and add 'autogen: [inplace]' to overwrite"
             )
+        if isinstance(value, tuple) and (row := _row(buffer, at)) is not None:
+            items = sequences.unpack(self.arithmetic, value, len(row))
+            for element, item in zip(row, items, strict=True):
+                self.store(buffer, element, item, combine, span)
+            return
         place, stored = self._locate(buffer, at), self.element(buffer, value)
         if buffer.type is DType.bool and combine is builtins.SUBTRACT:
             message = f"'{buffer.name}' holds bools, which cannot be subtracted"
@@ -91,7 +98,14 @@ class Tensors:
         subscripts = tuple(map(self._subscript, buffer.groups, given))
         groups = tuple(v.group if isinstance(v, GroupIndex) else None for v in given)
         self.iterations.append(self.arithmetic.builder.iterations)
-        return self._subview(buffer, groups), subscripts
+        if buffer in self.buffers:
+            return self._subview(buffer, groups), subscripts
+        if groups != buffer.groups:
+            message = (
+                f"the local array '{buffer.name}' takes positions in its own groups"
+            )
+            raise LoweringError(message)
+        return buffer, subscripts
 
     def _subscript(self, group: ir.Group | None, value: Value) -> ir.Expr:
         if not group:
@@ -116,6 +130,16 @@ class Tensors:
         self.buffers.append(subview)
         self.top.append(ir.Declare(subview, ()))
         return subview
+
+
+def _row(buffer: ir.Buffer, at: Value) -> list[Value] | None:
+    """The items of `q[n]`, if the axes that it leaves out have static lengths."""
+    given = at if isinstance(at, tuple) else (at,)
+    match buffer.shape[len(given) :]:
+        case [ir.Const(length), *rest] if all(isinstance(n, ir.Const) for n in rest):
+            indices = sequences.items(Range(ir.ZERO, ir.integer(int(length))))
+            return [(*given, index) for index in indices]
+    return None
 
 
 def compare_groups(op: ast.cmpop, a: ir.Group, b: ir.Group) -> ir.Expr:

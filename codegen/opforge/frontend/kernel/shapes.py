@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.frontend import syntax
 from opforge.frontend.kernel.accesses import Tensors
 from opforge.frontend.scalar.statements import Statements
-from opforge.frontend.values import LoweringError, describe
+from opforge.frontend.values import LoweringError, Value, describe
 from opforge.ir import builtins
+from opforge.lower.partition import fill_stage
 from opforge.spec.diagnostics import suggestion
 from opforge.spec.dtypes import DType
 from opforge.spec.limits import MAX_AXES
@@ -32,17 +33,23 @@ def declare(frame: Statements, tensors: Tensors, node: ast.AnnAssign) -> None:
     items = shape.elts if isinstance(shape, ast.Tuple) else [shape]
     if name in frame.scope.names and frame.scope.names[name] is None:
         return
-    if frame.builder.statements is not tensors.top or frame.scope.parent:
+    schema, in_helper = tensors.op.schema, len(frame.context.stack) > 1
+    is_nested = frame.builder.statements is not tensors.top or bool(frame.scope.parent)
+    is_taken = any(buffer.name == name for buffer in tensors.buffers)
+    is_parameter = any(p.name == name for p in schema.arguments + schema.results)
+    if is_nested and is_parameter and not in_helper:
         raise LoweringError(
-            "a declaration stands at the top of the body, or under an 'if' on "
-            "'is None', a dtype or a static value"
+            "the declaration of an argument or a result stands at the top of the body, "
+            "or under an 'if' on 'is None', a dtype or a static value"
         )
-    if any(buffer.name == name for buffer in tensors.buffers):
+    if is_taken and not in_helper:
         raise LoweringError(f"'{name}' is already declared")
     if len(items) > MAX_AXES:
         raise LoweringError(f"a declaration has at most {MAX_AXES} sizes and groups")
     text = f"[{', '.join(map(ast.unparse, items))}]"
-    _Declaration(frame, tensors, name, text).lower(node, declared.value, items)
+    declaration = _Declaration(frame, tensors, name, text)
+    lower = declaration.lower_local if is_nested or is_taken else declaration.lower
+    lower(node, declared.value, items)
 
 
 @dataclass
@@ -82,7 +89,7 @@ class _Declaration:
         buffer = ir.Buffer(
             self.name, role, element, loaded, shape, groups, slot, is_read_only=is_given
         )
-        first = self._start(buffer, start) if start else None
+        first = self._start(buffer, start, frame.evaluate(start)) if start else None
         sizes, span = () if is_given else shape, frame.code.span(node.target)
         declared = ir.Declare(
             buffer, sizes, places, first, self.text, span, is_authored=True
@@ -90,6 +97,40 @@ class _Declaration:
         top.insert(position if is_given else len(top), declared)
         self.tensors.buffers.append(buffer)
         frame.scope.names[self.name] = buffer
+
+    def lower_local(
+        self, node: ast.AnnAssign, dtype: ast.expr, items: list[ast.expr]
+    ) -> None:
+        """An array that starts afresh each time. See lower/local_arrays.py."""
+        frame, (_, loaded) = self.frame, self._element(dtype)
+        for item in items:
+            if message := _malformed(item):
+                raise frame.code.error(item, message)
+            if _size_and_place(item)[1]:
+                raise frame.code.error(
+                    item, "a local array has no axes to place with '@'"
+                )
+        axes = list(map(self._size, items))
+        shape = tuple(a.count if isinstance(a, ir.Group) else a for a in axes)
+        groups = tuple(a if isinstance(a, ir.Group) else None for a in axes)
+        array = ir.Buffer(self.name, ir.Role.TEMPORARY, loaded, loaded, shape, groups)
+        span = frame.code.span(node.target)
+        start = frame.evaluate(node.value) if node.value else ir.constant(0, loaded)
+        frame.builder.emit(ir.Declare(array, shape, text=self.text, span=span))
+        if isinstance(start, tuple):
+            if not shape or not all(isinstance(size, ir.Const) for size in shape):
+                message = "only an array whose sizes are static can start as a tuple"
+                raise frame.code.error(node.value or node.target, message)
+            self.tensors.store(array, (), start, None, span)
+        else:
+            fill = fill_stage(
+                array, self._start(array, node.value or node.target, start)
+            )
+            *read, store = fill.body.statements
+            assert isinstance(store, ir.Store)
+            located = replace(store, span=span)
+            frame.builder.statements += ir.nest(ir.ranges(fill), *read, located)
+        frame.scope.names[self.name] = array
 
     def _role(self) -> tuple[ir.Role, int]:
         schema = self.tensors.op.schema
@@ -208,8 +249,10 @@ class _Declaration:
             message += f" with {_escaped(ast.unparse(item))} {demand}"
         self.frame.builder.check(holds, message + ", but its size there is {}", *shown)
 
-    def _start(self, buffer: ir.Buffer, node: ast.expr) -> ir.Expr | ir.Buffer:
-        builder, value = self.frame.builder, self.frame.evaluate(node)
+    def _start(
+        self, buffer: ir.Buffer, node: ast.expr, value: Value
+    ) -> ir.Expr | ir.Buffer:
+        builder = self.frame.builder
         if not isinstance(value, ir.Buffer):
             return builder.bind(self.tensors.element(buffer, value), "start")
         if value.groups != buffer.groups:

@@ -31,6 +31,7 @@ from opforge.transform.autodiff import extremes, shadows
 from opforge.transform.autodiff.activity import Active, find_active, refuse_active_while
 from opforge.transform.autodiff.shift_invariance import detach_shifts
 from opforge.transform.autodiff.tape import Tapes
+from opforge.transform.autodiff.while_loops import count_while_loops
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ def normalize(
     work.run(anf.flatten)
     work.run(detach_shifts, find_active(work.code, xs, ys))
     active = find_active(work.code, xs, ys)
+    if work.run(count_while_loops, active, program.sizes):
+        work.run(anf.flatten)
+        active = find_active(work.code, xs, ys)
     refuse_active_while(work.code, active)
     work.run(_reduce_by_adding, active, Tapes(work.code, program))
     work.run(_hoist_input_loads, xs)

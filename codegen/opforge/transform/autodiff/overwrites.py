@@ -9,7 +9,7 @@ from functools import cache
 
 from opforge import ir
 from opforge.analysis.accesses import Site, sites
-from opforge.analysis.dependence import candidate_pairs, may_meet
+from opforge.analysis.dependence import candidate_pairs, may_meet, may_meet_later
 from opforge.analysis.loop_nests import is_sequential, perfect_nest
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Active
@@ -75,7 +75,9 @@ class Overwrites:
         a, b = self.sites[other], self.sites[store]
         repeats = any(is_sequential(loop) for loop in a.loops if loop in b.loops)
         is_later = self._positions[store] > self._positions[other]
-        return (is_later or repeats) and may_meet(self._ints, a, b)
+        if not (is_later or repeats) or not may_meet(self._ints, a, b):
+            return False
+        return not repeats or may_meet_later(self._ints, a, b, is_later)
 
     def copy_into(self, result: ir.Buffer) -> Copy | None:
         """No two updates may alias, and each read of the argument must be beside one.

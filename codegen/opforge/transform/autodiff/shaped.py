@@ -8,6 +8,7 @@ from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir.programs import ShapedKernel
+from opforge.lower.local_arrays import place_local_arrays
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff.calls import StatedDerivatives
 from opforge.transform.autodiff.kernels import DerivedKernels, derive_kernels
@@ -33,6 +34,7 @@ def differentiate_kernel(
     if not kernel.callees.isdisjoint(library.derivatives):
         around = StatedDerivatives(op.grad_order)
         source = lower_kernel(programs.environment, op, programs.report, around)
+        source = place_local_arrays(source)
 
     def derive(names: set[str]) -> DerivedKernels:
         inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)

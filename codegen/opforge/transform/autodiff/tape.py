@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from functools import cached_property, reduce
+from itertools import islice, product
+
 from opforge import ir
+from opforge.analysis.accesses import Site
 from opforge.analysis.loop_nests import Nest, is_sequential
+from opforge.analysis.substitution import from_outside, inline_lets
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins, trip_counts
 from opforge.ir.programs import Program
 from opforge.loops.materialize import Table
 from opforge.opt.anf import plain_name
 
 _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
+# Each `min` or `max` in a loop's bounds doubles the bounds on its length.
+_MAX_BOUNDS = 16
 
 
 class Tapes:
@@ -20,7 +29,12 @@ class Tapes:
         self._groups: dict[ir.Expr, ir.Group] = {
             g.count: g for buffer in source.buffers for g in buffer.groups if g
         }
+        self._work = work
         self.declared: list[ir.Declare] = []
+
+    @cached_property
+    def _ints(self) -> SymbolicInts:
+        return SymbolicInts.of(self._work, self._sizes, wraps=True)
 
     def trip_count(self, loop: ir.For | ir.Loop) -> ir.Expr | None:
         """The number of iterations, if the host can compute it."""
@@ -32,12 +46,22 @@ class Tapes:
     def is_over_axis(self, loop: ir.For) -> bool:
         return self.trip_count(loop) in self._sizes
 
-    def make(self, var: ir.Var, nest: Nest, *, is_data: bool = False) -> Table | None:
+    def make(
+        self,
+        var: ir.Var,
+        nest: Nest,
+        *,
+        is_data: bool = False,
+        site: Site | None = None,
+    ) -> Table | None:
         """A tape for `var` in a nest, or None if the host cannot bound the iterations.
 
         With `is_data`, the axes follow the nest, and the scheduler vectorizes along
         them as it does along an argument's. Otherwise the sequential loops come first,
         so that neighbouring threads touch neighbouring elements.
+
+        `site` is that of a load which cannot be repeated. Its tape may be far larger
+        than what a call uses of it, since there is no other way to have the value.
         """
         role = ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH
         sizes, subscripts = [], []
@@ -53,6 +77,12 @@ class Tapes:
                 count = ir.maximum(ends[1] - ends[0], 0)
                 subscripts.append(loop.index - ends[0])
                 role = ir.Role.TEMPORARY
+            elif site and (count := self._window_length(loop)):
+                subscripts.append(loop.index - loop.start)
+                role = ir.Role.TEMPORARY
+            elif site and (walked := next(self._walked_axes(loop, site), None)):
+                subscripts.append(walked[0])
+                count, role = walked[1], ir.Role.TEMPORARY
             else:
                 return None
             sizes.append(count)
@@ -80,6 +110,40 @@ class Tapes:
         is_anchored = self._on_host(loop.start) or self._on_host(loop.stop)
         return (start, stop) if start and stop and is_anchored else None
 
+    def _window_length(self, loop: ir.For) -> ir.Expr | None:
+        """The most iterations of a loop whose ends move together, as on a diagonal."""
+        length = inline_lets(loop.stop - loop.start, self._definitions)
+        found = {}
+        for bound in islice(_relaxed(length, True), _MAX_BOUNDS):
+            inner = (var for var in ir.variables(bound) if var in self._definitions)
+            fixed = ir.with_values(bound, {v: ir.constant(0, v.type) for v in inner})
+            if (value := self._ints.value(bound)) == self._ints.value(fixed):
+                found[value] = fixed
+        widest = filter(None, [self._bound(length, True)])
+        bounds = [*found.values(), *widest]
+        return ir.maximum(reduce(ir.minimum, bounds), 0) if bounds else None
+
+    def _walked_axes(
+        self, loop: ir.For, site: Site
+    ) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """Subscripts that differ in each iteration, and the sizes that they stay below.
+
+        They are those of the accesses that run whenever the site's does.
+        """
+        inner, value = ir.definitions(loop), self._ints.value
+        for step in reversed(site.steps_from(loop)[:-1]):
+            for access in _unconditional(ir.blocks(step.statement)[step.side]):
+                for at, size in zip(
+                    access.subscripts, access.buffer.shape, strict=True
+                ):
+                    own = from_outside(at, inner, loop.index)
+                    if not own or not (known := self._on_host(size)):
+                        continue
+                    position, count = _undivided(own, known, self._definitions)
+                    later = ir.with_values(position, {loop.index: loop.index + 1})
+                    if (value(later) - value(position)).constant:
+                        yield position, count
+
     def _bound(self, expr: ir.Expr, is_upper: bool) -> ir.Expr | None:
         """An upper or a lower bound, for the host, on an expression of loop indices."""
         if known := self._on_host(expr):
@@ -106,13 +170,43 @@ class Tapes:
 
     def _on_host(self, expr: ir.Expr) -> ir.Expr | None:
         """The expression in terms of host values only, if it can be."""
-        values: dict[ir.Var, ir.Expr] = {}
-        for var in ir.variables(expr):
-            match self._definitions.get(var):
-                case None:
-                    pass
-                case ir.Let(_, value) if found := self._on_host(value):
-                    values[var] = found
-                case _:
-                    return None
-        return ir.with_values(expr, values)
+        return from_outside(expr, self._definitions)
+
+
+def _relaxed(expr: ir.Expr, is_upper: bool) -> Iterator[ir.Expr]:
+    """Upper or lower bounds, each with one operand in place of a `min` or a `max`."""
+    match expr:
+        case ir.Call(trip_counts.TRIP_COUNT, bounds):
+            yield from _relaxed(trip_counts.unguarded(*bounds), is_upper)
+        case ir.Call(builtins.ADD | builtins.SUBTRACT as builtin, (a, b)):
+            others = _relaxed(b, is_upper == (builtin is builtins.ADD))
+            for pair in product(_relaxed(a, is_upper), others):
+                yield ir.call(builtin, *pair)
+        case ir.Call(builtin, operands) if builtin is (
+            builtins.MIN if is_upper else builtins.MAX
+        ):
+            yield from (
+                bound for each in operands for bound in _relaxed(each, is_upper)
+            )
+        case _:
+            yield expr
+
+
+def _unconditional(block: ir.Block) -> Iterator[ir.Access]:
+    for each in block.statements:
+        if isinstance(each, ir.Access):
+            yield each
+        elif isinstance(each, ir.For):
+            yield from _unconditional(each.body)
+
+
+def _undivided(
+    subscript: ir.Expr, size: ir.Expr, inner: Mapping[ir.Var, ir.Statement]
+) -> tuple[ir.Expr, ir.Expr]:
+    """If `t // page` is below `size`, then `t` is below `size * page`."""
+    match subscript:
+        case ir.Call(builtins.FLOOR_DIVIDE, (a, b)) if page := from_outside(b, inner):
+            return a, size * ir.maximum(page, 0)
+        case ir.Call(builtins.SHIFT_RIGHT, (a, ir.Const() as bits)):
+            return a, size << bits
+    return subscript, size

@@ -115,7 +115,8 @@ class _ReverseMode:
     def _tape_if_overwritten(self, load: ir.Load) -> list[ir.Statement]:
         if not (clobber := self._overwrites.clobbering_store(load)):
             return [load]
-        if tape := self._tapes.make(load.var, self._overwrites.sites[load].loops):
+        site = self._overwrites.sites[load]
+        if tape := self._tapes.make(load.var, site.loops, site=site):
             self._load_tapes[load.var] = tape
             return [load, tape.store(load.var)]
         # That is an error only if the gradient turns out to need the value.

@@ -1,0 +1,127 @@
+"""A local array means the same in variables as in memory, and has derivatives."""
+
+import os
+import random
+
+import pytest
+import torch
+
+from opforge import ir
+from opforge.frontend.environment import environment
+from opforge.frontend.kernel.variants import lower_kernel
+from opforge.ir import kernel_interpreter
+from opforge.ir.kernel_interpreter import Array
+from opforge.spec.diagnostics import Report
+from opforge.spec.loader import load
+from support.array_cases import CASES, CLIPPING
+from support.array_kernels import random_kernel
+from support.diagnostics import diagnostics
+from support.gradients import assert_differentiates, derived_ops, run
+from support.kernels import FAILED, as_arrays, assert_agrees, kernel_op
+
+
+def temporaries(checked):
+    [variant] = checked.kernel.variants
+    return [b for b in variant.program.buffers if b.role is ir.Role.TEMPORARY]
+
+
+@pytest.mark.parametrize("size", ["3", "K"])
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_derivatives(tmp_path, name, size):
+    case, draw = CASES[name], random.Random(0)
+    body = case.body.format(size=size)
+    ops = derived_ops(tmp_path, kernel_op(body, case.schema, "{T: f64}"))
+    assert bool(temporaries(ops.primal)) == (size == "K")
+    arguments = case.arguments(3)
+    expected = case.oracle(*arguments)
+    expected = expected if isinstance(expected, tuple) else [expected]
+    found = run(ops.primal, as_arrays(arguments), draw)
+    for array, tensor in zip(found, expected, strict=True):
+        assert array.flat() == pytest.approx(tensor.flatten().tolist())
+    assert_differentiates(ops, as_arrays(arguments), draw)
+
+
+def test_polygon_clipping(tmp_path):
+    schema = "f(Tensor first, Tensor second) -> Tensor"
+    ops = derived_ops(tmp_path, kernel_op(CLIPPING, schema, "{T: f64}"))
+    square = torch.tensor([[[1, 1], [-1, 1], [-1, -1], [1, -1]]]).double()
+    diamond = torch.tensor([[[1, 0], [0, 1], [-1, 0], [0, -1]]]).double() * 1.5
+    arguments, draw = as_arrays([square, diamond]), random.Random(0)
+    assert run(ops.primal, arguments, draw)[0].flat() == pytest.approx([3.5])
+    assert_differentiates(ops, arguments, draw, plans=False)
+
+
+@pytest.mark.parametrize(
+    "seed", range(int(os.environ.get("OPFORGE_TEST_ARRAYS", "12")))
+)
+def test_a_random_kernel_means_what_it_says(tmp_path, seed):
+    ops, draw = derived_ops(tmp_path, random_kernel(seed)), random.Random(seed)
+    report = Report()
+    library = load(tmp_path, report)
+    [written] = lower_kernel(
+        environment(library, report), *library.ops, report
+    ).variants
+    x = Array.of((2, 3), (draw.uniform(-1, 1) for _ in range(6)))
+    arguments = [x, Array.of((2,), draw.choices(range(4), k=2))]
+    expected = kernel_interpreter.run(written.program, arguments)["result"]
+    assert run(ops.primal, arguments, draw)[0].flat() == pytest.approx(expected.flat())
+    assert_differentiates(ops, arguments, draw)
+
+
+HEAD = "self: T[N]\ny: T[M]\nm: T[N, M]\nresult: T[N] = 0\n"
+HELPER = """\
+def second(a, b):
+    result: T[2] = a, b
+    return result[1]
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("a: T[{}] = self[i];b: T[{}] = a;b[1] += 1;result[i] = b[0] * b[1]", [2, 6]),
+        ("a: T[2, {}];a[i, 1] = 5;result[i] = a[1, 1] + a[0, 0]", [0, 5]),
+        ("a: bool[{}];a[i] |= True;result[i] = a[1]", [0, 1]),
+        ("for j in grid(M):;  a: T[{}] = j;  result[i] += a[i] * m[i, j]", [4, 6]),
+        ("for j in grid(self[i]):;  a: T[{}] = j;  result[i] += a[i] + 1", [1, 3]),
+        ("for j in range(2):;  a: T[{}];  a[j] += 1;  result[i] += a[0]", [1, 1]),
+        ("a: T[{}];for j in grid(M):;  a[0] += y[j];result[i] = a[0]", [15, 15]),
+        ("result[i] = sum(second(i, y[j]) for j in range(M))", [15, 15]),
+        ("a: T[2, 2] = (1, 2), (3, 4);p, q = a[i];result[i] = p * q", [2, 12]),
+        ("a: T[{}];result[i] = a[self[i]]", FAILED),
+        ("a: T[{}];a[i - 1] = 1;result[i] = a[0]", FAILED),
+    ],
+)
+@pytest.mark.parametrize("size", ["2", "n"])
+def test_small_bodies(tmp_path, body, expected, size):
+    lines = body.replace("{}", size).replace(";", "\n  ")
+    ops = kernel_op(f"{HEAD}{HELPER}for i in grid(N):\n  {lines}")
+    primal = derived_ops(tmp_path, ops).primal
+    [(program, plan)] = primal.plans.items()
+    tensors = map(torch.tensor, ([1, 2], [7, 8], [[3, 4], [5, 6]]))
+    found = assert_agrees(program, plan, as_arrays([*tensors, 2, 0]), random.Random(0))
+    assert (found if found == FAILED else found["result"].flat()) == expected
+
+
+def test_neighbouring_points_touch_neighbouring_elements(tmp_path):
+    body = "for i, j in grid(N, M):\n  a: T[k] = m[i, j]\n  result[i] += a[n]"
+    [array] = temporaries(derived_ops(tmp_path, kernel_op(HEAD + body)).primal)
+    assert [size.name for size in array.shape] == ["k", "N", "M"]
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "message"),
+    [
+        ("a: T[i + 1]", "a", "must be known before its loop starts"),
+        ("a: T[self[i]]", "a", "give it the largest size that it needs"),
+        ("a: T[M @ 0]", "M @ 0", "no axes to place"),
+        ("a: T[M] = 1, 2", "1, 2", "sizes are static"),
+        ("a: T[3] = 1, 2", "a: T[3] = 1, 2", "cannot unpack a tuple of 2"),
+        ("a: T[2] = 0.5", "a: T[2] = 0.5", "holds i64, not floats"),
+        ("y: T[M]", "y: T[M]", "an argument or a result stands at the top"),
+        ("p, q = m[i]", "m[i]", "takes 2 subscripts, not 1"),
+    ],
+)
+def test_misuse_is_a_located_error(tmp_path, line, text, message):
+    [found] = diagnostics(tmp_path, kernel_op(f"{HEAD}for i in grid(N):\n  {line}"))
+    assert found[1:3] == (11, text) and message in found[3]
