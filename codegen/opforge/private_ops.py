@@ -22,6 +22,7 @@ _BUILTINS = {
     for each in (
         builtin_op.IDENTITY,
         *builtins.EXTREMES,
+        *builtins.FLOAT8_CASTS.values(),
         *builtins.RULE_FUNCTIONS.values(),
         *vars(builtins).values(),
         *vars(strong_zeros).values(),
@@ -45,13 +46,13 @@ def needs(ops: Iterable[CheckedOp]) -> Needs:
         applied.add(builtin_op.IDENTITY.name)
         for plan in (p for (_, on), p in op.plans.items() if on is Target.TENSOR):
             masked.update(callee.name for callee in plan.masked)
-            applied.update(
-                expr.builtin.name
-                for expr in ir.subexpressions(*ir.all_expressions(plan.body))
-                if isinstance(expr, ir.Call)
-                and expr.builtin.is_dispatched(expr.type)
-                and plan.varying.varies(expr)
-            )
+            every = ir.subexpressions(*ir.all_expressions(plan.body))
+            for expr in filter(plan.varying.varies, every):
+                match expr:
+                    case ir.Call(builtin) if builtin.is_dispatched(expr.type):
+                        applied.add(builtin.name)
+                    case ir.Cast(_, to) if to in builtins.FLOAT8_CASTS:
+                        applied.add(builtins.FLOAT8_CASTS[to].name)
     return Needs(sorted(masked), sorted(applied))
 
 

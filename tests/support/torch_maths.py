@@ -41,3 +41,20 @@ def operands(case, dtype, drawn):
     numbers = torch.rand(drawn, 2, dtype=dtype, generator=generator) * 2 - 1
     scales = 4.0 ** torch.randint(-2, 4, (drawn, 1), generator=generator)
     return torch.cat([edges, numbers * scales]).t()
+
+
+def to_float8(x, dtype):
+    """Older versions of torch give NaN where an f8e4m3 overflows."""
+    return (x.clamp(-448, 448) if dtype == torch.float8_e4m3fn else x).to(dtype)
+
+
+def float8_probes():
+    """Every value of both types, every tie between two, and the f32s next to those."""
+    codes = torch.arange(256).byte()
+    found = [torch.tensor([464, 480, 61440, 65536, 3e38, 1e-40, math.inf])]
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        values = codes.view(dtype).float()
+        found += [values, (values[1:] + values[:-1]) / 2]
+    x = torch.cat(found)
+    x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x / 2)])
+    return torch.cat([x, -x])

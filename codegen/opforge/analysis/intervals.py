@@ -123,7 +123,7 @@ class Static(_Intervals[int]):
                 return self.of(operand)
             case ir.Select(_, a, b):
                 return self._union((a, b))
-            case ir.Call(builtin, operands) if expr.type.is_int:
+            case ir.Call(builtin, operands) if expr.type.is_int and not builtin.result:
                 return self._call(builtin, list(map(self.of, operands))) or anything
         return anything
 

@@ -162,7 +162,7 @@ class SymbolicInts:
                 at = (limit, *map(self.value, subscripts))
                 return self._atom(buffer, at, meaning, _INNER)
             case ir.Load(_, buffer, subscripts) if buffer.is_read_only:
-                meaning = Meaning(low=zero if var.type is DType.u8 else None)
+                meaning = Meaning(low=zero if var.type.is_unsigned else None)
                 at = tuple(map(self.value, subscripts))
                 return self._atom(buffer, at, meaning, _INNER)
             case ir.For(index, start, stop) if index is var:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from opforge.ir import numbers
-from opforge.spec.dtypes import DType
+from opforge.spec.dtypes import FLOAT8S, DType
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char
@@ -37,7 +37,11 @@ _SIZE = re.compile(r"[A-Z]{1,2}(_[a-z]\w*)?")
 _MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+")
 
 _TYPES = {DType.f32: "float", DType.f64: "double", DType.bool: "bool"}
-_CUDA_HALVES = {DType.f16: "__half", DType.bf16: "__nv_bfloat16"}
+_CUDA_STORAGE = {
+    DType.f16: "__half",
+    DType.bf16: "__nv_bfloat16",
+    **{dtype: f"of::Float8<of::{dtype}>" for dtype in FLOAT8S},
+}
 
 
 class Names:
@@ -78,7 +82,7 @@ def type_name(dtype: DType) -> str:
 
 
 def cuda_storage(dtype: DType) -> str:
-    return _CUDA_HALVES.get(dtype) or type_name(dtype)
+    return _CUDA_STORAGE.get(dtype) or type_name(dtype)
 
 
 def dtype_name(dtype: DType) -> str:

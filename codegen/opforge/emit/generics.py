@@ -120,6 +120,8 @@ class FunctionTemplate(Generic[_Plan]):
 
     def types(self, typed: ir.Expr | ir.Buffer) -> tuple[DType, ...]:
         """In each instance."""
+        if type(typed) is ir.Call and typed.builtin.result:
+            return (typed.builtin.result,) * len(self.instances)
         if type(typed) is ir.Call:
             last = ir.TRUE if typed.builtin.is_predicate else typed.operands[-1]
             return self.types(last)

@@ -12,8 +12,9 @@ from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.coalescing import reassignments, yielded_in_place
 from opforge.emit.generics import FunctionTemplate
-from opforge.ir.builtins import Target
+from opforge.ir.builtins import FLOAT8_CASTS, Target
 from opforge.ir.lanes import Varying
+from opforge.spec.dtypes import DType
 
 ATOM, UNARY, _PRODUCT, _SUM, _COMPARISON, _AND, LOGIC, _CHOICE = range(8)
 # An operator's looseness, and the loosest operands that need no brackets on each side.
@@ -225,8 +226,14 @@ class Printer:
                 return Code(f"{self._type(expr)}{{}}")
             case ir.Read():
                 return Code(self._read(expr))
+            case ir.Cast(operand, to) if to in FLOAT8_CASTS:
+                return self._expr(ir.Call(FLOAT8_CASTS[to], (operand,)))
             case ir.Cast(operand, to) if to is not to.compute:
                 return Code(f"of::round_to<of::{to}>({self._expr(operand).text})")
+            case ir.Cast(operand, DType.u32) if self._is_tensor(operand):
+                wide = f"of::cast<int64_t>({self._expr(operand).text})"
+                limits = ".clamp(0, int64_t{UINT32_MAX})" * operand.type.is_float
+                return Code(f"{wide}{limits}.to(at::kUInt32)")
             case ir.Cast(operand):
                 scalar = self._template.type(expr)
                 return Code(f"of::cast<{scalar}>({self._expr(operand).text})")
@@ -237,6 +244,9 @@ class Printer:
                     return Code(f"of::where({test.text}, {a.text}, {b.text})")
                 parts = (code.within(LOGIC) for code in (test, a, b))
                 return Code("{} ? {} : {}".format(*parts), _CHOICE)
+
+    def _is_tensor(self, expr: ir.Expr) -> bool:
+        return self._target is Target.TENSOR and self._varies(expr)
 
     def _constant(self, constant: ir.Const, is_bare: bool = False) -> Code:
         if self._in_cuda_kernel and repr(constant.value) == "-0.0":

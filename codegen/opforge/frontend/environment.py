@@ -39,7 +39,7 @@ SPECIALS = {
 BUILT_IN: dict[str, Value] = {
     **{builtin.name: builtin for builtin in builtins.RESERVED},
     **{name: Literal(value) for name, value in builtins.CONSTANTS.items()},
-    **dtypes.BY_NAME,
+    **{name: d for name, d in dtypes.BY_NAME.items() if d not in dtypes.UNGROUPED},
     **{name: Special(name) for name in SPECIALS},
 }
 
@@ -168,7 +168,8 @@ def torch_functions() -> dict[str, Closure[Value]]:
 @cache
 def unreserved() -> dict[str, Value]:
     """The built-ins that give way to an op of their name, wherever it can be called."""
-    every: dict[str, Value] = {**builtins.FUNCTIONS, **definitions()}
+    every: dict[str, Value] = {**builtins.FUNCTIONS, **dtypes.BY_NAME, **definitions()}
+    every["bitcast"] = Special("bitcast")
     return {
         name: value
         for name, value in every.items()

@@ -18,11 +18,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from opforge.ir import numbers
 from opforge.ir.numbers import Number
-from opforge.spec.dtypes import DType
+from opforge.spec.dtypes import FLOAT8S, DType
 
 
 class Target(Enum):
@@ -69,6 +70,8 @@ class Builtin:
     cost: int = 1
     """Roughly, instructions. Schedules weigh skipping a block against testing it."""
     is_predicate: bool = False
+    result: DType | None = None
+    """For a bitcast. Any other has its operands' type, unless it is a predicate."""
     wraps: bool = False
     """Whether wrapping an integer operand first gives the same wrapped result."""
     divides: bool = False
@@ -94,7 +97,7 @@ class Builtin:
     def is_dispatched(self, dtype: DType) -> bool:
         """Whether tensors get it from a private op. See `builtin_op`."""
         is_linear = self.name in ("+", "-")
-        return dtype.is_float and not is_linear and not self.is_predicate
+        return dtype.is_float and not (is_linear or self.is_predicate or self.result)
 
     def evaluate(self, values: list[Number], dtype: DType) -> Number:
         """The result for operands of one type. A reference's overflow is +inf."""
@@ -104,7 +107,8 @@ class Builtin:
             result = math.nan
         except OverflowError:
             result = math.inf
-        return numbers.convert(result, DType.bool if self.is_predicate else dtype)
+        dtype = DType.bool if self.is_predicate else self.result or dtype
+        return numbers.convert(result, dtype)
 
 
 def _spell(text: str, *, integer: str = "", boolean: str = "") -> Spelling:
@@ -244,6 +248,20 @@ def _logaddexp(a: float, b: float) -> float:
     return max(a, b) + math.log1p(math.exp(0 if a == b else -abs(a - b)))
 
 
+def _bitcast(source: DType, to: DType, cpp: str, aten: str) -> Builtin:
+    spellings = _targets(
+        f"of::bitcast<{cpp}>({{0}})", tensor=f"{{0}}.detach().view(at::k{aten})"
+    )
+    reference = partial(numbers.reinterpret, source=source, to=to)
+    return Builtin(f"bitcast_{to}", 1, Domain.ANY, reference, spellings, result=to)
+
+
+def _rounding_to(dtype: DType) -> Builtin:
+    reference = partial(numbers.convert, dtype=dtype)
+    spellings = _targets(f"of::round_to_float8<of::{dtype}>({{0}})")
+    return Builtin(dtype.name, 1, Domain.FLOATS, reference, spellings, slopes=("d",))
+
+
 def _pole(reference: Callable[[float], float], at: float) -> Callable[[float], float]:
     return lambda x: -math.inf if x == at else reference(x)
 
@@ -380,6 +398,17 @@ LOGADDEXP = replace(
     ),
     cancels=True,
 )
+# By the float's type.
+TO_BITS = {
+    DType.f32: _bitcast(DType.f32, DType.i32, "int32_t", "Int"),
+    DType.f64: _bitcast(DType.f64, DType.i64, "int64_t", "Long"),
+}
+FROM_BITS = {
+    DType.f32: _bitcast(DType.i32, DType.f32, "float", "Float"),
+    DType.f64: _bitcast(DType.i64, DType.f64, "double", "Double"),
+}
+# How these casts are printed. torch's own would round a derivative too.
+FLOAT8_CASTS = {dtype: _rounding_to(dtype) for dtype in FLOAT8S}
 
 # In scalar code, each of these hides an op of its name. None may be added.
 RESERVED = (

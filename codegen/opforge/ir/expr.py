@@ -141,7 +141,9 @@ class Call(_Operators):
 
     @property
     def type(self) -> DType:
-        return DType.bool if self.builtin.is_predicate else self.operands[-1].type
+        if self.builtin.is_predicate:
+            return DType.bool
+        return self.builtin.result or self.operands[-1].type
 
 
 @node

@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 import math
+import struct
 from fractions import Fraction
 from statistics import NormalDist
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from opforge.spec.dtypes import DType
+from opforge.spec.dtypes import FLOAT8S, DType
 
 Number: TypeAlias = bool | int | float
 
-# Significant bits, and the exponent of the first power of two that overflows.
-_FORMATS = {
-    DType.f16: (11, 16),
-    DType.bf16: (8, 128),
-    DType.f32: (24, 128),
-    DType.f64: (53, 1024),
+
+class Format(NamedTuple):
+    digits: int
+    """Significant bits."""
+    limit: int
+    """The exponent of the first power of two that overflows."""
+    lowest: int
+    """The exponent of the smallest normal number."""
+
+
+FORMATS = {
+    DType.f8e4m3: Format(4, 9, -6),
+    DType.f8e5m2: Format(3, 16, -14),
+    DType.f16: Format(11, 16, -14),
+    DType.bf16: Format(8, 128, -126),
+    DType.f32: Format(24, 128, -126),
+    DType.f64: Format(53, 1024, -1022),
 }
+_LARGEST_F8E4M3 = 448.0
 
 
 def convert(value: Number | Fraction, dtype: DType) -> Number:
     """A cast: floats round to even, integers wrap, and floats to integers saturate."""
     if dtype is DType.bool:
         return value != 0
+    if dtype in FLOAT8S:
+        single = _round(value, DType.f32)
+        if dtype is DType.f8e4m3 and abs(single) > _LARGEST_F8E4M3:  # It has no inf.
+            return math.copysign(_LARGEST_F8E4M3, single)
+        return _round(single, dtype)
     if dtype.is_float:
         return _round(value, dtype)
     values = dtype.range
@@ -38,16 +56,24 @@ def _round(value: Number | Fraction, dtype: DType) -> float:
         dtype is DType.f64 or value == 0 or not math.isfinite(value)
     ):
         return value
-    digits, limit = _FORMATS[dtype]
+    digits, limit, lowest = FORMATS[dtype]
     sign = -1.0 if value < 0 else 1.0
     if abs(value) >= 2**limit - 2 ** (limit - digits - 1):
         return sign * math.inf
-    unit = max(math.frexp(value)[1], 3 - limit) - digits
+    unit = max(math.frexp(value)[1], lowest + 1) - digits
     if isinstance(value, float):
         steps = round(math.ldexp(value, -unit))
     else:
         steps = round(Fraction(value) / Fraction(2) ** unit)
     return math.copysign(math.ldexp(steps, unit), sign)
+
+
+def reinterpret(value: Number, source: DType, to: DType) -> Number:
+    """The same bits, between f32 and i32 or between f64 and i64."""
+    codes = {DType.f32: "f", DType.i32: "i", DType.f64: "d", DType.i64: "q"}
+    packed = struct.pack(codes[source], convert(value, source))
+    found: Number = struct.unpack(codes[to], packed)[0]
+    return found
 
 
 def divide(a: float, b: float) -> float:

@@ -14,7 +14,10 @@ class DType(Enum):
     i8 = ("int8", 8)
     i16 = ("int16", 16)
     i32 = ("int32", 32)
+    u32 = ("uint32", 32)
     i64 = ("int64", 64)
+    f8e4m3 = ("float8_e4m3fn", 8)
+    f8e5m2 = ("float8_e5m2", 8)
     f16 = ("float16", 16)
     bf16 = ("bfloat16", 16)
     f32 = ("float32", 32)
@@ -25,6 +28,7 @@ class DType(Enum):
         self.bits = bits
         self.is_float = "float" in torch_name
         self.is_int = "int" in torch_name
+        self.is_unsigned = "uint" in torch_name
 
     def __str__(self) -> str:
         return self.name
@@ -40,11 +44,14 @@ class DType(Enum):
         if self is DType.bool:
             return range(2)
         half = 1 << (self.bits - 1)
-        return range(2 * half) if self is DType.u8 else range(-half, half)
+        return range(2 * half) if self.is_unsigned else range(-half, half)
 
 
-FLOATS = tuple(dtype for dtype in DType if dtype.is_float)
-INTS = tuple(dtype for dtype in DType if dtype.is_int)
+FLOAT8S = (DType.f8e4m3, DType.f8e5m2)
+# torch has few ops for these, so they are in no group.
+UNGROUPED = (DType.u32, *FLOAT8S)
+FLOATS = tuple(dtype for dtype in DType if dtype.is_float and dtype not in UNGROUPED)
+INTS = tuple(dtype for dtype in DType if dtype.is_int and dtype not in UNGROUPED)
 
 BY_NAME = {name: dtype for dtype in DType for name in (dtype.name, dtype.torch_name)}
 _TORCH_ALIASES = {
@@ -65,6 +72,8 @@ GROUPS: dict[str, tuple[DType, ...]] = {
 @cache
 def promote(a: DType, b: DType) -> DType:
     """The type in which two compute types meet."""
-    if {a, b} == {DType.u8, DType.i8}:
+    narrow, wide = sorted((a, b), key=list(DType).index)
+    if (narrow, wide) == (DType.u8, DType.i8):
         return DType.i16
-    return max(a, b, key=list(DType).index)
+    is_signed = narrow.is_int and not narrow.is_unsigned
+    return DType.i64 if wide is DType.u32 and is_signed else wide

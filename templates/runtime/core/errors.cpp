@@ -35,6 +35,8 @@ std::string Shown::str() const {
       return show<int16_t>(value);
     case i32:
       return show<int32_t>(value);
+    case u32:
+      return show<uint32_t>(value);
     case i64:
       return show<int64_t>(value);
     case f64:

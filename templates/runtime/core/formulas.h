@@ -2,7 +2,7 @@
 // that the host, the CPU and CUDA share one statement of each rule.
 #pragma once
 
-#include "runtime/core/scalar.h"
+#include "runtime/core/float8.h"
 
 namespace of {
 

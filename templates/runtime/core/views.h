@@ -9,13 +9,15 @@
 
 namespace of {
 
-// What an element loads as, and what it is in memory. Halves travel as their bits.
+// What an element loads as, and what it is in memory. Narrow floats travel as their bits.
 template <DType kType>
-using Loaded = std::tuple_element_t<kType, std::tuple<bool, uint8_t, int8_t, int16_t, int32_t,
-                                                      int64_t, float, float, float, double>>;
+using Loaded =
+    std::tuple_element_t<kType, std::tuple<bool, uint8_t, int8_t, int16_t, int32_t, int64_t, float,
+                                           float, float, double, uint32_t, float, float>>;
 template <DType kType>
-using Stored = std::conditional_t<compute_dtype(kType) != kType, uint16_t,
-                                  std::conditional_t<kType == boolean, uint8_t, Loaded<kType>>>;
+using Stored =
+    std::conditional_t<kType == boolean || kIsFloat8<kType>, uint8_t,
+                       std::conditional_t<compute_dtype(kType) != kType, uint16_t, Loaded<kType>>>;
 
 template <DType kType>
 constexpr bool kIsHalf = kType == f16 || kType == bf16;
@@ -30,6 +32,8 @@ template <DType kType>
 OF_INLINE Loaded<kType> unpacked(Stored<kType> element) {
   if constexpr (kIsHalf<kType>)
     return from_half<kType>(element);
+  else if constexpr (kIsFloat8<kType>)
+    return from_float8<kType>(element);
   else
     return element;
 }
@@ -38,6 +42,8 @@ template <DType kType>
 OF_INLINE Stored<kType> packed(Loaded<kType> value) {
   if constexpr (kIsHalf<kType>)
     return to_half<kType>(value);
+  else if constexpr (kIsFloat8<kType>)
+    return to_float8<kType>(value);
   else
     return value;
 }

@@ -30,7 +30,8 @@ void each_key(const Strided& keys, int axis, int rank, const Key* at, Visit& vis
 Confined::Confined(const Call& call, const Reach& reach)
     : call_(call), real_(*call.tensors), reach_(reach) {
   const auto [table, whole, rank, axis, keys, keys_rank, may_renumber] = reach;
-  if (compute_dtype(table.dtype) == table.dtype || size_of(keys.dtype) < 4) return;
+  if ((table.dtype != f16 && table.dtype != bf16) || (keys.dtype != i32 && keys.dtype != i64))
+    return;
   keys_ = real_.open(keys.slot, keys.dtype);
   int64_t count = 1;
   for (int i = 0; i < keys_rank; ++i) count *= distinct(keys_, i);

@@ -1,9 +1,9 @@
-// Conversions between f32 and the half types.
+// Conversions between f32 and the narrower floats.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
 
-#include "runtime/cpu/vec.h"
+#include "runtime/cpu/vec_math.h"
 
 namespace of {
 
@@ -55,6 +55,16 @@ OF_INLINE void narrow_f16(Vec<float, T> x, uint16_t* to) {
     auto* halves = reinterpret_cast<c10::Half*>(to);
     OF_REPEAT(i, kLanes<T> / kHalfStep, narrow(lanes + i * kHalfStep, halves + i * kHalfStep));
   }
+}
+
+template <DType kType, class T>
+OF_INLINE Vec<float, T> widen_float8(const uint8_t* from) {
+  return float8_value<kType>(Vec<uint8_t, T>::load(from).template convert<uint32_t>());
+}
+
+template <DType kType, class T>
+OF_INLINE void narrow_float8(Vec<float, T> x, uint8_t* to) {
+  float8_code<kType>(x).template convert<uint8_t>().store(to);
 }
 
 template <DType kHalf, class T>

@@ -92,6 +92,8 @@ OF_INLINE Vec<Loaded<kType>, T> load_dense(const Stored<kType>* source) {
     return (Vec<uint16_t, T>::load(source).template convert<int32_t>() << 16).template as<float>();
   } else if constexpr (kType == f16) {
     return widen_f16<T>(source);
+  } else if constexpr (kIsFloat8<kType>) {
+    return widen_float8<kType, T>(source);
   } else if constexpr (kType == boolean) {
     return Vec<uint8_t, T>::load(source) != 0;
   } else {
@@ -109,6 +111,8 @@ OF_INLINE void store_dense(Vec<Loaded<kType>, T> value, Stored<kType>* target) {
         .store(target);
   } else if constexpr (kType == f16) {
     narrow_f16(value, target);
+  } else if constexpr (kIsFloat8<kType>) {
+    narrow_float8<kType>(value, target);
   } else if constexpr (kType == boolean) {
     cast<uint8_t>(value).store(target);
   } else {
@@ -116,12 +120,12 @@ OF_INLINE void store_dense(Vec<Loaded<kType>, T> value, Stored<kType>* target) {
   }
 }
 
-// A tensor of halves as integers, for elements that are only moved. Any other, as it is.
+// A tensor of narrow floats as integers, for elements that are only moved. Any other, as it is.
 template <DType kType, int kRank>
 OF_INLINE auto bits(const View<kType, kRank>& view) {
-  if constexpr (kIsHalf<kType>) {
-    View<i16, kRank> same;
-    same.data = reinterpret_cast<int16_t*>(view.data);
+  if constexpr (compute_dtype(kType) != kType) {
+    View<kIsHalf<kType> ? i16 : i8, kRank> same;
+    same.data = reinterpret_cast<decltype(same.data)>(view.data);
     OF_REPEAT(axis, kRank, same.strides[axis] = view.strides[axis]);
     same.footprint = view.footprint;
     return same;

@@ -69,8 +69,8 @@ __device__ __forceinline__ void update(U* address, U value, Combine combine) {
   } else if constexpr (kIsSum) {
     if (value != 0) atomicAdd(reinterpret_cast<Word<U>*>(address), Word<U>(value));
   } else {
-    using Signed = std::make_signed_t<Word<U>>;
-    keep_integer<kIsMax>(reinterpret_cast<Signed*>(address), Signed(value));
+    using Same = std::conditional_t<std::is_signed_v<U>, std::make_signed_t<Word<U>>, Word<U>>;
+    keep_integer<kIsMax>(reinterpret_cast<Same*>(address), Same(value));
   }
 }
 
@@ -79,7 +79,7 @@ __device__ __forceinline__ void update(U* address, U value, Combine combine) {
 // A tensor whose stores accumulate. Halves never get here: they accumulate in a copy.
 template <DType kType, int kRank, class Combine>
 struct Atomic {
-  static_assert(!kIsHalf<kType>);
+  static_assert(!kIsHalf<kType> && !kIsFloat8<kType>);
 
   template <class... Indices>
   __device__ __forceinline__ void set(Stored<kType> value, Indices... subscripts) const {

@@ -7,9 +7,10 @@
 namespace of {
 namespace {
 
-constexpr at::ScalarType kScalarTypes[] = {at::kBool,  at::kByte,  at::kChar, at::kShort,
-                                           at::kInt,   at::kLong,  at::kHalf, at::kBFloat16,
-                                           at::kFloat, at::kDouble};
+constexpr at::ScalarType kScalarTypes[] = {
+    at::kBool,   at::kByte,          at::kChar,       at::kShort, at::kInt,
+    at::kLong,   at::kHalf,          at::kBFloat16,   at::kFloat, at::kDouble,
+    at::kUInt32, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
 
 Number to_number(const char* op, const at::Scalar& value) {
   TORCH_CHECK_TYPE(!value.isComplex(), op, ": complex numbers are not supported");
@@ -101,14 +102,15 @@ void Arguments::add(const char* op, const char* name, const IValue& value) {
 
 void set_constant(Argument& operand, const at::Scalar& value, DType dtype, bool must_fit) {
   const Number number = to_number(operand.op, value);
-  AT_DISPATCH_ALL_TYPES_AND(at::kBool, scalar_type(compute_dtype(dtype)), "constant", [&] {
-    if constexpr (std::is_integral_v<scalar_t>) {
-      TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ",
-                  number.str(), " does not fit in ", dtype_name(scalar_type(dtype)));
-    }
-    const scalar_t element = number.as<scalar_t>();
-    std::memcpy(operand.constant, &element, sizeof element);
-  });
+  AT_DISPATCH_ALL_TYPES_AND2(
+      at::kBool, at::kUInt32, scalar_type(compute_dtype(dtype)), "constant", [&] {
+        if constexpr (std::is_integral_v<scalar_t>) {
+          TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ",
+                      number.str(), " does not fit in ", dtype_name(scalar_type(dtype)));
+        }
+        const scalar_t element = number.as<scalar_t>();
+        std::memcpy(operand.constant, &element, sizeof element);
+      });
 }
 
 }  // namespace of

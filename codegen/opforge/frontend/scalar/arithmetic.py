@@ -91,7 +91,7 @@ class Arithmetic:
         """A number as an expression of the given type."""
         self.builder.depends_on_half |= dtype is not dtype.compute
         if isinstance(value := number(value), Literal):
-            return ir.constant(value.value, dtype)
+            return self.builder.note_rounding(ir.constant(value.value, dtype), dtype)
         if isinstance(value, Weak):
             widens = dtype is DType.i64 and value.default.is_int and not value.is_whole
             adapts = dtype.is_float or widens or (value.integers and dtype.is_int)
@@ -101,7 +101,7 @@ class Arithmetic:
             elif value.is_whole:
                 self.builder.check(value.is_whole, NEGATIVE_EXPONENT)
             value = self.builder.bind(built, value.name) if value.name else built
-        return ir.cast(value, dtype)
+        return self.builder.note_rounding(ir.cast(value, dtype), dtype)
 
     def yielded(self, value: Value, dtype: DType) -> ir.Expr:
         """As `coerce`, for a branch or a loop, which may have no number to hand on."""
@@ -165,7 +165,10 @@ class Arithmetic:
             if ir.cost(built) <= _MAX_WEAK_COST:
                 return replace(value, name=name) if ir.operands(built) else value
             value = self.coerce(replace(value, name=None), value.default)
-        return self.builder.bind(value, name) if isinstance(value, ir.Expr) else value
+        if not isinstance(value, ir.Expr):
+            return value
+        dtype = self.builder.rounded.get(value, value.type)
+        return self.builder.note_rounding(self.builder.bind(value, name), dtype)
 
     def apply(self, builtin: Builtin, *arguments: Value) -> Numeric:
         values = [number(argument) for argument in arguments]

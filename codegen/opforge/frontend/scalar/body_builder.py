@@ -11,6 +11,7 @@ from opforge.frontend.scalar.widening import Widening
 from opforge.frontend.values import scoped
 from opforge.spec import limits
 from opforge.spec.declarations import Op
+from opforge.spec.dtypes import DType
 
 # How often code may be lowered, on average, before its trials count as its size.
 _TRIALS = 4
@@ -23,6 +24,8 @@ class BodyBuilder(ir.Builder):
         super().__init__(binds_reads=binds_reads)
         self.depends_on_half = False
         """Whether the code would differ if its dtype were another that loads as f32."""
+        self.rounded: dict[ir.Expr, DType] = {}
+        """The f32 values that were cast to a narrower float, which `bitcast` needs."""
         self.presence: dict[ir.Expr, bool] = {}
         """What the enclosing branches say of whether optional arguments are given."""
         self.callees: set[Op] = set()
@@ -41,6 +44,11 @@ class BodyBuilder(ir.Builder):
         self.size += 1
         self._steps += 1
         limits.check_steps(max(self.size, self._steps // _TRIALS))
+
+    def note_rounding(self, value: ir.Expr, dtype: DType) -> ir.Expr:
+        if dtype is not dtype.compute:
+            self.rounded[value] = dtype
+        return value
 
     def naming(self, hint: str) -> AbstractContextManager[None]:
         return scoped(self, hint=hint)

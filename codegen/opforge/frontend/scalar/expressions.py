@@ -286,7 +286,7 @@ class Expressions(ABC):
         if not is_torch and not isinstance(base, Numeric):
             raise LoweringError(f"{values.describe(base)} has no attributes")
         if is_torch and (name in dtypes.BY_NAME or name in builtins.CONSTANTS):
-            return BUILT_IN[name]
+            return BUILT_IN.get(name) or unreserved()[name]
         known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}
         if name not in known:
             message = f"'{name}' is not an elementwise function that opforge has"

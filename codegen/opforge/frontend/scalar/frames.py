@@ -9,7 +9,7 @@ from opforge import ir
 from opforge.frontend import binding, syntax, values
 from opforge.frontend.environment import Constant, definitions, unreserved
 from opforge.frontend.kernel import reductions, shapes
-from opforge.frontend.scalar import loops, op_calls, sequences, specials
+from opforge.frontend.scalar import bitcasts, loops, op_calls, sequences, specials
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.expressions import Context, Results
 from opforge.frontend.scalar.statements import Statements
@@ -81,6 +81,8 @@ class Frame(Statements):
                 raise LoweringError(_NO_KEYWORDS)
             case Builtin():
                 return specials.call_builtin(self.arithmetic, function, arguments)
+            case Special("bitcast"):
+                return self._as_stated(bitcasts.lower(self.context, arguments), node)
             case Special(name):
                 return specials.call_special(self.context, name, arguments)
             case DType() if len(arguments) != 1:

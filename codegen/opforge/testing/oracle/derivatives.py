@@ -33,6 +33,8 @@ _CLOSENESS = {
     torch.float32: 2e-4,
     torch.float16: 4e-3,
     torch.bfloat16: 3e-2,
+    torch.float8_e4m3fn: 0.2,
+    torch.float8_e5m2: 0.4,
 }
 # The share of a derivative's size that may be in doubt, for a sample to count.
 _CLEAR = 0.03

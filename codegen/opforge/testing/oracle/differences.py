@@ -56,7 +56,9 @@ class _Surrogate(_Wide):
         if builtin is builtins.GRAD_AS:
             return self._kept(values[0]) + (values[1] - self._kept(values[1]))
         result = super()._apply(builtin, values, dtype)
-        decides = builtin.is_predicate or builtin in builtins.ROUNDINGS
+        decides = (
+            builtin.is_predicate or builtin.result or builtin in builtins.ROUNDINGS
+        )
         return self._kept(result) if decides else result
 
     def _cast(self, value: Number, to: DType) -> Number:

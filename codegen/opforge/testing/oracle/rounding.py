@@ -15,15 +15,15 @@ from opforge import ir
 from opforge.ir import builtins, numbers
 from opforge.ir.builtins import Builtin
 from opforge.ir.numbers import Number
-from opforge.spec.dtypes import FLOATS, DType
+from opforge.spec.dtypes import DType
 from opforge.testing.op_under_test import Variant
 from opforge.testing.oracle.expectations import Approximate, approximate, error_of
 from opforge.testing.oracle.interpreted import Interpreter
 from opforge.testing.tensors import Arguments, torch_dtype
 
 _MATHS_ULPS = 8
-_EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in FLOATS}
-_TINY = {dtype: torch.finfo(torch_dtype(dtype)).tiny for dtype in FLOATS}
+_EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in numbers.FORMATS}
+_TINY = {dtype: torch.finfo(torch_dtype(dtype)).tiny for dtype in numbers.FORMATS}
 
 
 class Total(Approximate):
@@ -46,6 +46,9 @@ class Bounded(Interpreter):
     def _apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
         result = super()._apply(builtin, values, dtype)
         if not dtype.is_float:
+            return result
+        if builtin.result:  # Nothing decides the bits of a NaN.
+            self._is_doubtful |= error_of(values[0]) != 0 or math.isnan(values[0])
             return result
         if builtin.is_predicate:
             error = sum(map(error_of, values))

@@ -28,30 +28,33 @@
 
 namespace of {
 
-enum DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+enum DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64, u32, f8e4m3, f8e5m2 };
 
 // The most tensors in one kernel: a backward has each of its op's, and a gradient of each.
 constexpr int kMaxOperands = 24;
 
 constexpr int size_of(DType dtype) {
-  constexpr int kSizes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
+  constexpr int kSizes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 4, 1, 1};
   return kSizes[dtype];
 }
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
 // The type that a dtype's values have once loaded.
-constexpr DType compute_dtype(DType dtype) { return dtype == f16 || dtype == bf16 ? f32 : dtype; }
+constexpr DType compute_dtype(DType dtype) {
+  return dtype == f16 || dtype == bf16 || dtype == f8e4m3 || dtype == f8e5m2 ? f32 : dtype;
+}
 
 template <class T>
-constexpr DType kDType = std::is_same_v<T, bool>      ? boolean
-                         : std::is_same_v<T, uint8_t> ? u8
-                         : std::is_same_v<T, float>   ? f32
-                         : std::is_same_v<T, double>  ? f64
-                         : sizeof(T) == 1             ? i8
-                         : sizeof(T) == 2             ? i16
-                         : sizeof(T) == 4             ? i32
-                                                      : i64;
+constexpr DType kDType = std::is_same_v<T, bool>       ? boolean
+                         : std::is_same_v<T, uint8_t>  ? u8
+                         : std::is_same_v<T, uint32_t> ? u32
+                         : std::is_same_v<T, float>    ? f32
+                         : std::is_same_v<T, double>   ? f64
+                         : sizeof(T) == 1              ? i8
+                         : sizeof(T) == 2              ? i16
+                         : sizeof(T) == 4              ? i32
+                                                       : i64;
 
 // A number of any type, on its way into a message.
 struct Shown {

@@ -166,6 +166,14 @@ OF_INLINE To cast(From x) {
   return static_cast<To>(x);
 }
 
+template <class To, class From>
+OF_INLINE To bitcast(From x) {
+  static_assert(sizeof(To) == sizeof(From));
+  To same;
+  ::memcpy(&same, &x, sizeof same);
+  return same;
+}
+
 // The nearest f32 that a half type also has.
 template <DType kHalf>
 OF_INLINE float round_to(float x) {

@@ -52,6 +52,16 @@ void convert_halves(bool is_load, char* halves, char* floats, int64_t count) {
   for (int64_t i = 0; !is_load && i < count; i += kHalfStep) narrow(wide + i, narrowed + i);
 }
 
+template <DType kType>
+void convert_float8s(bool is_load, char* codes, char* floats, int64_t count) {
+  auto* narrowed = reinterpret_cast<uint8_t*>(codes);
+  float* wide = reinterpret_cast<float*>(floats);
+  for (int64_t i = 0; is_load && i < count; i += kLanes<float>)
+    widen_float8<kType, float>(narrowed + i).store(wide + i);
+  for (int64_t i = 0; !is_load && i < count; i += kLanes<float>)
+    narrow_float8<kType>(Vec<float>::load(wide + i), narrowed + i);
+}
+
 // One thread's walk over a range of elements.
 class BlockWalk {
  public:
@@ -170,8 +180,11 @@ class BlockWalk {
   }
 
   void convert(bool is_load, char* halves, char* floats, int64_t count) const {
-    (call_.is(f16) ? convert_halves<c10::Half> : convert_halves<c10::BFloat16>)(is_load, halves,
-                                                                                floats, count);
+    const auto converter = call_.is(bf16)     ? convert_halves<c10::BFloat16>
+                           : call_.is(f16)    ? convert_halves<c10::Half>
+                           : call_.is(f8e4m3) ? convert_float8s<f8e4m3>
+                                              : convert_float8s<f8e5m2>;
+    converter(is_load, halves, floats, count);
   }
 
   [[noreturn]] void raise(const ElementFault& fault, void* const* data) const {

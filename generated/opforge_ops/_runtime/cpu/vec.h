@@ -262,6 +262,11 @@ OF_INLINE Vec<U, T> each_lane(Function function, Vec<U, T> first, Rest... rest) 
 }
 
 template <class To, class U, class T>
+OF_INLINE Vec<To, T> bitcast(Vec<U, T> x) {
+  return x.template as<To>();
+}
+
+template <class To, class U, class T>
 OF_INLINE Vec<To, T> cast(Vec<U, T> x) {
   if constexpr (std::is_same_v<U, bool>) {
     return where(x, Vec<To, T>(1), Vec<To, T>(0));

@@ -294,7 +294,7 @@ __device__ __forceinline__ void store(const View<kType, kRank, kIsGlobal>& view,
         if constexpr (kIsHalf<kType>)
           made.lanes[i] = cuda::to_halves<kType>(value[begin + 2 * i], value[begin + 2 * i + 1]);
         else
-          made.lanes[i] = value[begin + i];
+          made.lanes[i] = packed<kType>(value[begin + i]);
       }
       *reinterpret_cast<Word*>(address) = cuda::same_bits<Word>(made);
     }
