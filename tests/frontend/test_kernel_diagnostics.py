@@ -48,7 +48,7 @@ CASES = [
     (EACH + "result[i // 2] = x[i]", "result[i // 2]", "accumulate with '+='"),
     (EACH + "result[i] += x[i]", "result", "before it is accumulated into"),
     (EACH + "if x[i]:;    result[i] = 1", "result", "every element"),
-    (ADDING + "result[x[i]] = i", "result[x[i]]", "is a race"),
+    (ADDING + "result[x[0]] = i", "result[x[0]]", "is a race"),
     (ADDING + "result[i] = result[0] + 1", "result[i]", "write and read"),
     (ADDING + "result[0] += 1;  result[0] *= 2", "result[0]", "in two ways"),
     ("s = 0;" + ADDING + "s += x[i];result[0] = s", "s += x[i]", "carries nothing"),

@@ -69,9 +69,9 @@ def test_a_gap_is_refused(tmp_path, body):
 @pytest.mark.parametrize(
     "store",
     [
-        "result[i + j] = 1",
-        "result[i * n + j] = 1",
-        "result[i % 2 + j * 2] = 1",
+        "result[i + j] = i",
+        "result[i * n + j] = i",
+        "result[i % 2 + j * 2] = i",
         "if j <= i + 1:;    result[i * M + j] = 1;    result[j * M + i] = 2",
     ],
 )

@@ -3,6 +3,8 @@
 It becomes a gather if its subscripts can be inverted. Otherwise it is marked, and left
 to `column_sums` or `strategy`. So it is on the CPU if an element would have to search
 for its terms: adding them in order is several times faster there.
+
+Stores that data directs are marked too. Those within segments need only a check.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
 from opforge.ir.remarks import names, remark
-from opforge.lower.races import accumulations
+from opforge.lower.races import allowed_collisions
 from opforge.reduce.replacement import replace_stores, surround
 from opforge.reduce.scatter_to_gather import Gather, convert_to_gather
 
@@ -40,7 +42,8 @@ class _Collisions:
     """Those of one stage, and the gathers that could replace them."""
 
     def __init__(self, ints: SymbolicInts, stage: ir.Stage, own: list[Site]) -> None:
-        self.stage, self.found = stage, accumulations(ints, stage, own)
+        self.stage = stage
+        self.found, self.segments = allowed_collisions(ints, stage, own)
         self.gathers: list[Gather] = []
         colliding = [collision.store.access for collision in self.found]
         if not set(colliding) <= column_sums(stage.body).keys():
@@ -67,4 +70,8 @@ class _Collisions:
         rest = self.stage
         if self.found:
             rest = replace(rest, body=ir.rewrite_each(ir.Store, rest.body, mark))
-        return surround([replace_stores(rest, *taken)], *taken) if taken else [rest]
+        launches = surround([replace_stores(rest, *taken)], *taken) if taken else [rest]
+        if offsets := names(each.offsets for each in self.segments):
+            choice = f"checks that {offsets} never falls, so that segments are disjoint"
+            remark(choice, target=target)
+        return [*(each.check() for each in self.segments), *launches]

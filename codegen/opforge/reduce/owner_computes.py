@@ -3,15 +3,17 @@
 This is right for any kernel. It is also the CPU's schedule, where the terms stream
 through the cache once and threads own disjoint elements: a slice of each row, and the
 rows whose keys hash to them. So an element gets its terms in one order, on any threads.
+Where plain stores collide, the last in that order wins.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import takewhile
 
 from opforge import ir
-from opforge.analysis.accesses import loaded_buffers, stores
+from opforge.analysis.accesses import loaded_buffers, stored_buffers, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.vector_axes import stride
 from opforge.ir.intrinsics import OWNER, SHARES
@@ -20,6 +22,7 @@ from opforge.loops.reorder import serialize
 from opforge.loops.split import split
 from opforge.opt.slicing import clone_stage, split_invariant
 from opforge.reduce.expanded_indices import expand
+from opforge.spec.dtypes import DType
 
 # A thread's slice of a row is a multiple of this many elements. With short ones, each
 # core's prefetcher keeps taking the next lines away from the other.
@@ -34,14 +37,25 @@ def colliding_indices(stage: ir.Stage) -> set[ir.Var]:
 
 def serialize_collisions(stage: ir.Stage, *, is_slow: bool) -> ir.Stage:
     """The other axes remain the stage's own."""
-    if colliding := colliding_indices(stage):
-        buffers = names(store.buffer for store in stores(stage) if store.collides)
-        indices = ", ".join(sorted({index.name for index in colliding}))
+    colliding = colliding_indices(stage)
+    indices = ", ".join(sorted({index.name for index in colliding}))
+    if buffers := names(s.buffer for s in stores(stage) if s.collides and s.combine):
         slowdown = Slowdown(
             f"the terms of {buffers} may collide, so one thread takes every {indices}",
             "read the accumulated tensor in a later stage",
         )
         choice = f"accumulates into {buffers} with {indices} in order"
+        remark(choice, slowdown if is_slow else None)
+    if buffers := names(
+        s.buffer for s in stores(stage) if s.collides and not s.combine
+    ):
+        slowdown = Slowdown(
+            f"the elements of {buffers} that are stored cannot be listed ahead, so one "
+            f"thread takes every {indices}",
+            "loop over a grid of sizes, with an 'if' for what data leaves out, and "
+            "read the tensor in a later stage",
+        )
+        choice = f"stores into {buffers} with {indices} in order, so that the last wins"
         remark(choice, slowdown if is_slow else None)
     return serialize(stage, colliding)
 
@@ -117,12 +131,36 @@ def _share_rows(
 
 def _row_key(stage: ir.Stage, ahead: list[ir.Statement]) -> ir.Expr | None:
     """A subscript from data that is known ahead of the row, to pick its thread."""
-    store, *others = stores(stage)
-    if others or store.buffer.root in loaded_buffers(stage):
+    flow, (store, *others) = Dataflow(stage), stores(stage)
+    if not stored_buffers(stage).isdisjoint(loaded_buffers(stage)):
         return None
     known = {var for statement in ahead for var in ir.defined(statement)}
-    keys = filter(Dataflow(stage).is_data, store.subscripts)
-    return next((key for key in keys if key in known), None)
+    if any(each.combine for each in stores(stage)):
+        keys = filter(flow.is_data, () if others else store.subscripts)
+        return next((key for key in keys if key in known), None)
+
+    def spelt_out(value: ir.Expr) -> ir.Expr:
+        """A subscript may be computed under a condition, from what is known."""
+        let = flow.definitions.get(value) if isinstance(value, ir.Var) else None
+        if isinstance(let, ir.Let) and value not in known:
+            return spelt_out(let.value)
+        return ir.map_operands(value, spelt_out)
+
+    def keys_of(each: ir.Store) -> list[Hashable]:
+        return [ir.structural_key(spelt_out(s)) for s in each.subscripts]
+
+    # All the stores into one tensor must have the key at the same axis.
+    tensors: dict[ir.Buffer, list[list[Hashable]]] = {}
+    for each in stores(stage):
+        tensors.setdefault(each.buffer.root, []).append(keys_of(each))
+    for key in map(spelt_out, filter(flow.is_data, store.subscripts)):
+        is_known = flow.is_host(*(v for v in ir.variables(key) if v not in known))
+        if is_known and all(
+            {ir.structural_key(key)} in map(set, zip(*own, strict=True))
+            for own in tensors.values()
+        ):
+            return ir.cast(key, DType.i64)
+    return None
 
 
 def _stride(stage: ir.Stage, index: ir.Var) -> ir.Expr:

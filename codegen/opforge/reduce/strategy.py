@@ -10,6 +10,9 @@ it can. The first of these that applies is then taken:
 | With keys that can be listed ahead                       | `sort_reduce`    |
 | A sum that the stage's own points collide in             | `fixed_point`    |
 | Any other, or one whose tensor is used in other ways     | `owner_computes` |
+
+Of the plain stores that data directs, a GPU runs only the `winners`, or else keeps them
+in order as the CPU does.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ from opforge.reduce.ragged import interchange_ragged
 from opforge.reduce.replacement import Replacement, replace_stores, surround
 from opforge.reduce.sort_keys import find_sort_key
 from opforge.reduce.sort_reduce import sort_and_reduce
+from opforge.reduce.winners import elect_winners
 from opforge.spec.dtypes import DType
 
 _IS_DETERMINISTIC = ir.Read(0, "is_deterministic", DType.bool, ir.Field.SETTING)
@@ -55,7 +59,7 @@ def schedule_scatters_on_gpu(
     body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr], atomics: bool
 ) -> ir.Block:
     """`checked` holds on the host. `atomics` allows them for floats."""
-    body = ir.map_stages(body, _interchange_sums)
+    body = ir.map_stages(elect_winners(body, sizes), _interchange_sums)
     facts = Facts(SymbolicInts.of(body, sizes, wraps=False)).given(*checked)
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
@@ -85,7 +89,8 @@ def _interchange_sums(stage: ir.Stage) -> list[ir.Statement]:
 def _only_accumulated(stage: ir.Stage) -> list[ir.Store]:
     """The stores into each tensor that collides and has no other use in the stage."""
     found: list[ir.Store] = []
-    for root in dict.fromkeys(s.buffer.root for s in stores(stage) if s.collides):
+    colliding = (s for s in stores(stage) if s.collides and s.combine)
+    for root in dict.fromkeys(store.buffer.root for store in colliding):
         own = [store for store in stores(stage) if store.buffer.root is root]
         is_alike = len({(store.buffer, store.combine) for store in own}) == 1
         found += own if is_alike and root not in loaded_buffers(stage) else []

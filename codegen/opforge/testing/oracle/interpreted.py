@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array, OutOfRange, ShapedMachine, Unwritten
 from opforge.ir.numbers import Number
 from opforge.ir.programs import Program
+from opforge.lower.races import insert_offset_checks
 from opforge.spec.dtypes import DType
 from opforge.testing.op_under_test import Variant
 from opforge.testing.oracle.axes import Axes, Placed
@@ -35,6 +36,11 @@ _ANYTHING = approximate(0, math.inf)
 
 class TooLong(Invalid):
     """The interpreter has run out of steps."""
+
+
+@cache
+def _checked_body(program: Program) -> ir.Block:
+    return insert_offset_checks(program.body, program.sizes)
 
 
 class Interpreter(ShapedMachine):
@@ -57,7 +63,7 @@ class Interpreter(ShapedMachine):
             if refusals:
                 raise refusals[min(refusals)]
             return expected
-        self.block(self._variant.code.body)
+        self.block(_checked_body(self._variant.code))
         results = list(
             map(self._result, self._variant.subject.given_results(self._call))
         )

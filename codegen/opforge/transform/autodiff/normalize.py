@@ -2,7 +2,7 @@
 
 Afterwards floats are in A-normal form, a buffer's initializer is a constant or absent,
 every active loop is counted, and active values are reduced or accumulated only by
-adding.
+adding. Points of a grid overwrite one active element only with a constant.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import extremes, shadows
 from opforge.transform.autodiff.activity import Active, find_active, refuse_active_while
+from opforge.transform.autodiff.directed_stores import clear_and_add
 from opforge.transform.autodiff.shift_invariance import detach_shifts
 from opforge.transform.autodiff.tape import Tapes
 from opforge.transform.autodiff.while_loops import count_while_loops
@@ -92,6 +93,10 @@ def normalize(
     work.update("split_off_host", ir.Block.of(*unchecked), tuple(host))
     work.run(_drop_data_checks)
     work.run(anf.flatten)
+    ints = SymbolicInts.of(
+        ir.Block.of(*host, *work.code.statements), program.sizes, wraps=True
+    )
+    work.run(clear_and_add, find_active(work.code, xs, ys), ints)
     work.run(detach_shifts, find_active(work.code, xs, ys))
     active = find_active(work.code, xs, ys)
     if work.run(count_while_loops, active, program.sizes):
