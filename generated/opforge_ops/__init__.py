@@ -16,6 +16,7 @@ from ._runtime.calling import listed as _listed
 from ._runtime.exporting import export_as_aten as _export_as_aten
 from ._runtime.loader import _PACKAGE
 from ._runtime.loader import Library as _Library
+from ._runtime.mutation import keep_in_place as _keep_in_place
 from ._runtime.overriding import Override as _Override
 
 __all__ = [
@@ -50,6 +51,19 @@ __all__ = [
 
 _library = _Library()
 _tag_compile_caches("opforge_ops", _PACKAGE.fingerprint)
+_keep_in_place(
+    {
+        "opforge_ops::index_add_": "inplace",
+        "opforge_ops::scatter_add_": "inplace",
+        "opforge_ops::remainder_.Tensor": "inplace",
+        "opforge_ops::remainder_.Scalar": "inplace",
+        "opforge_ops::fmod_.Tensor": "inplace",
+        "opforge_ops::fmod_.Scalar": "inplace",
+        "opforge_ops::digamma_": "inplace",
+        "opforge_ops::trigamma_": "inplace",
+        "opforge_ops::polygamma_": "inplace",
+    }
+)
 _override = _Override(_library)
 _export_as_aten(
     {

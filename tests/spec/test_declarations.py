@@ -33,7 +33,7 @@ def only(found):
         ("f(Tensor x, int(a) n) -> Tensor", "int(a) n", "unsupported type"),
         ("f(Tensor x, str[] s) -> Tensor", "str[] s", "unsupported type"),
         ("f(Tensor(ab) x) -> Tensor", "Tensor(ab) x", "unsupported type"),
-        ("f(Tensor(a!) x) -> Tensor", "Tensor(a!) x", "autogen"),
+        ("f(Tensor(a) x) -> Tensor", "Tensor(a) x", "returns no views"),
         ("f(Tensor x) -> int", "int", "each result"),
         ("f(int x) -> Tensor", "f", "at least one Tensor"),
         ("f_(Tensor x) -> Tensor", "f_", "in-place form"),

@@ -13,7 +13,7 @@ from opforge.emit import verdicts
 from opforge.emit.reference import description, python_name
 from opforge.properties.determinism import CallGraph
 from opforge.spec import forms
-from opforge.spec.declarations import Autogen, Library, Op
+from opforge.spec.declarations import Autogen, BodyKind, Library, Op
 from opforge.spec.forms import Form, Mode
 from opforge.spec.schema import Kind, Parameter, Schema
 
@@ -27,7 +27,10 @@ _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE", "_export_as_aten"),
     *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
+    "_keep_in_place",
 }
+# See Note [Writes in traced programs].
+_WRITERS = {Mode.INPLACE: "inplace", Mode.MUTATING: "write"}
 _BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|type|isinstance)\b")
 # A string that can take double quotes, any other string, or an exponent's plus sign.
 _REPR = re.compile(r"""'([^'"\\]*)'|('(?:\\.|[^'])*'|"[^"]*")|\+""")
@@ -57,6 +60,13 @@ class Module:
             for op in library.ops
             for form in forms.forms(op)
             if op.replaces and form.mode is Mode.FUNCTIONAL
+        }
+        self.writers = {
+            form.schema.full_name: _WRITERS[form.mode]
+            for op in library.ops
+            if op.kind is not BodyKind.COMPOSITE and not op.handwritten
+            for form in forms.forms(op)
+            if form.mode in _WRITERS
         }
         self._words = {a.name for op in library.ops for a in op.schema.arguments}
         self._words.update(library.overloads)
@@ -181,7 +191,7 @@ class Module:
             words.append(f"{argument.name}={value}" if argument.keyword_only else value)
         call = f"{callee}({', '.join(words)})"
         # torch.ops returns a list where torch's own functions return a tuple.
-        is_list = len(op.schema.results) == 1 and op.schema.results[0].is_list
+        is_list = len(op.schema.returns) == 1 and op.schema.returns[0].is_list
         return f"{self._unshadowed('tuple')}({call})" if is_list else call
 
     def _signature(self, op: Op, is_inplace: bool) -> str:
@@ -243,9 +253,11 @@ def _has_plain_default(argument: Parameter) -> bool:
 
 
 def _returned(schema: Schema) -> str:
-    if len(schema.results) == 1:
-        return "tuple[Tensor, ...]" if schema.results[0].is_list else "Tensor"
-    results = ("list[Tensor]" if r.is_list else "Tensor" for r in schema.results)
+    if not schema.returns:
+        return "None"
+    if len(schema.returns) == 1:
+        return "tuple[Tensor, ...]" if schema.returns[0].is_list else "Tensor"
+    results = ("list[Tensor]" if r.is_list else "Tensor" for r in schema.returns)
     return f"tuple[{', '.join(results)}]"
 
 

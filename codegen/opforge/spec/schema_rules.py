@@ -21,7 +21,6 @@ _RESERVED_NAMES = """
     _builtins _typing _Library _library _runtime _dir _callers _tracing
 """
 _RESERVED_OVERLOADS = ("default", "op", "overloads", "op_overloads")
-_AUTOGEN = "'autogen: [inplace, out]' adds the forms that"
 
 _Faults: TypeAlias = Iterator[tuple[Span, str]]
 
@@ -29,8 +28,10 @@ _Faults: TypeAlias = Iterator[tuple[Span, str]]
 def faults(schema: Schema, kind: BodyKind, types: tuple[TypeVariable, ...]) -> _Faults:
     """The place and the message of each. Later ones may follow from the first."""
     span = schema.span
-    if schema.name.endswith("_"):
-        advice = "use 'autogen: [inplace]'"
+    if schema.name.endswith("__"):
+        yield span, "a name cannot end in '__'"
+    if schema.name.endswith("_") and not schema.written:
+        advice = "use 'autogen: [inplace]', or mark what it writes as Tensor(a!)"
         yield span, f"a name that ends in '_' is an in-place form; {advice}"
     if (
         schema.name in _RESERVED_NAMES.split()
@@ -47,8 +48,20 @@ def faults(schema: Schema, kind: BodyKind, types: tuple[TypeVariable, ...]) -> _
         yield span, f"this op takes at most {most} arguments, since {reason}"
     is_composite = kind is BodyKind.COMPOSITE
     yield from _composite(schema) if is_composite else _compiled(schema, kind, types)
-    if not forms.required_tensors(schema) or not results:
-        yield span, f"a {kind} op takes at least one Tensor and returns at least one"
+    yield from _handed_back(schema)
+    if not forms.required_tensors(schema) or not (results or schema.written):
+        message = "takes at least one Tensor, and returns or writes at least one"
+        yield span, f"a {kind} op {message}"
+
+
+def _handed_back(schema: Schema) -> _Faults:
+    for _, returned in schema.handed_back:
+        marked = [each for each in schema.written if each.alias == returned.alias]
+        if len(marked) != 1 or returned.alias == "!":
+            message = "to return a written argument, give both a mark of their own"
+            yield returned.span, f"{message}, as in 'f(Tensor(a!) x) -> Tensor(a!)'"
+        elif any(each.optional or each.is_list for each in (returned, *marked)):
+            yield returned.span, "a written argument that is returned is a plain Tensor"
 
 
 def _compiled(
@@ -58,9 +71,12 @@ def _compiled(
         message = "a pointwise op has one dtype variable, which all inputs promote to"
         yield types[1].span, message
     for parameter in schema.arguments + schema.results:
-        if parameter.alias:
-            advice = f"{_AUTOGEN} write to arguments"
-            yield parameter.span, f"a {kind} op returns fresh tensors; {advice}"
+        if parameter.alias and not parameter.is_written:
+            advice = "mark an argument that it writes as Tensor(a!)"
+            yield parameter.span, f"a {kind} op returns no views; {advice}"
+        if parameter.is_written and kind is BodyKind.POINTWISE:
+            advice = "use a kernel, or 'autogen: [inplace]'"
+            yield parameter.span, f"a {kind} op writes no arguments; {advice}"
         if parameter.is_tensor and parameter.is_list:
             yield parameter.span, f"a {kind} op has no lists of tensors"
         if any(parameter.name == variable.name for variable in types):
@@ -76,9 +92,9 @@ def _compiled(
 
 def _composite(schema: Schema) -> _Faults:
     for each in schema.arguments + schema.results:
-        if "!" in (each.alias or ""):
-            message = f"a composite op does not write to its arguments; {_AUTOGEN} do"
-            yield each.span, message
+        if each.is_written:
+            advice = "use a kernel, or add forms that do with 'autogen: [inplace, out]'"
+            yield each.span, f"a composite op does not write to its arguments; {advice}"
         if each.is_tensor and each.is_list and (each.optional or each.length):
             yield each.span, "a list of tensors is a plain Tensor[]"
     bases = forms.bases(schema)

@@ -18,6 +18,22 @@ void refuse_tangents(const Frame& frame) {
   }
 }
 
+void refuse_recorded_writes(const Frame& frame) {
+  const auto& names = frame.overload.names;
+  for (const int target : frame.targets()) {
+    if (!can_have_gradient(*frame.tensor(target))) continue;
+    for (const int position : frame.op.operands) {
+      TORCH_CHECK(!frame.any_at(position, needs_grad), frame.op.name,
+                  ": autograd cannot record the write to ", names[target], ", but ",
+                  names[position], " requires grad; call it under torch.no_grad(), or detach ",
+                  names[position]);
+      TORCH_CHECK_NOT_IMPLEMENTED(!frame.any_at(position, has_tangent), frame.op.name,
+                                  ": autograd cannot record the write to ", names[target], ", but ",
+                                  names[position], " has a tangent; detach it");
+    }
+  }
+}
+
 void run_out(const Frame& frame, c10::DispatchKeySet below) {
   const Tensors targets = frame.target_tensors();
   if (any_differentiable(frame, needs_grad) || std::ranges::any_of(targets, needs_grad)) {

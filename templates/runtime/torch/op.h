@@ -26,7 +26,8 @@ struct ShapeFunction {
 enum class Body { pointwise, kernel, composite };
 enum class Promotion { standard, int_to_float, always_bool };
 enum class Autocast { none, float32, lower, promote };
-enum class Mode { functional, inplace, out };
+// An op that declares written arguments has one form, which is `mutating`.
+enum class Mode { functional, inplace, out, mutating };
 
 struct Handwritten {
   torch::CppFunction (*cpu)() = nullptr;
@@ -94,6 +95,10 @@ struct Op {
   std::vector<int> operands;
   // The one that the in-place form overwrites, and takes first.
   int target;
+  // The arguments that are declared as written.
+  std::vector<int> written;
+  // The position of each tensor that it returns. Empty if those are just its results.
+  std::vector<int> returns;
   std::vector<DType> dtypes;
   Promotion promotion;
   Autocast autocast;

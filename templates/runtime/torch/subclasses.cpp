@@ -31,7 +31,7 @@ extern "C" OF_EXPORT const char* opforge_define_cuts() {
     for (const of::Overload* overload : of::defined_overloads()) {
       const of::Op& op = overload->op;
       if (op.body == of::Body::composite || op.shapes.has_unknowns) continue;
-      if (overload->mode == of::Mode::out) continue;
+      if (overload->mode == of::Mode::out || overload->mode == of::Mode::mutating) continue;
       const bool is_shaped = op.body == of::Body::kernel;
       if (is_shaped && overload->mode == of::Mode::functional) of::define_cuts(*overload);
       found += c10::str(is_shaped               ? "kernel"

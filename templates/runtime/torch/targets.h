@@ -14,6 +14,9 @@ void prepare_target(const Frame& frame, int position, at::ScalarType type,
 // shaped kernel may overlap any operand, since it then goes through a temporary.
 void check_overlap(const Frame& frame, int position);
 
+// Refuses a call in which an overlap of its written arguments could change the result.
+void check_written(const Frame& frame);
+
 // Whether two tensors lie partly in the same stretch of memory.
 bool might_overlap(const Tensor& a, const Tensor& b);
 

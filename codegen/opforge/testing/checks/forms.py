@@ -61,7 +61,8 @@ def _check(form: Form, sample: Sample, device: str, layout: Layout) -> None:
 
 def check_opcheck(typing: Typing, device: str) -> None:
     """Compiling is slow and cares little for dtypes, so only the first gets it."""
-    found, probes = samples.of(typing).typical, directions.at_samples(typing)
+    found = samples.of(typing).typical
+    probes = directions.at_samples(typing) if typing.subject.differentiable else {}
     for form in forms.forms(typing.subject.op):
         if not (sample := next(_suited(form, found), None)):
             continue

@@ -61,7 +61,8 @@ class _Run:
 
 
 def _runs(typing: Typing, device: str, with_backward: bool = True) -> Iterator[_Run]:
-    probes = directions.at_samples(typing) if with_backward else {}
+    is_followed = with_backward and typing.subject.differentiable
+    probes = directions.at_samples(typing) if is_followed else {}
     names = [name for name, each in probes.items() if any(map(gradients.runs, each))]
     large, called = samples.large(typing), samples.of(typing).of(Profile.CALLED)
     yield _Run(typing.subject, copied(large, device), [] if called else names)

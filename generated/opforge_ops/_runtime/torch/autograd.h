@@ -20,6 +20,9 @@ bool any_differentiable(const Frame& frame, bool (*predicate)(const Tensor&));
 // Raises, unless no result of the call would have a tangent.
 void refuse_tangents(const Frame& frame);
 
+// Raises if the new value of a written argument would need a history or a tangent.
+void refuse_recorded_writes(const Frame& frame);
+
 void run_out(const Frame& frame, c10::DispatchKeySet below);
 
 template <class Node>
@@ -29,7 +32,7 @@ void run_functional(const Frame& frame, c10::DispatchKeySet below) {
   decltype(make_node<Node>(frame)) node;
   if (any_differentiable(frame, needs_grad)) node = make_node<Node>(frame);
   Stack arguments = carries_tangent ? frame.declared() : Stack();
-  if (op.bases.empty()) {
+  if (op.bases.empty() && op.written.empty()) {
     const at::AutoDispatchBelowADInplaceOrView guard;
     frame.redispatch(below);
   } else {
@@ -46,6 +49,16 @@ void run_functional(const Frame& frame, c10::DispatchKeySet below) {
   if (carries_tangent && op.grad_order == 0) refuse_tangents(frame);
   if (carries_tangent && op.grad_order > 0) Node::set_tangents(frame, std::move(arguments));
   if (node) node->save_results(frame, /*is_inplace_on_view=*/false);
+}
+
+template <class Node>
+void run_mutating(const Frame& frame, c10::DispatchKeySet below) {
+  refuse_recorded_writes(frame);
+  const Stack arguments = frame.op.returns.empty() ? Stack() : frame.declared();
+  run_functional<Node>(frame, below);
+  for (const int position : frame.op.returns) {
+    if (position < frame.op.arguments) frame.returned_from(position) = arguments[position];
+  }
 }
 
 template <class Node>
@@ -94,6 +107,8 @@ void record(const Frame& frame, c10::DispatchKeySet keys) {
       return run_inplace<Node>(frame, below);
     case Mode::out:
       return run_out(frame, below);
+    case Mode::mutating:
+      return run_mutating<Node>(frame, below);
   }
 }
 

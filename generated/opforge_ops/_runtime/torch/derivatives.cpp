@@ -46,6 +46,8 @@ struct RefusingHook : torch::autograd::FunctionPreHook {
 }  // namespace
 
 void refuse_past_order(const Op& op) {
+  TORCH_CHECK_NOT_IMPLEMENTED(op.written.empty(), "'", op.name,
+                              "' has no derivative, since it writes to its arguments");
   C10_THROW_ERROR(
       NotImplementedError,
       c10::str("'", op.name, "' has no ", op.grad_order ? "second " : "",

@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -86,7 +87,7 @@ Tensor new_tensor(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, at::Sc
 }
 
 bool overwrites_input(const Frame& frame) {
-  if (frame.overload.mode != Mode::out) return frame.overload.mode == Mode::inplace;
+  if (frame.overload.mode != Mode::out) return frame.overload.mode != Mode::functional;
   return std::ranges::any_of(frame.targets(), [&](int target) {
     return std::ranges::any_of(frame.op.operands, [&](int input) {
       return frame.tensor(input) && might_overlap(*frame.tensor(target), *frame.tensor(input));
@@ -107,8 +108,20 @@ void launch(const Kernels& kernels, Call& call, at::Device device) {
   if (call.has_checks) cuda::watch(call);
 }
 
+Tensor take_alarm(const Call& call, at::Device device, c10::ArrayRef<Tensor> results) {
+  if (!call.alarm.flag) return Tensor();
+  Tensor flag = at::for_blob(call.alarm.flag, {1})
+                    .options(at::dtype(at::kLong).device(device))
+                    .target_device(device)
+                    .make_tensor();
+  const Tensor is_raised = flag.eq(static_cast<int64_t>(call.alarm.serial));
+  spoil_if_alarmed(call, results);
+  flag.masked_fill_(is_raised, 0);
+  return is_raised.squeeze(0);
+}
+
 void spoil_if_alarmed(const Call& call, c10::ArrayRef<Tensor> results) {
-  if (!call.alarm.flag || call.is_in_place) return;
+  if (!call.alarm.flag) return;
   c10::SmallVector<cuda::Floats, 1> floats;
   for (const Tensor& result : results) {
     if (!result.is_floating_point() || result.numel() == 0) continue;

@@ -42,4 +42,7 @@ void launch(const Kernels& kernels, Call& call, at::Device device);
 // Ends a call that may have raised its alarm. See cuda/alarm.h.
 void spoil_if_alarmed(const Call& call, c10::ArrayRef<Tensor> results);
 
+// The same, and returns a 0-d tensor that says whether it has. It is undefined if it cannot have.
+Tensor take_alarm(const Call& call, at::Device device, c10::ArrayRef<Tensor> results);
+
 }  // namespace of

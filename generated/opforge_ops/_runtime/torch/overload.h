@@ -31,6 +31,10 @@ struct Overload {
   std::vector<std::pair<int, int>> sized_lists;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
+  // The position of each tensor that it returns, unless those are just the op's results.
+  std::optional<std::vector<int>> returns;
+  // For a mutating form. See Note [Writes in traced programs].
+  std::optional<c10::OperatorHandle> copier;
   // The private ops that hold its hand-written kernels. As theirs, a kernel gets its arguments
   // unboxed and its signature checked. Two devices' kernels in one op would need one C++ signature.
   std::map<c10::DispatchKey, c10::OperatorHandle> handwritten;
@@ -66,6 +70,9 @@ class Frame {
     c10::SmallVector<int, 2> positions;
     for (int i = 0; overload.mode == Mode::out && i < op.results; ++i)
       positions.push_back(op.arguments + i);
+    for (const int position : op.written) {
+      if (tensor(position)) positions.push_back(position);
+    }
     return positions;
   }
 
@@ -107,6 +114,12 @@ class Frame {
 
   // Replaces the arguments with the results.
   void finish(Tensors results) const {
+    if (overload.returns) {
+      Tensors returned;
+      for (const int at : *overload.returns)
+        returned.push_back(at < op.arguments ? *tensor(at) : results[at - op.arguments]);
+      results = std::move(returned);
+    }
     Stack& stack = cleared();
     if (overload.is_backward) {
       stack.emplace_back(std::vector<Tensor>(results.begin(), results.end()));
@@ -131,7 +144,13 @@ class Frame {
 
   // A result, once the call has been passed on.
   Tensor& result(int index) const { return returned(index).toTensor(); }
-  IValue& returned(int index) const { return stack_[base_ + index]; }
+  IValue& returned(int index) const { return returned_from(op.arguments + index); }
+  // The same by position, which may be that of a written argument.
+  IValue& returned_from(int position) const {
+    const auto& places = overload.returns;
+    return stack_[base_ + (places ? std::ranges::find(*places, position) - places->begin()
+                                  : position - op.arguments)];
+  }
 
   const Overload& overload;
   const Op& op;
@@ -190,11 +209,18 @@ const char* error_of(const std::function<std::string()>& function);
 // The level of the vmap that has brought a call to its batching kernel.
 int64_t vmap_level(const Frame& frame);
 
+// Refuses written arguments that are not batched at that level, or whose members overlap.
+void check_batched_writes(const Frame& frame, int64_t level);
+
 // From shaped/.
 void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
 void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
 void define_with_lengths(const Overload& functional);
 void define_cuts(const Overload& functional);
+
+// From writes.cpp. `run` is the form's kernel for every device.
+void define_writers(Overload& overload, Handler run);
+void functionalize_mutating(const Frame& frame);
 
 // From handwritten.cpp.
 void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);

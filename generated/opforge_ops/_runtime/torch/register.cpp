@@ -95,6 +95,7 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
   if (is_backward)
     implement(handle, DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
   if (op.body != Body::composite) watch_subclasses(overload);
+  if (!op.returns.empty()) overload.returns = op.returns;
   every_overload.push_back(&overload);
   return overload;
 }
@@ -193,6 +194,9 @@ void define(Op description) {
       define_handwritten(overload, DispatchKey::CUDA, op.handwritten.cuda);
     }
     overload.handwritten = overloads[0]->handwritten;
+    const bool is_direct = op.body != Body::composite && overload.handwritten.empty();
+    if (is_direct && (form.mode == Mode::inplace || form.mode == Mode::mutating))
+      define_writers(overload, op.body == Body::kernel ? run_kernel : run_pointwise);
     if (op.shapes.has_unknowns && form.mode == Mode::functional) define_with_lengths(overload);
     if (form.backward_schema) {
       overload.backward =

@@ -9,6 +9,7 @@
 
 #include "runtime/torch/arguments.h"
 #include "runtime/torch/layout.h"
+#include "runtime/torch/overlap.h"
 
 namespace of {
 namespace {
@@ -74,6 +75,26 @@ void check_overlap(const Frame& frame, int position) {
   }
 }
 
+void check_written(const Frame& frame) {
+  const auto targets = frame.targets();
+  const auto& names = frame.overload.names;
+  for (const int position : targets) {
+    const Tensor& target = *frame.tensor(position);
+    TORCH_CHECK(!repeats_elements(target), frame.op.name, ": ", names[position],
+                " is written, but its elements overlap in memory, as those of an expanded tensor "
+                "do; clone it first");
+    for (const int other : frame.op.operands) {
+      const Tensor* tensor = frame.tensor(other);
+      if (other == position || !tensor || !share_memory(target, *tensor)) continue;
+      // A pointwise body reads an element before it writes that one.
+      const bool is_harmless = frame.op.body == Body::pointwise &&
+                               !std::ranges::count(targets, other) && coincide(target, *tensor);
+      TORCH_CHECK(is_harmless, frame.op.name, ": ", names[position], " is written, and overlaps ",
+                  names[other], " in memory; clone one of them first");
+    }
+  }
+}
+
 bool might_overlap(const Tensor& a, const Tensor& b) {
   const auto [a_begin, a_end] = extent(a);
   const auto [b_begin, b_end] = extent(b);
@@ -127,6 +148,7 @@ void functionalize(const Frame& frame, c10::DispatchKeySet keys) {
   if (frame.any_tensor(
           [](const Tensor& t) { return at::functionalization::impl::isFunctionalTensor(t); })) {
     const at::AutoDispatchBelowADInplaceOrView guard;
+    if (frame.overload.mode == Mode::mutating) return functionalize_mutating(frame);
     return write_through_functional(frame, frame.declared());
   }
   const at::AutoDispatchSkipFunctionalize guard;

@@ -4,6 +4,7 @@
 
 #include "runtime/torch/arguments.h"
 #include "runtime/torch/compat.h"
+#include "runtime/torch/targets.h"
 
 namespace of {
 
@@ -12,6 +13,21 @@ int64_t vmap_level(const Frame& frame) {
   TORCH_CHECK(layer, frame.op.name,
               ": a tensor has escaped from the function that vmap was applied to");
   return layer->layerId();
+}
+
+void check_batched_writes(const Frame& frame, int64_t level) {
+  for (const int position : frame.targets()) {
+    TORCH_CHECK(at::functorch::isBatchedAtLevel(*frame.tensor(position), level),
+                "vmap: ", frame.op.name, " cannot write to ", frame.overload.names[position],
+                ", which is not batched when another argument is");
+  }
+  Stack wholes = frame.declared();
+  for (const int position : frame.op.operands) {
+    replace_tensors(wholes[position], [&](const Tensor& tensor) {
+      return std::get<0>(at::functorch::unwrapTensorAtLevel(tensor, level));
+    });
+  }
+  check_written(Frame(frame.overload, wholes));
 }
 
 void run_batched(const Frame& frame, c10::DispatchKeySet) {

@@ -1,5 +1,6 @@
 // A call of a shaped kernel on the CPU, on CUDA or on meta tensors.
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/where.h>
 
 #include "runtime/torch/devices.h"
 #include "runtime/torch/shaped/workspace.h"
@@ -9,6 +10,7 @@ namespace of {
 namespace {
 
 void prepare_targets(const Frame& frame, const Shapes& shapes) {
+  if (frame.overload.mode == Mode::mutating) return check_written(frame);
   int slot = frame.op.arguments;
   for (const int position : frame.targets()) {
     const at::ScalarType type = scalar_type(shapes.slots()[slot].dtype);
@@ -27,6 +29,23 @@ void prepare_targets(const Frame& frame, const Shapes& shapes) {
     if (position != frame.op.target && frame.tensor(position) && !target.is_meta())
       at::assert_no_overlap(target, *frame.tensor(position));
   }
+}
+
+// Ends a call that has written arguments. A copy that a fault may have reached is not taken.
+void finish_mutating(const Frame& frame, TensorWorkspace& workspace, const Call& call,
+                     at::Device device) {
+  Tensors results = workspace.finish();
+  Tensor has_failed;
+  if (workspace.writes_to_copies())
+    has_failed = take_alarm(call, device, results);
+  else
+    spoil_if_alarmed(call, results);
+  for (const int position : frame.targets()) {
+    const Tensor &target = *frame.tensor(position), &copy = workspace.tensor(position);
+    if (!target.is_same(copy))
+      target.copy_(has_failed.defined() ? at::where(has_failed, target, copy) : copy);
+  }
+  frame.finish(std::move(results));
 }
 
 }  // namespace
@@ -53,9 +72,10 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
       throw;
     }
   }
+  if (frame.overload.mode == Mode::mutating) return finish_mutating(frame, workspace, call, device);
   if (shapes.unknowns()) prepare_targets(frame, shapes);
   Tensors results = workspace.finish(), targets = frame.target_tensors();
-  spoil_if_alarmed(call, results);
+  if (!call.is_in_place) spoil_if_alarmed(call, results);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (!targets[i].is_same(results[i]) && !device.is_meta()) targets[i].copy_(results[i]);
   }

@@ -65,8 +65,15 @@ TensorWorkspace::TensorWorkspace(const Frame& frame, Shapes& shapes, at::Device 
 
 void TensorWorkspace::begin(bool can_fail, bool can_overwrite) {
   if (shapes_.unknowns()) return;
-  // A call that fails on the CPU must leave the caller's tensors as they were.
-  if (!can_fail || !device_.is_cpu()) take_targets(can_overwrite);
+  if (frame_.overload.mode == Mode::mutating) {
+    writes_to_copies_ = !can_overwrite;
+    for (const int position : frame_.targets()) {
+      if (writes_to_copies_) held_[position].tensor = held_[position].tensor.clone();
+    }
+  } else if (!can_fail || !device_.is_cpu()) {
+    // A call that fails on the CPU must leave the caller's tensors as they were.
+    take_targets(can_overwrite);
+  }
   // Ahead of any small table, which would split the block that the last result has left free.
   for (int i = 0; i < frame_.op.results; ++i) tensor(frame_.op.arguments + i);
 }
@@ -121,7 +128,7 @@ int64_t TensorWorkspace::stride(int slot, int axis) {
 
 void TensorWorkspace::write_back(int slot) {
   Held& held = held_[slot];
-  if (!held.copy.defined() || root(slot) < frame_.op.arguments) return;
+  if (!held.copy.defined() || is_read_only(slot)) return;
   held.tensor.permute(shapes_.slots()[slot].dimensions).copy_(held.copy);
   retired_.push_back(std::exchange(held.copy, Tensor()));
 }
@@ -156,8 +163,8 @@ const Tensor& TensorWorkspace::opened_to_write(int slot, DType dtype) {
 Strided TensorWorkspace::open(int slot, DType dtype) {
   Strided merged;
   const Tensor& found = opened(slot, dtype, /*keeps_values=*/true, merged);
-  merged.data = root(slot) < frame_.op.arguments ? const_cast<void*>(found.const_data_ptr())
-                                                 : found.mutable_data_ptr();
+  merged.data =
+      is_read_only(slot) ? const_cast<void*>(found.const_data_ptr()) : found.mutable_data_ptr();
   return merged;
 }
 
@@ -195,7 +202,7 @@ void* TensorWorkspace::scratch(int number, int64_t bytes) {
 
 Tensors TensorWorkspace::finish() {
   const int first = frame_.op.arguments, end = first + frame_.op.results;
-  for (int slot = first; slot < std::ssize(held_); ++slot) {
+  for (int slot = 0; slot < std::ssize(held_); ++slot) {
     if (root(slot) < end) write_back(slot);
   }
   Tensors results;

@@ -14,6 +14,9 @@ class TensorWorkspace final : public Workspace {
   Tensors finish();
   // Whether the kernel has been given an in-place call's target to write to.
   bool may_have_overwritten() const { return has_opened_result_ && overwritten(frame_.op.target); }
+  // Whether copies stand in for the written arguments.
+  bool writes_to_copies() const { return writes_to_copies_; }
+  const Tensor& tensor(int slot);
 
   void begin(bool can_fail, bool can_overwrite) override;
   void settle(int slot, std::initializer_list<int64_t> sizes) override;
@@ -40,7 +43,9 @@ class TensorWorkspace final : public Workspace {
   int root(int slot) const {
     return shapes_.slots()[slot].base < 0 ? slot : shapes_.slots()[slot].base;
   }
-  const Tensor& tensor(int slot);
+  bool is_read_only(int slot) const {
+    return root(slot) < frame_.op.arguments && !std::ranges::count(frame_.op.written, root(slot));
+  }
   // The tensor or its stand-in, which has the tensor's values if `keeps_values`.
   const Tensor& opened(int slot, DType dtype, bool keeps_values, Strided& merged);
   const Tensor& opened_to_write(int slot, DType dtype);
@@ -54,7 +59,7 @@ class TensorWorkspace final : public Workspace {
   c10::SmallVector<c10::DataPtr, 8> scratch_;
   // Copies that a stage may still be reading.
   Tensors retired_;
-  bool has_opened_result_ = false;
+  bool has_opened_result_ = false, writes_to_copies_ = false;
 };
 
 }  // namespace of

@@ -13,17 +13,24 @@ void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
   const int64_t level = vmap_level(frame);
   const auto is_batched = [&](const Tensor& t) { return functorch::isBatchedAtLevel(t, level); };
   const bool participates = frame.any_tensor(is_batched);
-  if (participates && frame.overload.mode != Mode::functional) return write_batched(frame, keys);
+  const bool is_mutating = frame.overload.mode == Mode::mutating;
+  if (participates && frame.overload.mode != Mode::functional && !is_mutating)
+    return write_batched(frame, keys);
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   if (!participates) return frame.dispatch();
 
   Stack arguments = frame.declared();
+  // The members write to copies, so that the failure of a later one loses nothing.
+  std::vector<std::pair<Tensor, Tensor>> copies;
+  if (is_mutating) check_batched_writes(frame, level);
   std::map<int, std::vector<Tensor>> members;
   Tensor batch;
   for (const int position : frame.op.operands) {
     if (!frame.tensor(position) || !is_batched(*frame.tensor(position))) continue;
     const auto [whole, axis] = functorch::unwrapTensorAtLevel(*frame.tensor(position), level);
     batch = whole.movedim(*axis, 0);
+    if (std::ranges::count(frame.op.written, position))
+      batch = copies.emplace_back(batch, batch.clone()).second;
     members[position] = batch.unbind();
     // An empty batch has no member to take the results' shapes from.
     if (batch.size(0) == 0)
@@ -34,8 +41,10 @@ void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
   if (batch.size(0) == 0) {
     for (const int position : frame.op.operands)
       replace_tensors(arguments[position], [](const Tensor& t) { return t.to(at::kMeta); });
-    frame.overload.handle.callBoxed(arguments);
-    for (const IValue& result : arguments) {
+    const Frame empty(frame.overload, arguments);
+    empty.dispatch();
+    for (int i = 0; i < frame.op.results; ++i) {
+      const IValue& result = empty.returned(i);
       c10::SymDimVector sizes{0};
       sizes.append(result.toTensor().sym_sizes().begin(), result.toTensor().sym_sizes().end());
       results.push_back(
@@ -46,11 +55,13 @@ void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
     for (int64_t member = 0; member < batch.size(0); ++member) {
       Stack stack = arguments;
       for (const auto& [position, tensors] : members) stack[position] = tensors[member];
-      frame.overload.handle.callBoxed(stack);
-      for (int i = 0; i < frame.op.results; ++i) parts[i].push_back(stack[i].toTensor());
+      const Frame own(frame.overload, stack);
+      own.dispatch();
+      for (int i = 0; i < frame.op.results; ++i) parts[i].push_back(own.result(i));
     }
     for (const auto& tensors : parts) results.push_back(at::stack(tensors));
   }
+  for (const auto& [target, copy] : copies) target.copy_(copy);
   for (Tensor& result : results)
     result = functorch::makeBatched(result, std::optional<int64_t>(0), level);
   frame.finish(std::move(results));
