@@ -41,7 +41,7 @@ from support.diagnostics import diagnostics, one_op
         ("def g(a, a):\n    return a\nreturn g(x, x)", "def g(a, a):", "same name"),
         ("def g(a):\n    return a\nreturn g(a=1, a=x)", "g(a=1, a=x)", "given twice"),
         ("*a, *b = x, x\nreturn b", "*a, *b", "at most one '*'"),
-        ("return sum((x for _ in range(2)), start=1)", "", "takes no keyword"),
+        ("return sum((x for _ in range(2)), first=1)", "", "takes no keyword"),
         ("check(x > 0)\nreturn x", "check(x > 0)", 'check(condition, "message")'),
         ("break\nreturn x", "break", "not inside a loop"),
         ("import os\nreturn x", "import os", "no such statement"),

@@ -25,14 +25,22 @@ SPECIALS = {
     "is_int": "is_int(dtype)",
     "type": "type(number)",
     "pow": "pow(base, exponent)",
-    "sum": "sum(numbers)",
-    "prod": "prod(numbers)",
+    "sum": "sum(numbers[, start])",
+    "prod": "prod(numbers[, start])",
     "range": "range(stop) or range(start, stop[, step])",
     "len": "len(tuple)",
     "reversed": "reversed(tuple)",
     "enumerate": "enumerate(tuple[, start])",
     "zip": "zip(tuples...)",
     "tuple": "tuple(items)",
+}
+
+# Those of scalar code that, like `unreserved()`, give way to an op of their name.
+UNRESERVED_SPECIALS = {
+    "argmax": "argmax(term for ... in ...) or argmax(tuple)",
+    "argmin": "argmin(term for ... in ...) or argmin(tuple)",
+    "list": "list(items)",
+    "scan": "scan(stop) or scan(start, stop[, step])",
 }
 
 # These hide an op of their name. The other built-ins are `unreserved()`.
@@ -100,9 +108,10 @@ class Environment:
         """Reports unknown names, also in code that no dtype reaches."""
         library = self.library
         built_in = BUILT_IN | unreserved()
-        tables = (given, self.helpers, built_in, library.overloads, library.broken)
         # A helper may be for code of either kind, so it is given the names of both.
         on_tensors = {*TENSOR_NAMES} <= {*given} and "grid" not in given
+        given = given if on_tensors else [*given, *UNRESERVED_SPECIALS]
+        tables = (given, self.helpers, built_in, library.overloads, library.broken)
         for name, bound in syntax.free_names(code.statements) if self.complete else ():
             if not any(name.id in table for table in tables):
                 known = [word for table in (bound, *tables) for word in table]

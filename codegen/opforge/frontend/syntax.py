@@ -131,6 +131,19 @@ def names_in(*nodes: ast.AST) -> list[ast.Name]:
     return [node for node in walk(nodes) if isinstance(node, ast.Name)]
 
 
+def called(nodes: Iterable[ast.AST]) -> set[ast.expr]:
+    """What stands before the brackets of each call."""
+    return {node.func for node in walk(nodes) if isinstance(node, ast.Call)}
+
+
+def with_positional_start(call: ast.Call) -> ast.Call:
+    """`sum(terms, start=s)` as `sum(terms, s)`."""
+    match call:
+        case ast.Call(function, [terms], [ast.keyword("start", start)]):
+            return ast.copy_location(ast.Call(function, [terms, start], []), call)
+    return call
+
+
 def _in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Nodes at any depth, without the insides of functions and comprehensions."""
     return chain.from_iterable(map(_own_scope, nodes))
@@ -165,8 +178,8 @@ def size_names(nodes: Iterable[ast.AST]) -> list[str]:
         if isinstance(node, ast.AnnAssign)
         and isinstance(node.annotation, ast.Subscript)
     ]
-    called = {n.func for s in shapes for n in ast.walk(s) if isinstance(n, ast.Call)}
-    return [name.id for s in shapes for name in names_in(s) if name not in called]
+    functions = called(shapes)
+    return [name.id for name in names_in(*shapes) if name not in functions]
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,10 @@ class Range:
     step: Value = Literal(1)
 
 
+class Scan(Range):
+    """A range over which a `for` statement's iterations may be regrouped."""
+
+
 @dataclass(eq=False)
 class Scope(Generic[_V]):
     """The names of one running function, inside those of the one that defined it."""
@@ -219,6 +223,7 @@ _NOUNS: dict[type, str] = {
     DType: "a dtype",
     ListArgument: "a list",
     Range: "a range",
+    Scan: "a range",
     Grid: "a grid",
     Namespace: "a module",
     ir.Buffer: "the tensor '{0.name}'",

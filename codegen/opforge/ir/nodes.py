@@ -291,6 +291,11 @@ class For:
     initial: tuple[Expr, ...] = ()
     combine: tuple[Builtin, ...] = ()
     specialization: Specialization = Specialization.NONE
+    is_scan: bool = False
+    """Whether the author lets a schedule regroup the iterations of a sequential loop.
+
+    `analysis/recurrences.py` finds how, from the body as it then stands.
+    """
 
     @property
     def is_grid(self) -> bool:

@@ -75,7 +75,9 @@ class Printer:
                 yield from self._suite(f"while{self._carried(statement)}", test)
                 yield from self._suite("do", body)
             case ir.For(index, start, stop, body, order):
-                header = f"for {self._index(index)} in {_LOOPS[order]}"
+                is_scan = statement.is_scan and order is ir.Order.SEQUENTIAL
+                kind = "scan" if is_scan else _LOOPS[order]
+                header = f"for {self._index(index)} in {kind}"
                 header += f"({self._list(start, stop)}){self._carried(statement)}"
                 if statement.specialization is not ir.Specialization.NONE:
                     header += f" specialized({statement.specialization.name.lower()})"

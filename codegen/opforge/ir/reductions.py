@@ -47,22 +47,31 @@ def combine_parts(
     parts: Sequence[Sequence[ir.Expr]],
     fold: Callable[..., ir.Expr],
 ) -> list[ir.Expr]:
-    """A reduction's values, given those of some parts of it.
+    """A reduction's values, given those of some parts of it."""
+    names = [var.name for var in loop.carried]
+    return combine_values(builder, loop.combine, names, parts, fold)
 
-    `fold` takes a plain way and one value from each part, and combines those.
-    """
+
+def combine_values(
+    builder: ir.Builder,
+    ways: Sequence[Builtin],
+    names: Sequence[str],
+    parts: Sequence[Sequence[ir.Expr]],
+    fold: Callable[..., ir.Expr],
+) -> list[ir.Expr]:
+    """`fold` takes a plain way and one value from each part, and combines those."""
     totals: list[ir.Expr] = []
     wins: list[ir.Expr] = []
-    for at, (way, var) in enumerate(zip(loop.combine, loop.carried, strict=True)):
+    for at, (way, name) in enumerate(zip(ways, names, strict=True)):
         values = [part[at] for part in parts]
         if way is WINNER:
-            lost, way = identity(way, var.type), builtins.MIN
+            lost, way = identity(way, values[0].type), builtins.MIN
             values = list(map(ir.select, wins, values, [lost] * len(parts)))
         else:
             wins = [ir.TRUE] * len(parts)
         totals.append(fold(way, *values))
-        if WINNER in loop.combine[at + 1 : at + 2]:
-            totals[at] = builder.bind(totals[at], f"best_{var.name}")
+        if WINNER in ways[at + 1 : at + 2]:
+            totals[at] = builder.bind(totals[at], f"best_{name}")
             pairs = zip(wins, parts, strict=True)
             wins = [w & attains(part[at], totals[at]) for w, part in pairs]
     return totals

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 from opforge import ir
+from opforge.analysis.value_numbers import ValueNumbers
 
 
 def fuse(first: ir.For, second: ir.For) -> ir.For:
@@ -37,6 +38,54 @@ def fuse_launches(stages: Sequence[ir.Stage]) -> list[ir.Stage]:
         statements += ir.when(entry < stage.extents[0], *body.statements)
     longest = reduce(ir.maximum, (stage.extents[0] for stage in stages))
     return [ir.Stage((entry,), (longest,), ir.Block.of(*statements))]
+
+
+def share_searches(
+    statements: list[ir.Statement], first_new: int
+) -> list[ir.Statement]:
+    """Lets a search for a winner also give the extreme of the same terms.
+
+    Each reduction from `first_new` on is compared with those before it.
+    """
+    loops = [s for s in statements if isinstance(s, ir.For) and s.combine]
+    if not any(ir.WINNER in loop.combine for loop in loops):
+        return statements
+    numbers, done = ValueNumbers(*statements), statements[:first_new]
+    for each in statements[first_new:]:
+        if not (isinstance(each, ir.For) and _share(done, each, numbers)):
+            done.append(each)
+    return done
+
+
+def _share(before: list[ir.Statement], loop: ir.For, numbers: ValueNumbers) -> bool:
+    """Of two searches with the same terms, keeps the one with more values, if any."""
+    for place, other in enumerate(before):
+        if (
+            not isinstance(other, ir.For)
+            or ir.WINNER not in other.combine + loop.combine
+        ):
+            continue
+        pairs = list(zip(loop.carried, other.carried, strict=False))
+        if not pairs or any(numbers.of(a) != numbers.of(b) for a, b in pairs):
+            continue
+        if len(loop.carried) <= len(other.carried):
+            before += (ir.Let(own, known) for own, known in pairs)
+            return True
+        # It moves up, and so do its bounds, as copies of the other's.
+        known = {numbers.of(var): var for s in before[:place] for var in ir.defined(s)}
+        needs, between = set(ir.free_variables(loop)), before[place + 1 :]
+        moved = [s for s in (other, *between) if needs.intersection(ir.defined(s))]
+        copies = [
+            ir.Let(s.var, known[numbers.of(s.var)])
+            for s in moved
+            if isinstance(s, ir.Let | ir.Load) and numbers.of(s.var) in known
+        ]
+        if len(copies) == len(moved):
+            given = (ir.Let(old, new) for new, old in pairs)
+            rest = (s for s in between if s not in moved)
+            before[place:] = [*copies, loop, *given, *rest]
+            return True
+    return False
 
 
 def fuse_reductions(host: ir.Block) -> ir.Block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -166,6 +166,15 @@ class Expressions(ABC):
             value = sharing.after(self.changes[self.first_change :], value)
         if isinstance(value, Unusable):
             raise LoweringError(f"'{name}' {value.reason}")
+        return value
+
+    def callee(self, node: ast.expr) -> Value:
+        """A call looks past a value, such as an argument named `max`."""
+        value = self.evaluate(node)
+        is_data = isinstance(value, ir.Expr) and value.type is not types.DTYPE
+        if isinstance(node, ast.Name) and is_data:
+            with suppress(LoweringError):
+                return self.global_name(node.id)
         return value
 
     def arguments(self, nodes: list[ast.expr]) -> list[Argument]:

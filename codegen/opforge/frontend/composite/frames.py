@@ -52,7 +52,10 @@ class Frame(Statements):
         return Global(name)
 
     def call(self, node: ast.Call) -> ir.Expr:
-        context, function = self.context, self.evaluate(node.func)
+        context, function = self.context, self.callee(node.func)
+        if isinstance(function, Global) and function.name in ("sum", "prod"):
+            is_op = function.name in context.environment.library.overloads
+            node = node if is_op else syntax.with_positional_start(node)
         if isinstance(function, Global) and function.name in iteration.NAMES:
             item = ast.copy_location(ast.Name("<item>"), node)
             return self.comprehend(item, [ast.comprehension(item, node, [], 0)])

@@ -42,7 +42,7 @@ def iterate(frame: Expressions, node: ast.expr, edited: set[str]) -> Iteration:
     converter = frame.converter
     with located(frame.code, node):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-            function = frame.evaluate(node.func)
+            function = frame.callee(node.func)
             if isinstance(function, Global) and function.name in NAMES:
                 return _built_in(frame, function.name, node, edited)
         value = frame.expression(node)

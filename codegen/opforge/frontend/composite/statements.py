@@ -115,7 +115,7 @@ class Statements(Assignments, ABC):
         match node.func:
             case ast.Attribute(ast.Name(name), method) if method in LIST_METHODS:
                 return self.list_method(name, method, node)
-        match self.evaluate(node.func), node.args:
+        match self.callee(node.func), node.args:
             case Global("check"), [condition, text] if not node.keywords:
                 test = self.condition(condition)
                 with located(self.code, text):

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 from opforge import ir
 from opforge.analysis.intervals import Stepped
+from opforge.frontend.scalar.lists import Identity
 from opforge.frontend.scalar.widening import Widening
 from opforge.frontend.values import scoped
 from opforge.spec import limits
@@ -32,6 +33,8 @@ class BodyBuilder(ir.Builder):
         """The library's ops that the code calls."""
         self.widening = Widening(widened)
         self.stepped: Stepped = {}
+        self.changed_lists: list[Identity] = []
+        """Each that has been changed in place so far, on any path."""
         self.iterations = 1
         """The product of the trip counts of the enclosing loops that can unroll."""
         self.is_speculating = False

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from opforge import ir
 from opforge.frontend import values
+from opforge.frontend.scalar import lists
 from opforge.frontend.scalar.arithmetic import Arithmetic, integers, wholeness
 from opforge.frontend.values import Literal, Numeric, Unusable, Value, Weak, describe
 from opforge.spec.dtypes import DType
@@ -42,7 +43,7 @@ class Branch:
 
     def join(self, a: Value, b: Value, name: str) -> Value:
         """The value after the branch, given its value on each side."""
-        if _same(a, b):
+        if same(a, b):
             return a
         for value, other in ((a, b), (b, a)):
             if other is UNREACHED and isinstance(value, tuple):
@@ -56,7 +57,8 @@ class Branch:
                 return value
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
             items = tuple(self.join(x, y, name) for x, y in zip(a, b, strict=True))
-            return next((item for item in items if isinstance(item, Unusable)), items)
+            unusable = (item for item in items if isinstance(item, Unusable))
+            return next(unusable, lists.same_as(items, a, b))
         numbers = [value for value in (a, b) if isinstance(value, Numeric)]
         if len(numbers) < sum(value is not UNREACHED for value in (a, b)):
             first, second = describe(a), describe(b)
@@ -127,9 +129,10 @@ class Branch:
         return expr
 
 
-def _same(a: Value, b: Value) -> bool:
+def same(a: Value, b: Value) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        is_one = getattr(a, "identities", None) == getattr(b, "identities", None)
+        return is_one and len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Literal | ir.Const):
         return repr(a) == repr(b)  # Tells 1 from 1.0 and 0.0 from -0.0.
     return a is b or a == b

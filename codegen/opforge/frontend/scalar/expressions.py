@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -14,6 +15,7 @@ from opforge.frontend import values
 from opforge.frontend.environment import (
     BUILT_IN,
     KERNEL_NAMES,
+    UNRESERVED_SPECIALS,
     Constant,
     Environment,
     definitions,
@@ -21,7 +23,7 @@ from opforge.frontend.environment import (
     unreserved,
 )
 from opforge.frontend.kernel import accesses
-from opforge.frontend.scalar import sequences
+from opforge.frontend.scalar import lists, sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic, integers
 from opforge.frontend.scalar.branches import Branch
 from opforge.frontend.syntax import Code
@@ -55,7 +57,10 @@ OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
     ast.GtE: builtins.GREATER_EQUAL,
 }
 _NEGATED = {ast.NotEq: ast.Eq(), ast.IsNot: ast.Is(), ast.NotIn: ast.In()}
-
+_FUNCTIONS = (
+    *(values.Closure, values.Special, values.OpName, values.Method),
+    *(builtins.Builtin, DType),
+)
 
 Results: TypeAlias = tuple[ir.Expr, ...]
 RunOp: TypeAlias = Callable[["Context", dict[str, Value], bool], Results]
@@ -89,7 +94,7 @@ class Expressions(ABC):
         self.context, self.code, self.scope = context, code, scope
         self.arithmetic, self.builder = context.arithmetic, context.arithmetic.builder
         self.assigning: Collection[str] = ()
-        """The names that the running statement gives new values."""
+        """The names, or the item of a list, that the running statement assigns."""
         self.labels: dict[ast.expr, str] = {}
         """The author's names for the expressions that are assigned whole."""
 
@@ -136,6 +141,17 @@ class Expressions(ABC):
                 return value.value if self.builder.presence[present] else None
         return values.usable(value, f"'{name}'")
 
+    def callee(self, node: ast.expr) -> Value:
+        """A call looks past a number or a tensor, such as an argument named `max`."""
+        value = self.evaluate(node)
+        if isinstance(node, ast.Name) and not isinstance(value, _FUNCTIONS):
+            with suppress(LoweringError):
+                return self._global(node.id)
+        return value
+
+    def named(self, value: Value, name: str) -> Value:
+        return sequences.named(self.arithmetic, value, name)
+
     def _global(self, name: str) -> Value:
         context, environment = self.context, self.context.environment
         if self.code.is_builtin:
@@ -152,10 +168,12 @@ class Expressions(ABC):
         if name in KERNEL_NAMES and context.tensors:
             return values.Special(name)
         overloads = environment.library.overloads.get(name, ())
-        if name in unreserved() and name not in environment.library.broken:
+        special = values.Special(name) if name in UNRESERVED_SPECIALS else None
+        built_in = unreserved().get(name, special)
+        if built_in and name not in environment.library.broken:
             callable_ops = (op for op in overloads if op.kind is BodyKind.POINTWISE)
             if all(op in context.stack for op in callable_ops):
-                return unreserved()[name]
+                return built_in
         if overloads:
             return values.OpName(name)
         if name in environment.library.broken or not environment.complete:
@@ -169,8 +187,10 @@ class Expressions(ABC):
                 return values.constant(value)
             case ast.Name(name):
                 return self.lookup(name)
-            case ast.Tuple(items) | ast.List(items):
+            case ast.Tuple(items):
                 return tuple(self.evaluate_all(items))
+            case ast.List(items):
+                return lists.new(self.evaluate_all(items))
             case ast.UnaryOp(ast.Not(), operand):
                 return ~self.condition(operand)
             case ast.UnaryOp(ast.UAdd(), operand):
@@ -179,9 +199,9 @@ class Expressions(ABC):
                 return arithmetic.apply(OPERATORS[type(op)], evaluate(operand))
             case ast.BinOp(left, op, right):
                 a, b = evaluate(left), evaluate(right)
-                if isinstance(left, ast.Name) and left.id in self.assigning:
+                if self._is_assigned(left):
                     b = self.term_of(a, op, b)
-                elif isinstance(right, ast.Name) and right.id in self.assigning:
+                elif self._is_assigned(right):
                     a = self.term_of(b, op, a)
                 return self.binary(op, a, b)
             case ast.BoolOp(op, operands):
@@ -201,11 +221,18 @@ class Expressions(ABC):
                 return sequences.item(arithmetic, whole, at)
             case ast.Attribute(base, name):
                 return self._attribute(evaluate(base), name)
-            case ast.GeneratorExp(item, clauses) | ast.ListComp(item, clauses):
+            case ast.GeneratorExp(item, clauses):
                 return self.comprehend(item, clauses)
+            case ast.ListComp(item, clauses):
+                return lists.new(self.comprehend(item, clauses))
             case ast.Call():
                 return self.call(node)
         raise LoweringError("the language has no such expression")
+
+    def _is_assigned(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Subscript) and any("[" in n for n in self.assigning):
+            return ast.unparse(node) in self.assigning
+        return isinstance(node, ast.Name) and node.id in self.assigning
 
     def evaluate_all(self, nodes: list[ast.expr]) -> list[Value]:
         found: list[Value] = []
@@ -223,7 +250,10 @@ class Expressions(ABC):
 
     def binary(self, op: ast.operator, a: Value, b: Value) -> Value:
         if isinstance(op, ast.Add) and isinstance(a, tuple) and isinstance(b, tuple):
-            return a + b
+            return lists.derived(a + b, a, b)
+        for sequence, times in ((a, b), (b, a)) if isinstance(op, ast.Mult) else ():
+            if isinstance(sequence, tuple):
+                return sequences.repeated(sequence, times)
         if type(op) not in OPERATORS:
             raise LoweringError("the language has no such operator")
         return self.arithmetic.apply(OPERATORS[type(op)], a, b)
@@ -234,7 +264,7 @@ class Expressions(ABC):
             return first
         is_bool = isinstance(first, ir.Expr) and first.type is DType.bool
         if not is_bool:
-            first = self.arithmetic.name(first, self.builder.hint)
+            first = self.named(first, self.builder.hint)
         truth = self.arithmetic.truth(first)
         rest = partial(self._short_circuit, op, operands[1:])
         if isinstance(op, ast.And):

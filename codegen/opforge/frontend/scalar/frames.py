@@ -9,7 +9,14 @@ from opforge import ir
 from opforge.frontend import binding, syntax, values
 from opforge.frontend.environment import Constant, definitions, unreserved
 from opforge.frontend.kernel import reductions, shapes
-from opforge.frontend.scalar import bitcasts, loops, op_calls, sequences, specials
+from opforge.frontend.scalar import (
+    bitcasts,
+    lists,
+    loops,
+    op_calls,
+    sequences,
+    specials,
+)
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.expressions import Context, Results
 from opforge.frontend.scalar.statements import Statements
@@ -49,17 +56,22 @@ class Frame(Statements):
         if statements:
             message = "this constant cannot be worked out while generating"
             raise frame.code.error(node, message)
+        for identity in lists.identities(tuple(frame.scope.names.values())):
+            identity.made = -1  # Before any function starts, so none can change it.
         known.update({name: frame.scope.names[name] for name in names})
 
     def call(self, node: ast.Call) -> Value:
-        function = self.evaluate(node.func)
-        if self.context.tensors and reductions.is_reduction(function, node):
+        function = self.callee(node.func)
+        if isinstance(function, Special) and function.name in _ACCUMULATORS:
+            node = syntax.with_positional_start(node)
+        if reductions.is_reduction(function, node, self):
             return reductions.lower(self, function.name, node)
         match function, node.args:
-            case Special("sum" | "prod" as kind), [ast.GeneratorExp() as generator]:
-                if node.keywords:
-                    raise LoweringError(_NO_KEYWORDS)
-                return self._accumulate(kind, generator)
+            case Special("sum" | "prod" as kind), [ast.GeneratorExp() as terms, *start]:
+                if node.keywords or start[1:]:
+                    message = "takes no keyword or further argument but 'start'"
+                    raise LoweringError(f"{kind}() {message}")
+                return self._accumulate(kind, terms, *start)
         arguments = self.evaluate_all(node.args)
         keywords = {k.arg or "**": self.evaluate(k.value) for k in node.keywords}
         if isinstance(function, values.Method):
@@ -131,19 +143,23 @@ class Frame(Statements):
             raise LoweringError("only sum() and prod() take an 'if' on run-time values")
         return decided
 
-    def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
+    def _accumulate(
+        self, name: str, generator: ast.GeneratorExp, start: ast.expr | None = None
+    ) -> Value:
         """Runs `sum(e for ...)` as the loop that it abbreviates."""
-        label, start, operator = _ACCUMULATORS[name]
-        total = ast.Name(f"<{label}>", ast.Store())
+        label, unit, operator = _ACCUMULATORS[name]
+        first = values.number(self.evaluate(start)) if start else values.Literal(unit)
+        frame, total = self.child(), ast.Name(f"<{label}>", ast.Store())
+        frame.assign(total, self.arithmetic.term(first))
         body: ast.stmt = ast.AugAssign(total, operator, generator.elt)
         for clause in reversed(generator.generators):
             for test in reversed(clause.ifs):
                 body = ast.If(test, [body], [])
             body = ast.For(clause.target, clause.iter, [body], [])
-        statements = [ast.Assign([total], ast.Constant(start)), body, ast.Return(total)]
+        statements = [body, ast.Return(total)]
         for statement in statements:
             ast.fix_missing_locations(ast.copy_location(statement, generator))
-        return self.child().run_function(statements, f"this {name}")
+        return frame.run_function(statements, f"this {name}")
 
     def _inline(
         self, closure: Closure[Value], listed: list[Value], named: dict[str, Value]
@@ -158,13 +174,16 @@ class Frame(Statements):
         for name in (parameter.name for parameter in syntax.parameters(node)):
             if isinstance(value := given[name], ast.expr):
                 value = Frame(context, closure.code, Scope()).evaluate(value)
-            frame.scope.names[name] = self.arithmetic.name(value, name)
+            frame.scope.names[name] = self.named(value, name)
+        earlier = len(log := self.builder.changed_lists)
         try:
-            return frame.run_function(node.body, f"'{node.name}'")
+            returned = frame.run_function(node.body, f"'{node.name}'")
         except Diagnostic as diagnostic:
             if closure.code.is_builtin:
                 raise LoweringError(diagnostic.message) from None
             raise
+        lists.forget(self.scope.names, log[earlier:], but=node.name)
+        return returned
 
     def _call_op(self, node: ast.Call, op: Op, given: dict[str, Value]) -> Results:
         callee = Arithmetic(self.builder, op_calls.dtype(self.arithmetic, op, given))

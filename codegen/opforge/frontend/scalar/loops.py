@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
@@ -12,9 +12,9 @@ from typing import TypeAlias
 from opforge import ir
 from opforge.frontend import syntax, values
 from opforge.frontend.kernel import grids
-from opforge.frontend.scalar import sequences, unrolling
+from opforge.frontend.scalar import lists, scans, sequences, unrolling
 from opforge.frontend.scalar.arithmetic import integers
-from opforge.frontend.scalar.branches import UNREACHED
+from opforge.frontend.scalar.branches import UNREACHED, same
 from opforge.frontend.scalar.statements import (
     FLAGS,
     RETURNED,
@@ -71,11 +71,12 @@ def _end_iteration(frame: Statements) -> None:
 
 
 def _while(frame: Statements, node: ast.While) -> None:
-    test, assigned = partial(frame.condition, node.test), syntax.bound_names(node.body)
+    test = partial(frame.condition, node.test)
     with frame.builder.block():
         entered = ir.known(test())
     if entered is False:
         return
+    assigned = _assigned(frame, node.body)
     loop = _Loop(frame, assigned, test, partial(_run_body, frame, node), bool(entered))
     span = frame.code.span(node.test)
     frame.builder.emit(replace(loop.lower(), span=span, is_while=True))
@@ -86,9 +87,55 @@ def _while(frame: Statements, node: ast.While) -> None:
         frame.scope.names[RETURNED] = ir.TRUE
 
 
+def _assigned(frame: Statements, body: list[ast.stmt], *targets: ast.expr) -> list[str]:
+    """The names that a run-time loop may rebind, as `acc[k] = v` does `acc`."""
+    names, bound = frame.scope.names, syntax.bound_names([*targets, *body])
+    edited = [name for name in lists.edited(names, body) if name not in bound]
+    for name in edited:
+        lists.forget(names, set(lists.identities(names[name])), but=name)
+    return bound + edited
+
+
+def _walked(node: ast.expr, backward: bool = False) -> Iterator[tuple[ast.expr, bool]]:
+    """The sequences that a loop over this reads as it goes, and in which direction."""
+    match node:
+        case ast.Call(ast.Name("enumerate" | "zip" | "reversed" as name), arguments):
+            for argument in arguments:
+                yield from _walked(argument, backward != (name == "reversed"))
+        case ast.Subscript(slice=ast.Slice()):
+            pass
+        case ast.Name() | ast.Subscript():
+            yield node, backward
+
+
+def _unchanged(
+    frame: Statements, node: ast.For, items: tuple[Value, ...]
+) -> Iterator[Value]:
+    """The items of an unrolled loop. It is an error to change one ahead of its turn."""
+
+    def current(sequence: ast.expr, backward: bool) -> tuple[Value, ...]:
+        with frame.builder.block():
+            value = frame.evaluate(sequence)
+        found = value[:: -1 if backward else 1] if isinstance(value, tuple) else ()
+        return lists.same_as(found, value)
+
+    log, edits = frame.builder.changed_lists, lists.edited(frame.scope.names, node.body)
+    first = [(each, current(*each)) for each in _walked(node.iter) if edits]
+    earlier = len(log)
+    for at, item in enumerate(items):
+        changed, turn = log[earlier:], slice(at, at + 1)
+        if lists.holds(item, changed) or any(
+            lists.holds(old, changed) and not same(old[turn], current(*each)[turn])
+            for each, old in first
+        ):
+            message = "this loop changes an item that it has yet to reach"
+            raise LoweringError(f"{message}; loop over the positions, with range()")
+        yield item
+
+
 def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
     def unrolled(items: tuple[Value, ...]) -> None:
-        for item in items:
+        for item in _unchanged(frame, node, items):
             frame.unless(STOP, partial(_run_body, frame, node, item))
             _end_iteration(frame)
 
@@ -101,7 +148,11 @@ def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
                 frame.lookup(name.id)
 
     if isinstance(iterated, values.Grid):
-        grids.lower(frame, node, iterated, partial(_run_body, frame, node))
+        with scoped(frame, started=lists.now()):
+            grids.lower(frame, node, iterated, partial(_run_body, frame, node))
+    elif isinstance(iterated, values.Scan):
+        scans.refuse_jumps(node)
+        _over_range(frame, node, iterated)
     elif unrolling.stays_a_loop(iterated, frame, node.target, *node.body, short=0):
         _over_range(frame, node, iterated)
     else:
@@ -126,7 +177,7 @@ def _over_range(frame: Statements, node: ast.For, over: Range) -> None:
         scope.names[counter] = trip_counts.next_index(index, stop, step)
 
     scope.names[counter] = start
-    assigned = [counter, *syntax.bound_names([node.target, *node.body])]
+    assigned = [counter, *_assigned(frame, node.body, node.target)]
     runs_once = bool(sequences.constant_range(over))
     loop = _Loop(frame, assigned, test, iteration, runs_once).lower()
     del scope.names[counter]
@@ -139,6 +190,8 @@ def _over_range(frame: Statements, node: ast.For, over: Range) -> None:
     statements = ir.Let(index, counted.value), *loop.body.statements
     body = ir.Block(statements, loop.body.yields[1:])
     each = replace(counted.loop(), body=body, carried=carried, initial=initial)
+    if isinstance(over, values.Scan) and not any(frame.context.report):
+        scans.check(frame.code, node, each := replace(each, is_scan=True))
     frame.builder.emit(each)
 
 
@@ -174,7 +227,13 @@ class _Loop:
         self._before, self._size = self.frame.scope.names, self.frame.builder.size
 
     def lower(self) -> ir.Loop:
-        frame, before, trial = self.frame, self._before, self._infer()
+        log, began = self.frame.builder.changed_lists, lists.now()
+        earlier, frame, before, trial = (
+            len(log),
+            self.frame,
+            self._before,
+            self._infer(),
+        )
         builder, carried, after = frame.builder, trial.carried, trial.after
         for diagnostic in trial.report:
             frame.context.report.add(diagnostic.span, diagnostic.message)
@@ -195,7 +254,10 @@ class _Loop:
             for name, value in after.items()
             if name not in FLAGS and value is not before.get(name, _UNASSIGNED)
         }
-        frame.scope.names = before | lost | carried
+        changes = any(identity.made < began for identity in log[earlier:])
+        kept = lists.after_loop(carried, before, after, changes, frame.started)
+        log += (i for n in carried if changes for i in lists.identities(before.get(n)))
+        frame.scope.names = before | lost | kept
         test = ir.Block(tuple(statements), (condition,))
         body = ir.Block((*trial.body, *last), yields)
         return ir.Loop(tuple(initial), tuple(initial.values()), test, body)
@@ -227,7 +289,8 @@ class _Loop:
 
     def _trial(self, types: _Names) -> _Trial:
         frame, found, carried = self.frame, Report(), self._variables(types)
-        names = self._before | self._visible(carried) | dict.fromkeys(FLAGS, ir.FALSE)
+        own = {n: lists.renewed(v, self._before.get(n)) for n, v in carried.items()}
+        names = self._before | self._visible(own) | dict.fromkeys(FLAGS, ir.FALSE)
         frame.builder.size = self._size
         with scoped(frame.context, report=found), scoped(frame.scope, names=names):
             with frame.builder.block() as body:

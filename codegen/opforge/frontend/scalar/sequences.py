@@ -1,11 +1,13 @@
-"""Tuples, list arguments and ranges: their lengths, items and slices."""
+"""Tuples, lists, list arguments and ranges: their lengths, items and slices."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from opforge import ir
 from opforge.frontend import values
+from opforge.frontend.scalar import lists
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.branches import Branch
 from opforge.frontend.values import (
@@ -84,7 +86,18 @@ def sliced(value: Value, parts: Sequence[Value]) -> Value:
     bounds = [constant_integer(part) for part in parts]
     if bounds.count(None) != sum(part is None for part in parts) or bounds[2] == 0:
         raise LoweringError("a slice takes integers that are known while generating")
-    return items(value)[slice(*bounds)]
+    return lists.derived(items(value)[slice(*bounds)], value)
+
+
+def repeated(value: tuple[Value, ...], times: Value) -> Value:
+    if (copies := constant_integer(times)) is None:
+        raise LoweringError(
+            "a list is repeated by an integer that is known while generating, "
+            "such as a literal, or a size or an argument that 'static' lists"
+        )
+    copies = max(copies, 0) if value else 0
+    limits.check_steps(len(value) * copies)
+    return lists.derived(value * copies, value)
 
 
 def check_subscript(arithmetic: Arithmetic, index: Value) -> None:
@@ -113,6 +126,45 @@ def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
     return value[position]
 
 
+def with_item(
+    arithmetic: Arithmetic,
+    value: Value,
+    path: Sequence[Value],
+    new: Value,
+    changed: set[lists.Identity],
+) -> Value:
+    """Nested sequences with one item replaced. Its list is added to `changed`."""
+    if not path:
+        return new
+    if not isinstance(value, tuple) or not (path[1:] or isinstance(value, lists.List)):
+        message = f"cannot assign to an item of {describe(value)}"
+        raise LoweringError(f"{message}; make it a list, with brackets or list()")
+    if isinstance(value, lists.List) and not path[1:]:
+        changed |= value.identities
+    found, rest = list(value), path[1:]
+    check_subscript(arithmetic, path[0])
+    position = constant_integer(path[0])
+    if position is None and value and not arithmetic.builder.is_speculating:
+        at = _checked_position(arithmetic, value, arithmetic.settle(path[0]))
+        for position, old in enumerate(value):
+            is_here = arithmetic.test(builtins.EQUAL, at, Literal(position))
+            branch = Branch(arithmetic, is_here)
+            change = partial(with_item, arithmetic, old, rest, new, changed)
+            found[position] = _joined(
+                arithmetic, branch, branch.side(True, change), old
+            )
+    elif position is None or not -len(value) <= position < len(value):
+        raise LoweringError(f"this subscript is out of range for {describe(value)}")
+    else:
+        found[position] = with_item(arithmetic, value[position], rest, new, changed)
+    return lists.same_as(found, value)
+
+
+def named(arithmetic: Arithmetic, value: Value, name: str) -> Value:
+    """As `Arithmetic.name`, but a list stays the object that it is."""
+    return lists.restored(arithmetic.name(value, name), value)
+
+
 def _list_item(arithmetic: Arithmetic, value: ListArgument, index: int) -> Value:
     def read(dtype: DType) -> ir.Expr:
         name = f"{value.name}_{index if index >= 0 else 'last'}"
@@ -126,15 +178,26 @@ def _chosen_item(
     arithmetic: Arithmetic, value: tuple[Value, ...], at: ir.Expr
 ) -> Value:
     """The item at a run-time position, as a chain of choices."""
-    builder, test = arithmetic.builder, arithmetic.test
-    builder.widening.indices.append(at)
-    at = builder.bind(at, "index")
-    inside = (at >= 0) & test(builtins.LESS, at, Literal(len(value)))
-    builder.check(inside, "IndexError: tuple index out of range")
+    at, test = _checked_position(arithmetic, value, at), arithmetic.test
     chosen = value[0]
     for position, candidate in enumerate(value[1:], start=1):
         branch = Branch(arithmetic, test(builtins.EQUAL, at, Literal(position)))
-        chosen = values.usable(branch.join(candidate, chosen, "item"), "this item")
-        branch.emit()
-        chosen = arithmetic.name(chosen, "item")
+        chosen = _joined(arithmetic, branch, candidate, chosen)
     return chosen
+
+
+def _checked_position(
+    arithmetic: Arithmetic, value: tuple[Value, ...], at: ir.Expr
+) -> ir.Expr:
+    builder = arithmetic.builder
+    builder.widening.indices.append(at)
+    at = builder.bind(at, "index")
+    inside = (at >= 0) & arithmetic.test(builtins.LESS, at, Literal(len(value)))
+    builder.check(inside, "IndexError: tuple index out of range")
+    return at
+
+
+def _joined(arithmetic: Arithmetic, branch: Branch, a: Value, b: Value) -> Value:
+    chosen = values.usable(branch.join(a, b, "item"), "this item")
+    branch.emit()
+    return named(arithmetic, chosen, "item")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from opforge import ir
 from opforge.frontend import values
-from opforge.frontend.environment import SPECIALS
+from opforge.frontend.environment import SPECIALS, UNRESERVED_SPECIALS
 from opforge.frontend.kernel import grids
-from opforge.frontend.scalar import sequences
+from opforge.frontend.scalar import lists, sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.scalar.sequences import constant_integer
@@ -43,28 +43,37 @@ def call_special(context: Context, name: str, arguments: list[Value]) -> Value:
             return arithmetic.default(value)
         case "pow", [base, exponent]:
             return arithmetic.apply(builtins.POWER, base, exponent)
-        case "prod", [ir.Group() as group]:
-            return group.count
-        case "sum" | "prod", [sequence]:
+        case "prod", [ir.Group() as group, *start] if len(start) < 2:
+            return arithmetic.fold(builtins.MULTIPLY, [*start, group.count])
+        case "sum" | "prod", [sequence, *start] if len(start) < 2:
             combine = builtins.ADD if name == "sum" else builtins.MULTIPLY
-            terms = list(map(arithmetic.term, sequences.items(sequence)))
+            given = *map(values.number, start), *sequences.items(sequence)
+            terms = list(map(arithmetic.term, given))
             return arithmetic.fold(combine, terms or [Literal(int(name == "prod"))])
         case "grid", []:
             raise LoweringError("expected grid(sizes...)")
         case "grid", _:
             return values.Grid(tuple(_grid_axis(arithmetic, a) for a in arguments))
-        case "range", [stop]:
-            return _checked(arithmetic, Range(Literal(0), stop))
-        case "range", [_, _] | [_, _, _]:
-            return _checked(arithmetic, Range(*arguments))
+        case "scan", _ if not context.tensors:
+            raise LoweringError("only a kernel has scan(); use range()")
+        case "range" | "scan", [_] | [_, _] | [_, _, _]:
+            bounds = arguments if arguments[1:] else [Literal(0), *arguments]
+            kind = values.Scan if name == "scan" else Range
+            return _checked(arithmetic, kind(*bounds))
         case "len", [Range() as over] if sequences.constant_range(over) is None:
             trips = trip_counts.trip_count(*grids.bounds(arithmetic, over))
             return arithmetic.apply(builtins.MAX, trips, Literal(0))
         case "len", [sequence]:
             return sequences.length(sequence)
-        case "reversed", [Range(start, stop, step)] if constant_integer(step) == 1:
+        case "reversed", [Range(start, stop, step) as over] if (
+            constant_integer(step) == 1
+        ):
             last, end = (_before(arithmetic, bound) for bound in (stop, start))
-            return Range(last, end, Literal(-1))
+            return type(over)(last, end, Literal(-1))
+        case "reversed", [Range() as over] if (
+            isinstance(over, values.Scan) or sequences.constant_range(over) is None
+        ):
+            return _reversed(arithmetic, over)
         case "reversed", [sequence]:
             return sequences.items(sequence)[::-1]
         case "enumerate", [sequence] | [sequence, Literal(int())]:
@@ -74,8 +83,10 @@ def call_special(context: Context, name: str, arguments: list[Value]) -> Value:
         case "zip", [_, *_]:
             return tuple(zip(*map(sequences.items, arguments), strict=False))
         case "tuple", [sequence]:
-            return sequences.items(sequence)
-    raise LoweringError(f"expected {SPECIALS[name]}")
+            return tuple(sequences.items(sequence))
+        case "list", [sequence]:
+            return lists.new(sequences.items(sequence))
+    raise LoweringError(f"expected {(SPECIALS | UNRESERVED_SPECIALS)[name]}")
 
 
 def _check(context: Context, holds: ir.Expr, message: str) -> None:
@@ -103,6 +114,12 @@ def _before(arithmetic: Arithmetic, bound: Value) -> Value:
     """One less, as an i64: a u8 would wrap at zero."""
     wide = bound if isinstance(bound, Literal) else arithmetic.index(bound)
     return arithmetic.apply(builtins.SUBTRACT, wide, Literal(1))
+
+
+def _reversed(arithmetic: Arithmetic, over: Range) -> Range:
+    start, stop, step = grids.bounds(arithmetic, over)
+    trips = ir.maximum(trip_counts.trip_count(start, stop, step), 0)
+    return type(over)(start + (trips - 1) * step, start - step, -step)
 
 
 def _grid_axis(arithmetic: Arithmetic, axis: Value) -> ir.Group | Range:

@@ -10,7 +10,8 @@ condition. Statements then run under `if not SKIP`, and a loop tests `not STOP`.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -18,7 +19,7 @@ from typing import Self
 
 from opforge import ir
 from opforge.frontend import syntax, values
-from opforge.frontend.scalar import sequences
+from opforge.frontend.scalar import lists, sequences
 from opforge.frontend.scalar.branches import UNREACHED, Branch
 from opforge.frontend.scalar.expressions import OPERATORS, Context, Expressions
 from opforge.frontend.syntax import Code
@@ -44,6 +45,8 @@ class Statements(Expressions):
         """In a kernel's own body, the names of the op's results."""
         self.finish: Callable[[Value], Value] = lambda value: value
         """Checks and converts each returned value."""
+        self.started = lists.now()
+        """When the function or the innermost grid did. It changes no older list."""
         self._may_have_returned = False
         """Whether a statement with an error was meant to, so that none is missing."""
         scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
@@ -54,6 +57,7 @@ class Statements(Expressions):
 
     def run_function(self, statements: list[ast.stmt], subject: str) -> Value:
         """What a function's statements return."""
+        self.started = lists.now()
         self.run(statements)
         names = self.scope.names
         if self._may_have_returned:
@@ -100,17 +104,21 @@ class Statements(Expressions):
 
     def statement(self, node: ast.stmt) -> None:
         match node:
+            case ast.Assign([target], value) if self._is_item(target):
+                self._assign_item(target, self._new_item(target, value))
+            case ast.AugAssign(target, op, value) if self._is_item(target):
+                old, term = self.evaluate(target), self._new_item(target, value)
+                self._assign_item(target, self._updated(target, old, op, term))
             case ast.Assign() | ast.AugAssign() if update := _as_update(node):
                 self._update(*update)
             case ast.Assign(targets, value):
                 self.labels.update(_labels(targets[0], value))
                 assigned = self._assigned(syntax.bound_names(targets[:1]), value)
-                for target in targets:
-                    self.assign(target, assigned)
+                self._assign_each(targets, [assigned] * len(targets))
             case ast.AugAssign(ast.Name(name) as target, op, value):
                 total, term = self.lookup(name), self._assigned([name], value)
                 with self.builder.naming(name):
-                    updated = self.binary(op, total, self.term_of(total, op, term))
+                    updated = self._updated(target, total, op, term)
                 self.assign(target, updated)
             case ast.Return(value):
                 with self.builder.naming(self.result_name):
@@ -125,7 +133,7 @@ class Statements(Expressions):
                 self.scope.names[SKIP] = ir.TRUE
             case ast.FunctionDef(name):
                 defaults = {
-                    word: self.arithmetic.name(self.evaluate(default), word)
+                    word: self.named(self.evaluate(default), word)
                     for word, default in syntax.defaults(node).items()
                 }
                 closure = values.Closure(node, self.code, self.scope, defaults)
@@ -147,19 +155,80 @@ class Statements(Expressions):
         with values.scoped(self, assigning=names), self.builder.naming("_".join(names)):
             return self.evaluate(value)
 
+    def _updated(
+        self, target: ast.expr, old: Value, op: ast.operator, by: Value
+    ) -> Value:
+        """On a list, `+=` and `*=` are changes in place."""
+        new = self.binary(op, old, self.term_of(old, op, by))
+        if not isinstance(old, lists.List) or not isinstance(new, tuple):
+            return new
+        self._note_change(ast.unparse(lists.root_and_path(target)[0]), old.identities)
+        return lists.same_as(new, old)
+
+    def _is_item(self, target: ast.expr) -> bool:
+        if not isinstance(target, ast.Subscript):
+            return False
+        with self.builder.block():
+            return isinstance(self.evaluate(target.value), tuple)
+
+    def _new_item(self, target: ast.expr, value: ast.expr) -> Value:
+        name, item = ast.unparse(lists.root_and_path(target)[0]), ast.unparse(target)
+        with values.scoped(self, assigning=[item]), self.builder.naming(name):
+            return self.evaluate(value)
+
+    def _assign_item(self, target: ast.expr, value: Value) -> None:
+        """See Note [A list is changed by rebinding its name]."""
+        root, path = lists.root_and_path(target)
+        if not isinstance(root, ast.Name) or ast.Slice in map(type, path):
+            message = "assign to one item of a named list, as in 'a[k] = v'"
+            raise self.code.error(target, message)
+        with located(self.code, target):
+            name, changed = root.id, set[lists.Identity]()
+            at, value = list(map(self.evaluate, path)), self.named(value, name)
+            new = sequences.with_item(
+                self.arithmetic, self.lookup(name), at, value, changed
+            )
+            is_older = any(identity.made < self.started for identity in changed)
+            if is_older or name not in self.scope.names:
+                raise LoweringError(
+                    f"'{name}' is a list from outside this function or grid loop; "
+                    f"change a copy, as in 'own = list({name})'"
+                )
+            counts = Counter(lists.identities(new))
+            if any(counts[identity] > 1 for identity in changed):
+                raise LoweringError(
+                    f"'{name}' holds this list more than once; make each row apart, "
+                    "as in '[[0.0] * K for _ in range(J)]'"
+                )
+        self._note_change(name, changed)
+        self.scope.names[name] = new
+
+    def _note_change(self, name: str, changed: Collection[lists.Identity]) -> None:
+        self.builder.changed_lists += changed
+        lists.forget(self.scope.names, changed, but=name)
+
+    def _assign_each(self, targets: list[ast.expr], items: Sequence[Value]) -> None:
+        log = self.builder.changed_lists
+        earlier = len(log)
+        for target, item in zip(targets, items, strict=True):
+            if lists.holds(item, log[earlier:]):
+                message = "this takes a list that the same statement changes"
+                raise self.code.error(target, f"{message}; write two statements")
+            self.assign(target, item)
+
     def assign(self, target: ast.expr, value: Value) -> None:
         match target:
             case ast.Name(name) if name in self.results:
                 message = f"'{name}' is a tensor; store into its elements, as in"
                 raise self.code.error(target, f"{message} '{name}[i] = ...'")
             case ast.Name(name):
-                self.scope.names[name] = self.arithmetic.name(value, name)
+                self.scope.names[name] = self.named(value, name)
             case ast.Tuple(targets) | ast.List(targets):
-                items = self._unpack(targets, value)
-                for inner, item in zip(targets, items, strict=True):
-                    self.assign(inner, item)
+                self._assign_each(targets, self._unpack(targets, value))
             case ast.Starred(inner):
                 self.assign(inner, value)
+            case _ if self._is_item(target):
+                self._assign_item(target, value)
             case _:
                 self._store(target, value, None)
 
@@ -191,7 +260,7 @@ class Statements(Expressions):
             if isinstance(target, ast.Starred):
                 items = sequences.items(value)
                 end = max(star, len(items) - (len(targets) - star - 1))
-                value = (*items[:star], items[star:end], *items[end:])
+                value = (*items[:star], lists.new(items[star:end]), *items[end:])
         return sequences.unpack(self.arithmetic, value, len(targets))
 
     def _if(self, node: ast.If, rest: Iterator[ast.stmt]) -> None:
@@ -242,7 +311,7 @@ class Statements(Expressions):
         branch.emit()
         for name in changed:
             if names[name] is not before.get(name) and name != VALUE:
-                names[name] = self.arithmetic.name(names[name], self.label(name))
+                names[name] = self.named(names[name], self.label(name))
         self.scope.names = names
 
     def label(self, name: str) -> str:

@@ -85,6 +85,7 @@ def _function(subject: OpUnderTest, first: torch.dtype) -> Any:
         elif name != op.schema.name:
             builtin = names.get(name) or getattr(python, name)
             names[name] = partial(_op_or_builtin, packet, builtin)
+    names["<callee>"] = partial(_callee, names)
     for text in library.helpers:
         for statement in syntax.parse(text).statements:
             # A constant that only scalar code can evaluate is of no use here.
@@ -109,6 +110,8 @@ class _Dialect(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
+        if isinstance(node.func, ast.Name):
+            node.func = _hook("callee", [node.func, ast.Constant(node.func.id)])
         return _hook("call", [node.func, *node.args], node.keywords)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
@@ -169,6 +172,13 @@ def _updated(old: Any, new: Any) -> Any:
     """`+=` gives a tensor what torch would write to it, but in new memory."""
     fits = isinstance(old, Tensor) and old.dim() == new.dim()
     return new.to(old.dtype) if fits and torch.can_cast(new.dtype, old.dtype) else new
+
+
+def _callee(names: dict[str, Any], value: Any, name: str) -> Any:
+    """An argument does not hide the function of its name from a call."""
+    if callable(value) or isinstance(value, torch.dtype):
+        return value
+    return names.get(name) or getattr(python, name)
 
 
 def _call(function: Any, /, *given: Any, **keywords: Any) -> Any:

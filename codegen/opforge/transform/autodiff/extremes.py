@@ -29,8 +29,10 @@ def lower_to_sums(work: ir.Block, active: Active, tapes: Tapes) -> ir.Block:
         statements: list[ir.Statement] = []
         for each in block.statements:
             match each:
-                case ir.For(carried=(result,), combine=(way,)) if (
-                    way in builtins.EXTREMES and result in active
+                case ir.For(carried=(result, *_), combine=(way, *others)) if (
+                    way in builtins.EXTREMES
+                    and set(others) <= {ir.WINNER}
+                    and result in active
                 ):
                     nest = _window_nest(each, tapes)
                     statements += _lower_reduction(nest, lower(nest[-1].body))
@@ -56,15 +58,18 @@ def _window_nest(loop: ir.For, tapes: Tapes) -> list[ir.For]:
 
 
 def _lower_reduction(nest: Sequence[ir.For], body: ir.Block) -> list[ir.Statement]:
-    """`body` is that of the innermost loop."""
-    (result,), indices = nest[0].carried, [loop.index for loop in nest]
-    extreme, winners = replace(result), [ir.index(f"winning_{i.name}") for i in indices]
-    placed = replace(body, yields=(*body.yields, *indices))
-    ways = *nest[0].combine, *[ir.WINNER] * len(nest)
+    """`body` is that of the innermost loop. An `argmax` has some winners already."""
+    (result, *found), (term, *places) = nest[0].carried, body.yields
+    known = dict(zip(places, found, strict=True))
+    indices, extreme = [loop.index for loop in nest], replace(result)
+    added = {i: ir.index(f"winning_{i.name}") for i in indices if i not in known}
+    placed = replace(body, yields=(*body.yields, *added))
+    ways = *nest[0].combine, *[ir.WINNER] * len(added)
     winning = ir.Var("winning", result.type)
-    chosen = rules.or_zeros(ir.every(map(ir.equal, indices, winners)), body, "term")
+    wins = ir.every(ir.equal(i, added.get(i) or known[i]) for i in indices)
+    chosen = rules.or_zeros(wins, replace(body, yields=(term,)), "term")
     return [
-        _reduce_over(nest, placed, [extreme, *winners], *ways),
+        _reduce_over(nest, placed, [extreme, *found, *added.values()], *ways),
         _reduce_over(nest, chosen, [winning], builtins.ADD),
         ir.Let(result, ir.Call(builtins.GRAD_AS, (extreme, winning))),
     ]

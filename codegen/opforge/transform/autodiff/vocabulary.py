@@ -90,5 +90,10 @@ class Vocabulary:
 
     def reads(self, code: Code) -> frozenset[str]:
         """The arguments, results and single seeds that some code names."""
-        meant = (self.meanings.get(n.id) for n in syntax.names_in(*code.statements))
+        names, called = syntax.names_in(*code.statements), syntax.called(
+            code.statements
+        )
+        tensors = {p.name for p in self.schema.tensors + self.schema.results}
+        read = (n.id for n in names if not (n in called and n.id in tensors))
+        meant = map(self.meanings.get, read)
         return frozenset(name for name in meant if isinstance(name, str))
