@@ -29,6 +29,9 @@ from opforge.reduce.rivals import Rivals, find_keys, group_rivals
 from opforge.spec.dtypes import DType
 from opforge.spec.limits import MAX_AXES
 
+# The threads that list the keys of one loop whose bounds are data.
+_SHARERS = 32
+
 _Spans = dict[ir.Range, tuple[ir.Expr, ir.Expr]]
 """For each loop that competes, the number of an iteration, and a bound on those."""
 
@@ -84,7 +87,7 @@ def _can_list(flow: Dataflow, rivals: Rivals, site: Site) -> bool:
     """Whether each iteration can find its key alone."""
     return (
         rivals.sources.isdisjoint(var for loop in site.loops for var in loop.carried)
-        and len(rivals.loops(site)) <= MAX_AXES
+        and len(rivals.loops(site)) < MAX_AXES
         and _path(flow, rivals, site) is not None
     )
 
@@ -227,27 +230,28 @@ class _Election:
         inside = map(ir.in_range, parts, [ir.ZERO] * len(parts), sizes)
         keyed = ir.Store(self.keys, (position,), ir.linearize(parts, sizes))
         listing = ir.when(ir.every(inside), keyed)
-        for layer in reversed(_path(self.flow, self.rivals, site) or []):
-            if isinstance(layer, ir.Range):
-                start = ir.maximum(layer.start, 0)
-                stop = ir.minimum(layer.stop, self.spans[layer][1])
-                listing = [*ir.nest([ir.Range(layer.index, start, stop)], *listing)]
-            else:
+        path, shared = _path(self.flow, self.rivals, site) or [], list[ir.Range]()
+        for layer in reversed(path):
+            if not isinstance(layer, ir.Range):
                 listing = follow([layer], *listing)
+                continue
+            start = ir.maximum(layer.start, 0)
+            stop = ir.maximum(ir.minimum(layer.stop, self.spans[layer][1]), start)
+            loop = ir.Range(layer.index, start, stop)
+            if not shared:
+                shared = [ir.Range(ir.index("sharer"), ir.ZERO, ir.integer(_SHARERS))]
+                count = ir.ceil_divide(stop - start - shared[0].index, shared[0].stop)
+                loop = ir.Range(ir.index("step"), ir.ZERO, count)
+                item = start + shared[0].index + loop.index * _SHARERS
+                listing.insert(0, ir.Let(layer.index, item))
+            listing = [loop.loop(*listing)]
         body = ir.Block.of(
             *(ir.Let(loop.index, loop.start + axis.index) for loop, axis in pairs),
             *(self._blank(position) if self._is_dense() else ()),
             *listing,
         )
-        body = clone(eliminate_dead_stores(body, [self.keys, self.order]))
-        shared = [s for s in ir.find(ir.For, *body.statements) if stores(s)][-1:]
-        if not shared:
-            return ir.Stage.over(grid, body, ir.Schedule())
-        length = self.count // ir.product(axis.stop for axis in grid)
-        rows = frozenset([shared[0].index])
-        return ir.Stage.over(
-            grid, body, ir.Schedule(row_loops=rows, inner_length=length)
-        )
+        body = eliminate_dead_stores(body, [self.keys, self.order])
+        return ir.Stage.over([*grid, *shared], clone(body), ir.Schedule())
 
     def _flag_winners(self) -> ir.Stage:
         rank, last = ir.index("rank"), self.count - 1
