@@ -29,6 +29,7 @@ class FunctionView:
     can_fail: bool
     grain: int
     is_heavy: bool
+    input_types: list[str]
 
 
 class Refusal(NamedTuple):
@@ -46,6 +47,10 @@ class KernelView:
     refusals: list[Refusal]
     routes: list[tuple[str, str]]
     """A condition on the call, and the function to call if it is the first to hold."""
+    is_mixed: bool
+    """Whether its loop is told the type of each tensor, and which are written."""
+    output_types: list[str]
+    written: int
 
 
 def view(
@@ -63,9 +68,10 @@ def view(
         listed = ", ".join(map(str, dtypes))
         listed = "; ".join([listed, *fixed(op, [case.choices for case in cases])])
         summary = f"{op.name}: {', '.join(kernel.results)} for {listed}."
-        code = PointwisePrinter(template, target).function(kernel.results)
+        code = PointwisePrinter(template, target).function(kernel)
         fields = *code, tuple(plan.inputs), plan.can_fail, plan.grain, plan.is_heavy
-        functions.append(FunctionView(label, summary, *fields))
+        types = [_element(kernel.input_dtypes.get(at), target) for at in plan.inputs]
+        functions.append(FunctionView(label, summary, *fields, types))
         called |= dict.fromkeys(cases, label)
 
     type_of = cpp.cuda_storage if target is Target.CUDA else cpp.type_name
@@ -79,7 +85,20 @@ def view(
         for (tests, function), taken in merged.items()
     ]
     results, is_bool = len(kernel.results), op.promotion is Promotion.ALWAYS_BOOL
-    return KernelView(name, results, is_bool, functions, refusals(op), routes)
+    written = len(op.schema.written)
+    usual = [DType.bool if is_bool else None] * (results - written) + [None] * written
+    outputs = [
+        _element(kernel.result_dtypes.get(at, dtype), target)
+        for at, dtype in enumerate(usual)
+    ]
+    mixing = bool(written or op.declared), outputs, written
+    return KernelView(name, results, is_bool, functions, refusals(op), routes, *mixing)
+
+
+def _element(declared: DType | None, target: Target) -> str:
+    if target is Target.CUDA:
+        return cpp.cuda_storage(declared) if declared else "Storage"
+    return cpp.dtype_name(declared) if declared else "of::kPromoted"
 
 
 def fixed(op: Op, cases: Sequence[_Choices]) -> Iterator[str]:

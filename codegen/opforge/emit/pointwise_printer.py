@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from opforge import ir
 from opforge.emit import cpp
@@ -10,6 +10,7 @@ from opforge.emit.generics import FunctionTemplate
 from opforge.emit.printer import UNARY, Printer
 from opforge.ir.builtins import Target
 from opforge.ir.plans import PointwisePlan
+from opforge.ir.programs import Kernel
 
 
 class PointwisePrinter(Printer):
@@ -20,11 +21,15 @@ class PointwisePrinter(Printer):
         self._plan = template.plan
         self._faults: dict[str, str] = {}
 
-    def function(self, results: Sequence[str]) -> tuple[str, str, str]:
+    def function(self, kernel: Kernel) -> tuple[str, str, str]:
         """The prologue, the parameters and the body. Tensor ops have no parameters."""
         plan, is_tensor = self._plan, self._target is Target.TENSOR
         read = plan.inputs.values()
         inputs = [f"const {self._type(var, True)} {self._name(var)}" for var in read]
+        written = [argument.name for argument in kernel.op.schema.written]
+        results = (
+            f"new_{name}" if name in written else name for name in kernel.results
+        )
         outputs = [] if is_tensor else list(map(self._names.fresh, results))
         prologue = list(self._statements(plan.prologue))
         if self._target is Target.CUDA:
@@ -36,7 +41,12 @@ class PointwisePrinter(Printer):
         body = list(self._statements(plan.body))
         values = [self._whole(value, varies=True) for value in plan.body.yields]
         if is_tensor:
-            loads = map("{} = call.input({});".format, inputs, plan.inputs)
+            declared = kernel.input_dtypes
+            places = (
+                f"{at}, {cpp.dtype_name(declared[at])}" if at in declared else at
+                for at in plan.inputs
+            )
+            loads = map("{} = call.input({});".format, inputs, places)
             stores = (f"call.store({at}, {value});" for at, value in enumerate(values))
             return "\n".join(prologue), "", "\n".join([*loads, *body, *stores])
         types = (self._type(value, varies=True) for value in plan.body.yields)

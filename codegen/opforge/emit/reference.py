@@ -66,6 +66,9 @@ def _notes(op: Op) -> Iterator[str]:
     if op.kind is BodyKind.POINTWISE:
         note = _PROMOTIONS[op.promotion]
         yield f"Tensors broadcast, and promote to one of {dtypes}.{note}"
+        fixed = (f"`{name}` is {d.torch_name}" for name, d in op.declared.items())
+        if op.declared:
+            yield f"Whatever those are, {', '.join(fixed)}."
     elif op.kind is BodyKind.KERNEL:
         every = (d.torch_name for d in DType if any(d in v.dtypes for v in op.types))
         yield f"Its tensors' dtypes are among {', '.join(every)}."

@@ -93,6 +93,8 @@ class OpView:
     written: tuple[int, ...]
     returns: tuple[int, ...]
     """Empty unless it returns a written argument."""
+    declared: tuple[DType | None, ...]
+    """By position. Empty unless it declares a dtype."""
     refusal: Refusal | None = None
     has_atomics: bool = False
     waits: bool = False
@@ -108,6 +110,7 @@ def view(
 ) -> OpView:
     schema, every = op.schema, forms.forms(op)
     schemas = [form.schema for form in every]
+    positions = schema.arguments + schema.results
     return OpView(
         schema.name,
         op.kind.value,
@@ -145,6 +148,7 @@ def view(
         [_row(cut, len(schema.arguments + schema.results)) for cut in cuts],
         tuple(map(schema.arguments.index, schema.written)),
         forms.returned_positions(schema) if schema.handed_back else (),
+        tuple(op.declared.get(each.name) for each in positions if op.declared),
     )
 
 

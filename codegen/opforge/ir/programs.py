@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -42,6 +42,9 @@ class Kernel:
     op: Op
     results: tuple[str, ...]
     variants: tuple[Variant, ...]
+    input_dtypes: Mapping[int, DType] = field(default_factory=dict)
+    """Those that are declared, by position. The others are the case's."""
+    result_dtypes: Mapping[int, DType] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -101,6 +101,8 @@ class Op:
     handwritten: tuple[Handwritten, ...] = ()
     grad_order: int = max(GRAD_ORDERS)
     """The highest derivative to generate."""
+    declared: Mapping[str, DType] = field(default_factory=dict)
+    """The tensors of a pointwise op that take no part in promotion, by name."""
     is_rare: bool = False
     """Whether it runs so seldom that compiling quickly matters more than running so."""
 
@@ -121,9 +123,16 @@ class Op:
     @property
     def can_be_differentiated(self) -> bool:
         """Whether a result can be a float, so that autograd has something to record."""
-        return self.promotion is not Promotion.ALWAYS_BOOL and any(
+        follows = self.promotion is not Promotion.ALWAYS_BOOL and any(
             dtype.is_float for variable in self.types for dtype in variable.dtypes
         )
+        own = [self.declared.get(result.name) for result in self.schema.results]
+        return any(dtype.is_float if dtype else follows for dtype in own)
+
+    @property
+    def outputs(self) -> tuple[Parameter, ...]:
+        """Its results, and then its written arguments."""
+        return self.schema.results + self.schema.written
 
     def as_private(self, schema: Schema) -> Op:
         """One that the generator makes from it, with no other forms or kernels."""
@@ -139,6 +148,14 @@ class Op:
     def result_dtype(self, promoted: DType) -> DType:
         """Of a pointwise op whose inputs have promoted to a dtype."""
         return DType.bool if self.promotion is Promotion.ALWAYS_BOOL else promoted
+
+    def output_dtypes(self, promoted: DType) -> list[DType]:
+        """The same for each of its outputs, with any declaration."""
+        result = self.result_dtype(promoted)
+        return [
+            self.declared.get(each.name, promoted if each.is_written else result)
+            for each in self.outputs
+        ]
 
 
 @dataclass(frozen=True)
@@ -180,10 +197,16 @@ class Library:
 
     def entry(self, op: Op) -> Derivative:
         """The op's own, or else one with no keys."""
-        if op in self.derivatives:
-            return self.derivatives[op]
         unstated = () if op.schema.name in self.misnamed else op.schema.tensors
-        return Derivative(op.schema.span, unstated=unstated)
+        entry = self.derivatives.get(op, Derivative(op.schema.span, unstated=unstated))
+        exact = {name for name, dtype in op.declared.items() if not dtype.is_float}
+        return replace(
+            entry,
+            unstated=tuple(each for each in entry.unstated if each.name not in exact),
+            constant_results=entry.constant_results.union(
+                result.name for result in op.schema.results if result.name in exact
+            ),
+        )
 
     @cached_property
     def overloads(self) -> Mapping[str, list[Op]]:

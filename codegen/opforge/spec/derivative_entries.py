@@ -80,6 +80,10 @@ def _derivative(
             unreadable.remove(key)
             text = node.text("a formula")
             word = text.value.strip()
+            for each in targets if word != keys.NON_DIFFERENTIABLE else ():
+                if (dtype := op.declared.get(each.name)) and not dtype.is_float:
+                    message = f"'{each.name}' is {dtype}, so it has no derivative"
+                    raise Diagnostic(node.key.span, message)
             if targets[0] in op.schema.results:
                 if word == keys.NON_DIFFERENTIABLE:
                     constant.update(target.name for target in targets)

@@ -31,7 +31,7 @@ class Variant:
     choices: Mapping[str, Choice] = field(default_factory=dict)
     code: ir.Function | Program | None = None
     declared: Mapping[str, DType] = field(default_factory=dict)
-    """For a shaped kernel, the dtype of each tensor."""
+    """The dtype of each tensor of a shaped kernel, and some of a pointwise op."""
 
     def dtype(self, name: str = "") -> DType:
         """That of a tensor, or else of the op's first variable."""
@@ -100,9 +100,13 @@ class OpUnderTest:
             for each in self.checked.forward.variants:
                 choices = {names[at]: choice for at, choice in each.case.choices}
                 if each.case.dtype.is_float or not promotes:
-                    yield Variant(self, (each.case.dtype,), choices, each.function)
+                    yield Variant(
+                        self, (each.case.dtype,), choices, each.function, op.declared
+                    )
                 if each.case.dtype is DType.f32 and promotes:
-                    yield Variant(self, (DType.i32,), choices, each.function)
+                    yield Variant(
+                        self, (DType.i32,), choices, each.function, op.declared
+                    )
         elif isinstance(self.checked, ShapedOp):
             for shaped in self.checked.kernel.variants:
                 choices = {names[at]: choice for at, choice in shaped.choices}

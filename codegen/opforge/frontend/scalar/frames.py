@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opforge import ir
@@ -25,6 +26,7 @@ from opforge.frontend.syntax import Code
 from opforge.frontend.values import Closure, LoweringError, Scope, Special, Value
 from opforge.ir.builtins import Builtin
 from opforge.spec.declarations import Op
+from opforge.spec.declared_dtypes import is_declaration
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, count
 from opforge.spec.dtypes import DType
 
@@ -211,11 +213,15 @@ class Frame(Statements):
 
 
 def run_op(context: Context, op: Op, arguments: dict[str, Value], name: str) -> Results:
-    """The results of an op's body, not yet rounded to a half type."""
-    dtype = op.result_dtype(context.arithmetic.dtype)
-    code = context.environment.bodies[op]
-    wanted = len(op.schema.results)
-    return run_code(context, code, arguments, name, wanted, dtype, f"'{op.name}'")
+    """The outputs of an op's body, not yet rounded to a half type."""
+    code, written = context.environment.bodies[op], op.schema.written
+    statements = [each for each in code.statements if not is_declaration(each)]
+    if not op.schema.results:
+        statements += [ast.copy_location(ast.Return(), s) for s in code.statements[-1:]]
+    code = replace(code, statements=statements)
+    dtypes = op.output_dtypes(context.arithmetic.dtype)
+    names = [argument.name for argument in written]
+    return run_code(context, code, arguments, name, dtypes, f"'{op.name}'", names)
 
 
 def run_code(
@@ -223,20 +229,30 @@ def run_code(
     code: Code,
     names: dict[str, Value],
     name: str,
-    wanted: int,
-    dtype: DType,
+    dtypes: Sequence[DType],
     subject: str,
+    written: Sequence[str] = (),
 ) -> Results:
-    """Runs a body or a formula, which must return `wanted` numbers for `dtype`."""
-    arithmetic = context.arithmetic
+    """Runs a body or a formula, which must give a number for each of `dtypes`.
 
-    def convert(value: Value) -> ir.Expr:
+    It returns the first of them, and leaves the rest in the names `written`.
+    """
+    arithmetic, wanted = context.arithmetic, len(dtypes) - len(written)
+
+    def final(name: str, dtype: DType) -> ir.Expr:
+        value = ir.constant(0, dtype) if names[name] is None else frame.lookup(name)
+        if arithmetic.is_float(value) and not dtype.is_float:
+            raise LoweringError(f"'{name}' is {dtype}, but ends as a float; cast it")
+        return convert(value, dtype)
+
+    def convert(value: Value, dtype: DType) -> ir.Expr:
         if arithmetic.is_float(value) and not dtype.is_float:
             raise LoweringError(
                 f"a float is returned where the result is {dtype}; "
                 "cast it, or give the op 'promote: int_to_float'"
                 if dtype is arithmetic.dtype
-                else "a float is returned where the result is bool; compare it"
+                else f"a float is returned where the result is {dtype}; "
+                + ("compare it" if dtype is DType.bool else "cast it")
             )
         if isinstance(value, ir.Cast) and value.to is dtype is not dtype.compute:
             return value.operand  # The store rounds.
@@ -244,12 +260,16 @@ def run_code(
 
     def finish(value: Value) -> Value:
         items = value if isinstance(value, tuple) else (value,)
-        if value is None or len(items) != wanted:
+        if not wanted and value is not None:
+            message = f"{subject} has no results but what it writes"
+            raise LoweringError(f"{message}; assign, as in '{written[0]} = ...'")
+        if wanted and (value is None or len(items) != wanted):
             due = count(wanted, "value")
             raise LoweringError(
                 f"{subject} returns {due}, not {values.describe(value)}"
             )
-        return tuple(map(convert, items))
+        results = map(convert, items[:wanted], dtypes)
+        return (*results, *map(final, written, dtypes[wanted:]))
 
     local = syntax.bound_names(code.statements)
     frame = Frame(context, code, Scope(None, local, dict(names)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -74,7 +74,8 @@ class Specializer(Generic[_Code]):
         is_shaped = self.op.kind is BodyKind.KERNEL
         floats = (dtype for dtype in types.values() if dtype.is_float)
         dtype = next(floats, types[self.op.types[0].name])
-        builder, has_doubles = BodyBuilder(binds_reads=is_shaped), False
+        builder = BodyBuilder(binds_reads=is_shaped)
+        has_doubles = DType.f64 in self.op.declared.values()
         while True:
             arithmetic = Arithmetic(builder, dtype, has_doubles)
             code = run(Context(self.environment, arithmetic, types, report))
@@ -148,7 +149,11 @@ def check_count(op: Op, total: int) -> None:
 
 
 def argument_value(
-    arithmetic: Arithmetic, position: int, parameter: Parameter, choices: Choices
+    arithmetic: Arithmetic,
+    position: int,
+    parameter: Parameter,
+    choices: Choices,
+    declared: DType | None = None,
 ) -> Value:
     name, kind = parameter.name, parameter.kind
     choice = dict(choices).get(position, Presence.PRESENT)
@@ -162,7 +167,7 @@ def argument_value(
             return listed
         return sequences.unpack(arithmetic, listed, parameter.length)
     if kind is Kind.TENSOR:
-        return ir.Var(name, arithmetic.dtype.compute)
+        return ir.Var(name, (declared or arithmetic.dtype).compute)
     if kind is Kind.STR:
         return values.TextArgument(position, name)
     if kind in (Kind.FLOAT, Kind.SCALAR):
@@ -182,8 +187,16 @@ def lower_op(environment: Environment, op: Op, report: Report) -> Kernel:
     arguments = op.schema.arguments
     dtypes = op.types[0].dtypes if op in environment.bodies else ()
     every = cases(op, dtypes, [argument.name for argument in arguments])
-    variants = lower_cases(environment, op, arguments, every, lower, report)
-    return Kernel(op, tuple(result.name for result in op.schema.results), variants)
+    declared = declared_at(op, arguments)
+    variants = lower_cases(environment, op, arguments, every, lower, report, declared)
+    names = tuple(each.name for each in op.outputs)
+    return Kernel(op, names, variants, declared, declared_at(op, op.outputs))
+
+
+def declared_at(op: Op, tensors: Iterable[Parameter]) -> dict[int, DType]:
+    """The dtypes that the op declares for some of its tensors, by their positions."""
+    names = enumerate(tensor.name for tensor in tensors)
+    return {at: op.declared[name] for at, name in names if name in op.declared}
 
 
 def cases(op: Op, dtypes: Collection[DType], names: Collection[str]) -> list[Case]:
@@ -199,6 +212,7 @@ def lower_cases(
     every: list[Case],
     lower: Callable[[Context, dict[str, Value]], Results],
     report: Report,
+    declared: Mapping[int, DType] = {},
 ) -> tuple[Variant, ...]:
     """Calls `lower` for each case, with the values of `parameters` by name."""
 
@@ -207,7 +221,8 @@ def lower_cases(
         inputs: dict[int, ir.Var] = {}
         names: dict[str, Value] = {}
         for position, parameter in enumerate(parameters):
-            value = argument_value(arithmetic, position, parameter, case.choices)
+            dtype = declared.get(position)
+            value = argument_value(arithmetic, position, parameter, case.choices, dtype)
             if isinstance(value, ir.Var):
                 inputs[position] = value
                 value = builder.widening.read(value, parameter.name)

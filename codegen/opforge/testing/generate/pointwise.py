@@ -26,6 +26,8 @@ class PointwiseSampler(Sampler):
     def _shape(self, name: str) -> tuple[int, ...]:
         tensors = self.subject.tensors
         if self.recipe.profile is Profile.BROADCAST:
+            if name in self.subject.written:
+                return (2, 5, 3)
             return [(2, 1, 3), (5, 1), (), (3,)][tensors.index(name) % 4]
         return _SHAPES.get(self.recipe.profile, (_POOL ** min(len(tensors), 2),))
 

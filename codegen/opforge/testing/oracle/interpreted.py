@@ -74,7 +74,7 @@ class Interpreter(ShapedMachine):
         """A pointwise call's results, and why some elements, left NaN, have none."""
         function, subject = self._variant.code, self._variant.subject
         assert isinstance(function, ir.Function)
-        dtype, count = subject.op.result_dtype(function.dtype), len(subject.results)
+        dtypes, count = subject.op.output_dtypes(function.dtype), len(subject.results)
         try:
             shape = reduce(torch.logical_or, leaves(self._call)).shape
         except RuntimeError as error:
@@ -98,15 +98,14 @@ class Interpreter(ShapedMachine):
                     float(column[at]) if var.type.is_float else column[at]
                 )
             try:
-                row = [self._cast(each, dtype) for each in self.block(function.body)]
+                row = list(map(self._cast, self.block(function.body), dtypes))
                 found += [_ANYTHING] * count if self._is_doubtful else row
             except Invalid as invalid:
                 refusals[at], long = invalid, long + isinstance(invalid, TooLong)
-                found += [math.nan if dtype.is_float else 0] * count
-        values, errors = (
-            [flat[at::count].clone().view(shape) for at in range(count)]
-            for flat in self._tensors(found, dtype)
-        )
+                found += [math.nan if dtype.is_float else 0 for dtype in dtypes]
+        given = map(subject.results.index, subject.given_results(self._call))
+        pairs = [self._tensors(found[at::count], dtypes[at]) for at in given]
+        values, errors = ([pair[at].view(shape) for pair in pairs] for at in range(2))
         return Expected(values, errors), refusals
 
     def _result(self, name: str) -> list[Tensor]:

@@ -76,6 +76,6 @@ def _slopes(
     seeds = {seed.name: ir.constant(int(at == seeded), dtype) for at, seed in every}
     names = {"torch": Namespace(), **vocabulary.values(values | seeds, tuple)}
     code, subject = syntax.parse_formula(formula.text), f"a formula of '{op.name}'"
-    found = run_code(context, code, names, "slope", len(operands), dtype, subject)
+    found = run_code(context, code, names, "slope", [dtype] * len(operands), subject)
     pairs = zip(operands, found, strict=True)
     return [(value, slope) for value, slope in pairs if isinstance(value, ir.Expr)]

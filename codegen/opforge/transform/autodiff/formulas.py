@@ -18,7 +18,7 @@ from opforge import ir
 from opforge.frontend.environment import Environment
 from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.scalar.frames import run_code
-from opforge.frontend.scalar.variants import cases, lower_cases
+from opforge.frontend.scalar.variants import cases, declared_at, lower_cases
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import Namespace, Value
 from opforge.ir import builtins
@@ -132,8 +132,14 @@ class _Mode:
 
         floats = [dtype for dtype in op.types[0].dtypes if dtype.is_float]
         every = cases(op, floats, {name for each in formulas for name in each.reads})
-        variants = lower_cases(self.environment, op, taken, every, lower, self.report)
-        return Kernel(op, tuple(self.prefix + name for name in targets), variants)
+        seeded = schema.results if self.prefix else schema.tensors
+        given = declared_at(op, (*schema.arguments, *schema.results, *seeded))
+        made = declared_at(op, (t for formula in formulas for t in formula.targets))
+        variants = lower_cases(
+            self.environment, op, taken, every, lower, self.report, given
+        )
+        names = tuple(self.prefix + name for name in targets)
+        return Kernel(op, names, variants, given, made)
 
     def _emit_formula(
         self,
@@ -145,8 +151,10 @@ class _Mode:
     ) -> Sequence[ir.Expr]:
         """Zeros for tensors that were not given, or after an error."""
         targets, builder = formula.targets, context.arithmetic.builder
-        dtype, count = context.arithmetic.dtype, len(targets)
-        zeros = [ir.constant(0, dtype)] * count
+        dtypes = [
+            self.op.declared.get(t.name, context.arithmetic.dtype) for t in targets
+        ]
+        zeros = [ir.constant(0, dtype) for dtype in dtypes]
         if all(values[t.name] is None and t.name in formula.reads for t in targets):
             return zeros
         with context.report.recovering():
@@ -154,7 +162,7 @@ class _Mode:
                 return [emit_gradient(context, self.op, targets[0], values, seeds)]
             names = self.vocabulary.values(values | seeds, tuple)
             names.setdefault("torch", Namespace())
-            found = run_code(context, code, names, name, count, dtype, subject(targets))
+            found = run_code(context, code, names, name, dtypes, subject(targets))
             read = ir.free_variables(ir.Block.of(*builder.statements, yields=found))
             used = [var for var in read if var in seeds.values()]
             return [_with_strong_zero(builder, value, used, name) for value in found]

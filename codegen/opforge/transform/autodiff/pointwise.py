@@ -53,10 +53,15 @@ def emit_gradient(
     active = activity.find_active(body, [given], ir.variables(*body.yields))
     with suggesting_formula(op, entry.unstated):
         activity.refuse_active_while(body, active)
-    first = grads[0] if len(grads) == 1 else ir.constant(1, given.type)
+    is_alone = len(grads) == 1 and grads[0].type is given.type
+    first = grads[0] if is_alone else ir.constant(1, given.type)
     body = jvp(body, active, {given: first}, {})
     terms = [
-        tangent if len(grads) == 1 else rules.chain(builtins.MULTIPLY, grad, tangent)
+        (
+            tangent
+            if is_alone
+            else ir.cast(rules.chain(builtins.MULTIPLY, grad, tangent), given.type)
+        )
         for tangent, grad in zip(body.yields, grads, strict=True)
         if not ir.is_number(tangent, 0)
     ]
