@@ -21,6 +21,7 @@ from opforge import ir
 from opforge.analysis import accesses
 from opforge.analysis.accesses import can_fail, stores
 from opforge.analysis.cost import block_cost
+from opforge.analysis.recurrences import remark_on_scans
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.analysis.uniformity import Uniformity
 from opforge.analysis.vector_axes import choose_schedule
@@ -74,6 +75,8 @@ _SHARED = "cpu and cuda"
 def plan_shaped(op: Op, program: Program) -> ShapedPlan:
     host, sizes = _Host.start(op, program, _SHARED), program.sizes
     host.run(partition)
+    with recording("remark_on_scans", host.remarks):
+        remark_on_scans(host.code)
 
     shapes = host.fork("shape function")
     shapes.run(extract_shape_function, sizes)

@@ -22,10 +22,12 @@ from typing import NamedTuple, TypeAlias
 from opforge import ir
 from opforge.analysis.accesses import Site, accesses, sites, stored_buffers
 from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.loop_nests import is_sequential
 from opforge.analysis.value_numbers import ValueNumbers
 from opforge.graphs import reachable
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
+from opforge.ir.remarks import remark
 from opforge.spec.dtypes import DType, promote
 
 
@@ -97,6 +99,12 @@ def find_recurrences(loop: ir.For) -> dict[State, Recurrence]:
         if state in reachable(recurrence.inputs, lambda other: found[other].inputs):
             raise NotAssociative(state, Obstacle.CYCLE)
     return found
+
+
+def remark_on_scans(code: ir.Block) -> None:
+    loops = ir.find(ir.For, *code.statements)
+    if any(loop.is_scan and is_sequential(loop) for loop in loops):
+        remark("a scan runs its passes in order, as a range does")
 
 
 class _Form(NamedTuple):
@@ -302,10 +310,11 @@ def _carried_elements(loop: ir.For, numbers: ValueNumbers) -> dict[ir.Access, El
     for site in sites(*loop.body.statements):
         by_root[site.access.buffer.root].append(site)
     found: dict[ir.Access, Elements] = {}
+    fresh = {declared.buffer for declared in ir.find(ir.Declare, loop)}
     for root, own in by_root.items():
         every = [site.access for site in own]
         ways = {a.combine if isinstance(a, ir.Store) else ir.Load for a in every}
-        if len(ways) == 1 or _is_private(loop, root, numbers):
+        if root in fresh or len(ways) == 1 or _is_private(loop, root, numbers):
             continue
         if all(_is_rewritten(site, own[:at], numbers) for at, site in enumerate(own)):
             continue
