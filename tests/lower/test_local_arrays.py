@@ -10,6 +10,8 @@ from opforge import ir
 from opforge.frontend.environment import environment
 from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir import kernel_interpreter
+from opforge.ir.builtins import Target
+from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
@@ -68,6 +70,24 @@ def test_a_random_kernel_means_what_it_says(tmp_path, seed):
     assert_differentiates(ops, arguments, draw)
 
 
+def test_a_counter_that_starts_past_its_bound_fails_the_backward(tmp_path):
+    body = """\
+x: T[N]
+result: T[N] = x
+for n in grid(N):
+    j, value = first, x[n]
+    while j != 0 and value > 0.5:
+        j, value = j - 1, value * value
+    result[n] = value"""
+    ops = derived_ops(
+        tmp_path, kernel_op(body, "f(Tensor x, int first) -> Tensor", "{T: f64}")
+    )
+    x = Array.of((1,), [0.9])
+    assert_differentiates(ops, [x, 2], random.Random(0))
+    with pytest.raises(CheckFailed, match="starts past the bound"):
+        run(ops.backward, [x, -1, x])
+
+
 HEAD = "self: T[N]\ny: T[M]\nm: T[N, M]\nresult: T[N] = 0\n"
 HELPER = """\
 def second(a, b):
@@ -105,7 +125,10 @@ def test_small_bodies(tmp_path, body, expected, size):
 
 def test_neighbouring_points_touch_neighbouring_elements(tmp_path):
     body = "for i, j in grid(N, M):\n  a: T[k] = m[i, j]\n  result[i] += a[n]"
-    [array] = temporaries(derived_ops(tmp_path, kernel_op(HEAD + body)).primal)
+    primal = derived_ops(tmp_path, kernel_op(HEAD + body)).primal
+    [array], [plan] = temporaries(primal), primal.plans.values()
+    choices = [remark.choice for remark in plan.launches[Target.CUDA].remarks]
+    assert "the local array a is in memory, with a copy for each point" in choices
     assert [size.name for size in array.shape] == ["k", "N", "M"]
 
 

@@ -48,6 +48,14 @@ SHIFTS = {
             j -= 1
         if j < {size}:
             best[j], place[j] = x[b, n], n""",
+    "an inequality": """\
+        if x[b, n] > best[{size} - 1]:
+            j = {size} - 1
+            best[j], place[j] = x[b, n], n
+            while j and best[j - 1] < best[j]:
+                best[j], best[j - 1] = best[j - 1], best[j]
+                place[j], place[j - 1] = place[j - 1], place[j]
+                j -= 1""",
     "a search": """\
         at = 0
         while at < {size} and best[at] >= x[b, n]:

@@ -17,6 +17,7 @@ from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.ir.programs import Presence
+from opforge.lower.local_arrays import place_local_arrays
 from opforge.opt.dce import eliminate_dead_code
 from opforge.pipeline import plan_shaped
 from opforge.spec.diagnostics import Report
@@ -48,7 +49,7 @@ def planned(folder, ops, arguments=None):
     [op] = library.ops
     with report.recovering(), verifying():
         kernel = lower_kernel(environment(library, report), op, report)
-        program = variant_for(kernel, arguments).program
+        program = variant_for(place_local_arrays(kernel), arguments).program
         found = plan_shaped(op, program)
     report.raise_if_any()
     return program, found, op

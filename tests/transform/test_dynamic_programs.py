@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+from opforge import ir
+from opforge.ir.builtins import Target
 from support import lattice_cases as cases
 from support.diagnostics import diagnostics
 from support.gradients import assert_differentiates, derived_ops, run
@@ -38,6 +40,16 @@ def test_viterbi_runs_to_each_samples_length(tmp_path, name):
     body, lengths = cases.CHAIN_HEAD + cases.CHAINS[name], torch.tensor([3, 1])
     emit, move = torch.randn(2, 3, 2).double(), torch.randn(2, 2).double()
     check(tmp_path, body, cases.CHAIN, cases.viterbi, emit, move, lengths)
+
+
+@pytest.mark.parametrize("name", [n for n in cases.WARPINGS if n != "moving bounds"])
+def test_the_backward_of_a_diagonal_is_parallel(tmp_path, name):
+    ops = kernel_op(
+        cases.WARPING_HEAD + cases.WARPINGS[name], cases.WARPING, "{T: f64}"
+    )
+    [plan] = derived_ops(tmp_path, ops).backward.plans.values()
+    stages = ir.find(ir.Stage, *plan.launches[Target.CUDA].host.statements)
+    assert stages and not ir.contains(ir.For, *stages)
 
 
 def test_a_read_from_the_same_diagonal_is_a_race(tmp_path):

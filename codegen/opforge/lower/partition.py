@@ -34,10 +34,18 @@ def _remark_on_host(host: ir.Block) -> None:
     for statement in ir.walk(ir.map_stages(host, lambda _: [_ANY_STAGE])):
         if isinstance(statement, ir.Load):
             remark(f"the host reads a size back: {statement.var.name}")
+        elif isinstance(statement, ir.Declare) and _is_local_array(statement):
+            name = statement.buffer.name
+            remark(f"the local array {name} is in memory, with a copy for each point")
         elif isinstance(statement, ir.For | ir.Loop) and ir.find(ir.Stage, statement):
             choice = "the host runs a loop around some of the stages"
             remark(choice, target=Target.SIMD)
             remark(choice, _MANY_LAUNCHES, Target.CUDA)
+
+
+def _is_local_array(declared: ir.Declare) -> bool:
+    """Of the compiler's own temporaries, only those have a place in the source."""
+    return bool(declared.span) and not declared.is_authored
 
 
 def hoist_invariants(stage: ir.Stage) -> list[ir.Statement]:

@@ -20,6 +20,7 @@ from opforge.transform.autodiff.output_mask import apply_output_mask
 from opforge.transform.autodiff.shadows import Shadows, declare_shadow
 from opforge.transform.autodiff.store_merging import merge_stores
 from opforge.transform.autodiff.vjp import vjp
+from opforge.transform.autodiff.wavefronts import split_wavefronts
 
 Names: TypeAlias = Mapping[str, str]
 """For some tensors, the parameters that hold their derivatives."""
@@ -76,6 +77,7 @@ def finish(code: NormalForm, op: Op, flags: Names) -> ir.Block:
     work.run(rules.strip_annotations)
     if not op.is_rare:
         work.update("distribute_loops", distribute_loops(replace(code, work=work.code)))
+        work.run(split_wavefronts, code)
     work.run(anf.inline_temporaries)
     work.run(apply_output_mask, wanted)
     unknown, host = set(code.data_sizes), []
