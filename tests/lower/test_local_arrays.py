@@ -93,6 +93,11 @@ HELPER = """\
 def second(a, b):
     result: T[2] = a, b
     return result[1]
+def fill_below(array, end):
+    for at in range(M):
+        if at == end:
+            return
+        array[at] = 7
 """
 
 
@@ -108,6 +113,7 @@ def second(a, b):
         ("a: T[{}];for j in grid(M):;  a[0] += y[j];result[i] = a[0]", [15, 15]),
         ("result[i] = sum(second(i, y[j]) for j in range(M))", [15, 15]),
         ("a: T[2, 2] = (1, 2), (3, 4);p, q = a[i];result[i] = p * q", [2, 12]),
+        ("a: T[{}];fill_below(a, i);result[i] = a[0] + a[1]", [0, 7]),
         ("a: T[{}];result[i] = a[self[i]]", FAILED),
         ("a: T[{}];a[i - 1] = 1;result[i] = a[0]", FAILED),
     ],

@@ -62,7 +62,7 @@ class Statements(Expressions):
         names = self.scope.names
         if self._may_have_returned:
             raise AlreadyReported
-        if VALUE not in names and not syntax.returns_a_value(statements):
+        if names.get(VALUE) is None and not syntax.returns_a_value(statements):
             return None
         with located(self.code, statements[-1]):
             if not ir.known(names[RETURNED]):
