@@ -5,7 +5,10 @@ import math
 import pytest
 import torch
 
-from support.projects import assert_identical, load_library
+from opforge import project
+from opforge.testing.checks import registry
+from opforge.testing.op_under_test import ops_under_test
+from support.projects import BUILT, assert_identical, load_library
 from support.torch_maths import RECORDS, float8_probes, in_torch, operands, to_float8
 
 CASES = [*RECORDS[:-2], "silu(a)", "softplus(a)", "gelu(a)", "digamma(a)"]
@@ -110,3 +113,14 @@ def test_quantizing_each_token(ops, device, shape):
     step = x.float().abs().amax(1) / 448
     assert_identical(scale, step)
     assert_identical(q.float(), to_float8(x / step[:, None], q.dtype).float())
+
+
+@pytest.mark.parametrize("name", ["affine", "scramble", "lookup"])
+def test_the_tester_takes_these_dtypes(ops, name):
+    library, checked = project.check(BUILT / "numbers")
+    subjects = [s for s in ops_under_test(library, checked) if s.op.name == name]
+    checks = ("values", "opcheck", "repeatable")
+    cases = [c for c in registry.cases(subjects, ["cpu"]) if c.check in checks]
+    assert len(cases) >= 3
+    for case in cases:
+        case.run()

@@ -16,7 +16,7 @@ from opforge.frontend import inputs
 from opforge.ir.programs import Choice, Program
 from opforge.properties.determinism import CallGraph, Pass, calls
 from opforge.spec.declarations import Library, Promotion
-from opforge.spec.dtypes import DType
+from opforge.spec.dtypes import UNGROUPED, DType
 from opforge.spec.schema import Schema
 from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype, twin
 
@@ -114,7 +114,8 @@ class OpUnderTest:
                 types = tuple(shaped.types.values())
                 yield Variant(self, types, choices, shaped.program, declared)
         else:
-            for dtype in op.types[0].dtypes if op.declares_types else DType:
+            usual = (dtype for dtype in DType if dtype not in UNGROUPED)
+            for dtype in op.types[0].dtypes if op.declares_types else usual:
                 yield Variant(self, (dtype,))
 
     @property

@@ -75,14 +75,22 @@ def check_opcheck(typing: Typing, device: str) -> None:
         _opcheck(form, sample, tracked, *_QUICK)
         if typing is samples.first_typing(typing.subject) and sample.is_finite:
             # For its backward, torch adds the results up in the dtype of the first.
-            can_sum = sample.expected.values[0].is_floating_point()
+            values = sample.expected.values
+            can_sum = values[0].is_floating_point() and not _has_float8(values)
             _opcheck(form, sample, tracked if can_sum else plain, _COMPILING)
+
+
+def _has_float8(tree: object) -> bool:
+    return any(x.is_floating_point() and x.itemsize == 1 for x in tensors.leaves(tree))
 
 
 def _opcheck(form: Form, sample: Sample, named: Arguments, *tests: str) -> None:
     subject, name = sample.subject, form.schema.full_name
     positional = [named[a.name] for a in form.schema.arguments if not a.keyword_only]
     keywords = {a.name: named[a.name] for a in form.schema.arguments if a.keyword_only}
+    if _has_float8(named):
+        # It compares arguments by arithmetic, which torch lacks for 8-bit floats.
+        tests = tuple(test for test in tests if test != "test_schema")
     try:
         overload = subject.overload(form.schema)
         torch.library.opcheck(overload, tuple(positional), keywords, test_utils=tests)

@@ -10,6 +10,7 @@ import torch
 
 from opforge.testing.checks import forms, gradients, reference, repeats, values
 from opforge.testing.op_under_test import OpUnderTest, Typing
+from opforge.testing.widening import widening
 
 CHECKS: dict[str, Callable[[Typing, str], None]] = {
     "values": values.check_values,
@@ -37,7 +38,8 @@ class Case:
         # Waking torch's threads would take longer than most of these calls.
         with repeats.threads(1), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            CHECKS[self.check](self.typing, self.device)
+            with widening(self.typing):
+                CHECKS[self.check](self.typing, self.device)
 
 
 def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]:

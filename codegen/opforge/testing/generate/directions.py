@@ -91,8 +91,10 @@ def _at(sample: Sample) -> Iterator[DirectionalDerivative]:
 
 
 def _vector(random: Random, like: Tensor) -> Tensor:
-    """Of numbers that every float dtype holds exactly, and none near zero."""
+    """Of numbers that the tensor's float dtype holds exactly, and none near zero."""
     sizes = Between(32, 96).draw(like.shape, DType.i64, random).double() / 64
+    if like.is_floating_point():
+        sizes = sizes.to(like.dtype).double()
     return sizes * (2 * Between(0, 1).draw(like.shape, DType.i64, random) - 1)
 
 

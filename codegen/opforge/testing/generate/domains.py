@@ -177,4 +177,8 @@ def _uniform(shape: Shape, random: Random) -> Tensor:
 
 
 def _stepped(values: Tensor, where: Tensor, toward: float) -> Tensor:
+    if values.itemsize == 1:  # torch has no nextafter for these.
+        info, wide = torch.finfo(values.dtype), values.float()
+        step = info.eps * (0.75 * wide.abs()).clamp_min(info.tiny)
+        return (wide + step.copysign(toward)).where(where, wide).to(values.dtype)
     return values.nextafter(torch.full_like(values, toward)).where(where, values)
