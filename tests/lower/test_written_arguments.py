@@ -96,6 +96,22 @@ def test_a_faulty_point_on_a_gpu_leaves_its_element_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("way", "expected"), [("=", [7, 1, 8, 1]), ("+=", [13, 1, 9, 1])]
+)
+def test_a_gpu_scatters_only_the_sound_terms(tmp_path, way, expected):
+    ops = kernel_op(
+        "x: T[S]\nids: i64[N]\nt: T[N]\n" f"for i in grid(N):\n  x[ids[i]] {way} t[i]",
+        "f(Tensor! x, Tensor ids, Tensor t) -> ()",
+        "{T: f32}",
+    )
+    given = [1.0] * 4, [0, 9, 0, 2], [5.0, 6.0, 7.0, 8.0]
+    arguments, plan = [Array.of([4], a) for a in given], planned(tmp_path, ops)[1]
+    assert all(launches.can_overwrite for launches in plan.launches.values())
+    for draw in map(random.Random, range(12)):
+        assert after_failure(plan, arguments, draw, Target.CUDA)[0].flat() == expected
+
+
+@pytest.mark.parametrize(
     ("read", "is_shared"),
     [("m[i, j]", True), ("m[i, M - 1 - j]", False), ("m[i, j] + m[i, 0]", False)],
 )

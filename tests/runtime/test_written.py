@@ -1,6 +1,7 @@
 """Written arguments: values, overlap, bad data, autograd and tracing."""
 
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 from opforge import project
 from opforge.testing.checks import registry
 from opforge.testing.op_under_test import ops_under_test
+from opforge.testing.outcomes import Inapplicable
 from support.projects import BUILT, load_library
 
 
@@ -107,7 +109,8 @@ def test_a_check_of_what_was_written_loses_nothing(lib, device):
     seen = torch.zeros(2, device=device)
     lib.advance(places, seen, table)
     fails(lib, lib.advance, places, seen, table)
-    assert places.tolist() == [1, 2] and torch.equal(seen, table[1:])
+    assert places.tolist() == [1, 2]
+    assert_close(seen, table[1:].sum().expand(2))
 
 
 def test_a_write_that_autograd_would_record_is_refused(lib):
@@ -182,10 +185,11 @@ def test_compiled_writes_copy_no_target(lib):
     def step(cache, keys, key, slots, x, residual, weight):
         lib.cache_add(cache[0], cache[1], key, slots)
         lib.shift_(keys, weight)
+        lib.adamw(key, x, residual, weight, 0.1, 0.9, 0.99, 1e-8, 0.2)
         return lib.add_rms_norm_(x, residual, weight)[1]
 
     x, residual, weight, cache, slots = block_arguments()
-    given = [cache, torch.randn(1001, 4), x.clone(), slots, x, residual, weight]
+    given = [cache, torch.randn(1001, 4), x.clone(), slots, x, residual.abs(), weight]
     compiled, own = torch.compile(step, fullgraph=True), clones(*given)
     scale, [code] = run_and_get_code(compiled, *own)
     assert_close((scale, own), (step(*given), given))
@@ -213,9 +217,101 @@ def test_compiled_writes_take_any_size(lib):
     assert_same_effects(compiled, Block(lib), block_arguments())
 
 
+def test_a_cache_takes_the_last_row_for_each_slot(lib, device):
+    cache, rows = torch.ones(5, 40, device=device), torch.rand(4, 40, device=device)
+    lib.cache_write(cache, rows, torch.tensor([3, 0, -1, 3], device=device))
+    expected = torch.ones_like(cache)
+    expected[0], expected[3] = rows[1], rows[3]
+    assert torch.equal(cache, expected)
+    fails(lib, lib.cache_write, cache, rows, torch.tensor([9, 9, -1, 9], device=device))
+    assert torch.equal(cache, expected)
+
+
+VIEWS = [
+    lambda t: t,
+    lambda t: t[:, :36],
+    lambda t: t[:, 1::2],
+    lambda t: t.T,
+    lambda t: t[2, 3],
+    lambda t: t[:0],
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("view", VIEWS)
+def test_moments_stay_float32_beside_any_parameter(lib, device, dtype, view):
+    p, g = map(view, torch.randn(2, 301, 40, device=device).to(dtype))
+    m, v = map(view, torch.rand(2, 301, 40, device=device))
+    new_m, new_v = m.lerp(g.float(), 0.1), v.lerp(g.float().square(), 0.01)
+    new_p = p.float() * (1 - 0.1 * 0.2) - 0.1 * new_m / (new_v.sqrt() + 1e-8)
+    assert lib.adamw(p, m, v, g, 0.1, 0.9, 0.99, 1e-8, 0.2) is None
+    assert_close((p, m, v), (new_p.to(dtype), new_m, new_v))
+
+
+def test_declared_dtypes_need_no_temporary(lib):
+    (p, g), (m, v) = torch.ones(2, 99, dtype=torch.bfloat16), torch.ones(2, 99)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        lib.adamw(p, m, v, g, 0.1, 0.9, 0.99, 1e-8, 0.2)
+    assert [event.name for event in profile.events()] == ["written::adamw"]
+    with pytest.raises(NotImplementedError, match="m of bfloat16; it takes float32"):
+        lib.adamw(p, m.bfloat16(), v, g, 0.1, 0.9, 0.99, 1e-8, 0.2)
+
+
+def test_a_pointwise_op_writes_beside_its_results(lib, device):
+    funds = torch.tensor([[5.0, 1.0, 3.0]] * 2, device=device)
+    count = torch.zeros(2, 3, dtype=torch.int64, device=device)
+    spent, same = lib.spend(funds, count, torch.tensor(2.0))
+    assert same is funds and spent.tolist() == [[2, 0, 2]] * 2
+    assert funds.tolist() == [[3, 1, 1]] * 2 and count.tolist() == [[1, 0, 1]] * 2
+    torch.vmap(lib.spend, (1, None, 0))(funds, None, torch.ones(3, device=device))
+    assert funds.tolist() == [[2, 0, 0]] * 2
+    assert lib.spend(funds, None, funds)[0].sum() == 4 and not funds.any()
+    with pytest.raises(RuntimeError, match="overlaps cost"):
+        lib.spend(funds, None, funds[0])
+    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+        lib.spend(funds, count[0], torch.tensor(2.0))
+
+
+def test_a_faulty_element_is_not_written(lib, device):
+    funds, cost = torch.full([9001], 4.0, device=device), torch.ones(
+        9001, device=device
+    )
+    cost[-2] = -1
+    with pytest.raises(RuntimeError, match=r"is not negative .*cost = -1"):
+        lib.spend(funds, None, cost)
+        lib.synchronize()
+    assert funds[-2] == 4 and funds.sum() == 4 * 9001 - 9000 * (device == "cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_declared_dtypes_have_their_derivatives(lib, device, dtype):
+    x = (4 * torch.randn(7, 33, device=device)).to(dtype).requires_grad_()
+    scale = torch.rand(7, 33, device=device, requires_grad=True)
+    keep = torch.rand(33, device=device) < 0.7
+    product, code = lib.scaled(x, scale, keep)
+    assert torch.equal(code, x.clamp(-9, 9).to(torch.int8))
+
+    def plain(x, scale):
+        return torch.where(keep, x * scale * scale, 0).to(dtype)
+
+    def derivatives(function):
+        first = torch.autograd.grad(function(x, scale).sum(), [x, scale])
+        [slope] = torch.autograd.grad(
+            function(x, scale).sum(), scale, create_graph=True
+        )
+        _, tangent = torch.func.jvp(lambda s: function(x, s), (scale,), (scale,))
+        return first, torch.autograd.grad(slope.sum(), [x, scale]), tangent
+
+    close = {"rtol": 2e-2 if dtype is torch.bfloat16 else 1e-5, "atol": 1e-6}
+    assert_close(product, plain(x, scale), **close)
+    own = derivatives(lambda x, scale: lib.scaled(x, scale, keep)[0])
+    assert_close(own, derivatives(plain), **close)
+
+
 def test_opforge_test_passes(lib):
     subjects = ops_under_test(*project.check(BUILT / "written"))
-    cases = list(registry.cases([s for s in subjects if s.written], ["cpu"]))
+    cases = list(registry.cases(subjects, ["cpu"]))
     assert {"values", "reference", "opcheck"} <= {case.check for case in cases}
     for case in cases:
-        case.run()
+        with suppress(Inapplicable):
+            case.run()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opforge.spec import forms, handwritten, schema_rules
+from opforge.spec import declared_dtypes, forms, handwritten, schema_rules
 from opforge.spec.declarations import (
     Autogen,
     BodyKind,
@@ -61,9 +62,30 @@ def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> 
     if not types:
         raise AlreadyReported
     op = make_op(schema, types=types, kind=kind, body=body, autogen=autogen)
-    if op.promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
+    has_floats = any(dtype.is_float for dtype in types[0].dtypes)
+    if op.promotion is Promotion.INT_TO_FLOAT and not has_floats:
         message = "int_to_float needs a float among the op's types"
         entry.report.add(fields["promote"].span, message)
+    return _with_declared_dtypes(op) if kind is BodyKind.POINTWISE else op
+
+
+def _with_declared_dtypes(op: Op) -> Op:
+    [variable], schema = op.types, op.schema
+    declared = declared_dtypes.read(schema, op.body, variable.name)
+    promoting = [t for t in forms.required_tensors(schema) if t.name not in declared]
+    if not promoting and not op.declares_types:
+        real = DType.f64 if DType.f64 in declared.values() else DType.f32
+        variable = replace(variable, dtypes=(real,))
+    if not promoting and len(variable.dtypes) > 1:
+        message = f"no required tensor has the dtype '{variable.name}', so no call"
+        raise Diagnostic(variable.span, f"{message} can choose it; list only one")
+    is_real = any(dtype.is_float for dtype in declared.values())
+    op = replace(op, declared=declared, types=(variable,))
+    has_integers = not all(dtype.is_float for dtype in variable.dtypes)
+    if is_real and has_integers and op.grad_order and op.can_be_differentiated:
+        message = f"declared floats have derivatives only if '{variable.name}' is one"
+        advice = "list only floats, or give the op 'grad_order: 0'"
+        raise Diagnostic(variable.span, f"{message}; {advice}")
     return op
 
 

@@ -74,9 +74,6 @@ def _compiled(
         if parameter.alias and not parameter.is_written:
             advice = "mark an argument that it writes as Tensor(a!)"
             yield parameter.span, f"a {kind} op returns no views; {advice}"
-        if parameter.is_written and kind is BodyKind.POINTWISE:
-            advice = "use a kernel, or 'autogen: [inplace]'"
-            yield parameter.span, f"a {kind} op writes no arguments; {advice}"
         if parameter.is_tensor and parameter.is_list:
             yield parameter.span, f"a {kind} op has no lists of tensors"
         if any(parameter.name == variable.name for variable in types):
@@ -93,7 +90,7 @@ def _compiled(
 def _composite(schema: Schema) -> _Faults:
     for each in schema.arguments + schema.results:
         if each.is_written:
-            advice = "use a kernel, or add forms that do with 'autogen: [inplace, out]'"
+            advice = "use another kind of body, or 'autogen: [inplace, out]'"
             yield each.span, f"a composite op does not write to its arguments; {advice}"
         if each.is_tensor and each.is_list and (each.optional or each.length):
             yield each.span, "a list of tensors is a plain Tensor[]"

@@ -30,6 +30,8 @@ struct BlockKernel {
   bool returns_bool;
   int lanes;
   int64_t grain;
+  // Of each input and result, unless they all have the call's.
+  const DType* dtypes = nullptr;
 };
 
 void run_blocks(const Call& call, const BlockKernel& kernel);

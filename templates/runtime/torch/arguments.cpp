@@ -25,16 +25,19 @@ Number to_number(const char* op, const at::Scalar& value) {
 }
 
 at::ScalarType promote_operands(const Frame& frame) {
-  if (frame.op.operands.size() == 1) return frame[frame.op.operands[0]].toTensor().scalar_type();
+  if (frame.op.operands.size() == 1 && frame.op.declared.empty())
+    return frame[frame.op.operands[0]].toTensor().scalar_type();
   at::native::ResultTypeState state;
   for (const int position : frame.op.operands) {
+    if (frame.op.declared_at(position)) continue;
     if (const Tensor* tensor = frame.tensor(position)) {
       state = at::native::update_result_type_state(*tensor, state);
     } else if (frame[position].isScalar()) {
       state = at::native::update_result_type_state(frame[position].toScalar(), state);
     }
   }
-  return at::native::result_type(state);
+  const at::ScalarType type = at::native::result_type(state);
+  return type == at::ScalarType::Undefined ? scalar_type(frame.op.dtypes[0]) : type;
 }
 
 at::ScalarType common_type(const Frame& frame) {
@@ -63,8 +66,9 @@ DType promoted_dtype(const Frame& frame) {
                               "; it takes ", taken);
 }
 
-at::ScalarType result_type(const Op& op, DType dtype) {
-  return op.promotion == Promotion::always_bool ? at::kBool : scalar_type(dtype);
+at::ScalarType type_at(const Op& op, int position, DType dtype) {
+  const bool is_bool = op.promotion == Promotion::always_bool && position >= op.arguments;
+  return scalar_type(op.declared_at(position).value_or(is_bool ? boolean : dtype));
 }
 
 bool is_wide_number(const Tensor& operand, DType dtype) {

@@ -11,10 +11,11 @@ namespace {
 
 IValue or_none(Tensor tensor) { return tensor.defined() ? IValue(std::move(tensor)) : IValue(); }
 
-// Runs formulas as tensor ops. Each wanted value is returned with the sizes of `like`.
+// Runs formulas as tensor ops. Each wanted value is returned with the sizes of `like`, and the
+// dtype of the tensor at its entry of `positions`.
 variable_list run_recorded(const Overload& functional, const TensorFunction& function, DType dtype,
-                           const Stack& values, const std::vector<bool>& wanted,
-                           const Tensor& like) {
+                           const Stack& values, const std::vector<bool>& wanted, const Tensor& like,
+                           const std::vector<int>& positions) {
   const Arguments arguments(functional.op.name, values, functional.names);
   TensorCall call({functional.op.name, dtype, arguments.data()}, values.data(), like,
                   wanted.size());
@@ -22,7 +23,7 @@ variable_list run_recorded(const Overload& functional, const TensorFunction& fun
   variable_list results(wanted.size());
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (!wanted[i]) continue;
-    results[i] = call.stored(i).to(scalar_type(dtype));
+    results[i] = call.stored(i).to(type_at(functional.op, positions[i], dtype));
     if (!std::ranges::equal(results[i].sym_sizes(), like.sym_sizes(), is_same)) {
       results[i] = results[i].expand_symint(like.sym_sizes());
     }
@@ -95,7 +96,9 @@ variable_list input_gradients(const Overload& functional, DType dtype, Stack val
   values.emplace_back(flags(computed));
   variable_list results;
   if (std::ranges::any_of(values, is_watched)) {
-    results = run_recorded(functional, derivative.recorded, dtype, values, computed, like);
+    std::vector<int> inputs;
+    for (const auto& gradient : derivative.gradients) inputs.push_back(gradient.position);
+    results = run_recorded(functional, derivative.recorded, dtype, values, computed, like, inputs);
     std::erase_if(results, [](const Tensor& result) { return !result.defined(); });
   } else {
     values.emplace_back(scalar_type(dtype));
@@ -126,8 +129,10 @@ Tensors result_tangents(const Overload& functional, DType dtype, Stack values) {
     for (const int position : op.operands) seeded.push_back(or_none(given[position]));
     const std::vector<bool> wanted(derivative.tangent_results.size(), true);
     seeded.emplace_back(flags(wanted));
+    std::vector<int> positions = derivative.tangent_results;
+    for (int& position : positions) position += op.arguments;
     const variable_list results =
-        run_recorded(functional, derivative.tangents, dtype, seeded, wanted, like);
+        run_recorded(functional, derivative.tangents, dtype, seeded, wanted, like, positions);
     for (size_t i = 0; i < results.size(); ++i)
       tangents[derivative.tangent_results[i]] = results[i];
   }
@@ -136,17 +141,20 @@ Tensors result_tangents(const Overload& functional, DType dtype, Stack values) {
   // input's tangent, is its share of the result's tangent.
   for (int result = 0; result < op.results; ++result) {
     if (tangents[result].defined() || is_constant_result(op, result)) continue;
+    const at::ScalarType type = type_at(op, op.arguments + result, dtype);
     for (size_t i = 0; i < derivative.gradients.size(); ++i) {
       const Tensor& tangent = given[derivative.gradients[i].position];
       if (!tangent.defined()) continue;
       variable_list seeds(op.results);
-      seeds[result] = tangent.to(like.device(), scalar_type(dtype)).expand_symint(like.sym_sizes());
+      seeds[result] = tangent.to(like.device(), type).expand_symint(like.sym_sizes());
       std::vector<bool> wanted(derivative.gradients.size());
       wanted[i] = true;
       const Tensor share = input_gradients(functional, dtype, values, std::move(seeds), wanted)[i];
       if (share.defined())
         tangents[result] = tangents[result].defined() ? tangents[result].add(share) : share;
     }
+    if (tangents[result].defined() && !op.declared.empty())
+      tangents[result] = tangents[result].to(type);
   }
 
   // A formula may hand back a seed itself, and a later in-place op must not write to that.

@@ -100,6 +100,8 @@ struct Op {
   // The position of each tensor that it returns. Empty if those are just its results.
   std::vector<int> returns;
   std::vector<DType> dtypes;
+  // By position, the dtypes that a pointwise op declares. Empty if there are none.
+  std::vector<std::optional<DType>> declared;
   Promotion promotion;
   Autocast autocast;
   // The ATen op that it stands in for.
@@ -122,6 +124,12 @@ struct Op {
   // The highest derivative that may be asked for. At 0, `derivative` has no code.
   int grad_order = 2;
   std::optional<Derivative> derivative;
+
+  // A gradient, which follows the results, has the dtype of its result.
+  std::optional<DType> declared_at(int position) const {
+    if (declared.empty()) return std::nullopt;
+    return declared[position < arguments + results ? position : position - results];
+  }
 };
 
 // Registers an op's forms with the dispatcher, for the life of the process.

@@ -113,6 +113,9 @@ void bump_versions(const Frame& frame, c10::DispatchKeySet keys) {
     // Refused here, since bumping the version would refuse only after the write.
     TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), frame.op.name,
                 ": Inplace update to inference tensor outside InferenceMode is not allowed");
+    // torch's own handling of such a view needs an op that returns just what it writes.
+    TORCH_CHECK(frame.op.written.empty() || !target.is_neg(), frame.op.name,
+                ": cannot write to a negated view; call resolve_neg() on it first");
   }
   {
     const at::AutoDispatchBelowADInplaceOrView guard;

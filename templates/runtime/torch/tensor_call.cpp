@@ -17,7 +17,7 @@ Tensor nonzero(const Tensor& divisor) { return divisor.masked_fill(divisor == 0,
 
 }  // namespace
 
-Tensor TensorCall::input(int position) const {
+Tensor TensorCall::input(int position, DType dtype) const {
   const IValue& value = values_[position];
   const at::ScalarType type = scalar_type(compute_dtype(dtype));
   if (!value.isTensor() || !value.toTensor().defined())

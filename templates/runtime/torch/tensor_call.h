@@ -18,8 +18,9 @@ class TensorCall : public Call {
   TensorCall(const Call& call, const c10::IValue* values, Tensor like, size_t results)
       : Call(call), values_(values), like_(std::move(like)), stored_(results) {}
 
-  // An operand in the compute type. None reads as zero.
-  Tensor input(int position) const;
+  // An operand in the compute type of its dtype. None reads as zero.
+  Tensor input(int position) const { return input(position, dtype); }
+  Tensor input(int position, DType dtype) const;
 
   // A host value as a 0-d tensor.
   template <class T>

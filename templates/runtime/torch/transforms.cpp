@@ -41,6 +41,10 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   if (!participates) return frame.dispatch();
 
+  const bool is_inplace = frame.overload.mode == Mode::inplace;
+  if (frame.overload.mode == Mode::mutating) check_batched_writes(frame, level);
+  const Stack given = frame.declared();
+  const auto positions = frame.targets();
   const Tensors targets = frame.target_tensors();
   int64_t rank = 0;
   frame.any_tensor(
@@ -57,24 +61,30 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   const bool promotes =
       frame.any_tensor([&](const Tensor& t) { return is_batched(t) && t.dim() == 0; });
   // A batch of numbers keeps its digits beside halves only if the whole call is in float32.
+  const auto is_wide = [&](int position) {
+    return !frame.op.declared_at(position) &&
+           frame.any_at(position, [&](const Tensor& t) { return is_wide_number(t, dtype); });
+  };
   const bool widens = promotes && std::ranges::count(frame.op.dtypes, f32) &&
-                      frame.any_tensor([&](const Tensor& t) { return is_wide_number(t, dtype); });
+                      std::ranges::any_of(frame.op.operands, is_wide);
   const at::ScalarType type = scalar_type(widens ? f32 : dtype);
   for (const int position : frame.op.operands) {
     if (!frame.tensor(position)) continue;
     auto [tensor, axis] = functorch::unwrapTensorAtLevel(*frame.tensor(position), level);
     if (axis) tensor = tensor.movedim(*axis, 0);
     while (axis && tensor.dim() <= rank) tensor = tensor.unsqueeze(1);
-    const bool is_target = !targets.empty() && position == frame.op.target;
-    frame[position] = promotes && !is_target ? tensor.to(type) : tensor;
+    const bool stays = std::ranges::count(positions, position) || frame.op.declared_at(position);
+    frame[position] = promotes && !stays ? tensor.to(type) : tensor;
   }
   frame.dispatch();
+  for (const int position : frame.op.returns) {
+    if (position < frame.op.arguments) frame.returned_from(position) = given[position];
+  }
   for (int i = 0; i < frame.op.results; ++i) {
-    if (widens && targets.empty())
-      frame.result(i) = frame.result(i).to(result_type(frame.op, dtype));
-    frame.result(i) =
-        targets.empty() ? functorch::makeBatched(frame.result(i), std::optional<int64_t>(0), level)
-                        : targets[i];
+    Tensor& result = frame.result(i);
+    if (widens && !is_inplace) result = result.to(type_at(frame.op, frame.op.arguments + i, dtype));
+    result =
+        is_inplace ? targets[i] : functorch::makeBatched(result, std::optional<int64_t>(0), level);
   }
 }
 
@@ -85,10 +95,15 @@ void run_autocast(const Frame& frame, c10::DispatchKeySet keys) {
   const auto is_f32 = [&](const Tensor& tensor) {
     return tensor.device().type() == device && tensor.scalar_type() == at::kFloat;
   };
-  const bool widens = frame.op.autocast == Autocast::float32 ||
-                      (frame.op.autocast == Autocast::promote && frame.any_tensor(is_f32));
+  const auto gives_f32 = [&](int position) {
+    return !frame.op.declared_at(position) && frame.any_at(position, is_f32);
+  };
+  const bool widens =
+      frame.op.autocast == Autocast::float32 ||
+      (frame.op.autocast == Autocast::promote && std::ranges::any_of(frame.op.operands, gives_f32));
   const at::ScalarType type = widens ? at::kFloat : at::autocast::get_autocast_dtype(device);
   for (const int position : frame.op.operands) {
+    if (frame.op.declared_at(position)) continue;
     replace_tensors(frame[position], [&](const Tensor& tensor) {
       return at::autocast::cached_cast(type, tensor, device);
     });

@@ -71,8 +71,15 @@ class BlockWalk {
         iteration_(iteration),
         stores_(stores),
         operands_(stores ? iteration.operands : iteration.inputs),
-        step_(std::max(kernel.lanes, call.is(f16, bf16) ? kHalfStep : 1)) {
-    const unsigned width = size_of(compute_dtype(call.dtype));
+        step_(kernel.lanes) {
+    unsigned width = size_of(compute_dtype(call.dtype));
+    for (int i = 0; i < iteration.operands; ++i) {
+      DType& own = dtypes_[i] = kernel.dtypes ? kernel.dtypes[i] : call.dtype;
+      if (own != compute_dtype(own)) step_ = std::max<int64_t>(step_, kHalfStep);
+      if (i >= iteration.inputs && kernel.returns_bool) own = boolean;
+      if (i < iteration.inputs && !iteration.arguments[i]->data) own = compute_dtype(own);
+      width = std::max<unsigned>(width, size_of(compute_dtype(own)));
+    }
     capacity_ = kBufferBytes / (width * (iteration.operands + 1)) & -kBufferStep;
     pitch_ = capacity_ * width;
   }
@@ -133,13 +140,13 @@ class BlockWalk {
       copy(size, elements + count * size, 1, elements + (count - 1) * size, 0, padded - count);
     }
     if (!is_half(i)) return elements;
-    convert(/*is_load=*/true, elements, buffer(i), padded);
+    convert(dtype(i), /*is_load=*/true, elements, buffer(i), padded);
     return buffer(i);
   }
 
   void store(int i, int64_t count, int64_t padded) {
     char* elements = place(i, count, padded);
-    if (is_half(i)) convert(/*is_load=*/false, elements, buffer(i), padded);
+    if (is_half(i)) convert(dtype(i), /*is_load=*/false, elements, buffer(i), padded);
     if (elements == staging(i)) transfer(i, count, /*is_load=*/false);
   }
 
@@ -179,11 +186,11 @@ class BlockWalk {
     }
   }
 
-  void convert(bool is_load, char* halves, char* floats, int64_t count) const {
-    const auto converter = call_.is(bf16)     ? convert_halves<c10::BFloat16>
-                           : call_.is(f16)    ? convert_halves<c10::Half>
-                           : call_.is(f8e4m3) ? convert_float8s<f8e4m3>
-                                              : convert_float8s<f8e5m2>;
+  static void convert(DType dtype, bool is_load, char* halves, char* floats, int64_t count) {
+    const auto converter = dtype == bf16     ? convert_halves<c10::BFloat16>
+                           : dtype == f16    ? convert_halves<c10::Half>
+                           : dtype == f8e4m3 ? convert_float8s<f8e4m3>
+                                             : convert_float8s<f8e5m2>;
     converter(is_load, halves, floats, count);
   }
 
@@ -192,8 +199,8 @@ class BlockWalk {
     Shown values[kMaxOperands];
     for (int i = 0; i < iteration_.inputs; ++i) {
       names[i] = iteration_.arguments[i]->name;
-      const int64_t offset = fault.index * size_of(compute_dtype(call_.dtype));
-      values[i] = Shown(call_.dtype, static_cast<char*>(data[i]) + offset);
+      const int64_t offset = fault.index * size_of(compute_dtype(dtype(i)));
+      values[i] = Shown(dtype(i), static_cast<char*>(data[i]) + offset);
     }
     fail(call_.op, describe_fault(fault.message, iteration_.inputs, names, values));
   }
@@ -207,10 +214,7 @@ class BlockWalk {
     return static_cast<char*>(tensor.data) + offset * size_of(dtype(i));
   }
 
-  DType dtype(int i) const {
-    if (i >= iteration_.inputs) return kernel_.returns_bool ? boolean : call_.dtype;
-    return iteration_.arguments[i]->data ? call_.dtype : compute_dtype(call_.dtype);
-  }
+  DType dtype(int i) const { return dtypes_[i]; }
   bool is_half(int i) const { return dtype(i) != compute_dtype(dtype(i)); }
   char* buffer(int i) { return buffers_ + i * pitch_; }
   // Halves are converted as soon as they are staged, so they all share the last buffer.
@@ -221,7 +225,8 @@ class BlockWalk {
   const Iteration& iteration_;
   const bool stores_;
   const int operands_;
-  const int64_t step_;
+  int64_t step_;
+  DType dtypes_[kMaxOperands];
   int64_t capacity_;
   int64_t pitch_;
   int64_t index_[kMaxAxes];

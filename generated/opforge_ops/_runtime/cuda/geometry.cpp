@@ -15,14 +15,14 @@ constexpr int64_t kMinTileAcross = 8;
 
 class Planner {
  public:
-  Planner(const Iteration& iteration, int input_size, int result_size, const Limits& limits)
+  Planner(const Iteration& iteration, const int* sizes, int input_size, const Limits& limits)
       : it_(iteration),
         axes_(std::min(iteration.axes, kPlainAxes)),
         input_size_(input_size),
-        result_size_(result_size),
+        sizes_(sizes),
         limits_(limits) {}
 
-  int element_size(int operand) const { return operand < it_.inputs ? input_size_ : result_size_; }
+  int element_size(int operand) const { return sizes_[operand]; }
 
   Geometry plan(char* const* data) const {
     const int width = kVectorBytes / input_size_;
@@ -109,7 +109,7 @@ class Planner {
   const Iteration& it_;
   const int axes_;
   const int input_size_;
-  const int result_size_;
+  const int* const sizes_;
   const Limits& limits_;
 };
 
@@ -131,7 +131,15 @@ unsigned grid_size(int64_t items, int64_t items_per_block, const Limits& limits)
 
 void for_each_geometry(const Iteration& iteration, int input_size, int result_size,
                        const Limits& limits, const std::function<void(const Geometry&)>& launch) {
-  const Planner planner(iteration, input_size, result_size, limits);
+  int sizes[kMaxOperands];
+  for (int i = 0; i < iteration.operands; ++i)
+    sizes[i] = i < iteration.inputs ? input_size : result_size;
+  for_each_geometry(iteration, sizes, input_size, limits, launch);
+}
+
+void for_each_geometry(const Iteration& iteration, const int* sizes, int largest,
+                       const Limits& limits, const std::function<void(const Geometry&)>& launch) {
+  const Planner planner(iteration, sizes, largest, limits);
   int64_t launches = 1;
   for (int axis = kPlainAxes; axis < iteration.axes; ++axis) launches *= iteration.sizes[axis];
   for (int64_t number = 0; number < launches; ++number) {

@@ -59,5 +59,8 @@ struct Geometry {
 // Calls `launch` with geometries that together cover the iteration exactly once.
 void for_each_geometry(const Iteration& iteration, int input_size, int result_size,
                        const Limits& limits, const std::function<void(const Geometry&)>& launch);
+// The same where each operand has its own element size. A wide point has a vector of the largest.
+void for_each_geometry(const Iteration& iteration, const int* sizes, int largest,
+                       const Limits& limits, const std::function<void(const Geometry&)>& launch);
 
 }  // namespace of::cuda

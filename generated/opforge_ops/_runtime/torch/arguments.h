@@ -14,7 +14,8 @@ std::string dtype_name(at::ScalarType type);
 // The dtype that a call computes in, by torch's promotion and the op's `promote`.
 DType promoted_dtype(const Frame& frame);
 
-at::ScalarType result_type(const Op& op, DType dtype);
+// Of the tensor at a position, in a call that computes in `dtype`.
+at::ScalarType type_at(const Op& op, int position, DType dtype);
 
 // Whether an operand is a 0-d tensor of another dtype beside halves. Like a Python number, it
 // reaches the body as a float32, and is not rounded to a half on the way.

@@ -29,7 +29,8 @@ Stack prepared_arguments(const Frame& frame, at::Device device, c10::IntArrayRef
   for (const int position : frame.op.operands) {
     IValue& value = values[position];
     if (frame.op.body == Body::pointwise) {
-      const auto options = at::TensorOptions(scalar_type(promoted_dtype(frame))).device(device);
+      const DType dtype = frame.op.declared_at(position).value_or(promoted_dtype(frame));
+      const auto options = at::TensorOptions(scalar_type(dtype)).device(device);
       if (value.isScalar()) value = at::scalar_tensor(value.toScalar(), options);
       replace_tensors(value, [&](const Tensor& t) { return t.to(options).expand(sizes); });
     } else {

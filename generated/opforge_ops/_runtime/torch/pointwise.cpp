@@ -23,52 +23,96 @@ bool is_symbolic_number(const IValue& value) {
 class PointwiseCall {
  public:
   PointwiseCall(const Frame& frame, at::Device device)
-      : frame_(frame),
-        device_(device),
-        dtype_(promoted_dtype(frame)),
-        type_(result_type(frame.op, dtype_)),
-        targets_(frame.target_tensors()) {}
+      : frame_(frame), op_(frame.op), device_(device), dtype_(promoted_dtype(frame)) {}
 
   Tensors run() {
-    plain_ = targets_.empty() ? plain_layout(frame_) : nullptr;
+    plain_ = frame_.overload.mode == Mode::functional ? plain_layout(frame_) : nullptr;
     if (!plain_) layout_ = broadcast_layout(frame_);
-    for (const int position : frame_.targets()) {
-      prepare_target(frame_, position, type_, layout_.sizes, layout_.strides);
-    }
-    for (const int position : frame_.targets()) check_overlap(frame_, position);
+    if (!op_.declared.empty() && !frame_.overload.is_backward) check_declared();
+    list_outputs();
+    if (frame_.overload.mode == Mode::mutating)
+      check_written(frame_);
+    else
+      for (const int position : frame_.targets()) check_overlap(frame_, position);
 
-    // An unwanted gradient stays undefined. A target of another dtype is written by a copy.
+    for (Output& output : outputs_) {
+      if (output.target.defined()) output.tensor = stand_in(output);
+    }
+    if (!device_.is_meta() || has_concrete_scalars()) launch();
+
     Tensors results;
-    if (frame_.overload.is_backward) {
-      for (const bool is_wanted : frame_[frame_.overload.arguments() - 2].toBoolList()) {
-        results.push_back(is_wanted ? allocate() : Tensor());
-      }
-    } else {
-      for (int i = 0; i < frame_.op.results; ++i) {
-        results.push_back(targets_.empty() ? allocate() : stand_in(targets_[i]));
-      }
+    for (Output& output : outputs_) {
+      const bool has_target = output.target.defined();
+      if (has_target && !output.target.is_same(output.tensor) && !device_.is_meta())
+        output.target.copy_(output.tensor);
+      if (output.tensor.defined())
+        results.push_back(std::move(has_target ? output.target : output.tensor));
     }
-    if (!device_.is_meta() || has_concrete_scalars()) launch(results);
-
-    for (size_t i = 0; i < targets_.size(); ++i) {
-      if (!targets_[i].is_same(results[i]) && !device_.is_meta()) targets_[i].copy_(results[i]);
-    }
-    results.erase(std::remove_if(results.begin(), results.end(),
-                                 [](const Tensor& t) { return !t.defined(); }),
-                  results.end());
-    return targets_.empty() ? std::move(results) : std::move(targets_);
+    if (frame_.overload.mode == Mode::mutating) results.resize(op_.results);
+    return results;
   }
 
  private:
-  Tensor allocate() const {
-    if (plain_) return new_tensor(plain_->sizes(), plain_->strides(), type_, device_);
-    return new_tensor(layout_.sizes, layout_.strides, type_, device_);
+  struct Output {
+    at::ScalarType type;
+    // What the kernel writes. It is undefined for an unwanted gradient, or an absent argument.
+    Tensor tensor;
+    // The caller's own. One of another dtype is written by a copy.
+    Tensor target;
+  };
+
+  void check_declared() const {
+    for (const int position : op_.operands) {
+      const Tensor* tensor = frame_.tensor(position);
+      if (!tensor || !op_.declared[position]) continue;
+      const at::ScalarType type = scalar_type(*op_.declared[position]);
+      TORCH_CHECK_NOT_IMPLEMENTED(tensor->scalar_type() == type, op_.name, ": not implemented for ",
+                                  frame_.overload.names[position], " of ",
+                                  dtype_name(tensor->scalar_type()), "; it takes ",
+                                  dtype_name(type));
+    }
+  }
+
+  // The gradients, or else the results and then the written arguments.
+  void list_outputs() {
+    const auto add_new = [&](int position, bool is_wanted) {
+      const at::ScalarType type = type_at(op_, position, dtype_);
+      outputs_.push_back({type, is_wanted ? allocate(type) : Tensor()});
+    };
+    const auto add_target = [&](int position, int target) {
+      const at::ScalarType type = type_at(op_, position, dtype_);
+      prepare_target(frame_, target, type, layout_.sizes, layout_.strides);
+      outputs_.push_back({type, Tensor(), *frame_.tensor(target)});
+    };
+    if (frame_.overload.is_backward) {
+      for (const bool is_wanted : frame_[frame_.overload.arguments() - 2].toBoolList())
+        add_new(op_.derivative->gradients[outputs_.size()].position, is_wanted);
+      return;
+    }
+    const Mode mode = frame_.overload.mode;
+    for (int position = op_.arguments; position < op_.arguments + op_.results; ++position) {
+      if (mode == Mode::functional || mode == Mode::mutating)
+        add_new(position, /*is_wanted=*/true);
+      else
+        add_target(position, mode == Mode::inplace ? op_.target : position);
+    }
+    for (const int position : op_.written) {
+      if (frame_.tensor(position))
+        add_target(position, position);
+      else
+        add_new(position, /*is_wanted=*/false);
+    }
+  }
+
+  Tensor allocate(at::ScalarType type) const {
+    if (plain_) return new_tensor(plain_->sizes(), plain_->strides(), type, device_);
+    return new_tensor(layout_.sizes, layout_.strides, type, device_);
   }
 
   // What the kernel writes for a target. On CUDA a faulty element keeps the value that it has here.
-  Tensor stand_in(const Tensor& target) const {
-    if (target.scalar_type() == type_) return target;
-    return keeps_values() ? target.to(type_) : allocate();
+  Tensor stand_in(const Output& output) const {
+    if (output.target.scalar_type() == output.type) return output.target;
+    return keeps_values() ? output.target.to(output.type) : allocate(output.type);
   }
 
   bool keeps_values() const { return device_.is_cuda() && overwrites_input(frame_); }
@@ -81,26 +125,32 @@ class PointwiseCall {
   }
 
   // On meta tensors, the CPU kernel is run on no elements for its checks of scalars.
-  void launch(const Tensors& results) const {
+  void launch() const {
     Arguments arguments(frame_);
     Tensors copies;
     for (const int position : frame_.overload.operands) {
       const Tensor* tensor = frame_.tensor(position);
+      const DType dtype = op_.declared_at(position).value_or(dtype_);
       if (frame_[position].isScalar()) {
-        set_constant(arguments[position], frame_[position].toScalar(), dtype_, /*must_fit=*/true);
+        set_constant(arguments[position], frame_[position].toScalar(), dtype, /*must_fit=*/true);
       } else if (!tensor || device_.is_meta()) {
         continue;
       } else if (is_host_number(*tensor)) {
-        set_constant(arguments[position], tensor->item(), dtype_, /*must_fit=*/false);
+        set_constant(arguments[position], tensor->item(), dtype, /*must_fit=*/false);
       } else {
-        const auto clobbers = [&](const Tensor& target) { return might_clobber(target, *tensor); };
-        // The target's stand-in has been converted already.
-        if (!targets_.empty() && tensor->is_same(targets_[0]) && type_ == scalar_type(dtype_) &&
-            keeps_values())
-          tensor = &results[0];
-        const bool is_number = is_wide_number(*tensor, dtype_);
-        const at::ScalarType type = is_number ? at::kFloat : scalar_type(dtype_);
-        if (tensor->scalar_type() != type || std::ranges::any_of(targets_, clobbers))
+        // A target's stand-in has been converted already.
+        for (const Output& output : outputs_) {
+          if (tensor->is_same(output.target) && output.type == scalar_type(dtype) && keeps_values())
+            tensor = &output.tensor;
+        }
+        // Written arguments have had the exact test, and overlap nothing.
+        const auto clobbers = [&](const Output& output) {
+          return op_.written.empty() && output.target.defined() &&
+                 might_clobber(output.target, *tensor);
+        };
+        const bool is_number = is_wide_number(*tensor, dtype);
+        const at::ScalarType type = is_number ? at::kFloat : scalar_type(dtype);
+        if (tensor->scalar_type() != type || std::ranges::any_of(outputs_, clobbers))
           tensor = &copies.emplace_back(tensor->to(type, /*non_blocking=*/false, /*copy=*/true));
         if (is_number)
           arguments[position].device_constant = tensor->const_data_ptr<float>();
@@ -109,18 +159,18 @@ class PointwiseCall {
       }
     }
 
-    Call call{frame_.op.name, dtype_, arguments.data()};
-    c10::SmallVector<Argument, 2> outputs;
-    for (const Tensor& result : results) {
-      Argument& output = outputs.emplace_back();
-      if (!result.defined() || device_.is_meta()) continue;
-      point_at(output, result, result.mutable_data_ptr());
-      call.count = result.numel();
+    Call call{op_.name, dtype_, arguments.data()};
+    c10::SmallVector<Argument, 2> results;
+    for (const Output& output : outputs_) {
+      Argument& result = results.emplace_back();
+      if (!output.tensor.defined() || device_.is_meta()) continue;
+      point_at(result, output.tensor, output.tensor.mutable_data_ptr());
+      call.count = output.tensor.numel();
     }
-    call.results = outputs.data();
+    call.results = results.data();
     call.is_in_place = keeps_values();
-    call.is_fresh = !call.is_in_place && std::ranges::none_of(targets_, [&](const Tensor& t) {
-      return t.scalar_type() == type_;
+    call.is_fresh = !call.is_in_place && std::ranges::none_of(outputs_, [&](const Output& output) {
+      return output.target.defined() && output.target.is_same(output.tensor);
     });
 
     const Kernels& kernels =
@@ -129,10 +179,10 @@ class PointwiseCall {
   }
 
   const Frame& frame_;
+  const Op& op_;
   const at::Device device_;
   const DType dtype_;
-  const at::ScalarType type_;
-  Tensors targets_;
+  c10::SmallVector<Output, 2> outputs_;
   const Tensor* plain_ = nullptr;
   Layout layout_;
 };
