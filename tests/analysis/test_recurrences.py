@@ -1,13 +1,16 @@
 """What a scan may carry, and how each value is updated."""
 
+import random
+
 import pytest
 
 from opforge import ir
 from opforge.analysis.recurrences import find_recurrences
 from opforge.ir.printer import to_text
 from support.diagnostics import diagnostics
+from support.gradients import assert_differentiates, derived_ops
 from support.kernels import planned
-from support.scan_kernels import compare_with_python, in_rows, op_of
+from support.scan_kernels import arguments_from, compare_with_python, in_rows, op_of
 
 EACH = "for c in range(n + 1): "
 
@@ -41,10 +44,13 @@ def scanning(step, loop="scan"):
         ("h = a * h + tmp[i, t];tmp[i, t] = tanh(h)", "h: affine"),
         ("tmp[i, 0] = b;tmp[i, 0] = tanh(tmp[i, 0]);h += tmp[i, 0]", "h: sum"),
         ("h += b;if h > 0: result[i, 0] += 1", "h: sum"),
+        ("own: T[2] = 1;own[0] = tanh(own[1] * own[0] + b);h += own[0]", "h: sum"),
     ],
 )
 def test_each_carried_value_has_its_recurrence(tmp_path, step, expected):
-    program, _, _ = planned(tmp_path, op_of(scanning(step)))
+    program, plan, _ = planned(tmp_path, op_of(scanning(step)))
+    for launches in plan.launches.values():
+        assert any("a scan runs" in each.choice for each in launches.remarks)
     [loop] = (s for s in ir.find(ir.For, *program.body.statements) if s.is_scan)
     found = [
         " ".join([f"{state.name}:", r.family.name.lower(), *["resets"] * r.resets])
@@ -83,3 +89,16 @@ def test_anything_else_is_refused_and_works_with_range(tmp_path, step, place, ca
     [(_, _, underlined, message)] = diagnostics(tmp_path, op_of(scanning(step)))
     assert underlined == place and cause in message and "use range()" in message
     assert planned(tmp_path, op_of(scanning(step, "range")))
+
+
+@pytest.mark.parametrize("size", ["3", "N"])
+def test_a_scan_carries_a_local_array_and_has_its_derivatives(tmp_path, size):
+    body = in_rows(
+        f"h: T[{size}] = 0;for t in scan(M):;  for c in range({size}):;"
+        "    h[c] = y[t] * h[c] + m[i, t] * (c + 1);"
+        f"  result[i, 0] += sum(h[c] * h[c] for c in range({size}))"
+    )
+    assert compare_with_python(tmp_path, body) == 6
+    draw = random.Random(0)
+    arguments = arguments_from(draw, draw.random, [3])
+    assert_differentiates(derived_ops(tmp_path, op_of(body)), arguments, draw)
