@@ -91,6 +91,12 @@ def test_anything_else_is_refused_and_works_with_range(tmp_path, step, place, ca
     assert planned(tmp_path, op_of(scanning(step, "range")))
 
 
+def test_a_flag_may_short_circuit(tmp_path):
+    step = "for t in scan(M):;  seen = seen or m[i, t] < 0;  good = good and y[t] > -1;"
+    body = in_rows(f"seen, good = False, True;{step}result[i, 0] = seen + 2 * good")
+    assert compare_with_python(tmp_path, body) == 6
+
+
 @pytest.mark.parametrize("size", ["3", "N"])
 def test_a_scan_carries_a_local_array_and_has_its_derivatives(tmp_path, size):
     body = in_rows(

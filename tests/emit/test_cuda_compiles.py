@@ -27,6 +27,7 @@ pytestmark = [
         "samples",
         "scalar_code",
         "shaped",
+        "scans",
         "scatters",
         "sized",
         "integers",

@@ -1,14 +1,15 @@
 """`argmax` and `argmin`, and `sum` with a start."""
 
 import math
+import random
 
 import pytest
 
 from opforge import ir
 from support.diagnostics import diagnostics
-from support.gradients import derived_ops
+from support.gradients import assert_differentiates, derived_ops
 from support.kernels import kernel_op, planned
-from support.scan_kernels import compare_with_python, in_rows, op_of
+from support.scan_kernels import arguments_from, compare_with_python, in_rows, op_of
 
 SPECIAL = (-math.inf, -math.inf, -math.inf, math.inf, math.nan, 1.0)
 FIRST = "result[i, 0] = "
@@ -79,6 +80,18 @@ def test_an_extreme_and_its_winner_take_one_search(tmp_path, order, over):
         assert len(searches(each.kernel.variants[0].program)) == 1
     for loop in searches(ops.backward.kernel.variants[0].program):
         assert ir.WINNER in loop.combine
+
+
+@pytest.mark.parametrize(
+    "loops",
+    ["a, j in grid(N, M)", "a in range(N) for j in range(M - 1, a, -1) if j != 2"],
+)
+def test_a_shared_search_has_the_derivatives_of_its_extreme(tmp_path, loops):
+    terms = f"(m[a, j] for {loops})"
+    body = f"p = max{terms};u, v = argmax{terms};result[i, 0] = p * p * y[v] + self[u]"
+    draw = random.Random(0)
+    arguments = arguments_from(draw, draw.random, [4])
+    assert_differentiates(derived_ops(tmp_path, op_of(in_rows(body))), arguments, draw)
 
 
 def test_a_store_between_two_searches_keeps_them_apart(tmp_path):

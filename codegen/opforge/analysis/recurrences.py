@@ -224,9 +224,11 @@ class _Interpreter:
             case ir.Store():
                 self._store(statement, guard)
             case ir.If(condition, then, otherwise):
-                read = self._forms(condition)
-                sides = (self._block(b, {**guard, **read}) for b in (then, otherwise))
-                return [_either(a, b, read) for a, b in zip(*sides, strict=True)]
+                for side in then, otherwise:
+                    self._block(side, {**guard, **self._forms(condition)})
+                # As a select, `seen or x` folds into an operator.
+                pairs = zip(then.yields, otherwise.yields, strict=True)
+                return [self._forms(ir.select(condition, *pair)) for pair in pairs]
             case ir.For():
                 return self._inner_loop(ir.as_recurrence(statement), guard)
             case ir.Loop():
