@@ -10,8 +10,8 @@ from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.lower.races import insert_offset_checks
 from opforge.spec.diagnostics import UserError
-from support.gradients import Kink, assert_differentiates, derived_ops
-from support.kernels import FAILED, assert_agrees, planned
+from support.gradients import Kink, assert_differentiates, derived_ops, random_like
+from support.kernels import FAILED, assert_agrees, kernel_op, planned
 from support.plan_machine import Bounded, PlanMachine
 from support.store_kernels import random_store_kernel, store_arguments, store_op
 
@@ -86,6 +86,9 @@ DIRECTED = {
 LOOP = "for t in range(cuts[g], cuts[g + 1]):"
 ENDS = "lo = cuts[g];  hi = cuts[g + 1];  "
 WITHIN_SEGMENTS = [
+    f"{SEGMENTS}{LOOP};    result[t, d] = exp(x[t, d])"
+    ";  z = sum(result[t, d] for t in range(cuts[g], cuts[g + 1]))"
+    f";  {LOOP};    result[t, d] /= z",
     SEGMENTS + LOOP + ";    result[t, d] = x[t, d] * x[t, d] * g",
     SEGMENTS + ENDS + "for j in range(hi - lo):;    result[lo + j, d] = x[j, d]",
     SEGMENTS + ENDS + "for j in grid(N):;    if j < hi - lo:"
@@ -150,6 +153,38 @@ def test_segments_need_no_order_but_must_not_fall(tmp_path, body):
     program = planned(tmp_path, store_op(body))[0]
     with pytest.raises(CheckFailed, match="cuts must not fall, but 0 follows 1"):
         Bounded(arguments).block(insert_offset_checks(program.body, program.sizes))
+
+
+def test_a_written_argument_is_checked_first_and_never_copied(tmp_path):
+    body = (
+        "cache: T[S, D]\nx: T[N, D]\na: i64[N]\n"
+        "for n, d in grid(N, D):\n  cache[a[n], d] = x[n, d]"
+    )
+    schema = "f(Tensor(a!) cache, Tensor x, Tensor a) -> ()"
+    program, plan, _ = planned(tmp_path, kernel_op(body, schema))
+    assert plan.launches[Target.SIMD].can_overwrite
+    assert plan.launches[Target.CUDA].routines == {"sort_runs"}
+    cache, x = Array.of((2, 1), [7, 8]), Array.of((3, 1), [1, 2, 3])
+    arguments = [cache, x, Array.of((3,), [1, 1, 1])]
+    found = assert_agrees(program, plan, arguments, random.Random(0))
+    assert found["cache"].flat() == [7, 3]
+
+
+def test_groups_of_axes_may_be_part_of_a_key(tmp_path):
+    body = """
+        self: T[*A, S @ dim, *Z]
+        index: i64[*A, E @ dim, *Z]
+        x: T[*A, E @ dim, *Z]
+        result: T[*A, S @ dim, *Z] = self
+        for a, e, z in grid(A, E, Z):
+            result[a, index[a, e, z], z] = x[a, e, z] * x[a, e, z]
+    """
+    schema = "f(Tensor self, Tensor index, Tensor x, int dim) -> Tensor"
+    derived = derived_ops(tmp_path, kernel_op(body, schema, "{T: f64}"))
+    draw = random.Random(0)
+    index = Array.of((2, 3, 2), draw.choices([0, 1], k=12))
+    floats = [random_like(index, draw) for _ in range(2)]
+    assert_differentiates(derived, [floats[0], index, floats[1], 1], draw)
 
 
 def test_the_workspace_follows_the_keys_alone(tmp_path):

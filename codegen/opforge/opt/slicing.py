@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from opforge import ir
 from opforge.analysis.accesses import Step, accesses, can_fail, stored_buffers
@@ -24,6 +25,44 @@ def clone_stage(stage: ir.Stage) -> ir.Stage:
     return replace(stage, indices=tuple(own.values()), body=clone(stage.body, own))
 
 
+def slice_steps(
+    steps: Sequence[Step], values: Iterable[ir.Expr], *, keeps_checks: bool = False
+) -> list[Step]:
+    """A path that passes only the statements that some values are computed from.
+
+    Only those are visited, so that slicing for each of many stores stays linear. With
+    `keeps_checks`, it also has the checks, and what its own loops and branches read.
+    """
+    definitions, failing = _index(steps[0].statement)
+    around = {step.statement for step in steps}
+    kept, pending = set[ir.Statement](), ir.variables(*values)
+    for step in steps[1:] if keeps_checks else ():
+        kept |= (checks := failing.intersection(step.before))
+        pending += (var for check in checks for var in ir.free_variables(check))
+        pending += ir.variables(*ir.expressions(step.statement))
+    while pending:
+        source = definitions.get(pending.pop())
+        if source and source not in kept and source not in around:
+            kept.add(source)
+            pending += ir.free_variables(source)
+    return [
+        replace(step, before=tuple(filter(kept.__contains__, step.before)))
+        for step in steps
+    ]
+
+
+@lru_cache(maxsize=4)
+def _index(code: ir.Statement) -> tuple[dict[ir.Var, ir.Statement], set[ir.Statement]]:
+    """Where each variable is defined, and the statements with effects but stores."""
+    effects = {
+        statement
+        for statement in ir.within(code)
+        for inner in ir.within(statement)
+        if isinstance(inner, ir.Effect) and not isinstance(inner, ir.Store)
+    }
+    return ir.definitions(code), effects
+
+
 def slice_values(
     steps: Sequence[Step], results: Sequence[ir.Expr], indices: Mapping[ir.Var, ir.Expr]
 ) -> ir.Block:
@@ -32,7 +71,7 @@ def slice_values(
     The results must depend on no load. Expressions are total, so the code may run
     whatever the conditions on the way.
     """
-    before = (statement for step in steps[1:] for statement in step.before)
+    before = (s for step in slice_steps(steps, results)[1:] for s in step.before)
     block = ir.Block(ir.without(ir.Store | ir.Check, *before), tuple(results))
     return clone(eliminate_dead_code(block), indices)
 

@@ -9,6 +9,7 @@ Stores that data directs are marked too. Those within segments need only a check
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 from opforge import ir
@@ -60,12 +61,15 @@ class _Collisions:
                 choice = f"inverts the subscripts, so {choice}"
             remark(choice, target=target)
 
+        loose: dict[ir.Access, frozenset[ir.Var]] = defaultdict(frozenset)
+        for collision in self.found:
+            for site in collision.store, collision.other:
+                loose[site.access] |= {*collision.indices}
+
         def mark(store: ir.Store) -> list[ir.Statement]:
-            own = [c for c in self.found if store in (c.store.access, c.other.access)]
-            if not own or any(store in gather.instead for gather in taken):
+            if store not in loose or any(store in gather.instead for gather in taken):
                 return [store]
-            indices = frozenset(i for collision in own for i in collision.indices)
-            return [replace(store, collides=indices)]
+            return [replace(store, collides=loose[store])]
 
         rest = self.stage
         if self.found:

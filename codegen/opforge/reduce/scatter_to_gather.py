@@ -10,6 +10,7 @@ from opforge.analysis.accesses import Site, stores
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.loops.fuse import fuse_launches
 from opforge.lower import bounds
+from opforge.opt.slicing import slice_steps
 from opforge.reduce.paths import flatten
 from opforge.reduce.preimage import Solver
 from opforge.reduce.rematerialize import Terms
@@ -37,7 +38,8 @@ def convert_to_gather(
         steps = site.steps_from(stage)
         if not (found := Solver(ints, terms.flow, steps, store, element).preimage()):
             return None
-        totals.append(terms.total(store, flatten(steps), found))
+        path = flatten(slice_steps(steps, [store.value], keeps_checks=True))
+        totals.append(terms.total(store, path, found))
         preimages.append(found)
     statements = [statement for total in totals for statement in total.statements]
     if (spills := terms.spills(*statements)) is None:
