@@ -87,6 +87,16 @@ def test_an_input_may_not_overlap_what_is_written(lib, where):
         lib.add_rms_norm_(x, residual, x[1])
 
 
+def test_what_cannot_be_written_is_refused(lib):
+    cost = torch.ones(3)
+    with pytest.raises(RuntimeError, match="funds must be a tensor, not None"):
+        lib.spend(None, None, cost)
+    with pytest.raises(RuntimeError, match="expanded"):
+        lib.spend(torch.ones(1).expand(3), None, cost)
+    with pytest.raises(RuntimeError, match="negated view"):
+        lib.spend(torch._neg_view(torch.ones(3)), None, cost)
+
+
 def fails(lib, function, *arguments):
     with pytest.raises(RuntimeError, match="out of range"):
         function(*arguments)
@@ -208,6 +218,15 @@ def test_a_compiled_in_place_form_has_its_gradient(lib, dynamic):
     plain = torch.cat([x[:1] + 1, (x[1:] + 1) ** 2 + by]).sin().sum()
     gradients = (torch.autograd.grad(y, [x, by]) for y in (compiled(x, by), plain))
     assert_close(*gradients)
+
+
+def test_a_clone_keeps_a_compiled_target_apart_from_an_input(lib):
+    def step(x):
+        y = x * 2
+        return lib.add_rms_norm_(y.clone(), x + 1, y[0])
+
+    x = torch.randn(4, 5)
+    assert_close(torch.compile(step, fullgraph=True)(x), step(x))
 
 
 def test_compiled_writes_take_any_size(lib):

@@ -77,6 +77,11 @@ void check_overlap(const Frame& frame, int position) {
 void check_written(const Frame& frame) {
   const auto targets = frame.targets();
   const auto& names = frame.overload.names;
+  for (const int position : frame.op.written) {
+    const c10::TypePtr& type = frame.overload.handle.schema().arguments()[position].type();
+    TORCH_CHECK(frame.tensor(position) || type->kind() == c10::OptionalType::Kind, frame.op.name,
+                ": ", names[position], " must be a tensor, not None");
+  }
   for (const int position : targets) {
     const Tensor& target = *frame.tensor(position);
     TORCH_CHECK(!repeats_elements(target), frame.op.name, ": ", names[position],
