@@ -35,8 +35,12 @@ def evaluate(tmp_path_factory):
 
 @pytest.mark.parametrize("builtin", builtins.FUNCTIONS.values(), ids=str)
 def test_a_built_in_on_tensors_gives_its_reference(evaluate, builtin):
-    expected = builtin.evaluate(NUMBERS[: builtin.arity], DType.f64)
-    call = f"{builtin.name}({', '.join('abc'[: builtin.arity])})"
+    shift = int(builtin.name == "acosh")  # Its domain starts at 1.
+    numbers = [number + shift for number in NUMBERS[: builtin.arity]]
+    expected = builtin.evaluate(numbers, DType.f64)
+    call = (
+        f"{builtin.name}({', '.join(f'{x} + {shift}' for x in 'abc'[: builtin.arity])})"
+    )
     assert evaluate(call) == pytest.approx(expected, rel=1e-12)
 
 
