@@ -96,3 +96,15 @@ def test_an_op_of_that_name_comes_first(tmp_path, name):
 def test_misuse(tmp_path, value, message):
     with pytest.raises(UserError, match=message):
         function(tmp_path, f"return {value}", "f32")
+
+
+def test_a_declared_half_is_not_taken_for_the_ops_own(tmp_path):
+    def checked(types):
+        op = f"- func: f(Tensor x, Tensor h) -> Tensor\n  types: {{T: {types}}}\n"
+        op += "  pointwise: |\n    h: f16\n    return bitcast(h, i16)"
+        return project.check(write_project(tmp_path, f"library: a\nops:\n{op}"))[1][0]
+
+    [variant] = checked("f32").forward.variants
+    assert interpreter.run(variant.function, [0.0, 1.0]) == (0x3C00,)
+    with pytest.raises(UserError, match="cast the number first"):
+        checked("bf16")

@@ -14,6 +14,7 @@ from opforge.frontend.scalar.arithmetic import Arithmetic, integers
 from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.values import LoweringError, Numeric, Value, number
 from opforge.ir import builtins, numbers
+from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 
 _SIGNED = {8: DType.i8, 16: DType.i16, 32: DType.i32, 64: DType.i64}
@@ -60,8 +61,12 @@ def _source(context: Context, value: Numeric, to: DType) -> DType:
     arithmetic.builder.depends_on_half = True
     if isinstance(value, ir.Expr) and value in rounded:
         return rounded[value]
-    declared = (b.element for b in context.tensors.buffers) if context.tensors else ()
-    used = {*context.types.values(), *rounded.values(), *declared}
+    used: set[DType | str] = {*context.types.values(), *rounded.values()}
+    used.update(b.element for b in (context.tensors.buffers if context.tensors else ()))
+    # A formula has no op on its stack, so any op's declaration counts.
+    running = [each for each in context.stack if isinstance(each, Op)]
+    for op in running or context.environment.library.ops:
+        used.update(op.declared.values())
     found = [dtype for dtype in _of_width(to.bits, is_float=True) if dtype in used]
     return found[0] if len(found) == 1 else own
 
