@@ -1,10 +1,13 @@
 """Compiled local arrays and dynamic programs agree with plain torch."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from support import array_cases, lattice_cases
-from support.projects import load_library
+from support.projects import BUILT, load_library
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +74,13 @@ def test_subscripts_from_data(lattices, device, size):
 def test_a_subscript_out_of_range_is_an_error(lattices, size):
     with pytest.raises(Exception, match="index 5 is out of range for seen"):
         lattices.counts(torch.tensor([[0, 5]]), size)
+
+
+def test_the_test_command_interprets_an_array_in_memory(lattices):
+    command = [sys.executable, "-m", "opforge", "test", BUILT / "lattices"]
+    words = "attend and cpu and values"
+    done = subprocess.run([*command, "-k", words], capture_output=True, text=True)
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
 
 
 def test_opcheck(lattices, device):

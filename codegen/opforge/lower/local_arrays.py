@@ -103,15 +103,15 @@ class _Expansion:
             count = trip_counts.trip_count(grid.start, grid.stop)
             shape.append(self._length(count, f"{grid.index.name}_count"))
 
-        # Derivatives tell tensors apart by name.
-        name = array.name
-        while any(name == p.name for p in self._parameters):
+        # Derivatives and test oracles tell tensors apart by name.
+        name, taken = array.name, {buffer.name for buffer in self.buffers}
+        while name in {each.name for each in self._parameters} | taken:
             name += "_"
         slot = max(len(self._parameters) - 1, *(b.slot for b in self.buffers)) + 1
-        groups = (None,) * len(shape)
-        home = replace(array, name=name, shape=(*shape,), groups=groups, slot=slot)
+        unset = (None,) * len(shape)
+        home = replace(array, name=name, shape=(*shape,), groups=unset, slot=slot)
         self.buffers.append(home)
-        self._top.emit(replace(ir.declare(home), span=declared.span))
+        self._top.emit(ir.Declare(home, home.shape, unset, span=declared.span))
         return Table(home, tuple(grid.index - grid.start for grid in grids))
 
     def _length(self, count: ir.Expr, name: str) -> ir.Expr:
