@@ -153,8 +153,7 @@ def _plan_for_cpu(given: _Optimized) -> Launches:
     else:
         host.on_stages(version_broadcast_index)
     given.schedule(host)
-    body = in_place.start_as_themselves(given.program.body)
-    slices = find_partial_upcast(host.op, body, host.code, widened)
+    slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
     _lower_for_cpu(host, has_upcasts=bool(widened))
     varies = strategy.can_vary(*host.code.statements)
     remarks = host.remarks_for(Target.SIMD)

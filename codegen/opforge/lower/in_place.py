@@ -114,12 +114,3 @@ def remark_on_writes(is_direct: bool) -> None:
         remark("writes straight into its arguments")
     else:
         remark("writes to copies of its arguments, in case of bad data", _COPIES)
-
-
-def start_as_themselves(body: ir.Block) -> ir.Block:
-    """Declares each written argument like a result that starts as the old values."""
-    return ir.rewrite_each(
-        ir.Declare,
-        body,
-        lambda s: [replace(s, start=s.buffer) if s.buffer.is_written else s],
-    )

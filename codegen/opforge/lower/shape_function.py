@@ -50,7 +50,7 @@ def extract_shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block
 
 
 def _concrete(expr: ir.Expr) -> ir.Expr:
-    return ir.Call(CONCRETE, (expr,))
+    return expr if isinstance(expr, ir.Const) else ir.Call(CONCRETE, (expr,))
 
 
 def _expr(expr: ir.Expr) -> ir.Expr:

@@ -44,7 +44,7 @@ def _starts_exactly(declared: ir.Declare) -> bool:
     start = declared.start
     if isinstance(start, ir.Buffer):
         return start.element == declared.buffer.element
-    return start is not None and ir.is_number(start, 0)
+    return declared.buffer.is_written or (start is not None and ir.is_number(start, 0))
 
 
 def _only_accumulates(host: ir.Block, root: ir.Buffer) -> bool:

@@ -101,15 +101,15 @@ __device__ __forceinline__ Status apply(const Body& body, const T* inputs, Resul
 // A pack as it travels, in whole registers. Taking it apart any sooner would make each load
 // wait for the one before.
 template <class Element, int kWidth>
-using Loaded = std::conditional_t<(kWidth > 1), uint4, Element>;
+using RawLoad = std::conditional_t<(kWidth > 1), uint4, Element>;
 
 // Loads a point of an input. Lanes past the end of a row repeat its last element.
 template <int kWidth, class Storage, class Index>
-__device__ __forceinline__ Loaded<Storage, kWidth> load(const char* data, Storage constant,
-                                                        Index offset, Index step, int count,
-                                                        bool is_packed) {
+__device__ __forceinline__ RawLoad<Storage, kWidth> load(const char* data, Storage constant,
+                                                         Index offset, Index step, int count,
+                                                         bool is_packed) {
   const Storage* at = reinterpret_cast<const Storage*>(data) + offset;
-  if (is_packed && count == kWidth) return *reinterpret_cast<const Loaded<Storage, kWidth>*>(at);
+  if (is_packed && count == kWidth) return *reinterpret_cast<const RawLoad<Storage, kWidth>*>(at);
   Pack<Storage, kWidth> pack;
   if (!data || step == 0) {
     const Storage element = data ? *at : constant;
@@ -122,7 +122,7 @@ __device__ __forceinline__ Loaded<Storage, kWidth> load(const char* data, Storag
       if (lane + 1 < count) at += step;
     }
   }
-  return same_bits<Loaded<Storage, kWidth>>(pack);
+  return same_bits<RawLoad<Storage, kWidth>>(pack);
 }
 
 // Each thread loads kPoints points before it computes any, to keep memory busy. Without
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads)
   Index first = Index{blockIdx.x} * kThreads * kPoints + threadIdx.x;
   for (bool has_reported = false; first < indexer.points; first += stride) {
     Place<Index, kInputs + kResults> places[kPoints];
-    Loaded<Storage, kWidth> loaded[kPoints][kInputs + 1];
+    RawLoad<Storage, kWidth> loaded[kPoints][kInputs + 1];
     uint32_t constant_bits[kInputs + 1] = {};
 #pragma unroll
     for (int p = 0; p < kPoints; ++p) {

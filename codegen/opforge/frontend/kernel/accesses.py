@@ -62,8 +62,8 @@ class Tensors:
             raise LoweringError(f"cannot store into {describe(buffer)}")
         if buffer.is_read_only:
             raise LoweringError(
-                f"'{buffer.name}' is an argument, which a kernel only reads; "
-                "store into a result, and add 'autogen: [inplace]' to overwrite"
+                f"'{buffer.name}' is an argument that the kernel only reads; store "
+                f"into a result, or write 'Tensor(a!) {buffer.name}' in the schema"
             )
         if isinstance(value, tuple) and (row := _row(buffer, at)) is not None:
             items = sequences.unpack(self.arithmetic, value, len(row))

@@ -86,9 +86,9 @@ class _Declaration:
         ]
         shape = tuple(a.count if isinstance(a, ir.Group) else a for a in axes)
         groups = tuple(a if isinstance(a, ir.Group) else None for a in axes)
-        buffer = ir.Buffer(
-            self.name, role, element, loaded, shape, groups, slot, is_read_only=is_given
-        )
+        is_written = any(a.name == self.name for a in self.tensors.op.schema.written)
+        buffer = ir.Buffer(self.name, role, element, loaded, shape, groups, slot)
+        buffer = replace(buffer, is_read_only=is_given and not is_written)
         first = self._start(buffer, start, frame.evaluate(start)) if start else None
         sizes, span = () if is_given else shape, frame.code.span(node.target)
         declared = ir.Declare(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 from collections import ChainMap
 from collections.abc import Iterator
@@ -102,25 +101,6 @@ def _arguments(
     return names
 
 
-class _Body(Frame):
-    """A kernel's own body, in which the declaration of a `Tensor(a!)` allows stores."""
-
-    def statement(self, node: ast.stmt) -> None:
-        super().statement(node)
-        tensors = self.context.tensors
-        if not tensors or not isinstance(node, ast.AnnAssign):
-            return
-        written = [argument.name for argument in tensors.op.schema.written]
-        for at, each in enumerate(tensors.top):
-            match each:
-                case ir.Declare(ir.Buffer(name, is_read_only=True) as old) if (
-                    name in written
-                ):
-                    new = self.scope.names[name] = replace(old, is_read_only=False)
-                    tensors.buffers[tensors.buffers.index(old)] = new
-                    tensors.top[at] = replace(each, buffer=new)
-
-
 def _program(
     op: Op, context: Context, names: dict[str, Value], fixed: dict[str, int]
 ) -> Program:
@@ -131,7 +111,7 @@ def _program(
     local = set(sizes).difference(context.types, context.environment.helpers, BUILT_IN)
     scope = Scope(None, local.union(syntax.bound_names(code.statements)), names)
     tensors = Tensors(op, context.arithmetic, builder.statements, fixed)
-    frame = _Body(replace(context, tensors=tensors), code, scope)
+    frame = Frame(replace(context, tensors=tensors), code, scope)
     frame.results = [each.name for each in op.schema.results + op.schema.written]
     frame.run(code.statements)
     if any(context.report):
