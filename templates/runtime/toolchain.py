@@ -225,6 +225,8 @@ def hipcc() -> list[str]:
         *("env", "HIP_PLATFORM=amd", find_hipcc() or "hipcc"),
         *("-std=c++17", "-O2", "-fPIC"),
         *("-ffp-contract=off", "-fwrapv", "-Wno-cuda-compat", "-Wno-unused-result"),
+        # A body may test `x != x` in a dtype that has no NaN.
+        "-Wno-tautological-compare",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"--offload-arch={architecture}" for architecture in listed),
     ]
