@@ -31,6 +31,8 @@ pytestmark = [
         "scatters",
         "sized",
         "integers",
+        "numbers",
+        "written",
     ],
 )
 def test_every_kernel_compiles_without_a_warning(library, tmp_path):
