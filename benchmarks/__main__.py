@@ -1,26 +1,33 @@
-"""Time opforge_ops beside torch, sweep it for cliffs, or time its build."""
+"""Time generated ops beside torch, sweep them for cliffs, or time their build."""
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
-from benchmarks import building, figures, report
+from benchmarks import building, figures, report, workloads
 from benchmarks.measure import Measurement, measure
 from benchmarks.row import Row
 from benchmarks.timing import BRIEF, CAREFUL, CpuMeter, CudaMeter, Meter
 
 
-def chosen_rows(options: argparse.Namespace) -> list[Row]:
-    # Importing the rows loads the library, which the other suites have no need of.
+def families(suite: str) -> Sequence[ModuleType]:
+    if suite == "workloads":
+        return [workloads]
+    # Importing these loads the library, which the other suites have no need of.
     from benchmarks import indexed, pointwise, real_ops, sweep, upsample, views
 
     targeted = (pointwise, upsample, views, indexed, real_ops)
+    return [sweep] if suite == "sweep" else targeted
+
+
+def chosen_rows(options: argparse.Namespace) -> list[Row]:
     rows = [
         row
-        for family in ([sweep] if options.suite == "sweep" else targeted)
+        for family in families(options.suite)
         for row in family.rows(options.device)
         if any(part in row.name for part in options.only)
         and (row.target or not options.targets)
@@ -68,6 +75,8 @@ def run_rows(options: argparse.Namespace) -> None:
                 figures.save(saved, options.save)
         if is_sweep:
             print(table.cliffs(done))
+        if options.suite == "workloads":
+            print(table.mean(done, workloads.MEAN_TARGETS[options.device]))
     if failures:
         raise SystemExit("\n  ".join(["These rows failed:", *failures]))
 
@@ -86,7 +95,8 @@ def run_chart(runs: list[Path], target: Path) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suite", nargs="?", choices=["ops", "sweep", "build", "chart"], default="ops")
+    suites = "ops", "workloads", "sweep", "build", "chart"
+    add("suite", nargs="?", choices=suites, default="ops")
     add("runs", nargs="*", type=Path, help="for chart: saved runs, one a panel")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--threads", type=int, help="CPU threads (default: 1, then 2)")

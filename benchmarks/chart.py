@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from benchmarks.figures import Figure
 
-PEERS = {"eager": "", "compile": " (torch.compile)", "copy": " (a copy)"}
+PEERS = {"eager": "", "best": "", "compile": " (torch.compile)", "copy": " (a copy)"}
 TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 ROW_INCHES = 0.17
 # The lines that a panel's legend and ticks take.

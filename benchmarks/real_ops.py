@@ -2,30 +2,20 @@
 
 import importlib
 import importlib.util
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
-from types import ModuleType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks import PROJECT, formulas
+from benchmarks.projects import library
 from benchmarks.row import Inputs, Op, Row, Target
-from opforge import project
 
+FOLDER = PROJECT / "examples" / "real_ops"
 COMPILED = Target(0.9, "compile")
-
-
-@cache
-def library() -> ModuleType:
-    """Only a row that runs pays for the build."""
-    package, changes = project.generate(PROJECT / "examples" / "real_ops")
-    changes.apply()
-    sys.path.insert(0, str(package.parent))
-    return importlib.import_module(package.name)
 
 
 def both_ways(op: Callable[..., Any], seed: Tensor, *inputs: Tensor) -> Tensor:
@@ -49,7 +39,8 @@ def row(
         return both_ways(lambda *x: formula(*x, *options), *tensors)
 
     def ours(*tensors: Tensor) -> Tensor:
-        return both_ways(lambda *x: getattr(library(), name)(*x, *options), *tensors)
+        op = getattr(library(FOLDER), name)
+        return both_ways(lambda *x: op(*x, *options), *tensors)
 
     def exact(*tensors: Tensor) -> Tensor:
         wide = (x.float() if x.is_floating_point() else x for x in tensors)

@@ -1,5 +1,6 @@
 """Formats measurements as lines of a table."""
 
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -59,6 +60,19 @@ class Table:
             "; ".join(verdicts(measurement)),
         )
         return measurement.row.name.ljust(self.name_width) + cells.rstrip()
+
+    def mean(self, measurements: Iterable[Measurement], target: float) -> str:
+        """Of the rows that are held to the best peer."""
+        speedups = [
+            each.seconds["best"] / each.seconds["ours"]
+            for each in measurements
+            if each.row.target and each.row.target.peer == "best"
+        ]
+        if not speedups:
+            return ""
+        mean = statistics.geometric_mean(speedups)
+        line = f"Geometric mean of {len(speedups)} rows: {ratio(mean)}"
+        return f"{line}; {ratio(target)}: {outcome(mean >= target)}"
 
     def cliffs(self, measurements: Iterable[Measurement]) -> str:
         def slowdown(measurement: Measurement) -> float:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
+Results: TypeAlias = tuple[torch.Tensor, ...]
 Op: TypeAlias = Callable[..., torch.Tensor]
-Inputs: TypeAlias = Callable[[], tuple[torch.Tensor, ...]]
+Work: TypeAlias = Callable[..., torch.Tensor | Results]
+Inputs: TypeAlias = Callable[[], tuple[Any, ...]]
 
 DTYPES = {
     "f16": torch.float16,
@@ -23,10 +25,13 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Target:
-    """The least acceptable speed, as a multiple of a peer's or of the copy rate."""
+    """The least acceptable speed, as a multiple of a peer's or of the copy rate.
+
+    The best peer is the faster of eager and compiled torch.
+    """
 
     speedup: float
-    peer: Literal["eager", "compile", "copy"] = "eager"
+    peer: Literal["eager", "compile", "best", "copy"] = "eager"
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,21 @@ class Row:
     """
 
     name: str
-    ours: Op
-    theirs: Op
+    ours: Work
+    theirs: Work
     inputs: Inputs
     target: Target | None = None
     compilable: bool = True
-    reference: Op | None = None  # What to compare with, if `theirs` is too inexact.
-    compile: Callable[[], Op] | None = None  # If `theirs` cannot be compiled whole.
+    reference: Work | None = None  # What to compare with, if `theirs` is too inexact.
+    compile: Callable[[], Work] | None = None  # If `theirs` cannot be compiled whole.
     workspace: int | None = None  # The most bytes to allocate beyond the result.
-    peak_over_eager: float | None = (
-        None  # Or the most in all, as a multiple of torch's.
-    )
+    peak_over_eager: float | None = None  # Or the most in all, over torch's.
+    # Or the most beyond the first result, gradients included, over that result's size.
+    peak_over_result: float | None = None
+    # Whether errors are measured against the largest element, as long sums need, and
+    # one element in 10,000 may be off, as at a near tie.
+    is_noisy: bool = False
+
+
+def as_tuple(results: torch.Tensor | Results) -> Results:
+    return results if isinstance(results, tuple) else (results,)
