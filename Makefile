@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CPP := $(shell find templates/runtime -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu*')
+CPP := $(shell find templates/runtime tests/support -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu*')
 
 .PHONY: demo build test quick lint format benchmark compare
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import opforge_ops
-from benchmarks.row import DTYPES, Op, Row, Target
+from benchmarks.row import DTYPES, Op, Row, Target, Work, as_tuple
 
 HISTOGRAM_SIZES = {"cpu": 2**22, "cuda": 2**24}
 BAG = 32
@@ -81,12 +81,13 @@ def usual_work(device: str) -> Work:
     return Work(device, *sizes)
 
 
-def widened(op: Op) -> Op:
+def widened(op: Work) -> Op:
     """torch rounds a sum of halves at each term: its float32 sum is the reference."""
 
     def call(*tensors: Tensor) -> Tensor:
         wide = (t.float() if t.is_floating_point() else t for t in tensors)
-        return op(*wide).to(tensors[0].dtype)
+        (result,) = as_tuple(op(*wide))
+        return result.to(tensors[0].dtype)
 
     return call
 

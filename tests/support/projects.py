@@ -33,7 +33,7 @@ def write_project(folder, ops, derivatives=None):
 
 def copy_project(name, folder):
     """Writes a fixture or an example, with the computed files that it may include."""
-    example = ROOT / "examples" / name
+    example = ROOT / "examples" / name  # An absolute path stays as it is.
     sources = (
         example.glob("*.yaml") if example.exists() else (FIXTURES / name).iterdir()
     )
