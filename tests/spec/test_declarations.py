@@ -25,7 +25,7 @@ def only(found):
         ("f(Tensor) -> Tensor", "Tensor", "expected a type and a name"),
         ("f(Tensor x,, int n) -> Tensor", ",", "nothing stands before"),
         ("f(Tensor x, int x) -> Tensor", "int x", "used twice"),
-        ("f(Tensor x, float lambda) -> Tensor", "float lambda", "cannot be a name"),
+        ("f(Tensor x, float None) -> Tensor", "float None", "cannot be a name"),
         ("f(Tensor x, int n=0.5) -> Tensor", "int n=0.5", "not a default for int"),
         ("f(int n=1, Tensor x) -> Tensor", "Tensor x", "needs a default"),
         ("f(Tensor x, int[][] n) -> Tensor", "int[][] n", "unsupported type"),

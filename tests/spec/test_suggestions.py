@@ -42,8 +42,8 @@ def test_it_is_called_unsupported_wherever_it_stands(tmp_path, ops, derivatives)
 
 
 def test_a_schema_type_gets_the_list_of_those_that_are_supported(tmp_path):
-    text = message(tmp_path, POINTWISE.replace("Tensor x", "Tensor x, ScalarType t"))
-    assert "unsupported type 'ScalarType'; expected one of Tensor, Scalar," in text
+    text = message(tmp_path, POINTWISE.replace("Tensor x", "Tensor x, Storage t"))
+    assert "unsupported type 'Storage'; expected one of Tensor, Scalar," in text
 
 
 def test_every_name_of_torchs_is_known():

@@ -15,12 +15,14 @@ from opforge.properties.determinism import CallGraph
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, BodyKind, Library, Op
 from opforge.spec.forms import Form, Mode
-from opforge.spec.schema import Kind, Parameter, Schema
+from opforge.spec.schema import OBJECTS, Kind, Parameter, Schema
 
 _ANNOTATIONS = {
     Kind.TENSOR: "Tensor",
     Kind.SCALAR: "bool | int | float",
     Kind.SYMINT: "int",
+    **{kind: f"torch.{name}" for kind, name in OBJECTS.items()},
+    Kind.DEVICE: "torch.device | str",
 }
 # What the template itself defines. A handle or an alias must not take its place.
 _GLOBALS = {
@@ -208,7 +210,7 @@ class Module:
             if argument in numbers:
                 annotation += f" | {_ANNOTATIONS[Kind.SCALAR]}"
             annotation = self._unshadowed(annotation + " | None" * argument.optional)
-            default = f" = {_literal(argument.default)}" if argument.has_default else ""
+            default = f" = {_default(argument)}" if argument.has_default else ""
             text = f"{python_name(op.schema, argument)}: {annotation}{default}"
             (keywords if argument.keyword_only else positional).append(text)
         if any(form.mode is Mode.OUT for form in every):
@@ -220,6 +222,11 @@ class Module:
 def _literal(value: object) -> str:
     """Its `repr`, with black's quotes and exponents."""
     return _REPR.sub(lambda m: m[2] or "" if m[1] is None else f'"{m[1]}"', repr(value))
+
+
+def _default(argument: Parameter) -> str:
+    is_object = argument.kind in OBJECTS and argument.default
+    return f"torch.{argument.default}" if is_object else _literal(argument.default)
 
 
 def _forms(op: Op, is_inplace: bool) -> list[Form]:
@@ -245,7 +252,8 @@ def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
 def _has_plain_default(argument: Parameter) -> bool:
     """Whether a value of its default's type that equals it can be left out."""
     default = argument.default
-    if not argument.has_default or (argument.is_list and default is not None):
+    is_compound = argument.is_list or argument.kind in OBJECTS
+    if not argument.has_default or (is_compound and default is not None):
         return False
     if isinstance(default, float):
         return default != 0 and math.isfinite(default)  # -0.0 equals 0.0.

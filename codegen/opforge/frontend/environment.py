@@ -17,6 +17,7 @@ from opforge.ir import builtins
 from opforge.spec import dtypes, pasted
 from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report, suggestion
+from opforge.spec.schema import REDUCTIONS
 from opforge.spec.text import Text
 
 # The functions that lowering itself carries out, each with how it is called.
@@ -107,7 +108,7 @@ class Environment:
     def check_names(self, code: Code, given: Collection[str], report: Report) -> None:
         """Reports unknown names, also in code that no dtype reaches."""
         library = self.library
-        built_in = BUILT_IN | unreserved()
+        built_in = [*BUILT_IN, *unreserved(), *REDUCTIONS]
         # A helper may be for code of either kind, so it is given the names of both.
         on_tensors = {*TENSOR_NAMES} <= {*given} and "grid" not in given
         given = given if on_tensors else [*given, *UNRESERVED_SPECIALS]

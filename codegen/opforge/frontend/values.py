@@ -78,6 +78,14 @@ class TextArgument:
 
 
 @dataclass(frozen=True)
+class ObjectArgument:
+    """A device, a generator or the like, which a body can only test for None."""
+
+    name: str
+    kind: str
+
+
+@dataclass(frozen=True)
 class ListArgument:
     position: int
     name: str
@@ -189,7 +197,7 @@ Value: TypeAlias = (
     "Numeric | tuple[Value, ...] | str | DType | TextArgument | ListArgument"
     " | Range | Closure[Value] | Builtin | Special | OpName | Namespace | Method | Grid"
     " | ir.Buffer | ir.Group | GroupIndex | OptionalArgument | Undeclared | Unusable"
-    " | None"
+    " | ObjectArgument | None"
 )
 
 
@@ -222,6 +230,7 @@ _NOUNS: dict[type, str] = {
     type(None): "None",
     DType: "a dtype",
     ListArgument: "a list",
+    ObjectArgument: "the {0.kind} '{0.name}'",
     Range: "a range",
     Scan: "a range",
     Grid: "a grid",

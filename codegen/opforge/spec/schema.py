@@ -7,11 +7,13 @@ import json
 import keyword
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
 from opforge.spec.diagnostics import Diagnostic, Span, choices
+from opforge.spec.dtypes import GROUPS
 from opforge.spec.text import Text
 
 Default: TypeAlias = bool | int | float | str | tuple[bool | int | float, ...] | None
@@ -20,14 +22,19 @@ _HEAD = re.compile(r"\s*([^(\s]+)\s*(?=\()")
 _ARROW = re.compile(r"\s*->\s*(?=\S)")
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\S""")
 _PARAMETER = re.compile(r"(\w+)\b((?:\s*(?:\([^()]*\)|\[[^][]*\]|[?!]))*)\s*(\S*)")
-# What may follow the name of a type, as in `(a!)`, `!`, `(a -> *)`, `[2]` and `[]?`.
+# What may follow the name of a type, as in `(a!)`, `!`, `(a -> *)`, `?[]` and `[2]?`.
 _QUALIFIERS = re.compile(
     r"(?:\((?P<alias>[a-z]\d*(?:\|[a-z])*!?(?: -> (?:\*|[a-z](?:\|[a-z])*))?)\)"
     r"|(?P<bare>!))?"
-    r"(?P<list>\[(?P<length>[1-9][0-9]{0,19})?\])?(?P<optional>\?)?"
+    r"(?P<list>(?P<gaps>\?)?\[(?P<length>[1-9][0-9]{0,19})?\])?(?P<optional>\?)?"
 )
+# torch also takes a mark after the rest, as in `Tensor[](a!)` and `Tensor?!`.
+_LATE_MARK = re.compile(r"^(\[\]|\?)(\(.*\)|!)$")
 # Besides Python's keywords: two that torch's parser has, and one that cannot be bound.
 _KEYWORDS = (*keyword.kwlist, "Ellipsis", "NoneType", "__debug__")
+
+REDUCTIONS = {"Mean": 1, "Sum": 2}
+"""ATen's names for the values of `int reduction`, besides 0 for none."""
 
 # The names of libraries and ops become parts of the names of files.
 MAX_NAME_LENGTH = 200
@@ -44,10 +51,35 @@ class Kind(Enum):
     SYMINT = "SymInt"
     BOOL = "bool"
     STR = "str"
+    DTYPE = "ScalarType"
+    DEVICE = "Device"
+    LAYOUT = "Layout"
+    MEMORY_FORMAT = "MemoryFormat"
+    GENERATOR = "Generator"
 
 
+OBJECTS = {
+    Kind.DTYPE: "dtype",
+    Kind.DEVICE: "device",
+    Kind.LAYOUT: "layout",
+    Kind.MEMORY_FORMAT: "memory_format",
+    Kind.GENERATOR: "Generator",
+}
+"""The kinds that are objects of torch's, each with the name of its class there."""
+
+_KINDS = {kind.value: kind for kind in Kind}
+_SYNONYMS = {"SymBool": Kind.BOOL, "DeviceIndex": Kind.INT}
+
+# The words that can be defaults. An object is held as its name in `torch`.
+_NAMED_DEFAULTS: dict[Kind, Mapping[str, int | str]] = {
+    Kind.INT: REDUCTIONS,
+    Kind.DTYPE: {
+        word: one.torch_name for word, (one, *more) in GROUPS.items() if not more
+    },
+    Kind.LAYOUT: {"strided": "strided"},
+    Kind.MEMORY_FORMAT: {"contiguous_format": "contiguous_format"},
+}
 _DEFAULT_TYPES: dict[Kind, tuple[type, ...]] = {
-    Kind.TENSOR: (),
     Kind.SCALAR: (bool, int, float),
     Kind.FLOAT: (int, float),
     Kind.INT: (int,),
@@ -72,6 +104,8 @@ class Parameter:
     has_default: bool = False
     default: Default = None
     named: bool = True
+    has_gaps: bool = False
+    """Whether the items of a list may be None, as those of `Tensor?[]` may."""
 
     @property
     def is_tensor(self) -> bool:
@@ -83,7 +117,7 @@ class Parameter:
 
     def accepts(self, value: object) -> bool:
         """Whether a constant is a value of this parameter's type."""
-        types = _DEFAULT_TYPES[self.kind]
+        types = _DEFAULT_TYPES.get(self.kind, ())
         if value is None:
             return self.optional
         if isinstance(value, tuple):
@@ -97,12 +131,13 @@ class Parameter:
         alias = f"({self.alias})" if self.alias else ""
         alias = "!" if self.alias == "!" else alias
         brackets = f"[{self.length or ''}]" if self.is_list else ""
-        return f"{self.kind.value}{alias}{brackets}{'?' * self.optional}"
+        items = self.kind.value + alias + "?" * self.has_gaps
+        return items + brackets + "?" * self.optional
 
     def __str__(self) -> str:
         name = f" {self.name}" if self.named else ""
-        default = f"={_default_text(self.default)}" if self.has_default else ""
-        return self.type_text + name + default
+        value = self.default if self.kind in OBJECTS else _default_text(self.default)
+        return self.type_text + name + f"={value}" * self.has_default
 
 
 @dataclass(frozen=True)
@@ -150,6 +185,11 @@ def is_name(word: str) -> bool:
     return word.isascii() and word.isidentifier() and word not in _KEYWORDS
 
 
+def respelt(name: str) -> str:
+    """A keyword of Python's gains an underscore, as ATen's `from` does."""
+    return f"{name}_" if keyword.iskeyword(name) and name.islower() else name
+
+
 def check_length(name: str, span: Span) -> None:
     if len(name) > MAX_NAME_LENGTH:
         raise Diagnostic(span, f"a name has at most {MAX_NAME_LENGTH} characters")
@@ -161,6 +201,7 @@ def parse(text: Text) -> Schema:
         raise _bad(text.span, "expected 'name(arguments) -> results'")
     span = text.part(*head.span(1))
     name, dot, overload = head[1].partition(".")
+    overload = respelt(overload)
     if not is_name(name) or (dot and not is_name(overload)):
         hint = "; leave out the namespace" if "::" in name else ""
         raise _bad(span, f"'{head[1]}' cannot name an op{hint}")
@@ -237,29 +278,34 @@ def _arguments(pieces: list[Text]) -> tuple[Parameter, ...]:
 def _parameter(piece: Text, unnamed: str | None) -> Parameter:
     """Reads `Type name`. Without a name, the parameter is called `unnamed`."""
     span, parts = piece.span, _PARAMETER.fullmatch(piece.value.strip())
-    if not parts or not (name := parts[3] or unnamed):
+    if not parts or not (name := respelt(parts[3]) or unnamed):
         raise _bad(span, f"expected a type and a name, not '{piece.value}'")
     if not is_name(name):
         raise _bad(span, f"'{name}' cannot be a name in Python and C++")
-    kinds = [kind.value for kind in Kind]
-    if parts[1] not in kinds:
-        raise _bad(span, f"unsupported type '{parts[1]}'{choices(parts[1], kinds)}")
-    kind, rest = Kind(parts[1]), "".join(parts[2].split()).replace("->", " -> ")
+    if not (kind := _KINDS.get(parts[1]) or _SYNONYMS.get(parts[1])):
+        hint = choices(parts[1], list(_KINDS))
+        raise _bad(span, f"unsupported type '{parts[1]}'{hint}")
+    rest = "".join(parts[2].split()).replace("->", " -> ")
     if (
-        not (found := _QUALIFIERS.fullmatch(rest))
+        not (found := _QUALIFIERS.fullmatch(_LATE_MARK.sub(r"\2\1", rest)))
         or ((alias := found["alias"] or found["bare"]) and kind is not Kind.TENSOR)
-        or (found["list"] and kind in (Kind.STR, Kind.SCALAR))
+        or (found["gaps"] and kind is not Kind.TENSOR)
+        or (found["list"] and kind in (Kind.STR, *OBJECTS))
+        or (found["length"] and kind is Kind.SCALAR)
     ):
         raise _bad(span, f"unsupported type '{kind.value}{rest}'")
     length = int(found["length"]) if found["length"] else None
     if length and length > MAX_LIST_LENGTH:
         raise _bad(span, f"a list's stated length is at most {MAX_LIST_LENGTH:,}")
     optional, is_list, named = map(bool, (found["optional"], found["list"], parts[3]))
-    return Parameter(name, kind, span, optional, is_list, length, alias, named=named)
+    parameter = Parameter(name, kind, span, optional, is_list, length, alias)
+    return replace(parameter, named=named, has_gaps=bool(found["gaps"]))
 
 
 def _default(text: str, parameter: Parameter) -> Default:
     message = f"'{text}' is not a default for {parameter.type_text}"
+    if text in _NAMED_DEFAULTS.get(parameter.kind, ()) and not parameter.is_list:
+        return _NAMED_DEFAULTS[parameter.kind][text]
     try:
         value = ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):

@@ -92,7 +92,11 @@ def _composite(schema: Schema) -> _Faults:
         if each.is_written:
             advice = "use another kind of body, or 'autogen: [inplace, out]'"
             yield each.span, f"a composite op does not write to its arguments; {advice}"
-        if each.is_tensor and each.is_list and (each.optional or each.length):
+        if (
+            each.is_tensor
+            and each.is_list
+            and (each.optional or each.length or each.has_gaps)
+        ):
             yield each.span, "a list of tensors is a plain Tensor[]"
     bases = forms.bases(schema)
     for result, base in zip(schema.results, bases, strict=True):

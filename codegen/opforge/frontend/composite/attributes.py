@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from opforge.frontend.composite import builtins, calls, ir, subscripts, types
+from opforge.frontend.composite import calls, ir, objects, subscripts, types
 from opforge.frontend.composite.context import TorchName, Value
 from opforge.frontend.composite.conversions import Converter, mismatch
 from opforge.frontend.composite.records import TYPES, Owner
 from opforge.frontend.values import LoweringError
 from opforge.ir.builtins import CONSTANTS
-from opforge.spec import dtypes
 
 _MODULES = {owner.value: owner for owner in Owner if owner is not Owner.TENSOR}
 _MODULES["torch.functional"] = Owner.TORCH
@@ -17,6 +16,7 @@ _PROPERTIES: dict[str, tuple[str, types.Type]] = {
     "ndim": ("{0}.dim()", types.INT),
     "dtype": ("{0}.scalar_type()", types.DTYPE),
     "device": ("{0}.device()", types.DEVICE),
+    "layout": ("{0}.options().layout()", types.Base.LAYOUT),
     "is_cuda": ("{0}.device().is_cuda()", types.BOOL),
     "is_cpu": ("{0}.device().is_cpu()", types.BOOL),
 }
@@ -54,6 +54,4 @@ def _in_torch(owner: Owner, name: str) -> Value:
         raise LoweringError("of torch.nn, only torch.nn.functional can be used here")
     if name in CONSTANTS:
         return ir.constant(CONSTANTS[name])
-    if len(named := dtypes.GROUPS.get(name, ())) == 1:
-        return builtins.dtype(named[0])
-    return TorchName(owner, calls.overloads(owner, name))
+    return objects.named(name) or TorchName(owner, calls.overloads(owner, name))

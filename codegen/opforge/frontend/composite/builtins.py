@@ -10,6 +10,7 @@ from functools import partial, reduce
 from opforge.frontend.composite import calls, ir, sharing, subscripts, table, types
 from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.conversions import element, length, mismatch, variable
+from opforge.frontend.composite.objects import dtype
 from opforge.frontend.composite.operators import binary, by_kind, choice, logical
 from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.types import BOOL, FLOAT, INT, SYMFLOAT, SYMINT, TENSOR
@@ -19,21 +20,6 @@ from opforge.spec import dtypes
 from opforge.spec.diagnostics import count
 from opforge.spec.dtypes import DType
 
-_SCALAR_TYPES = {
-    DType.bool: "Bool",
-    DType.u8: "Byte",
-    DType.i8: "Char",
-    DType.i16: "Short",
-    DType.i32: "Int",
-    DType.u32: "UInt32",
-    DType.i64: "Long",
-    DType.f8e4m3: "Float8_e4m3fn",
-    DType.f8e5m2: "Float8_e5m2",
-    DType.f16: "Half",
-    DType.bf16: "BFloat16",
-    DType.f32: "Float",
-    DType.f64: "Double",
-}
 # Those whose derivative on tensors is the language's: runtime/torch/tensors/maths.h.
 _WITH_RULES = (
     *("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "lgamma"),
@@ -42,10 +28,6 @@ _WITH_RULES = (
 _IN_RUNTIME = "of::maths::NAME({*})"
 
 Step = Callable[[ir.Expr, ir.Expr], ir.Expr]
-
-
-def dtype(which: DType) -> ir.Expr:
-    return ir.call(f"at::k{_SCALAR_TYPES[which]}", types.DTYPE)
 
 
 def dtype_of(tensor: ir.Expr) -> ir.Expr:

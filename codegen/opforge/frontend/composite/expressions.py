@@ -11,8 +11,8 @@ from functools import reduce
 
 from opforge.frontend.composite import ir, operators, seeds, sharing, subscripts, types
 from opforge.frontend.composite.attributes import attribute
-from opforge.frontend.composite.builtins import dtype
 from opforge.frontend.composite.context import Context, Global, Names, Value
+from opforge.frontend.composite.objects import dtype
 from opforge.frontend.composite.signatures import Argument, Starred, concatenated
 from opforge.frontend.composite.table import FUNCTIONS
 from opforge.frontend.syntax import Code

@@ -16,6 +16,7 @@ from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, Constant, unres
 from opforge.frontend.values import Closure, LoweringError, Scope, scoped
 from opforge.ir.builtins import CONSTANTS
 from opforge.spec.diagnostics import AlreadyReported, suggestion
+from opforge.spec.schema import REDUCTIONS
 
 _CIRCULAR = "is defined in terms of itself"
 
@@ -37,6 +38,8 @@ class Frame(Statements):
                 return _kept(ir.inline(frame.block, value))
         if name in CONSTANTS:
             return ir.constant(CONSTANTS[name])
+        if name in REDUCTIONS and name not in environment.library.overloads:
+            return ir.constant(REDUCTIONS[name])
         if name == "torch":
             return TorchName()
         if name in environment.library.broken or not environment.complete:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opforge.frontend import syntax
-from opforge.frontend.composite import builtins, ir, seeds, sharing, types
+from opforge.frontend.composite import builtins, ir, objects, seeds, sharing, types
 from opforge.frontend.composite.context import Context, Names, Program, Value
 from opforge.frontend.composite.conversions import Converter, fits, mismatch, unpacked
 from opforge.frontend.composite.frames import Frame
@@ -164,6 +164,6 @@ def _dtype_checks(op: Op) -> ir.Block:
     if not op.declares_types:
         return []
     first = op.schema.tensors[0]
-    dtypes = ir.list_of(types.DTYPE, map(builtins.dtype, op.types[0].dtypes))
+    dtypes = ir.list_of(types.DTYPE, map(objects.dtype, op.types[0].dtypes))
     given = ir.constant(op.schema.arguments.index(first)), ir.constant(first.name)
     return [ir.call("call.require_dtype({*})", types.NONE, *given, dtypes)]

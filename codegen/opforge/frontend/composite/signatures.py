@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from opforge.frontend import binding
-from opforge.frontend.composite import ir, operators, types
+from opforge.frontend.composite import ir, objects, operators, types
 from opforge.frontend.composite.conversions import Converter, fits, mismatch
 from opforge.frontend.composite.types import ListOf, Maybe, Type
 from opforge.frontend.values import LoweringError
-from opforge.spec.schema import Parameter
+from opforge.spec.schema import OBJECTS, Parameter
 
 _T = TypeVar("_T")
 
@@ -35,6 +35,8 @@ class Slot:
     @staticmethod
     def of(p: Parameter) -> Slot:
         default = ir.literal(p.default) if p.has_default else None
+        if p.kind in OBJECTS and isinstance(p.default, str):
+            default = objects.named(p.default)
         return Slot(p.name, types.of_parameter(p), default, p.keyword_only, p.length)
 
 

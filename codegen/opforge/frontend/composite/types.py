@@ -29,6 +29,9 @@ class Base(Enum):
     STR = "a str", "std::string"
     DTYPE = "a dtype", "at::ScalarType"
     DEVICE = "a device", "at::Device"
+    LAYOUT = "a layout", "at::Layout"
+    MEMORY_FORMAT = "a memory format", "at::MemoryFormat"
+    GENERATOR = "a generator", "at::Generator"
     NONE = "None", "std::monostate"
 
     def __init__(self, description: str, cpp: str) -> None:

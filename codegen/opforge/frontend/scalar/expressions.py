@@ -33,6 +33,7 @@ from opforge.spec import dtypes
 from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import AlreadyReported, Report, suggestion
 from opforge.spec.dtypes import DType
+from opforge.spec.schema import REDUCTIONS
 
 OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
     ast.Add: builtins.ADD,
@@ -176,6 +177,8 @@ class Expressions(ABC):
                 return built_in
         if overloads:
             return values.OpName(name)
+        if name in REDUCTIONS:
+            return values.Literal(REDUCTIONS[name])
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
         raise LoweringError(f"unknown name '{name}'")

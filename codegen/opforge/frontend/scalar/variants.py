@@ -24,12 +24,13 @@ from opforge.ir.programs import Case, Choice, Kernel, Presence, Program, Variant
 from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import Diagnostic, Report
-from opforge.spec.dtypes import DType
-from opforge.spec.schema import Kind, Parameter
+from opforge.spec.dtypes import BY_NAME, DType
+from opforge.spec.object_arguments import mentions
+from opforge.spec.schema import OBJECTS, Kind, Parameter
 
 MAX_VARIANTS = 1024
 
-_ITEM_TYPES = {Kind.FLOAT: DType.f64, Kind.BOOL: DType.bool}
+_ITEM_TYPES = {Kind.FLOAT: DType.f64, Kind.SCALAR: DType.f64, Kind.BOOL: DType.bool}
 
 Types: TypeAlias = dict[str, DType]
 Choices: TypeAlias = tuple[tuple[int, Choice], ...]
@@ -106,6 +107,8 @@ def all_choices(op: Op, names: Collection[str], times: int) -> list[Choices]:
         static, may_be_empty = statics.get(argument.name), _may_be_empty(op, argument)
         # A stated length is checked even by code that does not read the list.
         is_read = argument.name in names or argument.length
+        if argument.kind in OBJECTS and not mentions(op.body, argument.name):
+            continue
         if is_read and (static or argument.optional or may_be_empty):
             choices: list[Choice] = [Presence.ABSENT] if argument.optional else []
             choices += static.values if static else []
@@ -159,6 +162,10 @@ def argument_value(
     choice = dict(choices).get(position, Presence.PRESENT)
     if choice is Presence.ABSENT:
         return None
+    if kind is Kind.DTYPE and isinstance(choice, str):
+        return BY_NAME[choice]
+    if kind in OBJECTS:
+        return values.ObjectArgument(name, kind.value)
     if not isinstance(choice, Presence):
         return ir.integer(choice) if type(choice) is int else values.constant(choice)
     if parameter.is_list:

@@ -22,12 +22,12 @@ from opforge.frontend.inputs import Rules
 from opforge.ir import builtins
 from opforge.ir.programs import Presence
 from opforge.spec.dtypes import DType
-from opforge.spec.schema import Kind, Parameter
+from opforge.spec.schema import OBJECTS, Kind, Parameter
 from opforge.testing.generate import domains, input_inference
 from opforge.testing.generate.domains import Domain, OneOf
 from opforge.testing.op_under_test import Variant
 from opforge.testing.outcomes import Failure, Invalid
-from opforge.testing.tensors import Arguments, copied, leaves
+from opforge.testing.tensors import Arguments, copied, leaves, torch_dtype
 
 TAILS = (17, 19, 35, 67)
 # For a size that a check has refused: these have many divisors between them.
@@ -123,6 +123,8 @@ class Sampler(ABC):
         """The variant has the first word, and `inputs` the second."""
         choice = self.recipe.variant.choices.get(name)
         if choice is not None and choice is not Presence.PRESENT:
+            if parameter and parameter.kind is Kind.DTYPE and isinstance(choice, str):
+                return getattr(torch, choice)
             return None if choice is Presence.ABSENT else [] if choice == () else choice
         if parameter and parameter.is_tensor:
             value = self._tensors(parameter)
@@ -168,12 +170,25 @@ class Sampler(ABC):
         random, is_open = self._random(name), name not in self.recipe.variant.choices
         if parameter.optional and is_open and random.random() < 0.3:
             return None
+        if parameter.kind in OBJECTS:
+            return self._object(parameter.kind, random)
         if (default := parameter.default) is not None and random.random() < 0.3:
             return list(default) if isinstance(default, tuple) else default
         if not parameter.is_list:
             return self._number(name, parameter)
         length = parameter.length or random.choice((1, 2, 2, 2, 3, 3, 4))
         return [self._number(f"{name}[{at}]", parameter) for at in range(length)]
+
+    def _object(self, kind: Kind, random: Random) -> Any:
+        own = torch_dtype(self.recipe.variant.dtype())
+        likely: dict[Kind, list[Any]] = {
+            Kind.DTYPE: [own, own, torch.float32, torch.float64],
+            Kind.DEVICE: [torch.device("cpu")],
+            Kind.LAYOUT: [torch.strided],
+            Kind.MEMORY_FORMAT: [torch.contiguous_format],
+            Kind.GENERATOR: [torch.default_generator],
+        }
+        return random.choice(likely[kind])
 
     def _number(self, name: str, parameter: Parameter) -> Any:
         random, default = self._random(name), parameter.default
@@ -206,6 +221,10 @@ class Sampler(ABC):
     def _stated_number(self, name: str, parameter: Parameter | None) -> Any:
         """What a rule gives for anything but a tensor."""
         stated, random = self._evaluate(name, self._stated[name]), self._random(name)
+        if parameter and parameter.kind in OBJECTS:
+            return (
+                random.choice(stated.choices) if isinstance(stated, OneOf) else stated
+            )
         dtype = self._number_dtype(parameter.kind if parameter else Kind.INT)
         value = domains.number(stated, dtype, random)
         if parameter and parameter.is_list and not isinstance(value, list | None):

@@ -22,6 +22,7 @@ from opforge.frontend import syntax
 from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, unreserved
 from opforge.ir import builtins
 from opforge.spec.dtypes import BY_NAME, DType
+from opforge.spec.schema import REDUCTIONS
 from opforge.testing.op_under_test import OpUnderTest
 from opforge.testing.oracle.expectations import Expected, near
 from opforge.testing.outcomes import Invalid
@@ -148,6 +149,7 @@ def _built_in() -> dict[str, Any]:
         **{name: partial(_torch_function, name) for name in unreserved()},
         **{name: partial(_maths, name) for name in builtins.FUNCTIONS},
         **builtins.CONSTANTS,
+        **REDUCTIONS,
         **{name: torch_dtype(dtype) for name, dtype in BY_NAME.items()},
         **{name: partial(_extreme, name) for name in ("min", "max")},
         **{"torch": torch, "check": _check, "pow": operator.pow, "abs": abs},
