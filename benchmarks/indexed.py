@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import opforge_ops
-from benchmarks.row import DTYPES, Op, Row, Target, Work, as_tuple
+from benchmarks.row import DTYPES, Action, Op, Row, Target, as_tuple
 
 HISTOGRAM_SIZES = {"cpu": 2**22, "cuda": 2**24}
 BAG = 32
@@ -81,7 +81,7 @@ def usual_work(device: str) -> Work:
     return Work(device, *sizes)
 
 
-def widened(op: Work) -> Op:
+def widened(op: Action) -> Op:
     """torch rounds a sum of halves at each term: its float32 sum is the reference."""
 
     def call(*tensors: Tensor) -> Tensor:

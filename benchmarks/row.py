@@ -8,7 +8,7 @@ import torch
 
 Results: TypeAlias = tuple[torch.Tensor, ...]
 Op: TypeAlias = Callable[..., torch.Tensor]
-Work: TypeAlias = Callable[..., torch.Tensor | Results]
+Action: TypeAlias = Callable[..., torch.Tensor | Results]
 Inputs: TypeAlias = Callable[[], tuple[Any, ...]]
 
 DTYPES = {
@@ -42,13 +42,13 @@ class Row:
     """
 
     name: str
-    ours: Work
-    theirs: Work
+    ours: Action
+    theirs: Action
     inputs: Inputs
     target: Target | None = None
     compilable: bool = True
-    reference: Work | None = None  # What to compare with, if `theirs` is too inexact.
-    compile: Callable[[], Work] | None = None  # If `theirs` cannot be compiled whole.
+    reference: Action | None = None  # What to compare with, if `theirs` is too inexact.
+    compile: Callable[[], Action] | None = None  # If `theirs` cannot be compiled whole.
     workspace: int | None = None  # The most bytes to allocate beyond the result.
     peak_over_eager: float | None = None  # Or the most in all, over torch's.
     # Or the most beyond the first result, gradients included, over that result's size.

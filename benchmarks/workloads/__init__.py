@@ -10,7 +10,7 @@ import torch
 from torch import Size, Tensor
 
 from benchmarks.projects import library
-from benchmarks.row import Results, Row, Target, Work, as_tuple
+from benchmarks.row import Action, Results, Row, Target, as_tuple
 from benchmarks.workloads import peers
 from benchmarks.workloads.cases import Case, cases, leaf
 
@@ -29,7 +29,7 @@ def seed(
     return empty.copy_(values.bfloat16())
 
 
-def both_ways(op: Work, *arguments: Any) -> Results:
+def both_ways(op: Action, *arguments: Any) -> Results:
     """The results, and then the gradients."""
     results = as_tuple(op(*arguments))
     leaves = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
@@ -64,7 +64,7 @@ def row(case: Case, device: str) -> Row:
         with torch.backends.cudnn.flags(allow_tf32=False):
             return both_ways(peer, *wide)
 
-    def compiled() -> Work:
+    def compiled() -> Action:
         """The peer alone, since `autograd.grad` would break the graph."""
         whole = torch.compile(peer, dynamic=False, fullgraph=True)
         return partial(both_ways, whole)

@@ -3,10 +3,11 @@
     ops = load_simulated("scans")  # A fixture, an example, or any project's folder.
     ops.running_sum(torch.randn(3, 100))
 
-The tensors are CPU tensors, but each kernel is the generated .cu file, which g++ compiles
-with the CUDA runtime at its first call. simulated_cuda/ stands in for the toolkit. It runs
-blocks and threads in shuffled orders, raises if a barrier is reached by only some threads,
-and stops the process at a misaligned access. A fault raises at once.
+The tensors are CPU tensors, but each kernel is the generated .cu file, which g++
+compiles with the CUDA runtime at its first call. simulated_cuda/ stands in for the
+toolkit. It runs blocks and threads in shuffled orders, raises if a barrier is reached
+by only some threads, and stops the process at a misaligned access. A fault raises at
+once.
 
 It does not show what inline PTX does, how streams and graphs behave, or any speed.
 """
