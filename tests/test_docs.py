@@ -43,9 +43,11 @@ def test_a_program_of_the_example_project_runs(code):
     exec(code, {})
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name
-)
+# The recipes are whole projects, which tests/examples builds.
+WITH_YAML = [p for p in PAGES if blocks(p, "yaml") and p.name != "recipes.md"]
+
+
+@pytest.mark.parametrize("page", WITH_YAML, ids=lambda page: page.name)
 def test_the_yaml_of_a_page_generates(tmp_path, page):
     """A page's blocks make one project, each continuing the file that it belongs to."""
     ops, entries = "", ""
