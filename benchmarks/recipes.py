@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from benchmarks.examples import example
+from benchmarks import PROJECT
+from benchmarks.projects import library
 from benchmarks.row import Op, Row, Target
+
+
+def example(name: str) -> ModuleType:
+    return library(PROJECT / "examples" / name)
 
 
 def cache_write(device: str, pages: int, tokens: int, is_compiled: bool) -> Row:
