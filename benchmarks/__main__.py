@@ -18,9 +18,9 @@ def families(suite: str) -> Sequence[ModuleType]:
     if suite == "workloads":
         return [workloads]
     # Importing these loads the library, which the other suites have no need of.
-    from benchmarks import indexed, pointwise, real_ops, sweep, upsample, views
+    from benchmarks import indexed, pointwise, real_ops, recipes, sweep, upsample, views
 
-    targeted = (pointwise, upsample, views, indexed, real_ops)
+    targeted = (pointwise, upsample, views, indexed, real_ops, recipes)
     return [sweep] if suite == "sweep" else targeted
 
 

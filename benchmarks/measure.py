@@ -76,7 +76,7 @@ def measure(
     written = sum(output.nbytes for output in outputs)
     if copy_rate is not None:
         read = sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor))
-        seconds["copy"] = (read + written) / copy_rate
+        seconds["copy"] = (row.traffic or read + written) / copy_rate
 
     allowed = row.workspace
     if row.peak_over_eager is not None:

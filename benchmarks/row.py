@@ -56,6 +56,7 @@ class Row:
     # Whether errors are measured against the largest element, as long sums need, and
     # one element in 10,000 may be off, as at a near tie.
     is_noisy: bool = False
+    traffic: int | None = None  # The bytes to move, if not all inputs and results.
 
 
 def as_tuple(results: torch.Tensor | Results) -> Results:
