@@ -12,9 +12,12 @@ from opforge.emit import package, verdicts
 from opforge.emit.fragments import fragment
 from opforge.emit.rendering import render_plain
 from opforge.explain import variants
+from opforge.explain.cliffs import find_cliffs, squares
+from opforge.explain.work import Work, count_work, listed
 from opforge.frontend.composite import table, types
 from opforge.frontend.composite.context import Program
 from opforge.ir.programs import Gradient
+from opforge.ir.programs import Program as KernelProgram
 from opforge.ir.remarks import Remark, Slowdown
 from opforge.properties import determinism, host_syncs
 from opforge.properties.determinism import DEVICES, CallGraph, Pass, Source
@@ -90,8 +93,7 @@ class _Report:
             if names := _torch_functions(programs):
                 yield f"{which.value}, in torch", [", ".join(names)]
             for checked in kernels:
-                is_own = checked is own and which is Pass.FORWARD
-                label = which.value + ("" if is_own else f", in {checked.op.name}")
+                label = self._label(which, checked)
                 if written := [k for k in checked.op.handwritten if k.device == device]:
                     yield label, [f"calls {written[0].function}, which is hand-written"]
                     continue
@@ -103,11 +105,46 @@ class _Report:
             fused = variants.pointwise_remarks(own, derivatives.fused, target)
             yield "backward, with every gradient fused", fused
 
+    def _label(self, which: Pass, checked: CheckedOp) -> str:
+        is_own = checked is self.checked and which is Pass.FORWARD
+        return which.value + ("" if is_own else f", in {checked.op.name}")
+
+    def _shaped(self, device: str) -> Iterator[tuple[str, ShapedOp]]:
+        """The shaped kernels that may run, unless they are hand-written."""
+        for which, kernels, _ in self._reached():
+            for checked in (each for each in kernels if isinstance(each, ShapedOp)):
+                if all(each.device != device for each in checked.op.handwritten):
+                    yield self._label(which, checked), checked
+
+    def work(self, device: str) -> Iterator[tuple[str, Sequence[str]]]:
+        for label, checked in self._shaped(device):
+            works = _works(checked, device).items()
+            lines = {program: tuple(_describe(work)) for program, work in works}
+            for note, own in variants.grouped(checked, lines.__getitem__):
+                yield label + note, own
+
+    def _cliffs(self, device: str) -> Iterator[tuple[str, Slowdown]]:
+        for label, checked in self._shaped(device):
+            sources = (
+                each
+                for each in self.ops.values()
+                if checked.op not in self.library.ops and each.op in self.library.ops
+                if isinstance(each, ShapedOp) and each.op.body is checked.op.body
+            )
+            forwards = [w for each in sources for w in _works(each, device).values()]
+            found = {
+                program: tuple(find_cliffs(program, work, DEVICES[device], forwards))
+                for program, work in _works(checked, device).items()
+            }
+            for note, cliffs in variants.grouped(checked, found.__getitem__):
+                yield from ((label + note, cliff) for cliff in cliffs)
+
     def slowdowns(self) -> Iterator[tuple[str, str, Slowdown]]:
         for device, parts in self.schedules().items():
             for label, remarks in parts:
                 said = (each.slowdown for each in remarks if isinstance(each, Remark))
                 yield from ((device, label, slow) for slow in filter(None, said))
+            yield from ((device, *cliff) for cliff in self._cliffs(device))
 
     def callees(self, checked: CheckedOp) -> list[CheckedOp] | None:
         """Of an op that has no autograd node of its own."""
@@ -175,6 +212,25 @@ class _Report:
             callees = [op for op in self._private() if isinstance(op, PointwiseOp)]
             shared += fragment(name, callees).files
         yield from (f"{path} (shared)" for path in shared)
+
+
+def _works(checked: ShapedOp, device: str) -> dict[KernelProgram, Work]:
+    each = ((v, b) for v in checked.kernel.variants for b in v.program.buffers)
+    halves = frozenset(b.name for variant, b in each if variant.dtype(b).bits < 32)
+    return {
+        program: count_work(program, plan.launches[DEVICES[device]], halves)
+        for program, plan in checked.plans.items()
+    }
+
+
+def _describe(work: Work) -> Iterator[str]:
+    for launch in work.launches:
+        sizes = ", ".join(dict.fromkeys(s.name for _, s in squares(launch, work)))
+        yield f"{launch}  [quadratic in {sizes}]" if sizes else str(launch)
+    alike: dict[str, list[str]] = {}
+    for space in work.workspaces:
+        alike.setdefault(f"{space.dtype}[{space.elements}]", []).append(space.name)
+    yield from (f"workspace {size}: {listed(own)}" for size, own in alike.items())
 
 
 def _torch_functions(programs: list[Program]) -> list[str]:

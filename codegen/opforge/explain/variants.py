@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
+from opforge import ir
 from opforge.compiled import CheckedOp, PointwiseOp, ShapedOp
 from opforge.ir.builtins import Target
-from opforge.ir.programs import Choice, Kernel, Presence, ShapedVariant, Variant
+from opforge.ir.programs import (
+    Choice,
+    Kernel,
+    Presence,
+    Program,
+    ShapedVariant,
+    Variant,
+)
 from opforge.ir.remarks import Remark
 from opforge.properties.determinism import DEVICES
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import count
+
+_T = TypeVar("_T", bound=Hashable)
 
 
 def distinct(
@@ -20,12 +31,20 @@ def distinct(
     if isinstance(checked, PointwiseOp):
         yield "", pointwise_remarks(checked, checked.forward, target)
     elif isinstance(checked, ShapedOp):
-        users: dict[tuple[Remark, ...], list[ShapedVariant]] = {}
-        for variant in checked.kernel.variants:
-            remarks = checked.plans[variant.program].launches[target].remarks
-            users.setdefault(remarks, []).append(variant)
-        for remarks, own in users.items():
-            yield _which(checked, own) if len(users) > 1 else "", remarks
+        plans = checked.plans
+        yield from grouped(checked, lambda own: plans[own].launches[target].remarks)
+
+
+def grouped(
+    checked: ShapedOp, fact: Callable[[Program], _T]
+) -> Iterator[tuple[str, _T]]:
+    """Each value of a fact, with the variants that have it if there are several."""
+    users: dict[_T, list[ShapedVariant]] = {}
+    values = {program: fact(program) for program in checked.plans}
+    for variant in checked.kernel.variants:
+        users.setdefault(values[variant.program], []).append(variant)
+    for value, own in users.items():
+        yield _which(checked, own) if len(users) > 1 else "", value
 
 
 def pointwise_remarks(op: PointwiseOp, kernel: Kernel, target: Target) -> list[Remark]:
@@ -40,17 +59,25 @@ def facts(op: Op, variant: Variant | ShapedVariant) -> Mapping[str, str]:
         types, choices = {op.types[0].name: variant.case.dtype}, variant.case.choices
     else:
         types, choices = dict(variant.types), variant.choices
-    names = [argument.name for argument in op.schema.arguments]
-    return {name: str(dtype) for name, dtype in types.items()} | {
-        names[at]: _choice(choice) for at, choice in choices if at < len(names)
-    }
+    found = {name: str(dtype) for name, dtype in types.items()}
+    for at, choice in choices:
+        if at < len(op.schema.arguments):
+            argument = op.schema.arguments[at]
+            is_open = choice is Presence.PRESENT and not argument.optional
+            found[argument.name] = "any" if is_open else _choice(choice)
+    if isinstance(variant, ShapedVariant):
+        for assumed in ir.find(ir.Assumption, *variant.program.body.statements):
+            match assumed.condition:
+                case ir.Call(_, (ir.Var(name), ir.Const(value))):
+                    found[name] = str(value)
+    return found
 
 
 def _which(checked: ShapedOp, some: list[ShapedVariant]) -> str:
     """What tells some variants from the rest."""
     every = {variant: facts(checked.op, variant) for variant in checked.kernel.variants}
     clauses = []
-    for name in every[some[0]]:
+    for name in dict.fromkeys(name for each in every.values() for name in each):
         own = dict.fromkeys(every[variant].get(name, "any") for variant in some)
         if len(own) < len({each.get(name, "any") for each in every.values()}):
             clauses.append(f"{name} {' or '.join(own)}")

@@ -1,0 +1,194 @@
+"""Counts the work and the workspace of a final plan, as formulas of the sizes.
+
+It reads only loops and buffers, so it holds for whatever the passes have made of them.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, reduce
+
+from opforge import ir
+from opforge.analysis.accesses import stores
+from opforge.analysis.loop_nests import walk_with_nests
+from opforge.explain.counts import Counts
+from opforge.explain.growth import GIVEN, ONE, Formula, Kind
+from opforge.ir.plans import Launches
+from opforge.ir.programs import Program
+
+_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The iterations of nested loops: some run at once, and some one after another."""
+
+    parallel: Formula = ONE
+    serial: Formula = ONE
+    in_order: tuple[ir.For | ir.Loop, ...] = field(default=(), compare=False)
+    """The serial loops whose lengths grow, outermost first."""
+
+    @property
+    def total(self) -> Formula:
+        return (self.parallel * self.serial).leading()
+
+    def around(self, loop: ir.For | ir.Loop, trips: Formula) -> Nest:
+        if isinstance(loop, ir.For) and loop.order is ir.Order.LANES:
+            return replace(self, parallel=(self.parallel * trips).leading())
+        in_order = (*self.in_order, loop) if trips.symbols() else self.in_order
+        return Nest(self.parallel, (self.serial * trips).leading(), in_order)
+
+    def __str__(self) -> str:
+        parallel = [f"{self.parallel} in parallel"] * (self.parallel != ONE)
+        serial = [f"{self.serial} in order"] * (self.serial != ONE)
+        return ", ".join(parallel + serial) or "one step"
+
+
+@dataclass(frozen=True)
+class Launch:
+    action: str
+    nests: tuple[Nest, ...]
+    repeats: Formula
+    """How often the host launches it."""
+    stage: ir.Stage | None = field(default=None, compare=False)
+
+    @property
+    def totals(self) -> list[Formula]:
+        return [nest.total * self.repeats for nest in self.nests]
+
+    def __str__(self) -> str:
+        text = f"{self.action}: {'; '.join(map(str, self.nests))}"
+        if self.repeats.symbols():
+            text += f", in each of {self.repeats} launches"
+        return text
+
+
+@dataclass(frozen=True)
+class Workspace:
+    name: str
+    elements: Formula
+    dtype: str
+    declared: ir.Declare | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Work:
+    launches: tuple[Launch, ...]
+    workspaces: tuple[Workspace, ...]
+    tensors: tuple[Formula, ...]
+    """The sizes of the arguments and the results."""
+
+    def exponent(self, name: str, kind: Kind = Kind.SIZE) -> int:
+        """The highest in any launch. All lengths that data decides count as one."""
+        totals = [total for launch in self.launches for total in launch.totals]
+        own = ((total, s) for total in totals for s in total.symbols(kind))
+        found = (t.exponent(s) for t, s in own if s.name == name or kind is Kind.LENGTH)
+        return max(found, default=0)
+
+
+@lru_cache(maxsize=256)
+def count_work(program: Program, plan: Launches, halves: frozenset[str]) -> Work:
+    """`halves` names the tensors that may be narrower than f32."""
+    counts = Counts(program, *plan.host.statements)
+    given = (ir.Role.ARGUMENT, ir.Role.RESULT)
+    launches = dict.fromkeys(_launches(plan.host, counts))
+    return Work(
+        tuple(each for each in launches if each.nests[0].parallel.terms),
+        tuple(_workspaces(program, plan, halves, counts)),
+        tuple(counts.elements(b) for b in program.buffers if b.role in given),
+    )
+
+
+def _launches(host: ir.Block, counts: Counts) -> Iterator[Launch]:
+    for statement, around in walk_with_nests(host):
+        if not isinstance(statement, ir.Launch):
+            continue
+        repeats = reduce(operator.mul, map(counts.trips, around), ONE).leading()
+        if isinstance(statement, ir.Stage):
+            version = _most_parallel(statement)
+            body = ir.Block(version.prologue.statements + version.body.statements)
+            stage = ir.Stage(version.indices, version.extents, body)
+            nests = _nests(stage, counts.of_stage(stage))
+            yield Launch(_action(statement), nests, repeats, statement)
+        else:
+            is_routine = isinstance(statement, ir.Routine)
+            for buffer in _buffers(statement)[: 1 if is_routine else None]:
+                action = f"{getattr(statement, 'name', 'invert')}({buffer.name})"
+                yield Launch(action, (Nest(counts.elements(buffer)),), repeats)
+
+
+def _most_parallel(stage: ir.Stage) -> ir.Version:
+    """One along an axis has the points and the loops of the scalar version."""
+    return next(version for version in stage.versions if version.axis is None)
+
+
+def _action(stage: ir.Stage) -> str:
+    written = [store.buffer for store in stores(stage)]
+    own = [buffer for buffer in written if buffer.role is not ir.Role.SCRATCH]
+    names = listed(dict.fromkeys(buffer.name for buffer in own or written))
+    return f"writes {names}" if written else "checks the data"
+
+
+def _nests(stage: ir.Stage, counts: Counts) -> tuple[Nest, ...]:
+    """Without those that another exceeds, both in all and in what runs in order."""
+    point = Nest(counts.enter(ir.ranges(stage)))
+
+    def within(block: ir.Block, nest: Nest) -> Iterator[Nest]:
+        for statement in block.statements:
+            inside = nest
+            if isinstance(statement, ir.For | ir.Loop):
+                yield (inside := nest.around(statement, counts.trips(statement)))
+            for inner in ir.blocks(statement):
+                yield from within(inner, inside)
+
+    def size(nest: Nest) -> tuple[object, ...]:
+        factors = [factor for _, factor in nest.total.terms], len(nest.total.symbols())
+        return nest.total.degree(*GIVEN), nest.serial.degree(*GIVEN), factors
+
+    kept: list[Nest] = []
+    for nest in sorted([point, *within(stage.body, point)], key=size, reverse=True):
+        if not any(
+            nest.total.is_within(other.total, *GIVEN)
+            and nest.serial.is_within(other.serial, *GIVEN)
+            for other in kept
+        ):
+            kept.append(nest)
+    return tuple(kept)
+
+
+def _workspaces(
+    program: Program, plan: Launches, halves: frozenset[str], counts: Counts
+) -> Iterator[Workspace]:
+    declared = {d.buffer: d for d in ir.find(ir.Declare, *program.body.statements)}
+    used = {b.root for s in ir.walk(plan.host) for b in _buffers(s)}
+    made = [each.buffer for each in ir.find(ir.Allocate, *plan.host.statements)]
+    made += [b for b in program.buffers if b.role is ir.Role.TEMPORARY and b in used]
+    for buffer in (b for b in made if b.space is ir.MemorySpace.GLOBAL and b.shape):
+        size = counts.elements(buffer)
+        yield Workspace(buffer.name, size, str(buffer.element), declared.get(buffer))
+    for buffer in (each for each in program.buffers if not each.base):
+        size = counts.elements(buffer)
+        if buffer.is_written and not plan.can_overwrite:
+            yield Workspace(f"a copy of {buffer.name}", size, str(buffer.element))
+        if buffer in plan.widened and buffer.name in halves:
+            yield Workspace(f"a copy of {buffer.name} if it is a half", size, "f32")
+
+
+def _buffers(statement: ir.Statement) -> Sequence[ir.Buffer]:
+    if isinstance(statement, ir.Invert):
+        return [inverse.keys for inverse in statement.inverses]
+    if isinstance(statement, ir.Routine):
+        return statement.buffers
+    return [statement.buffer] if isinstance(statement, ir.Access) else []
+
+
+def listed(names: Iterable[str]) -> str:
+    """For example, "keys, 4 of tape, order, starts and 12 more"."""
+    counted = Counter(list(names)).items()
+    words = [name if number == 1 else f"{number} of {name}" for name, number in counted]
+    if len(words) <= _NAMED + 1:
+        return ", ".join(words)
+    return f"{', '.join(words[:_NAMED])} and {len(words) - _NAMED} more"
