@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -234,6 +235,27 @@ def test_compiled_writes_take_any_size(lib):
         Block(lib), backend="aot_eager", fullgraph=True, dynamic=True
     )
     assert_same_effects(compiled, Block(lib), block_arguments())
+
+
+def test_compiled_views_stay_dynamic_until_they_overlap(lib):
+    def step(fused, slots):
+        width = fused.shape[1] // 3
+        key = fused[:, width : 2 * width]
+        lib.cache_add(fused[:, :width], None, key, slots)
+
+    def slide(rows, slots):
+        lib.cache_add(rows[:5], None, rows[-len(slots) :], slots)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    for rows, width in [(4, 9), (7, 15)]:
+        given = [torch.randn(rows, width), torch.arange(rows).flip(0)]
+        assert_same_effects(compiled, step, given)
+    assert counter.frame_count == 1
+    compiled = torch.compile(slide, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same_effects(compiled, slide, [torch.randn(9, 2), torch.arange(3)])
+    with pytest.raises(RuntimeError, match="keys is written, and overlaps key"):
+        compiled(torch.randn(7, 2), torch.arange(3))
 
 
 def test_a_cache_takes_the_last_row_for_each_slot(lib, device):

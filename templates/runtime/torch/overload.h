@@ -41,6 +41,10 @@ struct Overload {
   int arguments() const { return names.size(); }
 };
 
+// Calls `visit(tensor, item)` for a tensor, or for each one of a list.
+template <class Visit>
+void each_tensor(const IValue& value, Visit visit);
+
 // A call's arguments on the stack, by their positions in the op's declaration.
 class Frame {
  public:
@@ -63,21 +67,22 @@ class Frame {
     return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
   }
 
-  // The positions of the tensors that the call overwrites.
+  // The positions of the tensors, and the lists of them, that the call overwrites.
   c10::SmallVector<int, 2> targets() const {
     if (overload.mode == Mode::inplace) return {op.target};
     c10::SmallVector<int, 2> positions;
     for (int i = 0; overload.mode == Mode::out && i < op.results; ++i)
       positions.push_back(op.arguments + i);
     for (const int position : op.written) {
-      if (tensor(position)) positions.push_back(position);
+      if (tensor(position) || (*this)[position].isList()) positions.push_back(position);
     }
     return positions;
   }
 
   Tensors target_tensors() const {
     Tensors tensors;
-    for (const int position : targets()) tensors.push_back((*this)[position].toTensor());
+    for (const int position : targets())
+      each_tensor((*this)[position], [&](const Tensor& target, int) { tensors.push_back(target); });
     return tensors;
   }
 
@@ -104,6 +109,9 @@ class Frame {
       arguments.push_back((*this)[position]);
     return arguments;
   }
+
+  // The arguments as this overload takes them.
+  Stack given() const { return Stack(stack_.begin() + base_, stack_.end()); }
 
   // The stack without the arguments, for the results to be pushed on.
   Stack& cleared() const {
@@ -159,7 +167,6 @@ class Frame {
   const size_t base_;
 };
 
-// Calls `visit(tensor, item)` for a tensor, or for each one of a list.
 template <class Visit>
 void each_tensor(const IValue& value, Visit visit) {
   if (value.isTensor()) {

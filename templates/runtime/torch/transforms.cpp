@@ -15,18 +15,21 @@ int64_t vmap_level(const Frame& frame) {
 }
 
 void check_batched_writes(const Frame& frame, int64_t level) {
+  const auto is_shared = [&](const Tensor& t) {
+    return !at::functorch::isBatchedAtLevel(t, level);
+  };
   for (const int position : frame.targets()) {
-    TORCH_CHECK(at::functorch::isBatchedAtLevel(*frame.tensor(position), level),
-                "vmap: ", frame.op.name, " cannot write to ", frame.overload.names[position],
-                ", which is not batched when another argument is");
+    TORCH_CHECK(!frame.any_at(position, is_shared), "vmap: ", frame.op.name, " cannot write to ",
+                frame.overload.names[position], ", which is not batched when another argument is");
   }
-  Stack wholes = frame.declared();
+  Stack stack = frame.given();
+  const Frame wholes(frame.overload, stack);
   for (const int position : frame.op.operands) {
     replace_tensors(wholes[position], [&](const Tensor& tensor) {
       return std::get<0>(at::functorch::unwrapTensorAtLevel(tensor, level));
     });
   }
-  check_written(Frame(frame.overload, wholes));
+  check_written(wholes);
 }
 
 void run_batched(const Frame& frame, c10::DispatchKeySet) {

@@ -7,7 +7,6 @@
 // torch.func.functionalize needs a kernel, and that calls a functional op: for an in-place form the
 // op itself, and for written arguments the *copier*, which also returns their new values.
 #include "runtime/torch/autograd.h"
-#include "runtime/torch/overlap.h"
 #include "runtime/torch/registry.h"
 #include "runtime/torch/targets.h"
 
@@ -35,18 +34,6 @@ c10::OperatorHandle define_twin(const Overload& form, const char* purpose, bool 
   return define_schema(std::move(schema), tags);
 }
 
-// In a functional program an input holds the values from before the write. The compiler may have
-// dropped the clone that kept it apart from a target.
-void unshare_inputs(const Frame& frame) {
-  const auto targets = frame.targets();
-  for (const int position : frame.op.operands) {
-    const Tensor* input = frame.tensor(position);
-    if (!input || std::ranges::count(targets, position)) continue;
-    const auto meets = [&](int target) { return share_memory(*frame.tensor(target), *input); };
-    if (std::ranges::any_of(targets, meets)) frame[position] = input->clone();
-  }
-}
-
 void define_writer(const Overload& form, Handler run) {
   const bool is_inplace = form.mode == Mode::inplace;
   const std::vector<c10::Argument> results(is_inplace ? 0 : form.op.results, c10::Argument());
@@ -59,6 +46,8 @@ void define_writer(const Overload& form, Handler run) {
               boxed([&twin, run](const auto&, c10::DispatchKeySet keys, Stack& stack) {
                 const Frame frame(twin, stack);
                 repeat_lone_items(frame);
+                // In a functional program an input holds the values from before the write. The
+                // compiler may have dropped the clone that kept it apart from a target.
                 unshare_inputs(frame);
                 run(frame, keys);
               }));
@@ -67,11 +56,13 @@ void define_writer(const Overload& form, Handler run) {
 
 // Leaves a list of the results, and then of the written arguments' new values.
 void run_on_copies(const Frame& frame) {
-  for (const int position : frame.targets()) frame[position] = frame.tensor(position)->clone();
+  for (const int position : frame.targets())
+    replace_tensors(frame[position], [](const Tensor& target) { return target.clone(); });
   const Tensors copies = frame.target_tensors();
   frame.dispatch();
   std::vector<Tensor> tensors;
-  for (int i = 0; i < frame.op.results; ++i) tensors.push_back(frame.result(i));
+  for (int i = 0; i < frame.op.results; ++i)
+    each_tensor(frame.returned(i), [&](const Tensor& result, int) { tensors.push_back(result); });
   tensors.insert(tensors.end(), copies.begin(), copies.end());
   frame.finish_with({IValue(tensors)});
 }
@@ -104,9 +95,10 @@ void functionalize_mutating(const Frame& frame) {
   Stack stack = frame.declared();
   frame.overload.copier->callBoxed(stack);
   const std::vector<Tensor> tensors = stack[0].toTensorVector();
-  auto next = tensors.begin() + frame.op.results;
+  const Tensors targets = frame.target_tensors();
+  auto next = tensors.end() - targets.size();
   const Tensors results(tensors.begin(), next);
-  for (const Tensor& target : frame.target_tensors()) target.copy_(*next++);
+  for (const Tensor& target : targets) target.copy_(*next++);
   frame.finish(results);
 }
 
