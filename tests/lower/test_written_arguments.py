@@ -132,7 +132,7 @@ def test_a_row_is_shared_if_each_thread_keeps_to_its_elements(
         ("f(Tensor(a!)? x) -> Tensor(a!)", "", "Tensor(a!)", "a plain Tensor"),
         ("f(Tensor(a!)[] x) -> ()", "", "Tensor(a!)[] x", "no lists"),
         ("f(Tensor x) -> ()", "", "f", "returns or writes"),
-        ("f(Tensor! x) -> ()", "autogen: [out]", "autogen", "does not apply"),
+        ("f(Tensor! x) -> ()", "autogen: [out]", "out", "does not apply"),
         ("f(Tensor! x) -> ()", "grad_order: 1", "1", "no derivative"),
     ],
 )

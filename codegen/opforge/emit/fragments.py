@@ -16,7 +16,7 @@ from opforge.frontend.composite.derivatives import TensorDerivatives, TensorForm
 from opforge.ir.builtins import Target
 from opforge.properties import determinism, host_syncs
 from opforge.spec import limits
-from opforge.spec.declarations import BodyKind, Op
+from opforge.spec.declarations import Autogen, BodyKind, Op
 
 _BACK_ENDS = {Target.SIMD: ("cpu", "cpp"), Target.CUDA: ("cuda", "cu")}
 
@@ -106,8 +106,9 @@ class _Printer:
             ]
         for suffix, name, kernel in compiled:
             self.result.kernel_names.append(name)
+            lists = Autogen.FOREACH in checked.op.autogen and kernel is checked.forward
             for target in _BACK_ENDS:
-                view = kernels.view(kernel, plans, target, name, cpp.Names())
+                view = kernels.view(kernel, plans, target, name, cpp.Names(), lists)
                 self._add_file(target, checked.op.name + suffix, "kernel", view)
 
     def _shaped(self, checked: ShapedOp, own: Symbols) -> None:

@@ -25,9 +25,24 @@ class Form:
     """The form with the same arguments that returns fresh tensors."""
     number: Parameter | None
     """The tensor that a Python number stands for."""
+    member: Form | None = None
+    """For a form over lists, the one that the tensors at each index follow."""
+
+
+def every_form(op: Op) -> tuple[Form, ...]:
+    return forms(op) + foreach_forms(op)
+
+
+def foreach_forms(op: Op) -> tuple[Form, ...]:
+    return tuple(
+        Form(_over_lists(f.schema), f.mode, _over_lists(f.functional), f.number, f)
+        for f in forms(op)
+        if Autogen.FOREACH in op.autogen and f.mode is not Mode.OUT
+    )
 
 
 def forms(op: Op) -> tuple[Form, ...]:
+    """Those that are not over lists."""
     if op.schema.written:
         return (Form(op.schema, Mode.MUTATING, op.schema, None),)
     numbers: list[Parameter | None] = [None]
@@ -48,6 +63,10 @@ def obstacle(form: Autogen, schema: Schema, kind: BodyKind) -> str | None:
     """Why an op cannot have a form, if it cannot."""
     is_fresh = not any(result.alias or result.is_list for result in schema.results)
     match form:
+        case Autogen.FOREACH if kind is not BodyKind.POINTWISE:
+            return "only a pointwise op has a 'foreach' form; call this one in a loop"
+        case Autogen.INPLACE | Autogen.OUT | Autogen.SCALAR if schema.written:
+            return f"'{form}' does not apply to an op that writes to its arguments"
         case Autogen.INPLACE if len(schema.results) != 1:
             return "only an op with one result has an in-place form"
         case Autogen.INPLACE | Autogen.OUT if not is_fresh:
@@ -145,6 +164,30 @@ def _out(schema: Schema) -> Schema:
         overload=f"{schema.overload}_out" if schema.overload else "out",
         arguments=schema.arguments + outs,
         results=results,
+    )
+
+
+def _over_lists(schema: Schema) -> Schema:
+    """It returns nothing that it writes, and an empty list stands for None.
+
+    The dispatcher does not look into a `Tensor[]?`, and a `Tensor[]` has no default.
+    """
+    arguments, may_default = list[Parameter](), True
+    for each in reversed(schema.arguments):
+        if each.is_tensor:
+            each = replace(each, is_list=True, optional=False, has_default=False)
+        if not each.keyword_only:
+            may_default &= each.has_default
+            each = replace(each, has_default=may_default)
+        arguments.insert(0, each)
+    results = (replace(r, is_list=True) for r in schema.results if not r.is_written)
+    private, stem = schema.name.startswith("_"), schema.name.removeprefix("_")
+    return replace(
+        schema,
+        name=f"{'_' * private}foreach_{stem}",
+        arguments=tuple(arguments),
+        results=tuple(results),
+        handed_back=(),
     )
 
 

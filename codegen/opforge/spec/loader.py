@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opforge.spec import document, forms, keys
 from opforge.spec import schema as schemas
-from opforge.spec.declarations import GRAD_ORDERS, Autogen, Library, Op
+from opforge.spec.declarations import GRAD_ORDERS, Library, Op
 from opforge.spec.derivative_entries import read_derivatives
 from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.document import Node, Record
@@ -43,10 +43,13 @@ def load(folder: Path, report: Report) -> Library:
         if any(each.replaces for each in ops):
             message = "the name 'override' is reserved in a library that has 'replaces'"
             report.add(op.schema.span, message)
-    for op in (op for op in ops if Autogen.INPLACE in op.autogen):
-        for rival in library.overloads.get(f"{op.schema.name}_", ()):
-            message = f"'{rival.schema.name}' is the in-place form of '{op.name}'"
-            report.add(rival.schema.span, f"{message}; rename this op")
+    for op in ops:
+        added = {form.schema.name: form for form in forms.every_form(op)}
+        for taken in added.keys() - {op.schema.name}:
+            kind = "foreach" if added[taken].member else "in-place"
+            for rival in library.overloads.get(taken, ()):
+                message = f"'{taken}' is the {kind} form of '{op.name}'"
+                report.add(rival.schema.span, f"{message}; rename this op")
     with report.recovering():
         path, entries = folder / "derivatives.yaml", []
         if os.path.lexists(path):
@@ -130,7 +133,7 @@ class _Contents:
         except Exception:
             self.broken.update(re.findall(r"^\s*(?:\w+::)?(\w+)", func.value))
             raise
-        for form in forms.forms(op):
+        for form in forms.every_form(op):
             other = self._registered.setdefault(form.schema.full_name, op)
             if other is not op:
                 line, _, _ = other.schema.span.locate()

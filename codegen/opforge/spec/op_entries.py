@@ -26,7 +26,7 @@ from opforge.spec.text import Text
 from opforge.spec.torch_files import aten_schemas
 
 _ATEN = re.compile(r"^(torch\.ops\.aten\.|aten::|aten\.)")
-_NOT_WITH_WRITES = ("autogen", "autocast", "replaces", "handwritten")
+_NOT_WITH_WRITES = ("autocast", "replaces", "handwritten")
 
 
 def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> Op:
@@ -55,6 +55,9 @@ def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> 
     if fault := next(schema_rules.faults(schema, kind, types), None):
         raise Diagnostic(*fault)
     autogen = read("autogen", _autogen, schema, kind) or frozenset()
+    if Autogen.FOREACH in autogen and "handwritten" in fields:
+        message = "a hand-written kernel takes no lists; leave out 'foreach', or this"
+        raise Diagnostic(fields["handwritten"].key.span, message)
     if kind not in fields:
         advice = "give it one under 'pointwise', 'kernel' or 'composite'"
         raise Diagnostic(schema.span, f"'{schema.full_name}' has no body; {advice}")

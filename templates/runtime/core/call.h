@@ -185,6 +185,11 @@ struct Call {
   // With no elements, a call still runs the checks on its scalar arguments.
   int64_t count = 0;
   void* stream = nullptr;
+  // A pointwise call over lists is a chain of its members, which share a dtype and the scalars.
+  const Call* next = nullptr;
+  int member = -1;
+  // Whether such a call stops short of its first store, or on CUDA of its first launch.
+  bool only_checks = false;
   // A shaped kernel has these instead of `dtype`, `results` and `count`. It may put a stand-in
   // here.
   mutable Workspace* tensors = nullptr;

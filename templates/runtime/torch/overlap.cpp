@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "runtime/torch/layout.h"
+
 namespace of {
 namespace {
 
@@ -48,10 +50,6 @@ class StridedSums {
   c10::SmallVector<Term, 8> terms_;
   int64_t reach_ = 0, steps_ = 1 << 22;
 };
-
-bool is_symbolic(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-}
 
 bool has_known_elements(const at::Tensor& tensor) {
   return tensor.has_storage() && !is_symbolic(tensor) && tensor.numel() > 0;
@@ -184,9 +182,6 @@ bool repeats_elements(const at::Tensor& tensor) {
 bool coincide(const at::Tensor& a, const at::Tensor& b) {
   const std::optional<int64_t> distance = distance_between(a, b);
   const int64_t width = a.element_size();
-  const auto is_same = [](const c10::SymInt& x, const c10::SymInt& y) {
-    return holds(x.sym_eq(y));
-  };
   return distance && width == b.element_size() &&
          is_same(a.sym_storage_offset() * width, b.sym_storage_offset() * width + *distance) &&
          std::ranges::equal(a.sym_sizes(), b.sym_sizes(), is_same) &&

@@ -30,6 +30,8 @@ struct Overload {
   std::vector<std::pair<int, int>> sized_lists;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
+  // For a form over lists, the form that each member follows. See foreach.cpp.
+  const Overload* member = nullptr;
   // The position of each tensor that it returns, unless those are just the op's results.
   std::optional<std::vector<int>> returns;
   // For a mutating form. See Note [Writes in traced programs].
@@ -119,7 +121,7 @@ class Frame {
     return stack_;
   }
 
-  // Replaces the arguments with the results.
+  // Replaces the arguments with the results. Those of a form over lists come list by list.
   void finish(Tensors results) const {
     if (overload.returns) {
       Tensors returned;
@@ -128,8 +130,12 @@ class Frame {
       results = std::move(returned);
     }
     Stack& stack = cleared();
-    if (overload.is_backward) {
-      stack.emplace_back(std::vector<Tensor>(results.begin(), results.end()));
+    if (overload.is_backward || overload.member) {
+      const size_t lists = overload.handle.schema().returns().size();
+      for (size_t i = 0; i < lists; ++i) {
+        const size_t length = results.size() / lists;
+        stack.emplace_back(at::TensorList(results).slice(i * length, length).vec());
+      }
     } else {
       for (Tensor& result : results) stack.emplace_back(std::move(result));
     }
@@ -227,6 +233,12 @@ void define_cuts(const Overload& functional);
 // From writes.cpp. `run` is the form's kernel for every device.
 void define_writers(Overload& overload, Handler run);
 void functionalize_mutating(const Frame& frame);
+
+// From pointwise.cpp. Runs the members of a call over lists, and gives the results of each.
+std::vector<Tensors> run_together(const Frame& lists, const std::vector<Frame>& members);
+
+// From foreach.cpp.
+Handlers foreach_handlers(const Overload& overload);
 
 // From handwritten.cpp.
 void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);

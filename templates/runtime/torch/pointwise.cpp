@@ -1,4 +1,6 @@
 // A pointwise call on the CPU, on CUDA or on meta tensors: from tensors to a kernel.
+#include <deque>
+
 #include "runtime/torch/arguments.h"
 #include "runtime/torch/devices.h"
 #include "runtime/torch/layout.h"
@@ -21,24 +23,42 @@ bool is_symbolic_number(const IValue& value) {
 
 class PointwiseCall {
  public:
+  // Checks dtypes and shapes, and finds the tensors that the kernel will write.
   PointwiseCall(const Frame& frame, at::Device device)
-      : frame_(frame), op_(frame.op), device_(device), dtype_(promoted_dtype(frame)) {}
-
-  Tensors run() {
+      : frame_(frame), op_(frame.op), device_(device), dtype_(promoted_dtype(frame)) {
     plain_ = frame_.overload.mode == Mode::functional ? plain_layout(frame_) : nullptr;
-    if (!plain_) layout_ = broadcast_layout(frame_);
     if (!op_.declared.empty() && !frame_.overload.is_backward) check_declared();
     list_outputs();
-    if (frame_.overload.mode == Mode::mutating)
-      check_written(frame_);
-    else
-      for (const int position : frame_.targets()) check_overlap(frame_, position);
+  }
 
+  // What to launch, which points into this object. On meta tensors, the CPU kernel is run on no
+  // elements for its checks of scalars, and with symbolic scalars there is nothing to run.
+  // `are_apart` says that the targets get the exact test for overlap.
+  Call* bind(bool are_apart) {
     for (Output& output : outputs_) {
       if (output.target.defined()) output.tensor = stand_in(output);
     }
-    if (!device_.is_meta() || has_concrete_scalars()) launch();
+    if (device_.is_meta() && !has_concrete_scalars()) return nullptr;
+    arguments_.emplace(frame_);
+    for (const int position : frame_.overload.operands) bind_operand(position, are_apart);
 
+    call_ = {op_.name, dtype_, arguments_->data()};
+    for (const Output& output : outputs_) {
+      Argument& result = results_.emplace_back();
+      if (!output.tensor.defined() || device_.is_meta()) continue;
+      point_at(result, output.tensor, output.tensor.mutable_data_ptr());
+      call_.count = output.tensor.numel();
+    }
+    call_.results = results_.data();
+    call_.is_in_place = keeps_values();
+    call_.is_fresh = !call_.is_in_place && std::ranges::none_of(outputs_, [](const Output& output) {
+      return output.target.defined() && output.target.is_same(output.tensor);
+    });
+    return &call_;
+  }
+
+  // After the launch, hands the stand-ins' values to their targets, and gives the results.
+  Tensors finish() {
     Tensors results;
     for (Output& output : outputs_) {
       const bool has_target = output.target.defined();
@@ -80,8 +100,12 @@ class PointwiseCall {
     };
     const auto add_target = [&](int position, int target) {
       const at::ScalarType type = type_at(op_, position, dtype_);
-      prepare_target(frame_, target, type, layout_.sizes, layout_.strides);
-      outputs_.push_back({type, Tensor(), *frame_.tensor(target)});
+      const Tensor& tensor = *frame_.tensor(target);
+      if (target < op_.arguments && sets_shape(tensor))
+        prepare_target(frame_, target, type, tensor.sym_sizes(), /*strides=*/{});
+      else
+        prepare_target(frame_, target, type, layout().sizes, layout().strides);
+      outputs_.push_back({type, Tensor(), tensor});
     };
     if (frame_.overload.is_backward) {
       for (const bool is_wanted : frame_[frame_.overload.arguments() - 2].toBoolList())
@@ -103,13 +127,26 @@ class PointwiseCall {
     }
   }
 
-  Tensor allocate(at::ScalarType type) const {
+  // Whether every operand has this one's sizes, or none. That saves working out a layout.
+  bool sets_shape(const Tensor& operand) const {
+    return !device_.is_meta() && std::ranges::all_of(op_.operands, [&](int position) {
+      const Tensor* other = frame_.tensor(position);
+      return !other || other->dim() == 0 || other->sizes() == operand.sizes();
+    });
+  }
+
+  const Layout& layout() {
+    if (!layout_) layout_ = broadcast_layout(frame_);
+    return *layout_;
+  }
+
+  Tensor allocate(at::ScalarType type) {
     if (plain_) return new_tensor(plain_->sizes(), plain_->strides(), type, device_);
-    return new_tensor(layout_.sizes, layout_.strides, type, device_);
+    return new_tensor(layout().sizes, layout().strides, type, device_);
   }
 
   // What the kernel writes for a target. On CUDA a faulty element keeps the value that it has here.
-  Tensor stand_in(const Output& output) const {
+  Tensor stand_in(const Output& output) {
     if (output.target.scalar_type() == output.type) return output.target;
     return keeps_values() ? output.target.to(output.type) : allocate(output.type);
   }
@@ -123,74 +160,120 @@ class PointwiseCall {
     return true;
   }
 
-  // On meta tensors, the CPU kernel is run on no elements for its checks of scalars.
-  void launch() const {
-    Arguments arguments(frame_);
-    Tensors copies;
-    for (const int position : frame_.overload.operands) {
-      const Tensor* tensor = frame_.tensor(position);
-      const DType dtype = op_.declared_at(position).value_or(dtype_);
-      if (frame_[position].isScalar()) {
-        set_constant(arguments[position], frame_[position].toScalar(), dtype, /*must_fit=*/true);
-      } else if (!tensor || device_.is_meta()) {
-        continue;
-      } else if (is_host_number(*tensor)) {
-        set_constant(arguments[position], tensor->item(), dtype, /*must_fit=*/false);
-      } else {
-        // A target's stand-in has been converted already.
-        for (const Output& output : outputs_) {
-          if (tensor->is_same(output.target) && output.type == scalar_type(dtype) && keeps_values())
-            tensor = &output.tensor;
-        }
-        // Written arguments have had the exact test, and overlap nothing.
-        const auto clobbers = [&](const Output& output) {
-          return op_.written.empty() && output.target.defined() &&
-                 might_clobber(output.target, *tensor);
-        };
-        const bool is_number = is_wide_number(*tensor, dtype);
-        const at::ScalarType type = is_number ? at::kFloat : scalar_type(dtype);
-        if (tensor->scalar_type() != type || std::ranges::any_of(outputs_, clobbers))
-          tensor = &copies.emplace_back(tensor->to(type, /*non_blocking=*/false, /*copy=*/true));
-        if (is_number)
-          arguments[position].device_constant = tensor->const_data_ptr<float>();
-        else
-          point_at(arguments[position], *tensor, tensor->const_data_ptr());
-      }
-    }
-
-    Call call{op_.name, dtype_, arguments.data()};
-    c10::SmallVector<Argument, 2> results;
+  void bind_operand(int position, bool are_apart) {
+    Argument& argument = (*arguments_)[position];
+    const Tensor* tensor = frame_.tensor(position);
+    const DType dtype = op_.declared_at(position).value_or(dtype_);
+    if (frame_[position].isScalar())
+      return set_constant(argument, frame_[position].toScalar(), dtype, /*must_fit=*/true);
+    if (!tensor || device_.is_meta()) return;
+    if (is_host_number(*tensor))
+      return set_constant(argument, tensor->item(), dtype, /*must_fit=*/false);
+    // A target's stand-in has been converted already.
     for (const Output& output : outputs_) {
-      Argument& result = results.emplace_back();
-      if (!output.tensor.defined() || device_.is_meta()) continue;
-      point_at(result, output.tensor, output.tensor.mutable_data_ptr());
-      call.count = output.tensor.numel();
+      if (tensor->is_same(output.target) && output.type == scalar_type(dtype) && keeps_values())
+        tensor = &output.tensor;
     }
-    call.results = results.data();
-    call.is_in_place = keeps_values();
-    call.is_fresh = !call.is_in_place && std::ranges::none_of(outputs_, [&](const Output& output) {
-      return output.target.defined() && output.target.is_same(output.tensor);
-    });
-
-    const Kernels& kernels =
-        frame_.overload.is_backward ? frame_.op.derivative->fused : frame_.op.kernels;
-    of::launch(kernels, call, device_);
+    const auto clobbers = [&](const Output& output) {
+      return !are_apart && output.target.defined() && might_clobber(output.target, *tensor);
+    };
+    const bool is_number = is_wide_number(*tensor, dtype);
+    const at::ScalarType type = is_number ? at::kFloat : scalar_type(dtype);
+    if (tensor->scalar_type() != type || std::ranges::any_of(outputs_, clobbers))
+      tensor = &copies_.emplace_back(tensor->to(type, /*non_blocking=*/false, /*copy=*/true));
+    if (is_number)
+      argument.device_constant = tensor->const_data_ptr<float>();
+    else
+      point_at(argument, *tensor, tensor->const_data_ptr());
   }
 
   const Frame& frame_;
   const Op& op_;
   const at::Device device_;
   const DType dtype_;
-  c10::SmallVector<Output, 2> outputs_;
+  c10::SmallVector<Output, 3> outputs_;
   const Tensor* plain_ = nullptr;
-  Layout layout_;
+  std::optional<Layout> layout_;
+  std::optional<Arguments> arguments_;
+  c10::SmallVector<Argument, 3> results_;
+  Tensors copies_;
+  Call call_;
 };
+
+// The members of a call over lists that have one device and one dtype, and so one kernel.
+struct Chain {
+  at::Device device;
+  Call *first, *last;
+
+  void launch(Call& call, const Kernels& kernels) const {
+    const c10::OptionalDeviceGuard guard(device.is_cuda() ? std::optional(device) : std::nullopt);
+    of::launch(kernels, call, device);
+  }
+
+  // Raises what a launch would raise at once, and writes nothing.
+  void check(const Kernels& kernels) const {
+    Call trial = *first;
+    trial.only_checks = true;
+    trial.is_fresh = false;
+    launch(trial, kernels);
+    if (device.is_cpu()) first->is_fresh = true;  // It cannot fail now.
+  }
+};
+
+void add_to_chains(std::vector<Chain>& chains, at::Device device, Call& call) {
+  const auto chain = std::ranges::find_if(chains, [&](const Chain& each) {
+    return each.device == device && each.first->dtype == call.dtype;
+  });
+  if (chain == chains.end()) return chains.push_back({device, &call, &call});
+  chain->first->is_fresh &= call.is_fresh;
+  chain->last->next = &call;
+  chain->last = &call;
+}
 
 }  // namespace
 
 void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
   const OnDevice on(frame, keys);
-  frame.finish(PointwiseCall(frame, on.device).run());
+  PointwiseCall pointwise(frame, on.device);
+  const bool is_mutating = frame.overload.mode == Mode::mutating;
+  if (is_mutating)
+    check_written(frame);
+  else
+    for (const int position : frame.targets()) check_overlap(frame, position);
+  if (Call* call = pointwise.bind(/*are_apart=*/is_mutating))
+    launch(frame.overload.is_backward ? frame.op.derivative->fused : frame.op.kernels, *call,
+           on.device);
+  frame.finish(pointwise.finish());
+}
+
+std::vector<Tensors> run_together(const Frame& lists, const std::vector<Frame>& members) {
+  std::deque<PointwiseCall> calls;
+  std::vector<Chain> chains;
+  for (const Frame& member : members) {
+    const int index = calls.size();
+    try {
+      const bool is_meta = member.any_tensor([](const Tensor& t) { return t.is_meta(); });
+      const OnDevice on(
+          member, c10::DispatchKeySet(is_meta ? c10::DispatchKey::Meta : c10::DispatchKey::CPU));
+      if (Call* call = calls.emplace_back(member, on.device).bind(/*are_apart=*/true)) {
+        call->member = index;
+        add_to_chains(chains, on.device, *call);
+      }
+    } catch (c10::Error& error) {
+      error.add_context(c10::str("at index ", index, " of the lists"));
+      throw;
+    }
+  }
+  if (lists.overload.mode != Mode::functional) {
+    check_written(lists);
+    // One chain's failure must not follow another's writes.
+    for (size_t i = 1; i < chains.size(); ++i) chains[i].check(lists.op.kernels);
+  }
+  for (const Chain& chain : chains) chain.launch(*chain.first, lists.op.kernels);
+  std::vector<Tensors> results;
+  results.reserve(calls.size());
+  for (PointwiseCall& call : calls) results.push_back(call.finish());
+  return results;
 }
 
 }  // namespace of

@@ -25,7 +25,9 @@ c10::OperatorHandle define_twin(const Overload& form, const char* purpose, bool 
         each.N(), each.default_value(), each.kwarg_only(),
         writes && each.alias_info() ? std::optional(*each.alias_info()) : std::nullopt);
   }
-  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", form.op.name), own.overload_name(),
+  std::string name = own.name().substr(own.name().find("::") + 2);
+  if (form.mode == Mode::inplace) name.pop_back();
+  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", name), own.overload_name(),
                              std::move(arguments), std::move(results));
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
@@ -86,7 +88,9 @@ void define_copier(Overload& form) {
 }  // namespace
 
 void define_writers(Overload& overload, Handler run) {
-  define_writer(overload, run);
+  // torch functionalizes no op that returns lists, so foreach.py traces such a call's members.
+  const bool returns_lists = overload.member && !overload.handle.schema().returns().empty();
+  if (!returns_lists) define_writer(overload, run);
   if (overload.mode == Mode::mutating) define_copier(overload);
 }
 
