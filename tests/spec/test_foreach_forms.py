@@ -19,22 +19,22 @@ def checked(folder, func, *lines):
     ("func", "autogen", "body", "expected"),
     [
         (
-            "f.Tensor(Tensor x, Tensor self, *, int k=1) -> Tensor",
+            "f.Tensor(Tensor x, Tensor self) -> Tensor",
             "inplace, out, scalar",
             "return x",
             [
-                "foreach_f.Tensor(Tensor[] x, Tensor[] self, *, int k=1) -> Tensor[]",
-                "foreach_f_.Tensor(Tensor(a!)[] self, Tensor[] x, *, int k=1) -> ()",
-                "foreach_f.Scalar_Tensor(Scalar x, Tensor[] self, *, int k=1) -> Tensor[]",
-                "foreach_f_.Scalar_Tensor(Tensor(a!)[] self, Scalar x, *, int k=1) -> ()",
-                "foreach_f.Scalar(Tensor[] x, Scalar self, *, int k=1) -> Tensor[]",
+                "foreach_f.Tensor(Tensor[] x, Tensor[] self) -> Tensor[]",
+                "foreach_f_.Tensor(Tensor(a!)[] self, Tensor[] x) -> ()",
+                "foreach_f.Scalar_Tensor(Scalar x, Tensor[] self) -> Tensor[]",
+                "foreach_f_.Scalar_Tensor(Tensor(a!)[] self, Scalar x) -> ()",
+                "foreach_f.Scalar(Tensor[] x, Scalar self) -> Tensor[]",
             ],
         ),
         (
-            "_f(Tensor(a!) x, int j=1, Tensor? y=None, int k=2) -> (Tensor(a!), Tensor z)",
+            "_f(Tensor(a!) x, int j=1, Tensor? y=None, *, int k=2) -> Tensor(a!)",
             "foreach",
-            "x += 1; return x",
-            ["_foreach_f(Tensor(a!)[] x, int j, Tensor[] y, int k=2) -> Tensor[] z"],
+            "x += 1",
+            ["_foreach_f(Tensor(a!)[] x, int j, Tensor[] y, *, int k=2) -> ()"],
         ),
     ],
 )
