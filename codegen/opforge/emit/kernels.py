@@ -51,10 +51,17 @@ class KernelView:
     """Whether its loop is told the type of each tensor, and which are written."""
     output_types: list[str]
     written: int
+    takes_lists: bool
+    """Whether a call may be a chain of members."""
 
 
 def view(
-    kernel: Kernel, plans: PointwisePlans, target: Target, name: str, names: cpp.Names
+    kernel: Kernel,
+    plans: PointwisePlans,
+    target: Target,
+    name: str,
+    names: cpp.Names,
+    takes_lists: bool = False,
 ) -> KernelView:
     op, bodies = kernel.op, {v.case: v.function.body for v in kernel.variants}
     own = {body: plans[body, target] for body in bodies.values()}
@@ -91,7 +98,7 @@ def view(
         _element(kernel.result_dtypes.get(at, dtype), target)
         for at, dtype in enumerate(usual)
     ]
-    mixing = bool(written or op.declared), outputs, written
+    mixing = bool(written or op.declared), outputs, written, takes_lists
     return KernelView(name, results, is_bool, functions, refusals(op), routes, *mixing)
 
 

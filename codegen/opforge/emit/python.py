@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from opforge.emit import verdicts
-from opforge.emit.reference import description, python_name
+from opforge.emit.reference import description, foreach_note, python_name
 from opforge.properties.determinism import CallGraph
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, BodyKind, Library, Op
@@ -29,10 +29,11 @@ _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE", "_export_as_aten"),
     *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
-    "_keep_in_place",
+    *("_keep_in_place", "_call_foreach", "_trace_lists"),
 }
 # See Note [Writes in traced programs].
 _WRITERS = {Mode.INPLACE: "inplace", Mode.MUTATING: "write"}
+_ANY_CALL = "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any"
 _BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|type|isinstance)\b")
 # A string that can take double quotes, any other string, or an exponent's plus sign.
 _REPR = re.compile(r"""'([^'"\\]*)'|('(?:\\.|[^'])*'|"[^"]*")|\+""")
@@ -70,6 +71,18 @@ class Module:
             for form in forms.forms(op)
             if form.mode in _WRITERS
         }
+        # For each form over lists, its member's name and the kind of its writer.
+        traced = {
+            f"{self.name}::{form.schema.full_name}": (
+                f"{self.name}::{form.member.schema.full_name}",
+                "" if form.schema.results else _WRITERS[form.mode],
+            )
+            for op in library.ops
+            for form in forms.foreach_forms(op)
+            if form.member
+        }
+        self.foreach = _literal(traced) if traced else ""
+        self.has_overloads = any(ops[1:] for ops in library.overloads.values())
         self._words = {a.name for op in library.ops for a in op.schema.arguments}
         self._words.update(library.overloads)
         self._taken = self._words | _GLOBALS
@@ -85,6 +98,8 @@ class Module:
                     self.functions.append(self._function(ops[0], is_inplace))
                 elif ops:
                     self.functions.append(self._overloaded(ops, is_inplace))
+                if ops := [op for op in ops if Autogen.FOREACH in op.autogen]:
+                    self.functions.append(self._foreach(ops, is_inplace))
         self.public = [f.name for f in self.functions if not f.name.startswith("_")]
 
     def _handle(self, *path: str) -> str:
@@ -164,10 +179,41 @@ class Module:
             given += f", lists={_literal(lists)}"
         return Function(
             name,
-            "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any",
+            _ANY_CALL,
             self._docstring(ops, is_inplace),
             [("", f"{self._global('_call_overloaded')}({given})")],
             [self._signature(op, is_inplace) for op in ops],
+        )
+
+    def _foreach(self, ops: list[Op], is_inplace: bool) -> Function:
+        """torch picks among the declarations, and among their scalar forms."""
+        every = [form for op in ops for form in _forms(op, is_inplace, True)]
+        signatures = [self._signature(op, is_inplace, True) for op in ops]
+        schema, given = every[0].schema, "args, kwargs"
+        if len(ops) == 1:
+            names = [(python_name(schema, a), a.keyword_only) for a in schema.arguments]
+            keywords = ", ".join(f'"{name}": {name}' for name, key in names if key)
+            given = (
+                f"[{', '.join(name for name, key in names if not key)}], {{{keywords}}}"
+            )
+        tensors = tuple(
+            place
+            for place, arguments in _places(every).items()
+            if any(a.is_tensor for a in arguments)
+            and (ops[1:] or isinstance(place, int) or arguments[0].keyword_only)
+        )
+        spellings = list(dict.fromkeys((_spelling(op)[0], ()) for op in ops))
+        given = f"{self._handle(schema.name)}, {_literal(spellings)}, {given}"
+        given += f", tensors={_literal(tensors)}"
+        if lists := _lists(every):
+            given += f", lists={_literal(lists)}"
+        note = foreach_note(_forms(ops[0], is_inplace)[0].schema.name)
+        return Function(
+            schema.name,
+            _ANY_CALL if ops[1:] else signatures[0],
+            '"""' + textwrap.indent(note, "    ").lstrip() + '\n    """',
+            [("", f"{self._global('_call_foreach')}({given})")],
+            signatures if ops[1:] else [],
         )
 
     def _docstring(self, ops: list[Op], is_inplace: bool) -> str:
@@ -196,14 +242,17 @@ class Module:
         is_list = len(op.schema.returns) == 1 and op.schema.returns[0].is_list
         return f"{self._unshadowed('tuple')}({call})" if is_list else call
 
-    def _signature(self, op: Op, is_inplace: bool) -> str:
-        every = _forms(op, is_inplace)
+    def _signature(self, op: Op, is_inplace: bool, is_foreach: bool = False) -> str:
+        every = _forms(op, is_inplace, is_foreach)
         numbers = [form.number for form in every]
-        returned = self._unshadowed(_returned(op.schema))
+        returned = self._unshadowed(_returned(every[0].schema))
         positional: list[str] = []
         keywords: list[str] = []
-        for argument in every[0].schema.arguments:
+        for argument in (every[0].member or every[0]).schema.arguments:
             annotation = _ANNOTATIONS.get(argument.kind, argument.kind.value)
+            if is_foreach and argument.is_tensor:
+                single = "" if argument.is_written else "Tensor | "
+                annotation = f"{single}_typing.Iterable[Tensor]"
             if argument.is_list:
                 single = f"{annotation} | " if argument.length else ""
                 annotation = f"{single}_typing.Sequence[{annotation}]"
@@ -229,21 +278,27 @@ def _default(argument: Parameter) -> str:
     return f"torch.{argument.default}" if is_object else _literal(argument.default)
 
 
-def _forms(op: Op, is_inplace: bool) -> list[Form]:
-    return [f for f in forms.forms(op) if (f.mode is Mode.INPLACE) == is_inplace]
+def _forms(op: Op, is_inplace: bool, is_foreach: bool = False) -> list[Form]:
+    every = forms.foreach_forms(op) if is_foreach else forms.forms(op)
+    return [form for form in every if (form.mode is Mode.INPLACE) == is_inplace]
 
 
-def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
-    """The positions and names at which a number can only stand for a list."""
+def _places(every: Sequence[Form]) -> dict[int | str, list[Parameter]]:
+    """What each position and each name of a call may stand for."""
     found: dict[int | str, list[Parameter]] = {}
     for form in every:
         for position, argument in enumerate(form.schema.arguments):
             found.setdefault(python_name(form.schema, argument), []).append(argument)
             if not argument.keyword_only:
                 found.setdefault(position, []).append(argument)
+    return found
+
+
+def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
+    """The positions and names at which a number can only stand for a list."""
     return tuple(
         place
-        for place, arguments in found.items()
+        for place, arguments in _places(every).items()
         if any(a.length for a in arguments)
         and all(a.is_list or a.kind in (Kind.TENSOR, Kind.STR) for a in arguments)
     )

@@ -35,7 +35,7 @@ def entries(library: Library, graph: CallGraph) -> Iterator[Entry]:
         for device, passes in verdicts.of(graph, ops).items():
             devices.setdefault(tuple(passes.values()), []).append(device)
         if not name.startswith("_"):
-            schemas = [str(form.schema) for op in ops for form in forms.forms(op)]
+            schemas = [str(form.schema) for op in ops for form in forms.every_form(op)]
             yield Entry(name, schemas, markdown.plain(description(ops, graph)), devices)
 
 
@@ -57,6 +57,14 @@ def description(ops: Sequence[Op], graph: CallGraph, is_inplace: bool = False) -
     return "\n\n".join(parts)
 
 
+def foreach_note(member: str) -> str:
+    text = (
+        f"`{member}` at each index of lists of one length, in a few launches. A single "
+        "tensor that is only read stands for a whole list."
+    )
+    return textwrap.fill(text, 84)
+
+
 def _notes(op: Op) -> Iterator[str]:
     """What a docstring says that the author need not."""
     schema = op.schema
@@ -69,6 +77,8 @@ def _notes(op: Op) -> Iterator[str]:
         fixed = (f"`{name}` is {d.torch_name}" for name, d in op.declared.items())
         if op.declared:
             yield f"Whatever those are, {', '.join(fixed)}."
+        for form in forms.foreach_forms(op)[:1]:
+            yield f"`{form.schema.name}` applies it to lists of tensors."
     elif op.kind is BodyKind.KERNEL:
         every = (d.torch_name for d in DType if any(d in v.dtypes for v in op.types))
         yield f"Its tensors' dtypes are among {', '.join(every)}."

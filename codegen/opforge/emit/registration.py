@@ -38,6 +38,7 @@ class FormView:
     mode: str
     functional: int
     backward: str | None
+    member: int | None
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def view(
     formulas: FormulasView | None = None,
     cuts: Sequence[Cut] = (),
 ) -> OpView:
-    schema, every = op.schema, forms.forms(op)
+    schema, every = op.schema, forms.every_form(op)
     schemas = [form.schema for form in every]
     positions = schema.arguments + schema.results
     return OpView(
@@ -132,9 +133,12 @@ def view(
                 schemas.index(form.functional),
                 (
                     _backward_schema(form.schema)
-                    if derivatives and form.mode is forms.Mode.FUNCTIONAL
+                    if derivatives
+                    and form.mode is forms.Mode.FUNCTIONAL
+                    and not form.member
                     else None
                 ),
+                every.index(form.member) if form.member else None,
             )
             for form in every
         ),

@@ -30,6 +30,13 @@ _REASONS = {
     Source.HANDWRITTEN: "opforge cannot see into the hand-written kernel of {}",
     Source.TORCH: "{} is not known to give the same bits every time",
 }
+_OVER_LISTS = {
+    "cpu": ["the members of one dtype share a parallel region"],
+    "cuda": [
+        "the members of one dtype share launches, as many as fit in the parameters",
+        "one whose tensors differ in layout, or have gaps, is launched on its own",
+    ],
+}
 _ELEMENTWISE = "each element depends only on its own inputs"
 _NO_CAUSE = (
     "nothing that it runs adds floats atomically, or is a torch function that may vary"
@@ -49,7 +56,7 @@ def find(library: Library, ops: Sequence[CheckedOp], name: str) -> list[CheckedO
     wanted = name.removeprefix(f"{library.name}.").removeprefix(f"{library.name}::")
     known: dict[str, list[CheckedOp]] = {}
     for checked in ops:
-        schemas = [form.schema for form in forms.forms(checked.op)]
+        schemas = [form.schema for form in forms.every_form(checked.op)]
         for word in {word for each in schemas for word in (each.name, each.full_name)}:
             known.setdefault(word, []).append(checked)
     if wanted not in known:
@@ -99,6 +106,8 @@ class _Report:
                     continue
                 for note, remarks in variants.distinct(checked, target):
                     yield label + note, remarks
+        for form in forms.foreach_forms(own.op)[:1]:
+            yield f"forward, in {form.schema.name}", _OVER_LISTS[device]
         if not isinstance(own, PointwiseOp) or not (derivatives := own.derivatives):
             return
         if any(each.passes is None for each in derivatives.gradients):

@@ -37,6 +37,7 @@ class Autogen(StrEnum):
     INPLACE = "inplace"
     OUT = "out"
     SCALAR = "scalar"
+    FOREACH = "foreach"
 
 
 @dataclass(frozen=True)

@@ -201,7 +201,9 @@ class BlockWalk {
       const int64_t offset = fault.index * size_of(compute_dtype(dtype(i)));
       values[i] = Shown(dtype(i), static_cast<char*>(data[i]) + offset);
     }
-    fail(call_.op, describe_fault(fault.message, iteration_.inputs, names, values));
+    std::string text = describe_fault(fault.message, iteration_.inputs, names, values);
+    if (call_.member >= 0) text += ", at index " + std::to_string(call_.member) + " of the lists";
+    fail(call_.op, text);
   }
 
   char* address(int i) const {
@@ -236,16 +238,24 @@ class BlockWalk {
 }  // namespace
 
 void run_blocks(const Call& call, const BlockKernel& kernel) {
-  if (call.count == 0) return;
-  const Iteration iteration(call, kernel.input_positions, kernel.inputs, kernel.results);
+  // The threads divide the elements of a chain as if its members lay end to end.
+  int64_t total = 0;
+  for (const Call* member = &call; member; member = member->next) total += member->count;
   const auto pass = [&](bool stores) {
-    at::parallel_for(0, call.count, kernel.grain, [&](int64_t begin, int64_t end) {
-      BlockWalk(call, kernel, iteration, stores).run(begin, end);
+    at::parallel_for(0, total, kernel.grain, [&](int64_t begin, int64_t end) {
+      int64_t start = 0;
+      for (const Call* member = &call; start < end; start += member->count, member = member->next) {
+        const int64_t first = std::max<int64_t>(begin - start, 0);
+        const int64_t last = std::min(end - start, member->count);
+        if (first >= last) continue;
+        const Iteration iteration(*member, kernel.input_positions, kernel.inputs, kernel.results);
+        BlockWalk(*member, kernel, iteration, stores).run(first, last);
+      }
     });
   };
   // A call that fails must leave the caller's tensors as they were.
   if (kernel.validate && !call.is_fresh) pass(/*stores=*/false);
-  pass(/*stores=*/true);
+  if (!call.only_checks) pass(/*stores=*/true);
 }
 
 }  // namespace of

@@ -84,6 +84,8 @@ struct Form {
   int functional;
   // The schema of the private op that runs the fused backward, for a functional form.
   const char* backward_schema = nullptr;
+  // For a form over lists, the form that each member follows, as an index.
+  std::optional<int> member;
 };
 
 struct Op {

@@ -22,6 +22,7 @@ Handlers on_every_device(Handler handler) {
 
 // The kernels that depend on the kind of body.
 Handlers body_handlers(const Overload& overload) {
+  if (overload.member) return foreach_handlers(overload);
   Handlers handlers;
   switch (overload.op.body) {
     case Body::pointwise:
@@ -49,16 +50,18 @@ Handlers all_handlers(const Overload& overload) {
   if (overload.op.handwritten.cuda) handlers[DispatchKey::CUDA] = run_handwritten;
   if (overload.mode != Mode::functional) {
     handlers[DispatchKey::ADInplaceOrView] = bump_versions;
-    handlers[DispatchKey::Functionalize] = functionalize;
+    handlers.emplace(DispatchKey::Functionalize, functionalize);
   } else if (overload.op.autocast != Autocast::none) {
-    handlers[DispatchKey::AutocastCPU] = handlers[DispatchKey::AutocastCUDA] = run_autocast;
+    handlers.emplace(DispatchKey::AutocastCPU, run_autocast);
+    handlers.emplace(DispatchKey::AutocastCUDA, run_autocast);
   }
   return handlers;
 }
 
-Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward) {
+Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward,
+                          const Overload* member = nullptr) {
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
-  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward)
+  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward && !member)
     tags.push_back(at::Tag::pointwise);
   if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
   if (op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);
@@ -66,6 +69,7 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
 
   const c10::OperatorHandle handle = define_schema(torch::schema(schema), tags);
   Overload& overload = *new Overload{op, mode, handle, is_backward, op.operands};
+  overload.member = member;
   for (const c10::Argument& argument : handle.schema().arguments()) {
     overload.names.push_back(argument.name().c_str());
   }
@@ -93,6 +97,7 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
   }
   if (is_backward)
     implement(handle, DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+  if (member) return overload;
   if (op.body != Body::composite) watch_subclasses(overload);
   if (!op.returns.empty()) overload.returns = op.returns;
   every_overload.push_back(&overload);
@@ -185,7 +190,8 @@ void define(Op description) {
   const Op& op = *new Op(std::move(description));
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
-    Overload& overload = define_overload(op, form.schema, form.mode, /*is_backward=*/false);
+    const Overload* member = form.member ? overloads[*form.member] : nullptr;
+    Overload& overload = define_overload(op, form.schema, form.mode, /*is_backward=*/false, member);
     overloads.push_back(&overload);
     overload.functional = overloads[form.functional];
     if (overloads.size() == 1) {
@@ -195,7 +201,7 @@ void define(Op description) {
     overload.handwritten = overloads[0]->handwritten;
     const bool is_direct = op.body != Body::composite && overload.handwritten.empty();
     if (is_direct && (form.mode == Mode::inplace || form.mode == Mode::mutating))
-      define_writers(overload, op.body == Body::kernel ? run_kernel : run_pointwise);
+      define_writers(overload, body_handlers(overload).at(DispatchKey::CPU));
     if (op.shapes.has_unknowns && form.mode == Mode::functional) define_with_lengths(overload);
     if (form.backward_schema) {
       overload.backward =

@@ -22,21 +22,21 @@ from opforge.testing.outcomes import Gap, Inapplicable, Invalid, Untested
 from opforge.testing.tensors import Arguments, Layout, copied, leaves, mapped
 
 _TYPICAL = (Profile.ORDINARY, Profile.CALLED)
-_PROFILES = (*_TYPICAL, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
+PROFILES = (*_TYPICAL, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
 _LAYOUTS = (tensors.contiguous, tensors.strided, tensors.transposed)
-_QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
-_COMPILING = "test_aot_dispatch_dynamic"
+QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
+COMPILING = "test_aot_dispatch_dynamic"
 
 
 def check_forms(typing: Typing, device: str) -> None:
-    found, op = samples.of(typing).of(*_PROFILES), typing.subject.op
+    found, op = samples.of(typing).of(*PROFILES), typing.subject.op
     target = leaves(found[0].arguments[forms.target(op.schema).name])[0]
     fits = target.dtype == found[0].expected.values[0].dtype
     every = [f for f in forms.forms(op)[1:] if fits or f.mode is not Mode.INPLACE]
     if not every:
         raise Inapplicable(f"at {typing}, the result does not fit in place")
     for form in every:
-        fitting = list(_suited(form, found))
+        fitting = list(suited(form, found))
         for sample, layout in product(fitting, _LAYOUTS):
             _check(form, sample, device, layout)
         if not any(sample.is_informative for sample in fitting):
@@ -49,7 +49,7 @@ def _check(form: Form, sample: Sample, device: str, layout: Layout) -> None:
     given = copied(sample.arguments, device, layout)
     if not values.takes_layout(subject, given):
         return
-    named = _arguments(form, sample, device, layout)
+    named = arguments_of(form, sample, device, layout)
     with reports.guarded(subject, given, f"'{name}'"):
         results = leaves(subject.overload(form.schema)(**named))
     written = [named[a.name] for a in form.schema.arguments if a.is_written]
@@ -64,27 +64,27 @@ def check_opcheck(typing: Typing, device: str) -> None:
     found = samples.of(typing).typical
     probes = directions.at_samples(typing) if typing.subject.differentiable else {}
     for form in forms.forms(typing.subject.op):
-        if not (sample := next(_suited(form, found), None)):
+        if not (sample := next(suited(form, found), None)):
             continue
-        tracked = _arguments(form, sample, device, tensors.misaligned)
+        tracked = arguments_of(form, sample, device, tensors.misaligned)
         plain = copied(tracked, device, tensors.misaligned)
         for name in probes if form.mode is Mode.FUNCTIONAL else ():
             own = (p for p in probes[name] if p.sample.recipe is sample.recipe)
             if any(p.expected and gradients.is_dense(p.sample, name) for p in own):
                 mapped(torch.Tensor.requires_grad_, tracked[name])
-        _opcheck(form, sample, tracked, *_QUICK)
+        opcheck(form, sample, tracked, *QUICK)
         if typing is samples.first_typing(typing.subject) and sample.is_finite:
             # For its backward, torch adds the results up in the dtype of the first.
             values = sample.expected.values
             can_sum = values[0].is_floating_point() and not _has_float8(values)
-            _opcheck(form, sample, tracked if can_sum else plain, _COMPILING)
+            opcheck(form, sample, tracked if can_sum else plain, COMPILING)
 
 
 def _has_float8(tree: object) -> bool:
     return any(x.is_floating_point() and x.itemsize == 1 for x in tensors.leaves(tree))
 
 
-def _opcheck(form: Form, sample: Sample, named: Arguments, *tests: str) -> None:
+def opcheck(form: Form, sample: Sample, named: Arguments, *tests: str) -> None:
     subject, name = sample.subject, form.schema.full_name
     positional = [named[a.name] for a in form.schema.arguments if not a.keyword_only]
     keywords = {a.name: named[a.name] for a in form.schema.arguments if a.keyword_only}
@@ -102,7 +102,7 @@ def _opcheck(form: Form, sample: Sample, named: Arguments, *tests: str) -> None:
         warnings.warn(f"tracing '{name}' needs a size from its data", Gap, stacklevel=1)
 
 
-def _suited(form: Form, found: Iterable[Sample]) -> Iterator[Sample]:
+def suited(form: Form, found: Iterable[Sample]) -> Iterator[Sample]:
     """The samples that a form takes. A tensor that a number stands for is made 0-d."""
     if form.number:
         typical = (sample for sample in found if sample.profile in _TYPICAL)
@@ -130,7 +130,7 @@ def _with_number(sample: Sample, name: str) -> Sample | None:
     return None
 
 
-def _arguments(form: Form, sample: Sample, device: str, layout: Layout) -> Arguments:
+def arguments_of(form: Form, sample: Sample, device: str, layout: Layout) -> Arguments:
     named: Arguments = copied(sample.arguments, device, layout)
     if form.number:
         named[form.number.name] = named[form.number.name].item()

@@ -8,7 +8,8 @@ from itertools import product
 
 import torch
 
-from opforge.testing.checks import forms, gradients, reference, repeats, values
+from opforge.spec.declarations import Autogen
+from opforge.testing.checks import foreach, forms, gradients, reference, repeats, values
 from opforge.testing.op_under_test import OpUnderTest, Typing
 from opforge.testing.widening import widening
 
@@ -16,6 +17,7 @@ CHECKS: dict[str, Callable[[Typing, str], None]] = {
     "values": values.check_values,
     "reference": reference.check_reference,
     "forms": forms.check_forms,
+    "foreach": foreach.check_foreach,
     "backward": gradients.check_backward,
     "forward_mode": gradients.check_forward_mode,
     "gradcheck": gradients.check_gradcheck,
@@ -48,7 +50,8 @@ def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]
         has_gradients = typing.subject.differentiable and _may_have_floats(typing)
         applies = {
             "reference": typing.subject.op.reference,
-            "forms": typing.subject.op.autogen,
+            "forms": typing.subject.op.autogen - {Autogen.FOREACH},
+            "foreach": Autogen.FOREACH in typing.subject.op.autogen,
             "backward": has_gradients,
             "forward_mode": has_gradients,
             "gradcheck": has_gradients and typing.precision == 64,
