@@ -4,12 +4,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from support import float_kernels, kernels, scatter_kernels
+from support import float_kernels, kernels, scatter_kernels, tap_kernels
 from support.projects import FIXTURES, ROOT, copy_project, write_project
 
 RANDOM = {
     "kernel": (kernels.random_kernel, 70),
     "scatter": (scatter_kernels.random_scatter, 40),
+    "taps": (tap_kernels.random_taps, 30),
     "gradient": (float_kernels.random_kernel, 60),
 }
 # Longer random kernels take minutes to plan.

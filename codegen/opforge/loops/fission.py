@@ -8,8 +8,9 @@ from itertools import islice
 
 from opforge import ir
 from opforge.analysis.accesses import has_loop, loads, stored_buffers
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.loop_nests import perfect_nest, walk_with_nests
-from opforge.loops.materialize import WORTH_STORING, Table
+from opforge.loops.materialize import WORTH_STORING, Table, follows_one_index
 from opforge.opt.dce import eliminate_dead_stores
 
 
@@ -39,7 +40,7 @@ def distribute(
         own = ir.Block(filter_stores(body, stores.__contains__))
         return eliminate_dead_stores(own, stored_buffers(*stores)).statements
 
-    shared = _values_to_spill(sliced(reloading))
+    shared = _values_to_spill(sliced(reloading), Dataflow(grid))
     spills = {var: table for var in shared if (table := make_table(var))}
     kept = filter_stores(body, lambda store: store not in moved)
     bodies = [[*kept, *(table.store(var) for var, table in spills.items())]]
@@ -53,13 +54,16 @@ def distribute(
     return [nest for each in bodies for nest in ir.nest(ranges, *each)]
 
 
-def _values_to_spill(statements: Sequence[ir.Statement]) -> list[ir.Var]:
+def _values_to_spill(
+    statements: Sequence[ir.Statement], flow: Dataflow
+) -> list[ir.Var]:
     """The last costly values that more than one store, or one in a loop, depends on.
 
-    Both sets only have to reach a threshold, so they are cut off there.
+    Both sets only have to reach a threshold, so they are cut off there. What follows
+    from one index counts as free, since a table along that axis can hold it.
     """
     reads = {s: ir.free_variables(s) for s in statements}
-    costs = {s: _cost(s) for s in statements}
+    costs = {s: 0 if follows_one_index(flow, s) else _cost(s) for s in statements}
     slices: dict[ir.Var, set[ir.Statement]] = defaultdict(set)
     for statement in statements:
         own = {statement}.union(*(slices[var] for var in reads[statement]))

@@ -10,7 +10,9 @@ Stores that data directs are marked too. Those within segments need only a check
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from opforge import ir
 from opforge.analysis.accesses import Site, sites
@@ -35,7 +37,7 @@ def resolve_collisions(
     }
     on_gpu = ir.map_stages(body, lambda stage: found[stage].resolve(Target.CUDA))
     on_cpu = ir.map_stages(body, lambda stage: found[stage].resolve(Target.SIMD))
-    differ = any(gather.searches for each in found.values() for gather in each.gathers)
+    differ = any(each.differs for each in found.values())
     return {Target.SIMD: on_cpu if differ else on_gpu, Target.CUDA: on_gpu}
 
 
@@ -45,19 +47,28 @@ class _Collisions:
     def __init__(self, ints: SymbolicInts, stage: ir.Stage, own: list[Site]) -> None:
         self.stage = stage
         self.found, self.segments = allowed_collisions(ints, stage, own)
-        self.gathers: list[Gather] = []
+        self.gathers: dict[Target, list[Gather]] = {Target.SIMD: [], Target.CUDA: []}
         colliding = [collision.store.access for collision in self.found]
         if not set(colliding) <= column_sums(stage.body).keys():
             for root in dict.fromkeys(store.buffer.root for store in colliding):
                 accesses = [site for site in own if site.access.buffer.root is root]
-                self.gathers += filter(None, [convert_to_gather(ints, stage, accesses)])
+                self._convert(partial(convert_to_gather, ints, stage, accesses))
+        self.differs = self.gathers[Target.SIMD] != self.gathers[Target.CUDA]
+
+    def _convert(self, convert: Callable[[Target], Gather | None]) -> None:
+        if gather := convert(Target.CUDA):
+            self.gathers[Target.CUDA].append(gather)
+        if gather and not gather.searches and not gather.is_portable:
+            gather = convert(Target.SIMD)
+        if gather and not gather.searches:
+            self.gathers[Target.SIMD].append(gather)
 
     def resolve(self, target: Target) -> list[ir.Statement]:
-        taken = [g for g in self.gathers if target is Target.CUDA or not g.searches]
+        taken = self.gathers[target]
         for gather in taken:
             name = names(store.buffer for store in gather.instead)
             choice = f"each element of {name} sums its own terms"
-            if ir.contains(ir.Invert, *gather.ahead):
+            if gather.inverts:
                 choice = f"inverts the subscripts, so {choice}"
             remark(choice, target=target)
 

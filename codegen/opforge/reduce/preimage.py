@@ -3,7 +3,7 @@
 An affine subscript is solved for one of its indices, and if that one's loop is a window
 that slides, `window_bounds` says which windows to try. Any other function of indices is
 evaluated at all of them, and the table is inverted, so that the inverse is exact
-whatever the function rounds.
+whatever the function rounds. One that may turn back goes through `sorted_maps`.
 """
 
 from __future__ import annotations
@@ -15,8 +15,11 @@ from opforge import ir
 from opforge.analysis.accesses import Step
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.ir import builtins
+from opforge.ir.builtins import Target
 from opforge.opt.slicing import slice_values
 from opforge.reduce.paths import Guard, Layer
+from opforge.reduce.sorted_maps import SortedMaps
 from opforge.reduce.window_bounds import WindowBounds
 from opforge.spec.dtypes import DType
 
@@ -28,12 +31,17 @@ class Preimage:
     solved: set[ir.Var] = field(default_factory=set)
     unchecked: set[ir.Var] = field(default_factory=set)
     """Solved indices that may lie outside their loops."""
+    known: dict[ir.Var, ir.Expr] = field(default_factory=dict)
+    """Subscripts that need not be computed again, since they equal the element's."""
     ahead: list[ir.Statement] = field(default_factory=list)
     """What the host must do first."""
     tables: dict[ir.Inverse, ir.Stage] = field(default_factory=dict)
     """The functions that it must then invert, and the stage that evaluates each."""
     searches: bool = False
-    """Whether finding a point takes more than one lookup and some additions."""
+    """Whether two long indices must be found from one subscript."""
+    windows: int = 0
+    """The axes along which an element tries the windows that may cover it."""
+    is_tabulated: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Solver:
     """From the stage to the store."""
     store: ir.Store
     element: Sequence[ir.Var]
+    maps: SortedMaps
+    target: Target
     found: Preimage = field(default_factory=Preimage)
 
     def preimage(self) -> Preimage | None:
@@ -51,7 +61,10 @@ class Solver:
         around = [step.statement for step in self.steps]
         if flow.is_data(*subscripts) or any(isinstance(s, ir.Loop) for s in around):
             return None
-        for axes, indices in self._coupled():
+        # A CPU's lanes read tables one by one, so the last axis's loop goes outside.
+        for axes, indices in self._coupled()[
+            :: -1 if self.target is Target.SIMD else 1
+        ]:
             loops = [r for s in around for r in ir.ranges(s) if r.index in indices]
             if any(flow.is_data(loop.start, loop.stop) for loop in loops):
                 return None  # An element would try every iteration of the outer loops.
@@ -177,35 +190,71 @@ class Solver:
         low, high = (origin + n * slope for n in (reach if slope > 0 else reach[::-1]))
         bounds = WindowBounds(windows, self.store.buffer.shape[axis])
         marking = bounds.mark(ir.Range(replace(loop.index), low, high + 1))
-        found.ahead += bounds.launches(ir.Block.of(*block.statements, marking))
+        marks = ir.Block.of(*block.statements, marking)
+        found.ahead += bounds.launches(marks, self.target)
 
         start, stop = bounds.load(self.element[axis])
         found.layers += start, stop
         self._enter(outer, outer.start + start.var, outer.start + stop.var)
         found.solved.add(index)
-        found.searches = True
+        found.windows += 1
+        found.searches |= self.flow.is_fixed(loop.index)
         return True
 
     def _tabulate(self, axes: list[int], loops: list[ir.Range]) -> None:
         found, name = self.found, loops[0].index.name
         shape = [self.store.buffer.shape[axis] for axis in axes]
         elements, count = ir.product(shape), ir.product(map(ir.trip_count, loops))
-        keys = ir.scratch(f"{name}_targets", DType.i64, [count])
-        starts = ir.scratch(f"{name}_starts", DType.i64, [elements + 2], count)
-        order = ir.scratch(f"{name}_order", DType.i64, [count], count - 1)
-        found.ahead += map(ir.declare, (keys, starts, order))
-
         point, subscripts = ir.index(name), [self.store.subscripts[n] for n in axes]
         block = slice_values(self.steps, subscripts, ir.delinearize(point, loops))
         key = ir.linearize(block.yields, shape)
         if len(axes) > 1:
             inside = map(ir.in_range, block.yields, [ir.ZERO] * len(axes), shape)
             key = ir.select(ir.every(inside), key, elements)
-        body = ir.Block.of(*block.statements, ir.Store(keys, (point,), key))
-        evaluation = ir.Stage((point,), (count,), body)
-        found.tables[ir.Inverse(keys, starts, order)] = evaluation
-
+        points, keyed = ir.Range(point, ir.ZERO, count), replace(block, yields=(key,))
         own = ir.linearize([self.element[axis] for axis in axes], shape)
+        found.is_tabulated = True
+        found.searches |= sum(not isinstance(r.stop, ir.Const) for r in loops) > 1
+        if len(loops) == 1 and not _turns_back(points, keyed):
+            self._invert(points, keyed, elements, own, loops)
+            return
+        layers, position = self.maps.add(points, keyed, elements, own)
+        indices = ir.delinearize(position, loops)
+        layers += map(ir.Let, indices, indices.values())
+        # This always holds, and spares the accesses at these indices their checks.
+        long = (r for r in loops if r is loops[0] or not isinstance(r.stop, ir.Const))
+        within = (ir.in_range(r.index, r.start, r.stop) for r in long)
+        layers.append(Guard(ir.every(within)))
+        found.layers += layers
+        for axis, subscript in zip(axes, subscripts, strict=True):
+            is_computed = (
+                subscript in self.flow.definitions.keys() - self.flow.ranges.keys()
+            )
+            if (
+                isinstance(subscript, ir.Var)
+                and is_computed
+                and subscript.type is DType.i64
+            ):
+                found.known[subscript] = self.element[axis]
+
+    def _invert(
+        self,
+        points: ir.Range,
+        key: ir.Block,
+        elements: ir.Expr,
+        own: ir.Expr,
+        loops: list[ir.Range],
+    ) -> None:
+        found, name, count = self.found, points.index.name, points.stop
+        keys = ir.scratch(f"{name}_targets", DType.i64, [count])
+        starts = ir.scratch(f"{name}_starts", DType.i64, [elements + 2], count)
+        order = ir.scratch(f"{name}_order", DType.i64, [count], count - 1)
+        found.ahead += map(ir.declare, (keys, starts, order))
+        body = ir.Block.of(
+            *key.statements, ir.Store(keys, (points.index,), key.yields[0])
+        )
+        found.tables[ir.Inverse(keys, starts, order)] = ir.Stage.over([points], body)
+
         start = ir.Load.of(starts, [own], f"{name}_start")
         stop = ir.Load.of(starts, [own + 1], f"{name}_stop")
         is_shuffled = ir.Load.of(starts, [elements + 1], f"{name}_is_shuffled")
@@ -220,4 +269,15 @@ class Solver:
             *map(ir.Let, indices, indices.values()),
         ]
         found.unchecked.update(indices)
-        found.searches |= len(loops) > 1
+
+
+def _turns_back(points: ir.Range, key: ir.Block) -> bool:
+    """Whether a map negates what rises, or ends in a remainder. A guess will do."""
+    flow, [last] = Dataflow(points.loop(*key.statements)), key.yields
+    let = flow.definitions.get(last) if isinstance(last, ir.Var) else None
+    root = getattr(let.value if isinstance(let, ir.Let) else last, "builtin", None)
+    turning = builtins.NEGATE, builtins.SUBTRACT, builtins.ABS
+    return root in (builtins.MODULO, builtins.AND) or any(
+        isinstance(e, ir.Call) and e.builtin in turning and flow.sources(e.operands[-1])
+        for e in ir.subexpressions(*ir.all_expressions(key))
+    )

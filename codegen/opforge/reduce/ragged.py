@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from opforge import ir
 from opforge.analysis.accesses import Site, sites, stores
 from opforge.analysis.dataflow import Dataflow
+from opforge.ir.builtins import Target
 from opforge.lower import bounds
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, split_invariant
@@ -71,7 +72,9 @@ class _Interchange:
         windows = WindowBounds(replace(self.segments, index=segment), count)
         marking = follow(self.path, *self._check_ends(walked), windows.mark(loop.range))
         marks = eliminate_dead_code(ir.Block.of(*marking))
-        ahead = windows.launches(clone(marks, {self.segments.index: segment}))
+        ahead = windows.launches(
+            clone(marks, {self.segments.index: segment}), Target.CUDA
+        )
 
         start, stop = windows.load(loop.index)
         covering = ir.Range(self.segments.index, start.var, stop.var)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from opforge import ir
 from opforge.analysis.accesses import has_loop, loaded_buffers, stored_buffers
 from opforge.analysis.dataflow import Dataflow
-from opforge.loops.materialize import Table
+from opforge.loops.materialize import Table, follows_one_index
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
 from opforge.reduce.paths import Guard, Layer, reduce_over
@@ -43,7 +43,7 @@ class Terms:
             else:
                 layers += self._reload(layer, around)
         code = reduce_over(layers, store.value, store.combine)
-        return clone(eliminate_dead_code(code))
+        return clone(eliminate_dead_code(ir.substitute(code, at.known)))
 
     def spills(self, *statements: ir.Statement) -> list[ir.Store] | None:
         """Those that some code reads, or None if the host cannot size one of them."""
@@ -57,6 +57,7 @@ class Terms:
         """Not what the stage overwrites, nor a loop that several terms would repeat."""
         is_sized = all(self.flow.is_fixed(loop.index) for loop in around)
         is_slow = has_loop(statement) and around != loops and is_sized
+        is_slow = is_slow and not follows_one_index(self.flow, statement)
         return not is_slow and self._written.isdisjoint(loaded_buffers(statement))
 
     def _reload(self, statement: ir.Statement, around: list[ir.Range]) -> list[ir.Load]:

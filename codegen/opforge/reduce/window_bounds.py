@@ -1,14 +1,16 @@
 """Notes, for each item of an axis, the first and the last window that covers it.
 
 An item then finds its windows without trying them all. Windows may overlap or come in
-any order, so those between the two must still be tested. Only a GPU needs this.
+any order, so those between the two must still be tested.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from opforge import ir
 from opforge.ir import builtins
-from opforge.lower.partition import fill_stage
+from opforge.ir.builtins import Target
 from opforge.spec.dtypes import DType
 
 
@@ -29,16 +31,27 @@ class WindowBounds:
             order=ir.Order.ANY,
         )
 
-    def launches(self, body: ir.Block) -> list[ir.Statement]:
+    def launches(self, body: ir.Block, target: Target) -> list[ir.Statement]:
         """Fills the tables. `body` has the `mark` of one window."""
         rows = frozenset(loop.index for loop in ir.find(ir.For, *body.statements))
         length = self._items // self._windows.stop
         schedule = ir.Schedule(row_loops=rows, inner_length=length)
+        item = ir.index("item")
+        first = ir.Store(self._starts, (item,), self._windows.stop)
+        last = ir.Store(self._stops, (item,), ir.ZERO)
+        marking = ir.Stage.over([self._windows], body, schedule)
+        if (
+            target is Target.SIMD
+        ):  # It has no atomics, so one thread takes every window.
+            body = ir.rewrite_each(
+                ir.Store, body, lambda s: [replace(s, is_atomic=False)]
+            )
+            loop = self._windows.loop(*body.statements)
+            marking = ir.Stage((), (), ir.Block.of(loop), ir.Schedule())
         return [
             *map(ir.declare, (self._starts, self._stops)),
-            fill_stage(self._starts, self._windows.stop),
-            fill_stage(self._stops, ir.ZERO),
-            ir.Stage.over([self._windows], body, schedule),
+            ir.Stage((item,), (self._items,), ir.Block.of(first, last)),
+            marking,
         ]
 
     def load(self, item: ir.Expr) -> tuple[ir.Load, ir.Load]:

@@ -23,4 +23,14 @@ struct Inverse {
 // Fills `starts` and `order`. Each back end defines this.
 void invert(const Call& call, std::initializer_list<Inverse> inverses);
 
+// Sorts `keys` stably, and `order` with them. Either table may end up in other memory, which
+// lasts until the next sort. No key is above `elements`, and one that equals it belongs to no
+// element.
+//
+// The ranks from firsts[r] up to lasts[r] then have one key, and each element's are exactly one
+// such run. There are as many runs as elements or keys, whichever are fewer, so some may be empty.
+// Each back end defines this.
+void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
+               int64_t elements);
+
 }  // namespace of

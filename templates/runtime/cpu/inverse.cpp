@@ -1,6 +1,9 @@
 #include "runtime/core/inverse.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
+#include <utility>
 
 namespace of {
 
@@ -25,6 +28,51 @@ void invert(const Call&, std::initializer_list<Inverse> inverses) {
     }
     starts.set(is_shuffled, elements + 1);
   }
+}
+
+// A counting sort, for no more elements than keys. With few elements, the threads count and move
+// a piece of the keys each.
+void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
+               int64_t elements) {
+  const int64_t count = keys.footprint.span;
+  if (count == 0 || elements == 0) return;
+  // Whole cache lines, so that no two threads count in one.
+  const int64_t pitch = divide_up(elements + 1, 8) * 8;
+  const int64_t pieces =
+      std::clamp<int64_t>(count / std::max<int64_t>(pitch, 2048), 1, at::get_num_threads());
+  const int64_t length = divide_up(count, pieces);
+  // Zeroed counts, and then two tables with room for both halves of their entries.
+  auto* places = static_cast<int64_t*>(
+      call.tensors->scratch(0, (pieces * pitch + 2 * count) * sizeof(int64_t)));
+  std::fill_n(places, pieces * pitch, 0);
+  const auto moved = [&](Table table, int number) {
+    table.data = reinterpret_cast<int32_t*>(places + pieces * pitch + number * count);
+    if (table.highs) table.highs = table.data + count;
+    return table;
+  };
+  const Table sorted_keys = moved(keys, 0), sorted_order = moved(order, 1);
+  const auto each_key = [&](auto visit) {
+    at::parallel_for(0, pieces, 1, [&](int64_t first, int64_t last) {
+      const Table own = keys;
+      for (int64_t piece = first; piece < last; ++piece) {
+        for (int64_t at = piece * length, end = std::min(at + length, count); at < end; ++at)
+          visit(at, own.get(at), places[piece * pitch + own.get(at)]);
+      }
+    });
+  };
+
+  each_key([](int64_t, int64_t, int64_t& tally) { ++tally; });
+  for (int64_t element = 0, rank = 0; element <= elements; ++element) {
+    if (element < elements) firsts.set(rank, element);
+    for (int64_t piece = 0; piece < pieces; ++piece)
+      rank += std::exchange(places[piece * pitch + element], int64_t{rank});
+    if (element < elements) lasts.set(rank, element);
+  }
+  each_key([=](int64_t at, int64_t key, int64_t& place) {
+    const int64_t rank = place++;
+    sorted_keys.set(key, rank), sorted_order.set(order.get(at), rank);
+  });
+  keys = sorted_keys, order = sorted_order;
 }
 
 }  // namespace of
