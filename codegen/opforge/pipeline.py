@@ -30,10 +30,10 @@ from opforge.ir.plans import Launches, PointwisePlan, PointwisePlans, ShapedPlan
 from opforge.ir.programs import Derivatives, Kernel, Program
 from opforge.ir.remarks import Remark, recording
 from opforge.loops.fuse import fuse_reductions
-from opforge.loops.materialize import materialize_subscripts
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
 from opforge.lower import dynamic_shapes, in_place, init_elision
+from opforge.lower.axis_tables import separate_checks, tabulate_axes
 from opforge.lower.bounds import insert_bounds_checks
 from opforge.lower.definite_init import ensure_initialized
 from opforge.lower.hoist_checks import hoist_checks, hoist_checks_above_writes
@@ -116,12 +116,14 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     """`checked` holds on the host."""
     op, sizes = host.op, program.sizes
     widened = upcast.accumulated_in_memory(host.code, sizes)
-    host.run(materialize_subscripts, sizes)
+    keeps_values = bool(op.schema.written) or Autogen.INPLACE in op.autogen
+    host.run(tabulate_axes, sizes, keeps_values=keeps_values)
     host.run(insert_bounds_checks, sizes)
     if op.schema.written:
         host.run(in_place.spare_written_arguments)
     host.run(dynamic_shapes.drop_shape_checks)
     host.on_stages(drop_unused_axes)
+    host.on_stages(separate_checks)
     host.run(init_elision.fuse_fills, sizes, checked)
     if host.run(split_column_sums, sizes):
         host.run(init_elision.fuse_fills, sizes, checked)
