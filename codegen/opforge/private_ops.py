@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from opforge import ir
 from opforge.compiled import CheckedOp, PointwiseOp
 from opforge.frontend.environment import Environment
-from opforge.ir import builtins, strong_zeros
+from opforge.ir import builtins, philox, strong_zeros
 from opforge.ir.builtins import Builtin, Target
 from opforge.ir.programs import Derivatives, Kernel
 from opforge.pipeline import plan_pointwise
@@ -49,7 +49,9 @@ def needs(ops: Iterable[CheckedOp]) -> Needs:
             every = ir.subexpressions(*ir.all_expressions(plan.body))
             for expr in filter(plan.varying.varies, every):
                 match expr:
-                    case ir.Call(builtin) if builtin.is_dispatched(expr.type):
+                    case ir.Call(
+                        builtin
+                    ) if builtin is philox.PHILOX or builtin.is_dispatched(expr.type):
                         applied.add(builtin.name)
                     case ir.Cast(_, to) if to in builtins.FLOAT8_CASTS:
                         applied.add(builtins.FLOAT8_CASTS[to].name)
@@ -63,6 +65,9 @@ def masked(environment: Environment, op: Op, report: Report) -> list[CheckedOp]:
 
 def of_builtins(names: Collection[str]) -> list[CheckedOp]:
     """The one op for these built-ins, and for those that their slopes apply in turn."""
+    if philox.PHILOX.name in names:
+        drawing = _planned(builtin_op.of_integers(philox.PHILOX, philox.OP_NAME), None)
+        return [*of_builtins({*names} - {philox.PHILOX.name}), *drawing]
     made = _planned(*builtin_op.define([_BUILTINS[name] for name in sorted(names)]))
     every = {*names, *needs(made).builtins}
     return made if len(every) == len(names) else of_builtins(every)

@@ -20,6 +20,7 @@ from opforge.frontend import inputs
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.environment import Environment, environment
 from opforge.frontend.kernel.variants import lower_kernel
+from opforge.frontend.keyed import add_keys
 from opforge.frontend.scalar.variants import lower_op
 from opforge.ir.plans import ShapedPlans
 from opforge.ir.programs import ShapedKernel
@@ -94,7 +95,7 @@ class _Project:
 
     def __init__(self, folder: Path) -> None:
         self._report = Report()
-        self.library = load(folder, self._report)
+        self.library = add_keys(load(folder, self._report), self._report)
         self._names = environment(self.library, self._report)
         inputs.check(self._names, self._report)
         self._dependencies = Dependencies(self._names)

@@ -3,6 +3,7 @@
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.environment import environment
 from opforge.frontend.kernel.variants import lower_kernel
+from opforge.frontend.keyed import add_keys
 from opforge.frontend.scalar.variants import lower_op
 from opforge.spec.declarations import BodyKind
 from opforge.spec.diagnostics import Report
@@ -14,7 +15,7 @@ from opforge.transform.autodiff.shaped import differentiate_kernel
 def lowered(folder):
     """Each distinct `Function` and `Program`. An op's come before its derivatives'."""
     report = Report()
-    library = load(folder, report)
+    library = add_keys(load(folder, report), report)
     names = environment(library, report)
     shaped = [op for op in library.ops if op.kind is BodyKind.KERNEL]
     kernels = [lower_kernel(names, op, report) for op in shaped]

@@ -12,10 +12,17 @@ from opforge.emit.pointwise_printer import PointwisePrinter
 from opforge.ir.builtins import Target
 from opforge.ir.plans import PointwisePlans
 from opforge.ir.programs import Case, Choice, Kernel, Presence
-from opforge.spec.declarations import Op, Promotion
+from opforge.spec.declarations import AXES, KEY, Op, Promotion
 from opforge.spec.dtypes import DType
 
 _Choices: TypeAlias = tuple[tuple[int, Choice], ...]
+
+# See Note [Positions].
+_FOR_DRAWS = {
+    (KEY, Target.CUDA): "of::RandomKey",
+    (AXES, Target.CUDA): "of::Position",
+    (AXES, Target.SIMD): "of::kPosition",
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ def view(
         summary = f"{op.name}: {', '.join(kernel.results)} for {listed}."
         code = PointwisePrinter(template, target).function(kernel)
         fields = *code, tuple(plan.inputs), plan.can_fail, plan.grain, plan.is_heavy
-        types = [_element(kernel.input_dtypes.get(at), target) for at in plan.inputs]
+        types = [_input(kernel, at, target) for at in plan.inputs]
         functions.append(FunctionView(label, summary, *fields, types))
         called |= dict.fromkeys(cases, label)
 
@@ -100,6 +107,12 @@ def view(
     ]
     mixing = bool(written or op.declared), outputs, written, takes_lists
     return KernelView(name, results, is_bool, functions, refusals(op), routes, *mixing)
+
+
+def _input(kernel: Kernel, position: int, target: Target) -> str:
+    names = dict(enumerate(each.name for each in kernel.op.schema.arguments))
+    special = _FOR_DRAWS.get((names.get(position, ""), target))
+    return special or _element(kernel.input_dtypes.get(position), target)
 
 
 def _element(declared: DType | None, target: Target) -> str:

@@ -34,11 +34,12 @@ def assemble(library: Library, whole: Fragment) -> dict[str, str]:
 
 
 def _with_callees(ops: dict[str, OpView], graph: CallGraph) -> Iterator[OpView]:
-    """An op has atomics, or waits, if anything that it calls does."""
+    """An op has atomics, draws or waits if anything that it calls does."""
     for name, view in ops.items():
         sources = {cause.source for cause in graph.causes(name, Pass.FORWARD)}
         waits = any(ops[step.op].waits for step in graph.steps(name, Pass.FORWARD))
-        yield replace(view, has_atomics=Source.ATOMICS in sources, waits=waits)
+        has_atomics, draws = Source.ATOMICS in sources, Source.GENERATOR in sources
+        yield replace(view, has_atomics=has_atomics, draws=draws, waits=waits)
 
 
 def glue(library: str, whole: Fragment, ops: list[OpView]) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from opforge.ir import builtins
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import COLLAPSES, COMBINERS
 from opforge.ir.lanes import Varying, is_ramp, is_vector_loop
+from opforge.ir.philox import PHILOX
 from opforge.spec.dtypes import DType
 
 
@@ -143,6 +144,9 @@ class PointPrinter(Printer):
             return super()._whole(expr, varies)
         if isinstance(expr, ir.Var) and self._varies(expr):
             return self._name(expr)
+        if isinstance(expr, ir.Call) and expr.builtin is PHILOX and self._varies(expr):
+            operands = (self._whole(each, varies) for each in expr.operands)
+            return cpp.call(f"of::philox_lanes<{self._type(expr)}>", *operands)
         return f"OF_LANES({self._template.type(expr)}, {self._expr(expr).text})"
 
     def _expr(self, expr: ir.Expr) -> Code:

@@ -35,7 +35,8 @@ def entries(library: Library, graph: CallGraph) -> Iterator[Entry]:
         for device, passes in verdicts.of(graph, ops).items():
             devices.setdefault(tuple(passes.values()), []).append(device)
         if not name.startswith("_"):
-            schemas = [str(form.schema) for op in ops for form in forms.every_form(op)]
+            every = (form for op in ops for form in forms.every_form(op.public))
+            schemas = [str(form.schema) for form in every]
             yield Entry(name, schemas, markdown.plain(description(ops, graph)), devices)
 
 
@@ -52,7 +53,7 @@ def description(ops: Sequence[Op], graph: CallGraph, is_inplace: bool = False) -
         inplace = f"`{op.schema.name}`, written into `{target}`."
         plain = op.doc or f"The {op.kind.value} op `{op.name}`."
         parts.append(inplace if is_inplace else plain)
-        parts += [textwrap.fill(note, 84) for note in _notes(op)]
+        parts += [textwrap.fill(note, 84) for note in _notes(op.public)]
     parts.append(textwrap.fill(verdicts.paragraph(verdicts.of(graph, ops)), 84))
     return "\n\n".join(parts)
 

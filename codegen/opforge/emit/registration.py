@@ -96,10 +96,13 @@ class OpView:
     """Empty unless it returns a written argument."""
     declared: tuple[DType | None, ...]
     """By position. Empty unless it declares a dtype."""
+    unkeyed: tuple[str, ...]
+    """If it has a key, the public schema of each form."""
     refusal: Refusal | None = None
     has_atomics: bool = False
+    draws: bool = False
     waits: bool = False
-    """This and `has_atomics` follow from its callees, so they are filled in last."""
+    """These three follow from its callees, so they are filled in last."""
 
 
 def view(
@@ -128,7 +131,7 @@ def view(
         op.autocast.value if op.autocast else "none",
         tuple(
             FormView(
-                str(form.schema),
+                str(op.registered(form.schema)),
                 form.mode.value,
                 schemas.index(form.functional),
                 (
@@ -153,6 +156,7 @@ def view(
         tuple(map(schema.arguments.index, schema.written)),
         forms.returned_positions(schema) if schema.handed_back else (),
         tuple(op.declared.get(each.name) for each in positions if op.declared),
+        tuple(str(form.schema) for form in forms.forms(op.public) if op.unkeyed),
     )
 
 

@@ -17,6 +17,7 @@ _WORDINGS = {
     Source.ATOMICS: "varies with the atomics of {}",
     Source.HANDWRITTEN: "is unknown, as {} has a hand-written kernel",
     Source.TORCH: "depends on {}",
+    Source.GENERATOR: "follows the generator that {} draws from",
 }
 _DEVICE_NAMES = {"cpu": "the CPU", "cuda": "CUDA"}
 _PASS_NAMES = {

@@ -1,8 +1,8 @@
 """Works out which results can differ between two runs, from the plans and the calls.
 
-Three things can cause that: float atomics in a plan, a hand-written kernel, and a torch
-function that is not known to be reproducible. Each spreads to every pass of every op
-that runs it.
+Four things can cause that: float atomics in a plan, a hand-written kernel, a torch
+function that is not known to be reproducible, and the state of a random generator. Each
+spreads to every pass of every op that runs it.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ class Source(Enum):
     ATOMICS = auto()
     HANDWRITTEN = auto()
     TORCH = auto()
+    GENERATOR = auto()
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def _runs(checked: CheckedOp, which: Pass) -> Iterator[Step | Cause]:
     name, foreign = checked.op.schema.name, [k.device for k in checked.op.handwritten]
     if which is Pass.FORWARD:
         yield from (Cause(Source.HANDWRITTEN, name, device) for device in foreign)
+    if which is Pass.FORWARD and checked.op.unkeyed:  # Its derivatives reuse the key.
+        yield from (Cause(Source.GENERATOR, name, device) for device in DEVICES)
     if isinstance(checked, PointwiseOp):
         return
     derivatives = checked.derivatives

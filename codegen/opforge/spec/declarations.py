@@ -14,6 +14,11 @@ from opforge.spec.text import Text
 
 GRAD_ORDERS = (0, 1, 2)
 
+KEY = "_opforge_key"
+"""The hidden argument of an op that draws. See Note [Random numbers]."""
+AXES = "_opforge_axes"
+"""A pointwise one also takes the number of last axes that its positions count."""
+
 
 class BodyKind(StrEnum):
     POINTWISE = "pointwise"
@@ -106,6 +111,8 @@ class Op:
     """The tensors of a pointwise op that take no part in promotion, by name."""
     is_rare: bool = False
     """Whether it runs so seldom that compiling quickly matters more than running so."""
+    unkeyed: Schema | None = None
+    """If it draws random numbers, the schema that was declared, which has no key."""
 
     @property
     def name(self) -> str:
@@ -135,6 +142,19 @@ class Op:
         """Its results, and then its written arguments."""
         return self.schema.results + self.schema.written
 
+    @property
+    def public(self) -> Op:
+        """The op as its callers see it."""
+        if not self.unkeyed:
+            return self
+        declared = {n: d for n, d in self.declared.items() if n not in (KEY, AXES)}
+        return replace(self, schema=self.unkeyed, declared=declared, unkeyed=None)
+
+    def registered(self, form: Schema) -> Schema:
+        """One of its forms, under the name that torch knows it by."""
+        overload = f"{form.overload}_keyed".removeprefix("_")
+        return replace(form, overload=overload) if self.unkeyed else form
+
     def as_private(self, schema: Schema) -> Op:
         """One that the generator makes from it, with no other forms or kernels."""
         return replace(
@@ -144,6 +164,7 @@ class Op:
             autocast=None,
             replaces=None,
             handwritten=(),
+            unkeyed=None,
         )
 
     def result_dtype(self, promoted: DType) -> DType:

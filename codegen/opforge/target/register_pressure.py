@@ -13,6 +13,7 @@ from itertools import groupby
 
 from opforge import ir
 from opforge.ir.intrinsics import COLLAPSES, RAMP
+from opforge.ir.philox import PHILOX
 
 # The cost of the cheapest function that has a branch.
 _SLOW = 8
@@ -61,7 +62,7 @@ def _last_lets(vectors: Set[ir.Var], run: list[ir.Statement]) -> tuple[ir.Let, .
 
 def _by_lane(let: ir.Let, vectors: Set[ir.Var]) -> bool:
     called = {call.builtin for call in _calls(let.value)}
-    return let.var in vectors and called.isdisjoint({RAMP, *COLLAPSES})
+    return let.var in vectors and called.isdisjoint({RAMP, PHILOX, *COLLAPSES})
 
 
 def _calls(*values: ir.Expr) -> Iterator[ir.Call]:

@@ -14,8 +14,8 @@ from opforge import ir
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.frontend import inputs
 from opforge.ir.programs import Choice, Program
-from opforge.properties.determinism import CallGraph, Pass, calls
-from opforge.spec.declarations import Library, Promotion
+from opforge.properties.determinism import CallGraph, Pass, Source, calls
+from opforge.spec.declarations import KEY, Library, Promotion
 from opforge.spec.dtypes import UNGROUPED, DType
 from opforge.spec.schema import Schema
 from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype, twin
@@ -135,15 +135,30 @@ class OpUnderTest:
         return [n for n, xs in given if xs and all(x.is_floating_point() for x in xs)]
 
     def is_reproducible(self, which: Pass, device: str) -> bool:
-        return all(c.device != device for c in self._graph.causes(self.op.name, which))
+        """For a given key, if it draws."""
+        causes = self._graph.causes(self.op.name, which)
+        return all(c.device != device or c.source is Source.GENERATOR for c in causes)
+
+    @cached_property
+    def calls_random_ops(self) -> bool:
+        causes = self._graph.causes(self.op.name, Pass.FORWARD)
+        return self.is_composite and any(c.source is Source.GENERATOR for c in causes)
+
+    def reseed(self) -> None:
+        """Ahead of a composite's call, or its body's, so that both draw alike."""
+        if self.calls_random_ops:
+            torch.manual_seed(0)
 
     def overload(self, schema: Schema) -> Any:
+        if any(each.name == KEY for each in schema.arguments):
+            schema = self.op.registered(schema)
         packet = getattr(getattr(torch.ops, self.library.name), schema.name)
         return getattr(packet, schema.overload or "default")
 
     def call(self, arguments: Arguments) -> list[Tensor]:
         """The results of the op's own form. It writes to copies of the arguments."""
-        schema = self.op.schema
+        schema = (self.op if KEY in arguments else self.op.public).schema
+        self.reseed()
         own = {name: mapped(twin, arguments[name]) for name in self.written}
         returned = leaves(self.overload(schema)(**arguments | own))
         places = [place for place, _ in schema.handed_back]

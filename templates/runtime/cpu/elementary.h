@@ -4,6 +4,7 @@
 #include <bit>
 #include <numbers>
 
+#include "runtime/cpu/philox.h"
 #include "runtime/cpu/vec_math.h"
 
 namespace of {

@@ -3,6 +3,7 @@
 
 #include "runtime/cuda/elements.cuh"
 #include "runtime/cuda/nest.h"
+#include "runtime/cuda/philox.cuh"
 
 // A vector, from an expression for its element number `lane`.
 #define OF_LANES(Type, ...) \

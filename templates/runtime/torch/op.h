@@ -111,6 +111,8 @@ struct Op {
   Handwritten handwritten;
   // Whether float atomics, its own or a callee's, can change its bits from run to run.
   bool has_atomics = false;
+  // Whether it or a callee draws random numbers.
+  bool draws = false;
   // Whether a CUDA call may wait for a size that depends on data, which no graph can hold.
   bool waits = false;
   Kernels kernels;
@@ -123,6 +125,8 @@ struct Op {
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;
   std::vector<Form> forms;
+  // If those take a key, the public schema of each. See keyed.cpp.
+  std::vector<const char*> unkeyed;
   // The highest derivative that may be asked for. At 0, `derivative` has no code.
   int grad_order = 2;
   std::optional<Derivative> derivative;

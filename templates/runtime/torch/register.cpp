@@ -38,6 +38,7 @@ Handlers body_handlers(const Overload& overload) {
       break;
     case Body::composite:
       handlers = composite_handlers(overload);
+      if (overload.op.draws) handlers[DispatchKey::FuncTorchVmapMode] = batch_seeded_composite;
       break;
   }
   return handlers;
@@ -61,10 +62,11 @@ Handlers all_handlers(const Overload& overload) {
 Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward,
                           const Overload* member = nullptr) {
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
-  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward && !member)
+  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward && !member && !op.draws)
     tags.push_back(at::Tag::pointwise);
   if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
   if (op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);
+  if (op.draws && op.unkeyed.empty()) tags.push_back(at::Tag::nondeterministic_seeded);
   if (op.waits) tags.push_back(at::Tag::cudagraph_unsafe);
 
   const c10::OperatorHandle handle = define_schema(torch::schema(schema), tags);
@@ -203,6 +205,7 @@ void define(Op description) {
     if (is_direct && (form.mode == Mode::inplace || form.mode == Mode::mutating))
       define_writers(overload, body_handlers(overload).at(DispatchKey::CPU));
     if (op.shapes.has_unknowns && form.mode == Mode::functional) define_with_lengths(overload);
+    if (!op.unkeyed.empty()) define_unkeyed(overload, op.unkeyed[overloads.size() - 1]);
     if (form.backward_schema) {
       overload.backward =
           &define_overload(op, form.backward_schema, Mode::functional, /*is_backward=*/true);

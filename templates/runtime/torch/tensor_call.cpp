@@ -1,5 +1,6 @@
 #include "runtime/torch/tensor_call.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
@@ -29,6 +30,14 @@ Tensor TensorCall::input(int position, DType dtype) const {
   const bool spreads = is_summed_in_parallel(like_) && is_watched(loaded) &&
                        !std::ranges::equal(loaded.sym_sizes(), like_.sym_sizes(), is_same);
   return spreads ? builtin("identity", loaded, like_.detach().to(type)) : loaded;
+}
+
+Tensor TensorCall::positions(int position) const {
+  const int64_t rank = std::clamp<int64_t>(values_[position].toInt(), 0, like_.dim());
+  const c10::SymIntArrayRef sizes = like_.sym_sizes().slice(like_.dim() - rank);
+  c10::SymInt count = 1;
+  for (const c10::SymInt& size : sizes) count *= size;
+  return at::arange(count, at::dtype(at::kLong).device(like_.device())).view_symint(sizes);
 }
 
 Tensor TensorCall::full(const at::Scalar& value, at::ScalarType type) const {

@@ -12,7 +12,7 @@ from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.values import GroupIndex, LoweringError, Range, Value, describe
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
-from opforge.spec.declarations import Op
+from opforge.spec.declarations import KEY, Op
 from opforge.spec.diagnostics import Span, count
 from opforge.spec.dtypes import DType
 
@@ -42,6 +42,14 @@ class Tensors:
     def next_slot(self) -> int:
         last = len(self.op.schema.arguments + self.op.schema.results) - 1
         return max([last, *(buffer.slot for buffer in self.buffers)]) + 1
+
+    def declare_key(self) -> ir.Buffer:
+        """The last argument. See Note [Random numbers]."""
+        schema, i64 = self.op.schema, DType.i64
+        key = ir.Buffer(KEY, ir.Role.ARGUMENT, i64, i64, (), (), is_read_only=True)
+        self.buffers.append(key := replace(key, slot=len(schema.arguments) - 1))
+        self.top.append(ir.Declare(key, (), text="[()]", span=schema.span))
+        return key
 
     def load(self, buffer: ir.Buffer, at: Value, name: str | None) -> Value:
         if (row := _row(buffer, at)) is not None:

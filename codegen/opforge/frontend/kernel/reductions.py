@@ -20,6 +20,7 @@ from opforge.frontend.kernel import grids
 from opforge.frontend.scalar import sequences, unrolling
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.branches import Branch
+from opforge.frontend.scalar.draws import numbered
 from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.values import Grid, Literal, LoweringError, Range, Special, Value
 from opforge.ir import builtins
@@ -228,16 +229,17 @@ class _Reduction:
             return (self.term(frame),)
         clause, arithmetic = clauses[0], frame.arithmetic
 
-        def iteration(item: Value, inside: _Place) -> _Terms | None:
+        def iteration(item: Value, index: Value, inside: _Place) -> _Terms | None:
             inner = frame.child()
             inner.assign(clause.target, item)
             rest = partial(self._over, inner, clauses[1:], inside)
-            return self._filtered(inner, clause.ifs, rest)
+            with frame.builder.draws.iterating(index):
+                return self._filtered(inner, clause.ifs, rest)
 
         def unrolled(items: tuple[Value, ...]) -> _Terms | None:
             found = (
-                iteration(item, place.at_item(at, items) if self.is_search else place)
-                for at, item in enumerate(items)
+                iteration(*each, place.at_item(at, items) if self.is_search else place)
+                for at, each in enumerate(zip(items, numbered(items), strict=True))
             )
             if not (parts := list(filter(None, found))):
                 return None
@@ -250,7 +252,7 @@ class _Reduction:
             loops, item = grids.axes_of(arithmetic, clause.target, over)
             inside = place.then([r.index for r in loops], [r.value for r in loops])
             with frame.builder.block() as statements:
-                terms = iteration(item, inside)
+                terms = iteration(item, item, inside)
             if terms is None:
                 return None
             if terms == (ir.TRUE,) and self.combine is builtins.MAX:

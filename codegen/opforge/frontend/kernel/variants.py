@@ -113,6 +113,8 @@ def _program(
     tensors = Tensors(op, context.arithmetic, builder.statements, fixed)
     frame = Frame(replace(context, tensors=tensors), code, scope)
     frame.results = [each.name for each in op.schema.results + op.schema.written]
+    if op.unkeyed:
+        builder.draws.key = partial(tensors.load, tensors.declare_key(), (), "key")
     frame.run(code.statements)
     if any(context.report):
         raise AlreadyReported

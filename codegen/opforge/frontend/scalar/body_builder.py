@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 from opforge import ir
 from opforge.analysis.intervals import Stepped
+from opforge.frontend.scalar.draws import Draws
 from opforge.frontend.scalar.lists import Identity
 from opforge.frontend.scalar.widening import Widening
 from opforge.frontend.values import scoped
@@ -32,6 +33,7 @@ class BodyBuilder(ir.Builder):
         self.callees: set[Op] = set()
         """The library's ops that the code calls."""
         self.widening = Widening(widened)
+        self.draws = Draws(self)
         self.stepped: Stepped = {}
         self.changed_lists: list[Identity] = []
         """Each that has been changed in place so far, on any path."""

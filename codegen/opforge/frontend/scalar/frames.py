@@ -19,13 +19,14 @@ from opforge.frontend.scalar import (
     specials,
 )
 from opforge.frontend.scalar.arithmetic import Arithmetic
+from opforge.frontend.scalar.draws import numbered
 from opforge.frontend.scalar.expressions import Context, Results
 from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.scalar.widening import is_narrow
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import Closure, LoweringError, Scope, Special, Value
 from opforge.ir.builtins import Builtin
-from opforge.spec.declarations import Op
+from opforge.spec.declarations import AXES, KEY, Op
 from opforge.spec.declared_dtypes import is_declaration
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, count
 from opforge.spec.dtypes import DType
@@ -80,6 +81,16 @@ class Frame(Statements):
             arguments, function = [function.receiver, *arguments], function.function
         if isinstance(function, values.OpName) and function.name in unreserved():
             function = self._op_or_builtin(function, arguments, keywords)
+        with self.builder.draws.calling(self.code, node):
+            return self._apply(node, function, arguments, keywords)
+
+    def _apply(
+        self,
+        node: ast.Call,
+        function: Value,
+        arguments: list[Value],
+        keywords: dict[str, Value],
+    ) -> Value:
         match function:
             case Builtin("round") if keywords or len(arguments) == 2:
                 return self._inline(definitions()["_round"], arguments, keywords)
@@ -133,11 +144,12 @@ class Frame(Statements):
         found: list[Value] = []
         items = sequences.items(self.evaluate(clauses[0].iter))
         with self.builder.repeating(len(items)):
-            for value in items:
+            for value, index in zip(items, numbered(items), strict=True):
                 frame = self.child()
                 frame.assign(clauses[0].target, value)
-                if all(map(frame._filter_holds, clauses[0].ifs)):
-                    found += frame.comprehend(item, clauses[1:])
+                with self.builder.draws.iterating(index):
+                    if all(map(frame._filter_holds, clauses[0].ifs)):
+                        found += frame.comprehend(item, clauses[1:])
         return tuple(found)
 
     def _filter_holds(self, test: ast.expr) -> bool:
@@ -188,10 +200,12 @@ class Frame(Statements):
         return returned
 
     def _call_op(self, node: ast.Call, op: Op, given: dict[str, Value]) -> Results:
-        callee = Arithmetic(self.builder, op_calls.dtype(self.arithmetic, op, given))
+        callee = Arithmetic(
+            self.builder, op_calls.dtype(self.arithmetic, op.public, given)
+        )
         arguments = {
             p.name: callee.name(op_calls.convert(callee, p, given[p.name]), p.name)
-            for p in op.schema.arguments
+            for p in op.public.schema.arguments
         }
         if op not in self.context.environment.bodies:
             raise AlreadyReported
@@ -207,6 +221,13 @@ class Frame(Statements):
         types = {op.types[0].name: callee.dtype}
         own = replace(self.context, arithmetic=callee, types=types, constants={})
         self.builder.callees.add(op)
+        if op.unkeyed and op in own.environment.library.derivatives:
+            raise LoweringError(
+                f"'{op.name}' draws random numbers and has an entry of derivatives, "
+                "so scalar code cannot call it; use a helper and grad_as()"
+            )
+        if op.unkeyed:  # It draws from its caller's key, as a helper does.
+            return run(own, arguments, True)
         if own.around_calls:
             return own.around_calls(own, op, arguments, run)
         return run(own, arguments, own.inline_ops)
@@ -221,7 +242,11 @@ def run_op(context: Context, op: Op, arguments: dict[str, Value], name: str) -> 
     code = replace(code, statements=statements)
     dtypes = op.output_dtypes(context.arithmetic.dtype)
     names = [argument.name for argument in written]
-    return run_code(context, code, arguments, name, dtypes, f"'{op.name}'", names)
+    own = {"key": lambda: arguments[KEY], "element": arguments.get(AXES)}
+    with values.scoped(
+        context.arithmetic.builder.draws, **own if KEY in arguments else {}
+    ):
+        return run_code(context, code, arguments, name, dtypes, f"'{op.name}'", names)
 
 
 def run_code(

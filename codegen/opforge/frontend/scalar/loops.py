@@ -15,6 +15,7 @@ from opforge.frontend.kernel import grids
 from opforge.frontend.scalar import lists, scans, sequences, unrolling
 from opforge.frontend.scalar.arithmetic import integers
 from opforge.frontend.scalar.branches import UNREACHED, same
+from opforge.frontend.scalar.draws import numbered
 from opforge.frontend.scalar.statements import (
     FLAGS,
     RETURNED,
@@ -57,11 +58,15 @@ def lower(frame: Statements, node: ast.While | ast.For) -> None:
         names[SKIP] = names[STOP] = names[RETURNED]
 
 
-def _run_body(frame: Statements, node: ast.While | ast.For, item: Value = None) -> None:
+def _run_body(
+    frame: Statements, node: ast.While | ast.For, item: Value, index: Value = None
+) -> None:
+    """`index` tells the iteration from the others, where its item does not."""
     frame.partial = set()
     if isinstance(node, ast.For):
         frame.assign(node.target, item)
-    frame.run(node.body)
+    with frame.builder.draws.iterating(index or item):
+        frame.run(node.body)
     _end_iteration(frame)
 
 
@@ -71,13 +76,26 @@ def _end_iteration(frame: Statements) -> None:
 
 
 def _while(frame: Statements, node: ast.While) -> None:
-    test = partial(frame.condition, node.test)
+    # Only random numbers need to know which iteration this is.
+    scope, draws = frame.scope, frame.builder.draws
+    counters = [f"<iteration{' ' * (node.col_offset + 1)}>"] if draws.key else []
+
+    def test() -> ir.Expr:
+        with draws.iterating(tuple(scope.names[name] for name in counters)):
+            return frame.condition(node.test)
+
+    def iteration() -> None:
+        counts = {name: frame.arithmetic.settle(scope.names[name]) for name in counters}
+        _run_body(frame, node, tuple(counts.values()))
+        scope.names.update({name: count + 1 for name, count in counts.items()})
+
+    scope.names.update(dict.fromkeys(counters, ir.ZERO))
     with frame.builder.block():
         entered = ir.known(test())
     if entered is False:
         return
-    assigned = _assigned(frame, node.body)
-    loop = _Loop(frame, assigned, test, partial(_run_body, frame, node), bool(entered))
+    assigned = [*_assigned(frame, node.body), *counters]
+    loop = _Loop(frame, assigned, test, iteration, bool(entered))
     span = frame.code.span(node.test)
     frame.builder.emit(replace(loop.lower(), span=span, is_while=True))
     if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
@@ -135,8 +153,9 @@ def _unchanged(
 
 def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
     def unrolled(items: tuple[Value, ...]) -> None:
-        for item in _unchanged(frame, node, items):
-            frame.unless(STOP, partial(_run_body, frame, node, item))
+        each = zip(_unchanged(frame, node, items), numbered(items), strict=True)
+        for item, index in each:
+            frame.unless(STOP, partial(_run_body, frame, node, item, index))
             _end_iteration(frame)
 
     def as_loop(over: Range) -> None:

@@ -21,18 +21,18 @@ def bind(
         "and code for single elements can call only pointwise ops"
     )
     for op in (op for op in overloads if op.kind is BodyKind.POINTWISE):
-        if op.schema.written or op.declared:
+        if op.schema.written or op.public.declared:
             problem = (
                 f"'{op.name}' writes to its arguments or declares dtypes, so code for "
                 "single elements cannot call it; move what they share into a helper"
             )
             continue
-        taken = op.schema.arguments
+        taken = op.public.schema.arguments
         defaults = {p.name: values.constant(p.default) for p in taken if p.has_default}
         try:
             return op, binding.bind(taken, defaults, arguments, keywords)
         except LoweringError as error:
-            problem = f"{op.schema}: {error}"
+            problem = f"{op.public.schema}: {error}"
     raise LoweringError(problem)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opforge import ir
 from opforge.frontend import values
-from opforge.frontend.environment import SPECIALS, UNRESERVED_SPECIALS
+from opforge.frontend.environment import DRAWS, SPECIALS, UNRESERVED_SPECIALS
 from opforge.frontend.kernel import grids
 from opforge.frontend.scalar import lists, sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
@@ -39,6 +39,8 @@ def call_special(context: Context, name: str, arguments: list[Value]) -> Value:
             return None
         case "is_int", [DType() as dtype]:
             return ir.TRUE if dtype.is_int else ir.FALSE
+        case _, [] if name in DRAWS:
+            return arithmetic.builder.draws.draw(name, arithmetic.real)
         case "type", [value]:
             return arithmetic.default(value)
         case "pow", [base, exponent]:

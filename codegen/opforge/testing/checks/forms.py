@@ -50,6 +50,7 @@ def _check(form: Form, sample: Sample, device: str, layout: Layout) -> None:
     if not values.takes_layout(subject, given):
         return
     named = arguments_of(form, sample, device, layout)
+    subject.reseed()
     with reports.guarded(subject, given, f"'{name}'"):
         results = leaves(subject.overload(form.schema)(**named))
     written = [named[a.name] for a in form.schema.arguments if a.is_written]

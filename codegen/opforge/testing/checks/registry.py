@@ -9,7 +9,7 @@ from itertools import product
 import torch
 
 from opforge.spec.declarations import Autogen
-from opforge.testing.checks import foreach, forms, gradients, reference, repeats, values
+from opforge.testing.checks import draws, foreach, forms, gradients, reference, repeats, values
 from opforge.testing.op_under_test import OpUnderTest, Typing
 from opforge.testing.widening import widening
 
@@ -18,6 +18,7 @@ CHECKS: dict[str, Callable[[Typing, str], None]] = {
     "reference": reference.check_reference,
     "forms": forms.check_forms,
     "foreach": foreach.check_foreach,
+    "draws": draws.check_draws,
     "backward": gradients.check_backward,
     "forward_mode": gradients.check_forward_mode,
     "gradcheck": gradients.check_gradcheck,
@@ -48,8 +49,13 @@ def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]
     typings = (typing for subject in subjects for typing in subject.typings)
     for typing, device in product(typings, devices):
         has_gradients = typing.subject.differentiable and _may_have_floats(typing)
+        # The oracle of a gradient runs on the CPU, whose generator gives other keys.
+        if typing.subject.calls_random_ops and device != "cpu":
+            has_gradients = False
+        is_random = typing.subject.op.unkeyed or typing.subject.calls_random_ops
         applies = {
-            "reference": typing.subject.op.reference,
+            "reference": typing.subject.op.reference and not is_random,
+            "draws": typing.subject.op.unkeyed,
             "forms": typing.subject.op.autogen - {Autogen.FOREACH},
             "foreach": Autogen.FOREACH in typing.subject.op.autogen,
             "backward": has_gradients,

@@ -19,6 +19,7 @@ from opforge.ir.kernel_interpreter import Array, OutOfRange, ShapedMachine, Unwr
 from opforge.ir.numbers import Number
 from opforge.ir.programs import Program
 from opforge.lower.races import insert_offset_checks
+from opforge.spec.declarations import AXES
 from opforge.spec.dtypes import DType
 from opforge.testing.op_under_test import Variant
 from opforge.testing.oracle.axes import Axes, Placed
@@ -83,8 +84,12 @@ class Interpreter(ShapedMachine):
             Interpreter(
                 self._variant, mapped(lambda x: x.new_ones(()), self._call)
             ).run()
+        tensors = list(self._given)
+        if AXES in self._call:
+            counted = shape[len(shape) - self._call[AXES] :]
+            tensors[-1] = torch.arange(math.prod(counted)).view(counted)
         columns = {
-            var: self._given[position].expand(shape).flatten().tolist()
+            var: tensors[position].expand(shape).flatten().tolist()
             for position, var in function.inputs.items()
         }
         found, refusals, long = list[Number](), dict[int, Invalid](), 0

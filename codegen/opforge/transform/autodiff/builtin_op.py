@@ -35,14 +35,13 @@ _DTYPES, _GRADIENTS = (DType.f32, DType.f64), ("grad_a", "grad_b", "grad_c")
 _OPERANDS, _NAME, _SEED, _FLAGS = (0, 1, 2), 3, 5, 6
 
 
-def define(builtins: Sequence[Builtin]) -> tuple[Kernel, Derivatives]:
-    """The op, for some built-ins. It ignores the operands that one does not take."""
-    op = Op(
-        schema.parse(_SOURCE),
+def _op(source: Text, *dtypes: DType) -> Op:
+    return Op(
+        schema.parse(source),
         doc="",
-        types=(TypeVariable("T", _DTYPES, _SOURCE.span),),
+        types=(TypeVariable("T", dtypes, source.span),),
         kind=BodyKind.POINTWISE,
-        body=_SOURCE,
+        body=source,
         promotion=Promotion.DEFAULT,
         autogen=frozenset(),
         statics=(),
@@ -51,6 +50,23 @@ def define(builtins: Sequence[Builtin]) -> tuple[Kernel, Derivatives]:
         layouts={},
         declares_types=True,
     )
+
+
+def of_integers(builtin: Builtin, name: str) -> Kernel:
+    """An op of its own, for a built-in on i64 that torch lacks."""
+    inputs = {at: ir.index("abc"[at]) for at in range(builtin.arity)}
+    arguments = ", ".join(f"Tensor {var.name}" for var in inputs.values())
+    op = _op(
+        Text.standalone("<built-ins>", f"{name}({arguments}) -> Tensor"), DType.i64
+    )
+    value = ir.cast(ir.call(builtin, *inputs.values()), DType.i64)
+    function = ir.Function(DType.i64, inputs, ir.Block.of(yields=[value]))
+    return Kernel(op, ("result",), (Variant(Case(DType.i64, ()), function),))
+
+
+def define(builtins: Sequence[Builtin]) -> tuple[Kernel, Derivatives]:
+    """The op, for some built-ins. It ignores the operands that one does not take."""
+    op = _op(_SOURCE, *_DTYPES)
     values, slopes = zip(*(_variants(builtins, t) for t in _DTYPES), strict=True)
     forward, backward = Kernel(op, ("result",), values), Kernel(op, _GRADIENTS, slopes)
     gradients = tuple(Gradient(at, _OPERANDS, None) for at in _OPERANDS)
