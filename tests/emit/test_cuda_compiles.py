@@ -28,6 +28,7 @@ pytestmark = [
         "scalar_code",
         "shaped",
         "scans",
+        "draws",
         "scatters",
         "sized",
         "integers",

@@ -37,7 +37,11 @@ FLAGS = (
 REPLACED = {f"runtime/cuda/{name}" for name in ("faults.cu", "alarm.cu", "launch.cu")}
 # The syntax that g++ lacks.
 REWRITES = {
-    r"(\b[\w:]+(?:<[^;{}]*?>)?)\s*<<<(.*?)>>>": r"simulated::launch(&\1, \2)",
+    r"(\b[\w:]+(?:<[^;{}]*?>)?)\s*<<<(.*?)>>>": (
+        # The arguments decide some of a kernel's template parameters.
+        r"[&](auto... given) { simulated::launch("
+        r"+[](decltype(given)... own) { \1(own...); }, \2)(given...); }"
+    ),
     r"extern __shared__ (?:__align__\(\d+\) )?([\w:]+) (\w+)\[\];": (
         r"\1* const \2 = static_cast<\1*>(simulated::shared_memory());"
     ),
