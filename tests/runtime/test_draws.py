@@ -146,6 +146,40 @@ def test_the_forms_that_write(draws, device):
     assert_identical(draws.jitter_(x.clone()), jittered(x, key))
 
 
+def normal(key, shape):
+    u, v = (philox.pointwise(key, 1, shape, word=word).double() for word in (0, 2))
+    return ((-2 * (-u).log1p()).sqrt() * (2 * math.pi * v).cos()).float()
+
+
+def assert_members_draw(fill, device):
+    shapes = [(), (5,), (3, 4099), (0, 2), (2, 3, 8)] * 30
+    members = [torch.empty(shape, device=device) for shape in shapes]
+    members[-1] = LAYOUTS["transposed"](members[-1])
+    keys = next_keys(len(members), device)
+    fill(members)
+    torch.testing.assert_close(
+        members, list(map(normal, keys, shapes)), check_device=False
+    )
+
+
+def test_each_member_of_a_list_has_a_key(draws, device):
+    assert_members_draw(draws.foreach_fill_normal, device)
+    draws.foreach_fill_normal([])
+
+
+def test_the_cuda_kernel_over_lists_draws_the_same():
+    assert_members_draw(load_simulated("draws").foreach_fill_normal, "cpu")
+
+
+def test_members_of_several_ranks_under_vmap(draws):
+    members, keys = [torch.empty(2, 5), torch.empty(2, 3, 4)], next_keys(2, "cpu")
+    vmap(lambda xs: draws.foreach_fill_normal(xs) or xs, randomness="same")(members)
+    for member, key in zip(members, keys, strict=True):
+        torch.testing.assert_close(
+            member, normal(key, member.shape[1:]).expand_as(member)
+        )
+
+
 def test_the_backward_draws_again_and_saves_no_mask(draws, device):
     x, saved = torch.randn(4, 40, device=device, requires_grad=True), []
     key = philox.next_key(device)
@@ -251,7 +285,7 @@ def test_compiled_calls_stay_apart_and_the_backward_agrees(
 
 def test_compiled_writes(draws, device):
     def write(x, y):
-        draws.fill_normal(x)
+        draws.foreach_fill_normal([x, y])
         draws.thin_(y, 2)
 
     def written(run):

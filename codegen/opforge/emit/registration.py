@@ -156,7 +156,7 @@ def view(
         tuple(map(schema.arguments.index, schema.written)),
         forms.returned_positions(schema) if schema.handed_back else (),
         tuple(op.declared.get(each.name) for each in positions if op.declared),
-        tuple(str(form.schema) for form in forms.forms(op.public) if op.unkeyed),
+        tuple(str(form.schema) for form in forms.every_form(op.public) if op.unkeyed),
     )
 
 

@@ -90,7 +90,5 @@ def _faults(op: Op) -> Iterator[tuple[Span, str]]:
     if op.replaces:
         message = f"{subject}, and torch's '{op.replaces}' would draw others"
         yield schema.span, f"{message}; leave out 'replaces'"
-    if "foreach" in op.autogen:
-        yield schema.span, f"{subject}, so it has no 'foreach' form; call it in a loop"
     for span, message in schema_rules.faults(schema, op.kind, op.types):
         yield span, f"{message}; the key of its random numbers counts as one"

@@ -274,7 +274,8 @@ void run_blocks(const Call& call, const BlockKernel& kernel) {
         const int64_t first = std::max<int64_t>(begin - start, 0);
         const int64_t last = std::min(end - start, member->count);
         if (first >= last) continue;
-        const Iteration iteration(*member, kernel.input_positions, kernel.inputs, kernel.results, kernel.numbering);
+        const Iteration iteration(*member, kernel.input_positions, kernel.inputs, kernel.results,
+                                  kernel.numbering);
         BlockWalk(*member, kernel, iteration, stores).run(first, last);
       }
     });

@@ -12,6 +12,14 @@ struct Types {};
 
 namespace cuda {
 
+template <class Wanted, class... Each>
+constexpr int index_of() {
+  const bool matches[] = {std::is_same_v<Wanted, Each>..., true};
+  int index = 0;
+  while (!matches[index]) ++index;
+  return index < int(sizeof...(Each)) ? index : -1;
+}
+
 // A tuple for device code, of one pack for each operand.
 template <size_t kNumber, class Value>
 struct Member {
@@ -32,8 +40,6 @@ struct MixedOperands {
   char* data[kInputs + kOutputs];
   bool is_packed[kInputs + kOutputs];
   bool are_inputs_packed;
-  // Whether each whole point has one key, and aligned, consecutive positions.
-  bool shares_draws;
   // Whether a faulty element of an output keeps its old value. Otherwise it is NaN, or an integer
   // 0.
   bool keeps[kOutputs];
@@ -153,14 +159,20 @@ template <class... In, class... Out, int kWritten, bool kCanFail, bool kIsHeavy>
 struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy> {
   static constexpr int kInputs = sizeof...(In), kOutputs = sizeof...(Out),
                        kOperands = kInputs + kOutputs;
+  // The inputs for random numbers, or -1.
+  static constexpr int kKey = cuda::index_of<RandomKey, In...>(),
+                       kPosition = cuda::index_of<Position, In...>();
+  // A point of the widest tensor is one vector.
+  static constexpr int kLargest =
+      std::max({(cuda::kIsForDraws<In> ? 1 : int(sizeof(In)))..., int(sizeof(Out))...});
+  static constexpr int kWide = cuda::kVectorBytes / kLargest;
   using Operands = cuda::MixedOperands<kInputs, kOutputs>;
   using FaultContext = cuda::FaultContext<kInputs>;
 
   template <class Body>
   static void run(const Call& call, std::array<int, kInputs> inputs, const Body& body) {
     if (call.count == 0) return;
-    const int key = input_of<RandomKey>(), numbering = input_of<Position>();
-    const Iteration iteration(call, inputs.data(), kInputs, kOutputs, numbering);
+    const Iteration iteration(call, inputs.data(), kInputs, kOutputs, kPosition);
     cuda::Limits limits = cuda::Limits::current();
     limits.allows_32bit = limits.allows_32bit && !kIsHeavy;
     Operands operands{};
@@ -183,9 +195,7 @@ struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy>
           std::copy_n(geometry.is_packed, kOperands, operands.is_packed);
           operands.are_inputs_packed = true;
           for (int i = 0; i < kInputs; ++i)
-            operands.are_inputs_packed &= geometry.is_packed[i] || i == key || i == numbering;
-          if constexpr (kDraws)
-            operands.shares_draws = geometry.is_packed[numbering] && geometry.steps[key] == 0;
+            operands.are_inputs_packed &= geometry.is_packed[i] || i == kKey || i == kPosition;
           const auto launch = [&](auto indexer, auto width) {
             const unsigned blocks = cuda::grid_size(geometry.points, cuda::kThreads, limits);
             cuda::mixed_kernel<MixedPointwise, decltype(width)::value>
@@ -225,13 +235,15 @@ struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy>
     }
 
     Bundle<Member<kOut, Pack<Compute<Out>, kWidth>>...> outputs;
-    constexpr bool kMayShare = kDraws && kWidth > 1 && !kIsHeavy;
+    constexpr bool kMayShare = kPosition >= 0 && kWidth > 1 && !kIsHeavy;
+    bool shares = false;
+    if constexpr (kMayShare)
+      shares = operands.is_packed[kPosition] && indexer.step(kKey) == 0 && place.count == kWidth;
     const std::index_sequence<kIn...> in;
     const std::index_sequence<kOut...> out;
     const unsigned failed =
-        kMayShare && operands.shares_draws && place.count == kWidth
-            ? apply<kWidth, kMayShare>(inputs, outputs, reporter, names, body, in, out)
-            : apply<kWidth, false>(inputs, outputs, reporter, names, body, in, out);
+        shares ? apply<kWidth, kMayShare>(inputs, outputs, reporter, names, body, in, out)
+               : apply<kWidth, false>(inputs, outputs, reporter, names, body, in, out);
     (store_point<Out, kWidth>(member<kOut>(outputs), operands.data[kInputs + kOut],
                               place.offsets[kInputs + kOut], place.count, failed,
                               operands.keeps[kOut]),
@@ -262,19 +274,6 @@ struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy>
     }
     return failed;
   }
-
-  template <class Storage>
-  static int input_of() {
-    int found = -1, input = 0;
-    ((found = std::is_same_v<In, Storage> ? input : found, ++input), ...);
-    return found;
-  }
-
-  static constexpr bool kDraws = (std::is_same_v<In, Position> || ...);
-  // A point of the widest tensor is one vector.
-  static constexpr int kLargest =
-      std::max({(cuda::kIsForDraws<In> ? 1 : int(sizeof(In)))..., int(sizeof(Out))...});
-  static constexpr int kWide = cuda::kVectorBytes / kLargest;
 
   template <int kValue>
   using Int = std::integral_constant<int, kValue>;

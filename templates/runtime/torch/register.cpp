@@ -62,7 +62,8 @@ Handlers all_handlers(const Overload& overload) {
 Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward,
                           const Overload* member = nullptr) {
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
-  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward && !member && !op.draws)
+  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward && !member &&
+      !op.draws)
     tags.push_back(at::Tag::pointwise);
   if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
   if (op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);

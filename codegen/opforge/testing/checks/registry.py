@@ -9,7 +9,15 @@ from itertools import product
 import torch
 
 from opforge.spec.declarations import Autogen
-from opforge.testing.checks import draws, foreach, forms, gradients, reference, repeats, values
+from opforge.testing.checks import (
+    draws,
+    foreach,
+    forms,
+    gradients,
+    reference,
+    repeats,
+    values,
+)
 from opforge.testing.op_under_test import OpUnderTest, Typing
 from opforge.testing.widening import widening
 
