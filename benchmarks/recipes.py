@@ -93,6 +93,45 @@ def adamw(device: str, width: int) -> Row:
     )
 
 
+def dropout_add(device: str, dtype: torch.dtype, with_backward: bool) -> Row:
+    """The two draw other masks, so the reference replays ours from the same seed."""
+    shape, p = (16384 if device == "cuda" else 512, 4096), 0.1
+
+    def inputs() -> tuple[Tensor, ...]:
+        x, residual, seed = torch.randn(3, *shape, device=device, dtype=dtype)
+        torch.manual_seed(1)
+        return x.requires_grad_(with_backward), residual, seed
+
+    def step(forward: Op, x: Tensor, residual: Tensor, seed: Tensor) -> Tensor:
+        result = forward(x, residual, p)
+        return torch.autograd.grad(result, x, seed)[0] if with_backward else result
+
+    def ours(*arguments: Tensor | float) -> Tensor:
+        op: Op = example("dropout").dropout_add
+        return op(*arguments)
+
+    def theirs(x: Tensor, residual: Tensor, p: float) -> Tensor:
+        return residual + torch.dropout(x, p, train=True)
+
+    def replayed(x: Tensor, residual: Tensor, p: float) -> Tensor:
+        torch.manual_seed(1)
+        kept = ours(torch.ones_like(x), torch.zeros_like(x), p) != 0
+        assert abs(kept.float().mean() - (1 - p)) < 0.01
+        return (residual + x.float() * kept / (1 - p)).to(dtype)
+
+    name = f"dropout and residual, {str(dtype).removeprefix('torch.')}"
+    return Row(
+        name + (", fwd+bwd" if with_backward else ""),
+        partial(step, ours),
+        partial(step, theirs),
+        inputs,
+        Target(0.9, "compile") if device == "cuda" else None,
+        reference=partial(step, replayed),
+        compile=lambda: partial(step, torch.compile(theirs, dynamic=False)),
+        traffic=(5 if with_backward else 3) * shape[0] * shape[1] * dtype.itemsize,
+    )
+
+
 def rows(device: str) -> Iterator[Row]:
     for width in (128, 1024) if device == "cuda" else (16, 128):
         yield adamw(device, width)
@@ -100,3 +139,6 @@ def rows(device: str) -> Iterator[Row]:
     for pages in sizes:
         for is_compiled in (False, True):
             yield cache_write(device, pages, tokens, is_compiled)
+    for dtype in (torch.bfloat16, torch.float32):
+        for with_backward in (False, True):
+            yield dropout_add(device, dtype, with_backward)

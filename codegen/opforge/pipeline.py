@@ -55,6 +55,7 @@ from opforge.target.allocate import allocate_scratch, promote_to_shared_memory
 from opforge.target.broadcast_index import version_broadcast_index
 from opforge.target.fault_attribution import mark_untraced_checks
 from opforge.target.fault_tolerance import InitialState, tolerate_faults
+from opforge.target.hoist_draws import hoist_draws
 from opforge.target.launch_info import describe_launch
 from opforge.target.lower_reductions import lower_reductions
 from opforge.target.narrow_indices import bound_indices, narrow_indices
@@ -274,6 +275,8 @@ def plan_function(
             uniformity = Uniformity(element.code, inputs.values())
             element.run(predicate, uniformity, pointwise.SKIP_ABOVE[target])
             element.run(eliminate_dead_code)
+        if target is Target.CUDA and op.unkeyed:
+            element.run(hoist_draws)
         body = element.code
         with recording("plan_pointwise", element.remarks):
             pointwise.remark_on_launch(prologue, body, target)

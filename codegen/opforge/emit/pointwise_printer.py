@@ -41,12 +41,8 @@ class PointwisePrinter(Printer):
         body = list(self._statements(plan.body))
         values = [self._whole(value, varies=True) for value in plan.body.yields]
         if is_tensor:
-            declared = kernel.input_dtypes
-            places = (
-                f"{at}, {cpp.dtype_name(declared[at])}" if at in declared else at
-                for at in plan.inputs
-            )
-            loads = map("{} = call.input({});".format, inputs, places)
+            tensors = (_as_tensor(kernel, at) for at in plan.inputs)
+            loads = map("{} = {};".format, inputs, tensors)
             stores = (f"call.store({at}, {value});" for at, value in enumerate(values))
             return "\n".join(prologue), "", "\n".join([*loads, *body, *stores])
         types = (self._type(value, varies=True) for value in plan.body.yields)
@@ -106,3 +102,11 @@ class PointwisePrinter(Printer):
             results = name
         for position, var in enumerate(call.results):
             yield f"const {self._declaration(var)} = {results}[{position}];"
+
+
+def _as_tensor(kernel: Kernel, position: int) -> str:
+    if not (declared := kernel.input_dtypes.get(position)):
+        return f"call.input({position})"
+    if kernel.op.unkeyed and position == len(kernel.op.schema.arguments) - 1:
+        return f"call.positions({position})"
+    return f"call.input({position}, {cpp.dtype_name(declared)})"

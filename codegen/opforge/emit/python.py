@@ -65,7 +65,7 @@ class Module:
             if op.replaces and form.mode is Mode.FUNCTIONAL
         }
         self.writers = {
-            form.schema.full_name: _WRITERS[form.mode]
+            op.registered(form.schema).full_name: _WRITERS[form.mode]
             for op in library.ops
             if op.kind is not BodyKind.COMPOSITE and not op.handwritten
             for form in forms.forms(op)
@@ -73,8 +73,8 @@ class Module:
         }
         # For each form over lists, its member's name and the kind of its writer.
         traced = {
-            f"{self.name}::{form.schema.full_name}": (
-                f"{self.name}::{form.member.schema.full_name}",
+            f"{self.name}::{op.registered(form.schema).full_name}": (
+                f"{self.name}::{op.registered(form.member.schema).full_name}",
                 "" if form.schema.results else _WRITERS[form.mode],
             )
             for op in library.ops
@@ -91,7 +91,8 @@ class Module:
         self.handles: dict[str, str] = {}
         """The globals that hold what calls an overload, with its path in torch.ops."""
         self.functions: list[Function] = []
-        for overloads in library.overloads.values():
+        for declared in library.overloads.values():
+            overloads = [op.public for op in declared]
             inplace = [op for op in overloads if Autogen.INPLACE in op.autogen]
             for ops, is_inplace in ((overloads, False), (inplace, True)):
                 if len(ops) == 1:

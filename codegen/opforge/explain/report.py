@@ -29,6 +29,7 @@ _REASONS = {
     Source.ATOMICS: "{} has 'accumulate: atomic'",
     Source.HANDWRITTEN: "opforge cannot see into the hand-written kernel of {}",
     Source.TORCH: "{} is not known to give the same bits every time",
+    Source.GENERATOR: "{} calls rand() or randn(), and repeats only for the same seed",
 }
 _OVER_LISTS = {
     "cpu": ["the members of one dtype share a parallel region"],

@@ -41,8 +41,11 @@ UNRESERVED_SPECIALS = {
     "argmax": "argmax(term for ... in ...) or argmax(tuple)",
     "argmin": "argmin(term for ... in ...) or argmin(tuple)",
     "list": "list(items)",
+    "rand": "rand()",
+    "randn": "randn()",
     "scan": "scan(stop) or scan(start, stop[, step])",
 }
+DRAWS = ("rand", "randn")
 
 # These hide an op of their name. The other built-ins are `unreserved()`.
 BUILT_IN: dict[str, Value] = {

@@ -20,7 +20,10 @@ class CheckFailed(Exception):
 def run(function: ir.Function, arguments: Sequence[Any]) -> tuple[Number, ...]:
     """The results for arguments in schema order, with a number for each tensor."""
     values = {
-        var: numbers.convert(arguments[position], function.dtype)
+        var: numbers.convert(
+            arguments[position],
+            function.dtype if var.type is function.dtype.compute else var.type,
+        )
         for position, var in function.inputs.items()
     }
     results = Machine(arguments, values).block(function.body)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from opforge.spec.declarations import Autogen, BodyKind, Op
+from opforge.spec.declarations import KEY, Autogen, BodyKind, Op
 from opforge.spec.schema import Kind, Parameter, Schema
 
 
@@ -81,7 +81,7 @@ def obstacle(form: Autogen, schema: Schema, kind: BodyKind) -> str | None:
 
 
 def required_tensors(schema: Schema) -> list[Parameter]:
-    return [tensor for tensor in schema.tensors if not tensor.optional]
+    return [each for each in schema.tensors if not each.optional and each.name != KEY]
 
 
 def target(schema: Schema) -> Parameter:

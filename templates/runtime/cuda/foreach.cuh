@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(kThreads)
       operands.device_constants[i] =
           source == Source::device_constant ? reinterpret_cast<const float*>(word) : nullptr;
       operands.is_packed[i] = source <= (is_wide ? Source::packed : Source::repeated);
-      operands.are_inputs_packed = operands.are_inputs_packed && operands.is_packed[i];
+      operands.are_inputs_packed =
+          operands.are_inputs_packed && (operands.is_packed[i] || i == Loop::kKey);
       moving |= uint32_t{source <= Source::dense} << i;
     }
 #pragma unroll
@@ -170,7 +171,7 @@ struct ForeachPointwise<Single, Types<In...>, Types<Out...>, kWritten, kCanFail,
       if (member->count == 0) continue;
       const int64_t chunks = divide_up(member->count, kChunk);
       if (table.size == Table::kCapacity || table.starts[table.size] + chunks > INT32_MAX) launch();
-      const Iteration iteration(*member, inputs.data(), kInputs, kOutputs);
+      const Iteration iteration(*member, inputs.data(), kInputs, kOutputs, Loop::kPosition);
       if (describe(iteration, table.entries[table.size])) {
         table.starts[table.size + 1] = table.starts[table.size] + chunks;
         ++table.size;
@@ -187,8 +188,7 @@ struct ForeachPointwise<Single, Types<In...>, Types<Out...>, kWritten, kCanFail,
   using Table = cuda::MemberTable<kInputs, kOutputs>;
 
   // A heavy body is compiled once, for narrow points.
-  static constexpr int kWide =
-      kIsHeavy ? 1 : cuda::kVectorBytes / std::max({int(sizeof(In))..., int(sizeof(Out))...});
+  static constexpr int kWide = kIsHeavy ? 1 : Loop::kWide;
   static constexpr int kChunk = cuda::kThreads * cuda::kPointsInChunk * kWide;
 
   // Fills in an entry, if one can stand for the member.

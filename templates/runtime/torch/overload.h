@@ -240,6 +240,10 @@ std::vector<Tensors> run_together(const Frame& lists, const std::vector<Frame>& 
 // From foreach.cpp.
 Handlers foreach_handlers(const Overload& overload);
 
+// From keyed.cpp. The second lets vmap see a composite's draws even if no argument is batched.
+void define_unkeyed(const Overload& keyed, const char* schema);
+void batch_seeded_composite(const Frame& frame, c10::DispatchKeySet keys);
+
 // From handwritten.cpp.
 void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
 // How many of this thread's calls have failed within a hand-written kernel.

@@ -52,6 +52,9 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   int64_t rank = 0;
   frame.any_tensor(
       [&](const Tensor& tensor) { return rank = std::max(rank, tensor.dim()), false; });
+  // The members of lists share a count of axes, which must not reach the batch's.
+  if (IValue& axes = frame[frame.op.arguments - 1]; frame.op.draws)
+    axes = std::min(axes.toInt(), rank);
   for (const Tensor& target : targets) {
     TORCH_CHECK(is_batched(target), "vmap: ", frame.op.name,
                 " cannot write in place to a tensor that is not batched when another argument is");

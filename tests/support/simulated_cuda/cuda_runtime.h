@@ -113,6 +113,10 @@ inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double sinpi(double x) { return sin(M_PI * remainder(x, 2)); }
+inline double cospi(double x) { return cos(M_PI * remainder(x, 2)); }
+inline float sinpif(float x) { return sinpi(x); }
+inline float cospif(float x) { return cospi(x); }
 
 using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess };

@@ -76,13 +76,18 @@ def call_op(
     candidates = (
         ((op, form.schema), list(map(Slot.of, form.schema.arguments)))
         for op in context.environment.library.overloads[name]
-        for form in forms.forms(op)
+        for form in forms.forms(op.public)
         if form.mode is forms.Mode.FUNCTIONAL
     )
     found, values = choose(context.converter, name, candidates, arguments, keywords)
     op, schema = found
     context.uses.ops.append(op)
-    given = list(zip(op.schema.arguments, values, strict=True))
+    if op.unkeyed and context.seeds:
+        raise LoweringError(
+            f"'{name}' would draw other random numbers here than the forward did; "
+            "leave this derivative to be derived, or have the op return what it drew"
+        )
+    given = list(zip(op.public.schema.arguments, values, strict=True))
     for parameter, value in given:
         if parameter.is_tensor:
             _note_use(context, op, parameter, value)

@@ -22,7 +22,7 @@ from opforge.frontend.scalar.overflows import insert_overflow_checks
 from opforge.frontend.values import Value
 from opforge.ir.programs import Case, Choice, Kernel, Presence, Program, Variant
 from opforge.spec import limits
-from opforge.spec.declarations import BodyKind, Op
+from opforge.spec.declarations import AXES, KEY, BodyKind, Op
 from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.spec.object_arguments import mentions
@@ -173,6 +173,8 @@ def argument_value(
         if parameter.length is None:
             return listed
         return sequences.unpack(arithmetic, listed, parameter.length)
+    if name in (KEY, AXES):  # See Note [Positions].
+        return ir.index("key" if name == KEY else "position")
     if kind is Kind.TENSOR:
         return ir.Var(name, (declared or arithmetic.dtype).compute)
     if kind is Kind.STR:

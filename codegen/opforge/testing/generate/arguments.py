@@ -21,6 +21,7 @@ from torch import Tensor
 from opforge.frontend.inputs import Rules
 from opforge.ir import builtins
 from opforge.ir.programs import Presence
+from opforge.spec.declarations import AXES
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import OBJECTS, Kind, Parameter
 from opforge.testing.generate import domains, input_inference
@@ -121,6 +122,8 @@ class Sampler(ABC):
 
     def _decide(self, name: str, parameter: Parameter | None) -> Any:
         """The variant has the first word, and `inputs` the second."""
+        if name == AXES:  # Then elements can be rearranged, each with its own key.
+            return 0
         choice = self.recipe.variant.choices.get(name)
         if choice is not None and choice is not Presence.PRESENT:
             if parameter and parameter.kind is Kind.DTYPE and isinstance(choice, str):

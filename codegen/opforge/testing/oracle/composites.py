@@ -55,6 +55,7 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
 def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
     """Raises `Invalid` if the body does not take these."""
     first = leaves(arguments)[0].dtype
+    subject.reseed()
     try:
         return leaves(_function(subject, first)(*map(_plain, arguments.values())))
     except Exception as error:
