@@ -31,9 +31,9 @@ def only(found):
         ("return x + z", "z", "unknown name 'z'"),
         ("return x.unsqueze(0)", "x.unsqueze", "did you mean 'unsqueeze'?"),
         ("return torch.fft(x)", "torch.fft", "not a torch function that opforge has"),
-        ("return x.add_(1)", "x.add_", "cannot be changed in place"),
-        ("x[0] = 1\nreturn x", "x[0]", "changed in place"),
-        ("return x * x.item()", "x.item", "cannot become numbers"),
+        ("return x.add_(1)", "x.add_(1)", "may write to 'x'"),
+        ("x[0] = 1\nreturn x", "x[0]", "may write to 'x'"),
+        ("return x * x.tolist()", "x.tolist", "with item()"),
         ("return x.sum(dims=1)", "x.sum(dims=1)", "did you mean 'dim'?"),
         ("return x.select(0)", "x.select(0)", "'index' is missing"),
         (
@@ -78,11 +78,11 @@ def test_a_bad_body(tmp_path, body, underlined, message):
 @pytest.mark.parametrize(
     ("func", "extra", "underlined", "message"),
     [
-        ("f(Tensor(a!) x) -> Tensor", "", "Tensor(a!) x", "autogen"),
+        ("f(Tensor x) -> Tensor?[]", "", "Tensor?[]", "can be None"),
         ("f(Tensor x) -> Tensor(a)", "", "Tensor(a)", "no argument is marked"),
         ("f(Tensor(a) x) -> Tensor", "", "Tensor(a) x", "of which a result is a view"),
-        ("f(Tensor x) -> int", "", "int", "each result"),
-        ("f(int x) -> Tensor", "", "f", "at least one Tensor"),
+        ("f(Tensor x) -> Layout", "", "Layout", "cannot return a Layout"),
+        ("f(Tensor[]? x) -> Tensor", "", "Tensor[]? x", "a plain Tensor[]"),
         ("f(Tensor x) -> Tensor[]", "  autogen: [out]", "out", "no 'out' form"),
         ("f(Tensor[] x) -> Tensor", "  autogen: [inplace]", "inplace", "not a list"),
     ],

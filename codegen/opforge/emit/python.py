@@ -29,7 +29,7 @@ _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE", "_export_as_aten"),
     *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
-    *("_keep_in_place", "_call_foreach", "_trace_lists"),
+    *("_keep_in_place", "_call_foreach", "_trace_lists", "_with_dtypes"),
 }
 # See Note [Writes in traced programs].
 _WRITERS = {Mode.INPLACE: "inplace", Mode.MUTATING: "write"}
@@ -62,7 +62,7 @@ class Module:
             form.schema.full_name: op.replaces
             for op in library.ops
             for form in forms.forms(op)
-            if op.replaces and form.mode is Mode.FUNCTIONAL
+            if op.replaces and form.mode in (Mode.FUNCTIONAL, Mode.MUTATING)
         }
         self.writers = {
             op.registered(form.schema).full_name: _WRITERS[form.mode]
@@ -90,6 +90,7 @@ class Module:
         """Second names for the module's globals that some argument hides."""
         self.handles: dict[str, str] = {}
         """The globals that hold what calls an overload, with its path in torch.ops."""
+        self.returns_dtypes = False
         self.functions: list[Function] = []
         for declared in library.overloads.values():
             overloads = [op.public for op in declared]
@@ -178,11 +179,12 @@ class Module:
         given = f"{self._handle(name)}, {_literal(spellings)}, args, kwargs"
         if lists := _lists([form for op in ops for form in _forms(op, is_inplace)]):
             given += f", lists={_literal(lists)}"
+        call = f"{self._global('_call_overloaded')}({given})"
         return Function(
             name,
             _ANY_CALL,
             self._docstring(ops, is_inplace),
-            [("", f"{self._global('_call_overloaded')}({given})")],
+            [("", self._with_dtypes(ops, call))],
             [self._signature(op, is_inplace) for op in ops],
         )
 
@@ -217,6 +219,17 @@ class Module:
             signatures if ops[1:] else [],
         )
 
+    def _with_dtypes(self, ops: list[Op], call: str) -> str:
+        """Converts the results that are dtypes, where all the overloads agree."""
+        flags, *others = {
+            tuple(r.kind is Kind.DTYPE for r in op.schema.returns) for op in ops
+        }
+        if others or not any(flags):
+            return call
+        self.returns_dtypes = True
+        places = [str(at) for at, flag in enumerate(flags) if flag and flags[1:]]
+        return f"{self._global('_with_dtypes')}({', '.join([call, *places])})"
+
     def _docstring(self, ops: list[Op], is_inplace: bool) -> str:
         text = description(ops, self._graph, is_inplace)
         text = re.sub(r'\\|"(?=""|$)', r"\\\g<0>", text)
@@ -238,9 +251,10 @@ class Module:
             elif argument.length:
                 value = f"{self._global('_listed')}({value})"
             words.append(f"{argument.name}={value}" if argument.keyword_only else value)
-        call = f"{callee}({', '.join(words)})"
+        call = self._with_dtypes([op], f"{callee}({', '.join(words)})")
         # torch.ops returns a list where torch's own functions return a tuple.
-        is_list = len(op.schema.returns) == 1 and op.schema.returns[0].is_list
+        returns = op.schema.returns
+        is_list = len(returns) == 1 and returns[0].is_list and not returns[0].optional
         return f"{self._unshadowed('tuple')}({call})" if is_list else call
 
     def _signature(self, op: Op, is_inplace: bool, is_foreach: bool = False) -> str:
@@ -250,7 +264,7 @@ class Module:
         positional: list[str] = []
         keywords: list[str] = []
         for argument in (every[0].member or every[0]).schema.arguments:
-            annotation = _ANNOTATIONS.get(argument.kind, argument.kind.value)
+            annotation = _item(argument)
             if is_foreach and argument.is_tensor:
                 single = "" if argument.is_written else "Tensor | "
                 annotation = f"{single}_typing.Iterable[Tensor]"
@@ -319,10 +333,18 @@ def _has_plain_default(argument: Parameter) -> bool:
 def _returned(schema: Schema) -> str:
     if not schema.returns:
         return "None"
-    if len(schema.returns) == 1:
-        return "tuple[Tensor, ...]" if schema.returns[0].is_list else "Tensor"
-    results = ("list[Tensor]" if r.is_list else "Tensor" for r in schema.returns)
-    return f"tuple[{', '.join(results)}]"
+    sequence = "list[{}]" if schema.returns[1:] else "tuple[{}, ...]"
+    results = [
+        (sequence if r.is_list else "{}").format(_item(r)) + " | None" * r.optional
+        for r in schema.returns
+    ]
+    return f"tuple[{', '.join(results)}]" if results[1:] else results[0]
+
+
+def _item(parameter: Parameter) -> str:
+    """The annotation of a value that is present, or of each item of a list."""
+    own = _ANNOTATIONS.get(parameter.kind, parameter.kind.value)
+    return own + " | None" * parameter.has_gaps
 
 
 def _spelling(op: Op) -> tuple[bool, tuple[str, ...]]:

@@ -41,6 +41,7 @@ def read_derivatives(entries: list[Node], library: Library, report: Report) -> L
                 raise Diagnostic(name.span, f"'{op.name}' already has an entry")
             if op.schema.written:
                 message = f"'{op.name}' writes to its arguments, so has no derivative"
+                message += " of its own" * (op.kind is BodyKind.COMPOSITE)
                 raise Diagnostic(name.span, f"{message}; remove this entry")
             derivatives[op] = _derivative(op, name.span, fields, report)
     return replace(library, derivatives=derivatives, misnamed=frozenset(meant))
@@ -83,6 +84,9 @@ def _derivative(
             for each in targets if word != keys.NON_DIFFERENTIABLE else ():
                 if (dtype := op.declared.get(each.name)) and not dtype.is_float:
                     message = f"'{each.name}' is {dtype}, so it has no derivative"
+                    raise Diagnostic(node.key.span, message)
+                if each.has_gaps:
+                    message = f"'{each.name}' holds indices, so it has no derivative"
                     raise Diagnostic(node.key.span, message)
             if targets[0] in op.schema.results:
                 if word == keys.NON_DIFFERENTIABLE:

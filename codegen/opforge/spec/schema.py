@@ -317,6 +317,8 @@ def _default(text: str, parameter: Parameter) -> Default:
         raise _bad(parameter.span, f"{message}: torch reads only printable ASCII")
     if parameter.is_list and parameter.optional and default is not None:
         raise _bad(parameter.span, f"{message}: torch reads only None there")
+    if default and parameter.is_list and parameter.kind is Kind.SCALAR:
+        raise _bad(parameter.span, f"{message}: torch reads only [] there")
     if parameter.length and not isinstance(default, tuple | str | None):
         return (default,) * parameter.length
     return default

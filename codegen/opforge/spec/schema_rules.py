@@ -8,7 +8,7 @@ from typing import TypeAlias
 from opforge.spec import forms
 from opforge.spec.declarations import BodyKind, TypeVariable
 from opforge.spec.diagnostics import Span
-from opforge.spec.schema import Schema
+from opforge.spec.schema import Kind, Schema
 
 # A CUDA kernel's parameters hold every tensor's strides, and have a fixed size.
 MAX_TENSORS = 12
@@ -49,9 +49,11 @@ def faults(schema: Schema, kind: BodyKind, types: tuple[TypeVariable, ...]) -> _
     is_composite = kind is BodyKind.COMPOSITE
     yield from _composite(schema) if is_composite else _compiled(schema, kind, types)
     yield from _handed_back(schema)
-    if not forms.required_tensors(schema) or not (results or schema.written):
+    if not is_composite and not (
+        forms.required_tensors(schema) and (results or schema.written)
+    ):
         message = "takes at least one Tensor, and returns or writes at least one"
-        yield span, f"a {kind} op {message}"
+        yield span, f"a {kind} op {message}; a composite need not"
 
 
 def _handed_back(schema: Schema) -> _Faults:
@@ -80,8 +82,9 @@ def _compiled(
             message = f"'{parameter.name}' is already the op's dtype variable"
             yield parameter.span, message
     for result in schema.results:
-        if not result.is_tensor or result.optional:
-            yield result.span, f"each result of a {kind} op is a Tensor"
+        if not result.is_tensor or (result.optional and kind is BodyKind.POINTWISE):
+            advice = "a composite can return others"
+            yield result.span, f"each result of a {kind} op is a Tensor; {advice}"
     if len(schema.tensors + schema.results) > MAX_TENSORS:
         message = f"an op has at most {MAX_TENSORS} tensors, its results included"
         yield schema.span, message
@@ -89,24 +92,19 @@ def _compiled(
 
 def _composite(schema: Schema) -> _Faults:
     for each in schema.arguments + schema.results:
-        if each.is_written:
-            advice = "use another kind of body, or 'autogen: [inplace, out]'"
-            yield each.span, f"a composite op does not write to its arguments; {advice}"
-        if (
-            each.is_tensor
-            and each.is_list
-            and (each.optional or each.length or each.has_gaps)
-        ):
-            yield each.span, "a list of tensors is a plain Tensor[]"
+        if each.is_tensor and each.is_list and (each.optional or each.length):
+            yield each.span, "a list of tensors is a plain Tensor[], or a Tensor?[]"
     bases = forms.bases(schema)
     for result, base in zip(schema.results, bases, strict=True):
-        if not result.is_tensor or result.optional:
-            yield result.span, "each result of a composite op is a Tensor or a Tensor[]"
+        if result.has_gaps or (result.alias and result.optional):
+            yield result.span, "neither a view nor an item of a list can be None here"
+        if result.kind in (Kind.LAYOUT, Kind.MEMORY_FORMAT, Kind.GENERATOR):
+            yield result.span, f"an op cannot return a {result.kind.value}"
         if result.alias and base is None:
             mark = f"Tensor({result.alias})"
             yield result.span, f"no argument is marked {mark} for this to be a view of"
     for position, argument in enumerate(schema.arguments):
         is_base = position in bases and not (argument.is_list or argument.optional)
-        if argument.alias and not is_base:
+        if argument.alias and not is_base and not argument.is_written:
             rule = "only one plain Tensor, of which a result is a view, has each mark"
             yield argument.span, rule

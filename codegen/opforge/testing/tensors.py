@@ -31,6 +31,21 @@ def leaves(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def as_tensors(tree: Any) -> list[Tensor]:
+    """The results of a call, with tensors to stand for its numbers and dtypes."""
+    found = []
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, int | float):
+            found.append(torch.tensor(leaf, dtype=torch.float64))
+        elif isinstance(leaf, torch.dtype):  # As torch.ops gives one: by its number.
+            found += as_tensors(torch.ops.aten.promote_types(leaf, leaf))
+        elif leaf is not None:
+            found.append(torch.tensor(list(str(leaf).encode())))
+    return found
+
+
 def mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree_map_only(Tensor, change, tree)
 

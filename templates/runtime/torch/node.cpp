@@ -31,6 +31,11 @@ variable_list pointwise_gradients(const Request& request, DType dtype, Stack val
 
 IValue without_tensors(const IValue& value) {
   if (value.isTensor() || value.isTensorList()) return IValue();
+  if (value.isOptionalTensorList()) {
+    c10::List<bool> present;
+    for (const IValue& item : value.toListRef()) present.push_back(is_present(item));
+    return present;
+  }
   // A list is mutable, and the caller may still hold it.
   return value.isList() ? IValue(value.toList().copy()) : value;
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from abc import ABC
 
-from opforge.frontend.composite import ir, operators, sharing, subscripts, types
+from opforge.frontend.composite import ir, operators, sharing, subscripts, types, writes
 from opforge.frontend.composite.conversions import length, unpacked
 from opforge.frontend.composite.expressions import Expressions, unstarred
 from opforge.frontend.composite.iteration import check
@@ -34,9 +34,38 @@ class Assignments(Expressions, ABC):
             self.changes.append(sharing.Change(identities, name, self.code.span(node)))
             self.observe(self.changes[-1:], but=name)
 
+    def observe_writes(self, since: int) -> None:
+        """What was written into a tensor is among the origins of its views too."""
+        for memory, origins in self.context.writes[since:]:
+            for value in self.scope.names.values():
+                if isinstance(value, ir.Expr) and value.shares & memory:
+                    value.origins |= origins
+
+    def _tensor_under(self, target: ast.expr) -> ir.Expr | None:
+        """The `x` of `x[i]`, if that is a tensor."""
+        base = self.expression(target.value) if type(target) is ast.Subscript else None
+        return base if base and base.type in types.TENSORS else None
+
+    def _refuse_rebinding(self, name: str, value: ir.Expr) -> None:
+        is_own = self.scope.parent is None and len(self.context.stack) == 1
+        argument = self.context.written.get(name) if is_own else None
+        if argument and not value.shares & argument.shares:
+            raise LoweringError(
+                f"this would not write to '{name}'; use copy_(), or give the new "
+                "value another name"
+            )
+
     def update(self, node: ast.AugAssign) -> None:
         """`a += b`, which changes a list or a tensor but replaces a number."""
         old, operand = self.expressions([node.target, node.value])
+        if self._tensor_under(node.target):
+            part = ir.call("{0}.clone()", types.TENSOR, old)
+            changed = operators.in_place(self.converter, node.op, part, operand)
+            return self.assign(node.target, changed)
+        if old.type is types.TENSOR and writes.reaches_caller(self.context, old):
+            call = operators.in_place(self.converter, node.op, old, operand)
+            writes.in_place(self.context, self.block, call)
+            return self.observe_writes(-1)
         if old.type in types.TENSORS:
             old = ir.let(self.block, "target", self.converter.widen(old, types.TENSOR))
         new = self.operate(node.op, old, operand)
@@ -108,15 +137,23 @@ class Assignments(Expressions, ABC):
                     items = [ir.let(self.block, *pair) for pair in pairs]
                     for each, item in zip(inner, items, strict=True):
                         self.assign(each, item)
+                case ast.Subscript(_, index) if base := self._tensor_under(target):
+                    indices = self.indices(index)
+                    subscripts.store(self.context, self.block, base, indices, value)
+                    self.observe_writes(-1)
                 case ast.Subscript(ast.Name(name), index):
                     self._own_list(name)
+                    self._refuse_rebinding(name, value)
                     position = self.converter.expect(self.expression(index), types.INT)
                     self.edit(name, target, _STORE, value, position)
                 case _:
-                    message = "only names and the items of lists can be assigned"
+                    message = (
+                        "only names, subscripts and the items of lists can be assigned"
+                    )
                     raise LoweringError(message)
 
     def _bind(self, name: str, value: ir.Expr) -> None:
+        self._refuse_rebinding(name, value)
         names, old = self.scope.names, self.scope.names.get(name)
         names[name] = held = ir.let(self.block, name, value)
         self.borrowed -= {name}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from opforge.frontend.composite import ir, sharing, table, types
+from opforge.frontend.composite import aten_table, ir, sharing, table, types, writes
 from opforge.frontend.composite.context import Context
+from opforge.frontend.composite.conversions import unpacked
 from opforge.frontend.composite.records import Owner, TorchFunction
 from opforge.frontend.composite.signatures import Argument, Slot, choose
 from opforge.frontend.values import LoweringError
@@ -16,18 +17,19 @@ from opforge.spec.schema import Parameter
 
 # torch takes NumPy's names for these arguments too.
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_INDICES = ("Index", "Indices")
 
 
 def overloads(owner: Owner, name: str) -> list[TorchFunction]:
-    if found := table.records(owner, name):
+    if found := aten_table.records(owner, name):
         return found
     hint = suggestion(name, table.FUNCTIONS)
-    if name in table.FUNCTIONS:
+    if aten_table.records(Owner.TORCH, name):
         hint = f"; call it as torch.{name}(...)"
     elif name.endswith("_"):
-        hint = "; tensors cannot be changed in place here"
-    elif name in ("item", "tolist"):
-        hint = "; a tensor's values cannot become numbers here"
+        hint = "; compute the new value, and write it with x.copy_(value)"
+    elif name == "tolist":
+        hint = "; read one number at a time, with item()"
     what = "tensor method" if owner is Owner.TENSOR else "torch function"
     raise LoweringError(f"'{name}' is not a {what} that opforge has{hint}")
 
@@ -50,7 +52,7 @@ def call_torch(
     given = list(zip((slot.annotation for slot in function.slots), values, strict=True))
     read = [value for kind, value in given if kind != "Like"]
     context.uses.functions.append(function)
-    context.uses.indices |= ir.origins(*(v for kind, v in given if kind == "Index"))
+    context.uses.indices |= ir.origins(*(v for kind, v in given if kind in _INDICES))
     if name == "detach":
         context.uses.detached |= ir.origins(*values)
     origins = frozenset() if name.endswith("_like") else ir.origins(*read)
@@ -64,20 +66,17 @@ def call_torch(
 
 def call_op(
     context: Context,
+    block: ir.Block,
     name: str,
     arguments: Sequence[Argument],
     keywords: Mapping[str, ir.Expr],
 ) -> ir.Expr:
-    if all(op.schema.written for op in context.environment.library.overloads[name]):
-        message = (
-            f"'{name}' writes to its arguments, which code on whole tensors cannot"
-        )
-        raise LoweringError(f"{message}; call it from Python")
+    """One that writes, or returns nothing, becomes a statement of the block."""
     candidates = (
         ((op, form.schema), list(map(Slot.of, form.schema.arguments)))
         for op in context.environment.library.overloads[name]
         for form in forms.forms(op.public)
-        if form.mode is forms.Mode.FUNCTIONAL
+        if form.schema.name == name
     )
     found, values = choose(context.converter, name, candidates, arguments, keywords)
     op, schema = found
@@ -87,16 +86,34 @@ def call_op(
             f"'{name}' would draw other random numbers here than the forward did; "
             "leave this derivative to be derived, or have the op return what it drew"
         )
-    given = list(zip(op.public.schema.arguments, values, strict=True))
+    given = list(zip(op.public.schema.arguments, values, strict=False))
     for parameter, value in given:
         if parameter.is_tensor:
             _note_use(context, op, parameter, value)
-    results = tuple(map(types.of_parameter, schema.results))
+    targets: dict[str | None, ir.Expr] = {}
+    for at, parameter in enumerate(schema.arguments):
+        if parameter.is_written:
+            writes.note(context, values[at], values)
+            values[at] = ir.let(block, parameter.name, values[at])
+            targets[parameter.alias] = values[at]
+    results = tuple(map(types.of_parameter, schema.returns))
     kind = results[0] if len(results) == 1 else types.TupleOf(results)
     call = ir.call("ops::{callee}.call<{T}>({*})", kind, *values)
     call.callee = schema
-    bases = [value for parameter, value in given if parameter.alias]
-    return sharing.having(call, ir.shares(*bases) if bases else sharing.of_result(kind))
+    bases = [value for p, value in given if p.alias and not p.is_written]
+    made = sharing.having(call, ir.shares(*bases) if bases else sharing.of_result(kind))
+    if results and not targets:
+        return made
+    if all(each.is_written for each in schema.returns):
+        block.append(made)
+        context.writes.append((frozenset(), frozenset()))
+        items = [targets[each.alias] for each in schema.returns]
+    else:
+        held = ir.let(block, "results", made)
+        parts = unpacked(block, held) if results[1:] else (held,)
+        pairs = zip(schema.returns, parts, strict=True)
+        items = [targets[p.alias] if p.is_written else part for p, part in pairs]
+    return ir.pack(*items) if items[1:] else items[0] if items else ir.NONE
 
 
 def _note_use(context: Context, op: Op, parameter: Parameter, value: ir.Expr) -> None:

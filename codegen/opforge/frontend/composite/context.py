@@ -72,3 +72,10 @@ class Context:
     """A formula's incoming gradients or tangents."""
     changes: list[sharing.Change] = field(default_factory=list)
     """Every change in place so far. See Note [Changes in place]."""
+    read_only: dict[str, ir.Var] = field(default_factory=dict)
+    written: dict[str, ir.Var] = field(default_factory=dict)
+    """These two have the inputs between them. See Note [Writes in tensor code]."""
+    writes: list[tuple[ir.Identities, frozenset[str]]] = field(default_factory=list)
+    """The memory of every write so far, and the origins of what was written."""
+    gathered: ir.Identities = frozenset()
+    """The results of subscripts with tensors in them."""

@@ -9,7 +9,15 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
-from opforge.frontend.composite import ir, operators, seeds, sharing, subscripts, types
+from opforge.frontend.composite import (
+    ir,
+    operators,
+    seeds,
+    sharing,
+    subscripts,
+    types,
+    writes,
+)
 from opforge.frontend.composite.attributes import attribute
 from opforge.frontend.composite.context import Context, Global, Names, Value
 from opforge.frontend.composite.objects import dtype
@@ -47,6 +55,8 @@ class Expressions(ABC):
         self.block: ir.Block = []
         self.borrowed: set[str] = set()
         """The parameters. Python would show the caller a change to such a list."""
+        self.leading: list[ast.expr] = []
+        """The calls that may write. See Note [Writes in tensor code]."""
 
     @abstractmethod
     def call(self, node: ast.Call) -> ir.Expr: ...
@@ -80,6 +90,20 @@ class Expressions(ABC):
         if isinstance(now, Unusable):
             raise self.code.error(node, f"this {now.reason}")
         return now
+
+    def whole(self, node: ast.expr) -> ir.Expr:
+        """The value of a statement."""
+        parts = node.elts if isinstance(node, ast.Tuple | ast.List) else []
+        if any(map(writes.is_spelt, parts)) and ast.Starred not in map(type, parts):
+            items = [ir.let(self.block, "item", self.whole(part)) for part in parts]
+            twice = sharing.repeated(item.shares for item in items)
+            return sharing.copied(ir.pack(*items), isinstance(node, ast.List), twice)
+        self.leading = list(writes.leading(node))
+        return self.expression(node)
+
+    def indices(self, node: ast.expr) -> list[subscripts.Index]:
+        parts = node.elts if isinstance(node, ast.Tuple) else [node]
+        return list(map(self._index, parts))
 
     def expressions(self, nodes: list[ast.expr], folds: bool = False) -> list[ir.Expr]:
         """A later one may change an earlier one, as `grow(y)` may in `y + grow(y)`."""
@@ -130,8 +154,7 @@ class Expressions(ABC):
             case ast.Attribute(base, name):
                 return attribute(self.converter, self.evaluate(base), name)
             case ast.Subscript(base, index):
-                parts = index.elts if isinstance(index, ast.Tuple) else [index]
-                indexed, indices = self.expression(base), list(map(self._index, parts))
+                indexed, indices = self.expression(base), self.indices(index)
                 return subscripts.subscript(self.context, indexed, indices)
             case ast.Call():
                 return self.call(node)

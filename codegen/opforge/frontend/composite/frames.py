@@ -6,7 +6,15 @@ import ast
 
 from opforge.frontend import syntax
 from opforge.frontend.binding import bind_function, push
-from opforge.frontend.composite import builtins, calls, ir, iteration, sharing, types
+from opforge.frontend.composite import (
+    builtins,
+    calls,
+    ir,
+    iteration,
+    sharing,
+    types,
+    writes,
+)
 from opforge.frontend.composite.context import Global, TorchName, Value
 from opforge.frontend.composite.conversions import collect
 from opforge.frontend.composite.records import Owner
@@ -55,7 +63,19 @@ class Frame(Statements):
         return Global(name)
 
     def call(self, node: ast.Call) -> ir.Expr:
-        context, function = self.context, self.callee(node.func)
+        emitted, written = len(self.block), len(self.context.writes)
+        value = self._call(node)
+        if self.context.writes[written:] and self.block[emitted:]:
+            if node not in self.leading:
+                raise LoweringError(
+                    "a call that writes cannot be part of a larger expression; "
+                    "give it a statement of its own"
+                )
+            self.observe_writes(written)
+        return value
+
+    def _call(self, node: ast.Call) -> ir.Expr:
+        context, since, function = self.context, sharing.now(), self.callee(node.func)
         if isinstance(function, Global) and function.name in ("sum", "prod"):
             is_op = function.name in context.environment.library.overloads
             node = node if is_op else syntax.with_positional_start(node)
@@ -72,9 +92,15 @@ class Frame(Statements):
             case TorchName(_, overloads, receiver) if overloads:
                 if receiver:
                     arguments.insert(0, self.current(node.func, receiver, seen))
-                return calls.call_torch(context, overloads, arguments, keywords)
+                out = ir.NONE if receiver else keywords.pop("out", ir.NONE)
+                made = calls.call_torch(context, overloads, arguments, keywords)
+                if overloads[0].name.endswith("_"):
+                    return writes.method(context, self.block, made, since)
+                if out.type is not types.NONE:
+                    return writes.into(context, self.block, out, made)
+                return made
             case Global(name) if self._means_op(name, arguments):
-                return calls.call_op(context, name, arguments, keywords)
+                return calls.call_op(context, self.block, name, arguments, keywords)
             case Global("check"):
                 raise LoweringError("check() is a statement, and has no value")
             case Global(name) if name in unreserved():
@@ -151,7 +177,7 @@ class Frame(Statements):
         given = bind_function(function, defaults, listed, named)
         scope = Scope(function.scope, syntax.bound_names(node.body))
         frame = Frame(self.context, function.code, scope)
-        frame.borrowed = set(given)
+        frame.borrowed, earlier = set(given), len(self.context.writes)
         scope.names |= {name: ir.let(frame.block, name, v) for name, v in given.items()}
         with scoped(self.context, stack=push(self.context.stack, node, node.name)):
             frame.run([*node.body, ast.copy_location(ast.Return(), node)])
@@ -165,6 +191,9 @@ class Frame(Statements):
         match frame.block:
             case [ir.Return(only)]:
                 return only
+        touched = (i for memory, _ in self.context.writes[earlier:] for i in memory)
+        if any(identity.serial < frame.first_serial for identity in touched):
+            return ir.let(self.block, node.name, inlined)
         return inlined
 
 

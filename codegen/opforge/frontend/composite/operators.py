@@ -83,6 +83,15 @@ def binary(converter: Converter, node: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Ex
     raise _unsupported(op, a, b)
 
 
+def in_place(converter: Converter, node: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Call:
+    """`a += b`, as the method that writes to the tensor `a`."""
+    op, b = _BINARY[type(node)], converter.tensor_or_number(b)
+    if not op.reflected:
+        raise LoweringError("'@=' cannot write in place; use a.copy_(a @ b)")
+    b = b if b.type is TENSOR else converter.widen(b, types.SCALAR)
+    return ir.call(f"{{0}}.{op.method}_({{1}})", TENSOR, a, b)
+
+
 def by_kind(
     converter: Converter, apply: Callable[..., ir.Expr], *values: ir.Expr
 ) -> ir.Expr | None:

@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opforge.frontend import syntax
-from opforge.frontend.composite import builtins, ir, objects, seeds, sharing, types
+from opforge.frontend.composite import (
+    builtins,
+    ir,
+    iteration,
+    objects,
+    seeds,
+    sharing,
+    types,
+    writes,
+)
 from opforge.frontend.composite.context import Context, Names, Program, Value
 from opforge.frontend.composite.conversions import Converter, fits, mismatch, unpacked
 from opforge.frontend.composite.frames import Frame
@@ -34,7 +43,8 @@ def read_input(parameter: Parameter, position: int, tensor: types.Base) -> ir.Le
 
 def composite_carriers(op: Op) -> dict[str, str]:
     """In a composite op, the first dtype variable is the first tensor's dtype."""
-    return {op.types[0].name: op.schema.tensors[0].name}
+    tensors = op.schema.tensors
+    return {op.types[0].name: tensors[0].name} if tensors else {}
 
 
 def _dtypes(op: Op, inputs: Sequence[ir.Let], carriers: Mapping[str, str]) -> Names:
@@ -86,7 +96,7 @@ class Programs:
             {each.var.name: each.var for each in inputs},
             f"'{op.name}'",
             [types.of_parameter(result) for result in op.schema.results],
-            Converter.expect,
+            _as_result,
         )
         return replace(program, body=_dtype_checks(op) + program.body)
 
@@ -104,12 +114,21 @@ class Programs:
     ) -> Program:
         context = Context(self.environment, op, self.composite, stack=(op,))
         context.dtypes, context.seeds = _dtypes(op, inputs, carriers), tuple(seeded)
+        written = {each.name for each in op.schema.written}
+        for var in (each.var for each in inputs):
+            group = context.written if var.name in written else context.read_only
+            group[var.name] = var
         local = syntax.bound_names(code.statements)
         frame = Frame(context, code, Scope(None, local, dict(names)))
 
         def finish(value: ir.Expr) -> ir.Expr:
-            items = _returned_items(frame, value, len(results), subject)
-            _refuse_stale(context, value)
+            if not results and value.type is types.NONE:
+                return ir.pack()
+            returned = len(results) + len(op.schema.handed_back)
+            items = list(_returned_items(frame, value, returned, subject))
+            for place, result in reversed(op.schema.handed_back):
+                _check_handed_back(frame, result, items.pop(place))
+            writes.refuse_stale(context, value)
             terms = (seeds.term(context, item) for item in items)
             pairs = zip(terms, results, strict=True)
             return ir.pack(*(convert(context.converter, *pair) for pair in pairs))
@@ -117,22 +136,36 @@ class Programs:
         frame.finish = finish
         with limits.enforced(op):
             falls_through = frame.run(code.statements)
-        if falls_through:
+        if falls_through and not results:
+            frame.block.append(ir.Return(ir.pack()))
+        elif falls_through:
             span = code.span(code.statements[-1]) if code.statements else code.text.span
             raise Diagnostic(span, f"missing return: {subject} can end without a value")
         read = frozenset(context.converter.read)
         return Program(tuple(inputs), frame.block, read, context.uses)
 
 
-def _refuse_stale(context: Context, value: ir.Expr) -> None:
-    """See Note [Changes in place]."""
-    for change in context.changes:
-        if change.mark in value.origins:
-            message = (
-                f"in Python this would also change a tensor that shares memory with "
-                f"'{change.name}' and is read later; make a new one, as in a = a + b"
-            )
-            raise Diagnostic(change.span, message)
+def _check_handed_back(frame: Frame, result: Parameter, value: ir.Expr) -> None:
+    context = frame.context
+    [name] = (
+        each.name for each in context.op.schema.written if each.alias == result.alias
+    )
+    own, message = context.written[name], f"must return '{name}' itself"
+    if value.type is not types.TENSOR or not value.shares & own.shares:
+        advice = f"write to it, as in 'return {name}.copy_(value)'"
+        raise LoweringError(f"'{context.op.name}' {message}; {advice}")
+    if value is not own:
+        is_same = ir.call("{0}.is_same({1})", types.BOOL, value, own)
+        frame.block.append(iteration.check(is_same, ir.constant(f"the body {message}")))
+
+
+def _as_result(converter: Converter, value: ir.Expr, wanted: Type) -> ir.Expr:
+    """Only a call shows which kind of number a Scalar is, as that of `item()`."""
+    if value.type is types.SCALAR and wanted is types.BOOL:
+        return converter.truth(value)
+    if value.type is types.SCALAR and wanted in types.INTEGERS:
+        value = ir.call("of::py::exact_integer({op}, {0})", types.SYMINT, value)
+    return converter.expect(value, wanted)
 
 
 def _returned_items(
@@ -161,7 +194,7 @@ def as_derivative(converter: Converter, value: ir.Expr, wanted: Type) -> ir.Expr
 
 def _dtype_checks(op: Op) -> ir.Block:
     """The first tensor has a dtype of the first variable."""
-    if not op.declares_types:
+    if not op.declares_types or not op.schema.tensors:
         return []
     first = op.schema.tensors[0]
     dtypes = ir.list_of(types.DTYPE, map(objects.dtype, op.types[0].dtypes))

@@ -6,6 +6,7 @@ import ast
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from itertools import pairwise
 
 from opforge.frontend import syntax
 from opforge.frontend.composite import ir, types
@@ -15,6 +16,7 @@ from opforge.frontend.composite.types import ListOf, Maybe, Type
 TYPES: dict[str, Type] = {
     "Tensor": types.TENSOR,
     "Index": types.TENSOR,  # Never a float.
+    "Indices": ListOf(Maybe(types.TENSOR)),
     "Like": types.TENSOR,  # Only its sizes, dtype and device are read.
     "Described": types.DESCRIBED,
     "Tensors": ListOf(types.TENSOR),
@@ -30,6 +32,8 @@ TYPES: dict[str, Type] = {
     "str": types.STR,
     "dtype": types.DTYPE,
     "device": types.DEVICE,
+    "layout": types.Base.LAYOUT,
+    "format": types.Base.MEMORY_FORMAT,
 }
 _REPEATS = {"ints": 1, "sizes": 1, "pair": 2}
 
@@ -83,9 +87,15 @@ class TorchFunction:
         for at, slot in enumerate(self.slots):
             if slot.type == Maybe(ListOf(types.INT)):
                 given[at] = f"of::py::view({given[at]})"
-        if kinds[-2:] == ["dtype", "device"]:
+            if slot.annotation == "Indices":
+                given[at] = f"of::py::boxed_list({given[at]})"
+        if ("dtype", "device") in pairwise(kinds):
+            at = kinds.index("dtype")
             model = ["{0}.options()"] if kinds[0] in ("Like", "Described") else []
-            given[-2:] = [f"of::py::options({', '.join(given[-2:] + model)})"]
+            options = f"of::py::options({', '.join(given[at : at + 2] + model)})"
+            if more := given[at + 2 : at + 4]:
+                options = f"of::py::options({options}, {', '.join(more)})"
+            given[at : at + 4] = [options]
         # The `_symint` form of a function keeps its sizes symbolic.
         suffix = "_symint" if "size" in kinds or "sizes" in kinds else ""
         name, rest = (self.native or self.name) + suffix, ", ".join(given[1:])

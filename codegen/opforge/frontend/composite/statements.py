@@ -13,7 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opforge.frontend import syntax
-from opforge.frontend.composite import conversions, ir, iteration, sharing, types
+from opforge.frontend.composite import (
+    conversions,
+    ir,
+    iteration,
+    sharing,
+    types,
+    writes,
+)
 from opforge.frontend.composite.assignments import LIST_METHODS, Assignments
 from opforge.frontend.composite.context import Context, Global, Names, Value
 from opforge.frontend.syntax import Code
@@ -61,7 +68,7 @@ class Statements(Assignments, ABC):
     def _statement(self, node: ast.stmt) -> bool:
         match node:
             case ast.Return(value):
-                returned = self.expression(value) if value else ir.NONE
+                returned = self.whole(value) if value else ir.NONE
                 with located(self.code, value or node):
                     self.returns.append(ir.Return(self.finish(returned)))
                 self.block.append(self.returns[-1])
@@ -81,9 +88,9 @@ class Statements(Assignments, ABC):
                 body = [ast.copy_location(stop, node), *body]
                 return self._loop(lambda index: self.run(body), lambda: None)
             case ast.Assign([target], value):
-                self.assign(target, self.expression(value))
+                self.assign(target, self.whole(value))
             case ast.Assign(targets, value):
-                held = ir.let(self.block, "value", self.expression(value))
+                held = ir.let(self.block, "value", self.whole(value))
                 for target in targets:
                     self.assign(target, held)
             case ast.AugAssign():
@@ -115,7 +122,8 @@ class Statements(Assignments, ABC):
         match node.func:
             case ast.Attribute(ast.Name(name), method) if method in LIST_METHODS:
                 return self.list_method(name, method, node)
-        match self.callee(node.func), node.args:
+        written = len(self.context.writes)
+        match None if writes.is_spelt(node) else self.callee(node.func), node.args:
             case Global("check"), [condition, text] if not node.keywords:
                 test = self.condition(condition)
                 with located(self.code, text):
@@ -125,10 +133,18 @@ class Statements(Assignments, ABC):
             case Global("check"), _:
                 raise LoweringError("check() takes a condition and a message")
             case Closure(), _:
-                self.block.append(self.expression(node))
+                if not isinstance(value := self.whole(node), ir.Var):
+                    self.block.append(value)
+            case None | Global(), _ if self._has_effect(node, written):
+                pass
             case _:
                 advice = "did you mean to assign or return it?"
                 raise LoweringError(f"this value is not used; {advice}")
+
+    def _has_effect(self, node: ast.Call, written: int) -> bool:
+        if not isinstance(value := self.whole(node), ir.Var | ir.Const | ir.Pack):
+            self.block.append(value)
+        return bool(self.context.writes[written:])
 
     def _path(self, facts: Names, run: Callable[[], bool]) -> _Path:
         """Runs code apart."""

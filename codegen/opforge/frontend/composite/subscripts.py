@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
-from opforge.frontend.composite import calls, ir, sharing, table, types
+from opforge.frontend.composite import calls, ir, sharing, table, types, writes
 from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.conversions import Converter, mismatch, unpacked
 from opforge.frontend.composite.types import INT, TENSOR, Maybe, TupleOf
@@ -28,7 +28,13 @@ _INTEGERS = (INT, types.SYMINT, types.POWER)
 
 def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
     if base.type in types.TENSORS:
-        return _of_tensor(context, context.converter.widen(base, TENSOR), indices)
+        block: ir.Block = []
+        view, *by_tensor = _locate(context, block, base, indices)
+        if not by_tensor:
+            return view
+        gathered = calls.call_torch(context, [table.INDEX], [view, *by_tensor], {})
+        context.gathered |= gathered.shares
+        return ir.inline(block, gathered)
     if not isinstance(base.type, types.Sequence):
         raise mismatch(base.type, "a tensor or a list before '['")
     if len(indices) != 1 or isinstance(indices[0], EllipsisType):
@@ -37,6 +43,23 @@ def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.E
         part = sliced(context.converter, base, indices[0])
         return sharing.copied(part, is_list=bool(sharing.own(base)))
     return item(context.converter, base, indices[0])
+
+
+def store(
+    context: Context,
+    block: ir.Block,
+    base: ir.Expr,
+    indices: Sequence[Index],
+    value: ir.Expr,
+) -> None:
+    """`base[indices] = value`, for a tensor."""
+    view, *by_tensor = _locate(context, block, base, indices)
+    value = context.converter.widen(context.converter.tensor_or_number(value), TENSOR)
+    given = view, *(by_tensor or [ir.pack(), ir.pack()]), value
+    call = calls.call_torch(context, [table.INDEX_PUT], given, {})
+    if not by_tensor:  # It is a plain copy, which neither waits nor varies.
+        context.uses.functions.pop()
+    writes.in_place(context, block, call)
 
 
 def item(converter: Converter, items: ir.Expr, index: ir.Expr) -> ir.Expr:
@@ -70,8 +93,11 @@ def sliced(converter: Converter, items: ir.Expr, part: Slice) -> ir.Expr:
     return ir.call("of::py::slice({op}, {*})", listed.type, listed, *bounds)
 
 
-def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
-    """As in torch, numbers and slices are applied first, and index tensors last."""
+def _locate(
+    context: Context, block: ir.Block, tensor: ir.Expr, indices: Sequence[Index]
+) -> list[ir.Expr]:
+    """The view that numbers and slices give; then any axes and index tensors."""
+    tensor = context.converter.widen(tensor, TENSOR)
 
     def apply(name: str, *arguments: ir.Expr) -> ir.Expr:
         widen = context.converter.widen
@@ -86,7 +112,6 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
         axes = ir.constant(sum(map(_takes_an_axis, indices)))
         tensor = ir.call("of::py::with_axes({op}, {0}, {1})", tensor.type, tensor, axes)
     by_tensor: list[tuple[int, ir.Expr]] = []
-    block: ir.Block = []
     # Axes after the '...' are counted from the end.
     for part, axis, step in ((indices[:split], 0, 1), (indices[:split:-1], -1, -1)):
         passed: list[ir.Expr] = []
@@ -111,13 +136,12 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
                 raise mismatch(index.type, "an int, a slice, None or a tensor as index")
             axis += step
     if not by_tensor:
-        return tensor
+        return [tensor]
     by_tensor.sort(key=lambda found: (found[0] < 0, found[0]))
     places = ir.pack(*(ir.constant(axis) for axis, _ in by_tensor))
     tensors = ir.pack(*(index for _, index in by_tensor))
     context.uses.indices |= tensors.origins
-    indexed = calls.call_torch(context, [table.INDEX], [tensor, places, tensors], {})
-    return ir.inline(block, indexed)
+    return [tensor, places, tensors]
 
 
 def _takes_an_axis(index: Index) -> bool:

@@ -78,7 +78,9 @@ SCALARS = (POWER, SCALAR)
 def of_parameter(parameter: Parameter, tensor: Base = TENSOR) -> Type:
     """A schema's kinds and these types go by the same names."""
     item = tensor if parameter.is_tensor else Base[parameter.kind.name]
-    whole: Type = ListOf(item) if parameter.is_list else item
+    whole: Type = item
+    if parameter.is_list:
+        whole = ListOf(Maybe(item) if parameter.has_gaps else item)
     return Maybe(whole) if parameter.optional else whole
 
 

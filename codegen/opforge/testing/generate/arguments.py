@@ -294,7 +294,9 @@ class Sampler(ABC):
             if not parameter.is_list:
                 return self._tensor(name, value)
             count = self._random(name).choice((1, 2, 3, 3))
-            return [self._tensor(name, value, item) for item in range(count)]
+            items = [self._tensor(name, value, item) for item in range(count)]
+            has_gap = parameter.has_gaps and self._random(f"{name}?").random() < 0.3
+            return [None] * has_gap + items
         if value is None:
             if not parameter.optional:
                 raise self._misfit(name, f"{name} is not optional")

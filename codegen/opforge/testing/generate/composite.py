@@ -14,7 +14,7 @@ from opforge.testing.generate.arguments import Profile, Recipe, Sampler
 class CompositeSampler(Sampler):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._first = self.subject.tensors[0]
+        self._first = next(iter(self.subject.tensors), "")
         for item in chain(*(rule.shape or () for rule in recipe.rules.values())):
             names = (node.id for node in ast.walk(item) if isinstance(node, ast.Name))
             self._declared |= dict.fromkeys(names, isinstance(item, ast.Starred))
@@ -26,6 +26,7 @@ class CompositeSampler(Sampler):
             return BY_NAME.get(rule.dtype, own)
         assert isinstance(self.subject.checked, CompositeOp)
         is_index = name in self.subject.checked.body.uses.indices
+        is_index |= self.subject.parameters[name].has_gaps
         if name == self._first and (self.subject.op.declares_types or not is_index):
             return own
         likely = [DType.i64] * 4 + [own] * 2 if is_index else [own] * 24

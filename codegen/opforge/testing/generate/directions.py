@@ -27,7 +27,7 @@ from opforge.testing.op_under_test import Typing
 from opforge.testing.oracle.derivatives import DirectionalDerivative
 from opforge.testing.oracle.differences import flattened, of_body
 from opforge.testing.outcomes import Invalid
-from opforge.testing.tensors import leaves, mapped
+from opforge.testing.tensors import as_tensors, mapped
 
 # With the constants that the body compares with. Zero comes up twice as often.
 _TIES = (0.0, 0.0, 1.0, -1.0, 0.5, 2.0)
@@ -102,11 +102,12 @@ def seeds_of(sample: Sample) -> list[Tensor]:
     """They are zero where a result has no derivative."""
     subject, random = sample.subject, Random(f"{sample.recipe.seed}/seeds")
     schema, names = subject.op.schema, subject.results
-    if any(result.is_list for result in schema.results):
+    if any(r.is_list or r.optional for r in schema.results):
         returned = subject.overload(schema)(**sample.arguments)
         parts = zip(names, returned if len(names) > 1 else [returned], strict=True)
-        names = [name for name, part in parts for _ in leaves(part)]
+        names = [name for name, part in parts for _ in as_tensors(part)]
     constant, seeds = subject.library.entry(subject.op).constant_results, []
+    constant |= {result.name for result in schema.results if not result.is_tensor}
     for name, value in zip(names, sample.expected.values, strict=True):
         varies = value.is_floating_point() and name not in constant
         seeds.append(_vector(random, value) * value.isfinite() * varies)

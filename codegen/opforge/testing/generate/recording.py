@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -77,4 +78,6 @@ class _Counter(TorchDispatchMode):  # type: ignore[no-untyped-call]
 def _is(argument: object, choice: Choice) -> bool:
     if isinstance(choice, Presence):
         return (argument is None) == (choice is Presence.ABSENT)
+    if isinstance(argument, torch.dtype):
+        return str(argument) == f"torch.{choice}"
     return argument == ([] if choice == () else choice)

@@ -54,10 +54,13 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
 
 def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
     """Raises `Invalid` if the body does not take these."""
-    first = leaves(arguments)[0].dtype
+    first = next((x.dtype for x in leaves(arguments)), None)
+    own = subject.targets(arguments)
     subject.reseed()
     try:
-        return leaves(_function(subject, first)(*map(_plain, arguments.values())))
+        body = _function(subject, first)
+        body.__globals__["<update>"] = partial(_updated, leaves(own))
+        return subject.outputs(body(*map(_plain, (arguments | own).values())), own)
     except Exception as error:
         raise Invalid(f"as Python, the body raises {error!r}") from None
 
@@ -75,7 +78,7 @@ def expected(subject: OpUnderTest, arguments: Arguments) -> Expected:
 
 
 @cache
-def _function(subject: OpUnderTest, first: torch.dtype) -> Any:
+def _function(subject: OpUnderTest, first: torch.dtype | None) -> Any:
     library, op = subject.library, subject.op
     names = _built_in() | {op.types[0].name: first}
     for name, overloads in library.overloads.items():
@@ -158,7 +161,7 @@ def _built_in() -> dict[str, Any]:
         "is_int": lambda dtype: not dtype.is_floating_point and dtype != torch.bool,
         "prod": lambda items, start=1: reduce(operator.mul, items, start),
         **{"<call>": _call, "<attribute>": _attribute, "<plain>": _plain},
-        "<update>": _updated,
+        "<update>": partial(_updated, []),
     }
 
 
@@ -171,8 +174,11 @@ def _plain(value: Any) -> Any:
     return list(value) if type(value) in (list, tuple, torch.Size) else value
 
 
-def _updated(old: Any, new: Any) -> Any:
-    """`+=` gives a tensor what torch would write to it, but in new memory."""
+def _updated(written: list[Tensor], old: Any, new: Any) -> Any:
+    """`+=` gives what torch would write, but writes only to the written arguments."""
+    memories = [tensor.untyped_storage() for tensor in written]
+    if memories and isinstance(old, Tensor) and old.untyped_storage() in memories:
+        return old.copy_(new)
     fits = isinstance(old, Tensor) and old.dim() == new.dim()
     return new.to(old.dtype) if fits and torch.can_cast(new.dtype, old.dtype) else new
 
@@ -194,6 +200,9 @@ def _call(function: Any, /, *given: Any, **keywords: Any) -> Any:
 
 
 def _attribute(owner: Any, name: str) -> Any:
+    if name.startswith("index_put"):  # Only ATen's own takes a None among the indices.
+        own = getattr(torch.ops.aten, name)
+        return partial(own, owner) if isinstance(owner, Tensor) else own
     if any(owner is module for module in _MODULES):
         found = next(getattr(m, name) for m in (owner, *_MODULES) if hasattr(m, name))
     elif isinstance(owner, Tensor) and not hasattr(owner, name):

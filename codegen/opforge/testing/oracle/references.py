@@ -12,7 +12,7 @@ from torch import Tensor
 from opforge.frontend import syntax
 from opforge.testing.op_under_test import OpUnderTest
 from opforge.testing.outcomes import Invalid
-from opforge.testing.tensors import Arguments, copied, leaves, widened
+from opforge.testing.tensors import Arguments, as_tensors, copied, leaves, widened
 
 # A reference is another algorithm, and may well compute in float32.
 _CLOSENESS = 2e-5
@@ -32,6 +32,8 @@ def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
             raise SyntaxError("a reference ends in an expression")
         exec(compile(ast.Module(before, []), "<reference>", "exec"), names)
         value = eval(compile(ast.Expression(last.value), "<reference>", "eval"), names)
+        if not all(result.is_tensor for result in subject.op.schema.results):
+            return as_tensors(value)
         return leaves(value) or ([] if value == () else [torch.as_tensor(value)])
     except Exception as error:
         raise Invalid(f"{type(error).__name__}: {error}") from None

@@ -64,7 +64,7 @@ class FormulaBuilder:
 
     def call_op(self, op: Op, arguments: Sequence[ir.Expr]) -> Sequence[ir.Expr]:
         """Each of its results."""
-        call = calls.call_op(self._context, op.schema.name, arguments, {})
+        call = calls.call_op(self._context, self._block, op.schema.name, arguments, {})
         return unpacked(self._block, call) if len(op.schema.results) > 1 else [call]
 
     def refuse(self, message: str) -> TensorFormula:

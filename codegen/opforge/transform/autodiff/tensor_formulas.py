@@ -39,8 +39,10 @@ def differentiate_composite(programs: Programs, op: Op) -> TensorDerivatives | N
     """
     names = frozenset(p.name for p in op.schema.arguments + op.schema.results)
     integers = set(programs.composite(op).uses.indices)
+    integers |= {p.name for p in op.schema.results if not p.is_tensor}
+    integers |= {p.name for p in op.schema.arguments if p.has_gaps}
     if not any(dtype.is_float for dtype in op.types[0].dtypes):
-        integers.add(op.schema.tensors[0].name)
+        integers.update(composite_carriers(op).values())
     return differentiate_tensors(programs, op, names - integers, composite_carriers(op))
 
 

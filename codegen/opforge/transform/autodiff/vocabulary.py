@@ -12,7 +12,7 @@ from opforge.frontend.environment import Environment
 from opforge.frontend.syntax import Code
 from opforge.spec.declarations import Formula
 from opforge.spec.diagnostics import Diagnostic, Report
-from opforge.spec.schema import Parameter, Schema
+from opforge.spec.schema import Kind, Parameter, Schema
 
 _V = TypeVar("_V")
 
@@ -21,7 +21,12 @@ Meaning: TypeAlias = str | tuple[str, ...]
 
 
 def gradients_of(results: Iterable[Parameter]) -> tuple[Parameter, ...]:
-    return tuple(replace(result, name=f"grad_{result.name}") for result in results)
+    """That of a result which is no tensor is always None."""
+    tensors = (
+        r if r.is_tensor else Parameter(r.name, Kind.TENSOR, r.span, optional=True)
+        for r in results
+    )
+    return tuple(replace(result, name=f"grad_{result.name}") for result in tensors)
 
 
 def tangents_of(tensors: Iterable[Parameter]) -> tuple[Parameter, ...]:

@@ -44,6 +44,10 @@ void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
     empty.dispatch();
     for (int i = 0; i < frame.op.results; ++i) {
       const IValue& result = empty.returned(i);
+      if (!is_present(result)) {
+        results.emplace_back();
+        continue;
+      }
       c10::SymDimVector sizes{0};
       sizes.append(result.toTensor().sym_sizes().begin(), result.toTensor().sym_sizes().end());
       results.push_back(
@@ -56,13 +60,17 @@ void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
       for (const auto& [position, tensors] : members) stack[position] = tensors[member];
       const Frame own(frame.overload, stack);
       own.dispatch();
-      for (int i = 0; i < frame.op.results; ++i) parts[i].push_back(own.result(i));
+      for (int i = 0; i < frame.op.results; ++i) {
+        if (is_present(own.returned(i))) parts[i].push_back(own.result(i));
+      }
     }
-    for (const auto& tensors : parts) results.push_back(at::stack(tensors));
+    for (const auto& tensors : parts)
+      results.push_back(tensors.empty() ? Tensor() : at::stack(tensors));
   }
   for (const auto& [target, copy] : copies) target.copy_(copy);
-  for (Tensor& result : results)
-    result = functorch::makeBatched(result, std::optional<int64_t>(0), level);
+  for (Tensor& result : results) {
+    if (result.defined()) result = functorch::makeBatched(result, std::optional<int64_t>(0), level);
+  }
   frame.finish(std::move(results));
 }
 

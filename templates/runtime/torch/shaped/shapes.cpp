@@ -16,7 +16,7 @@ Arguments unsettled_arguments(const Frame& frame) {
     if (value.isSymInt()) value = 0;
     if (value.isSymIntList()) value = std::vector<int64_t>(value.toListRef().size());
   }
-  return Arguments(frame.op.name, values, frame.overload.names);
+  return Arguments(frame.overload, values);
 }
 
 const c10::SymInt& size_along(const Slot& slot, const Slot::Axis& axis, int nth) {
@@ -75,7 +75,7 @@ Size Shapes::symbol(int position, int64_t item) const {
 }
 
 bool Shapes::takes(int variant, DTypes dtypes) {
-  int mismatch = frame_.op.arguments, count = 0;
+  int mismatch = frame_.op.arguments, count = frame_.op.arguments + frame_.op.results;
   DType wanted{};
   for (const auto& [slot, dtype] : dtypes) {
     if (slot < mismatch && given_[slot] != scalar_type(dtype)) mismatch = slot, wanted = dtype;

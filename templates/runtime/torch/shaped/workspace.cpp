@@ -106,6 +106,8 @@ const Tensor& TensorWorkspace::tensor(int slot) {
   Tensor& held = held_[slot].tensor;
   if (held.defined()) return held;
   const Slot& declared = shapes_.slots()[slot];
+  // An optional result that this call does not give.
+  if (!declared.is_declared && slot < frame_.op.arguments + frame_.op.results) return held;
   if (declared.base >= 0) {
     const Tensor& whole = tensor(declared.base);
     if (std::ranges::equal(declared.sizes, whole.sym_sizes(), is_same)) return held = whole;
