@@ -49,10 +49,11 @@ def python_name(schema: Schema, argument: Parameter) -> str:
 def description(ops: Sequence[Op], graph: CallGraph, is_inplace: bool = False) -> str:
     parts = []
     for op in ops:
-        target = python_name(op.schema, forms.target(op.schema))
-        inplace = f"`{op.schema.name}`, written into `{target}`."
-        plain = op.doc or f"The {op.kind.value} op `{op.name}`."
-        parts.append(inplace if is_inplace else plain)
+        if is_inplace:
+            target = python_name(op.schema, forms.target(op.schema))
+            parts.append(f"`{op.schema.name}`, written into `{target}`.")
+        else:
+            parts.append(op.doc or f"The {op.kind.value} op `{op.name}`.")
         parts += [textwrap.fill(note, 84) for note in _notes(op.public)]
     parts.append(textwrap.fill(verdicts.paragraph(verdicts.of(graph, ops)), 84))
     return "\n\n".join(parts)
@@ -71,7 +72,8 @@ def _notes(op: Op) -> Iterator[str]:
     schema = op.schema
     dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
     if written := [f"`{python_name(schema, each)}`" for each in schema.written]:
-        yield f"It writes to {', '.join(written)}, and has no derivative."
+        lack = ", and has no derivative" * (op.kind is not BodyKind.COMPOSITE)
+        yield f"It writes to {', '.join(written)}{lack}."
     if op.kind is BodyKind.POINTWISE:
         note = _PROMOTIONS[op.promotion]
         yield f"Tensors broadcast, and promote to one of {dtypes}.{note}"
@@ -84,8 +86,9 @@ def _notes(op: Op) -> Iterator[str]:
         every = (d.torch_name for d in DType if any(d in v.dtypes for v in op.types))
         yield f"Its tensors' dtypes are among {', '.join(every)}."
     else:
-        for base in (python_name(schema, a) for a in schema.arguments if a.alias):
+        bases = (a for a in schema.arguments if a.alias and not a.is_written)
+        for base in (python_name(schema, each) for each in bases):
             yield f"What it returns shares memory with `{base}`."
-        if op.declares_types:
+        if op.declares_types and schema.tensors:
             first = python_name(schema, schema.tensors[0])
             yield f"The dtype of `{first}` is one of {dtypes}."

@@ -125,7 +125,11 @@ def view(
         len(schema.arguments),
         len(schema.results),
         tuple(map(schema.arguments.index, schema.tensors)),
-        schema.arguments.index(forms.target(schema)),
+        (
+            schema.arguments.index(forms.target(schema))
+            if forms.required_tensors(schema)
+            else 0
+        ),
         op.types[0].dtypes,
         "standard" if op.promotion is Promotion.DEFAULT else op.promotion.value,
         op.autocast.value if op.autocast else "none",

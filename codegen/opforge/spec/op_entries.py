@@ -11,6 +11,7 @@ from pathlib import Path
 
 from opforge.spec import declared_dtypes, forms, handwritten, schema_rules
 from opforge.spec.declarations import (
+    GRAD_ORDERS,
     Autogen,
     BodyKind,
     Op,
@@ -21,19 +22,23 @@ from opforge.spec.declarations import (
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, choices, suggestion
 from opforge.spec.document import Node, Record
 from opforge.spec.dtypes import FLOATS, GROUPS, DType
-from opforge.spec.schema import Kind, Parameter, Schema, is_name
+from opforge.spec.object_arguments import with_static_dtypes
+from opforge.spec.schema import REDUCTIONS, Kind, Parameter, Schema, is_name
 from opforge.spec.text import Text
 from opforge.spec.torch_files import aten_schemas
 
 _ATEN = re.compile(r"^(torch\.ops\.aten\.|aten::|aten\.)")
-_NOT_WITH_WRITES = ("autocast", "replaces", "handwritten")
+_STATIC_KINDS = (Kind.INT, Kind.SYMINT, Kind.FLOAT, Kind.BOOL, Kind.STR, Kind.DTYPE)
+_NOT_WITH_WRITES = ("autocast", "handwritten")
 
 
 def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> Op:
     """The op of an entry. A key with an error counts as absent, where it can."""
     fields, read, kind = entry.fields, entry.read, _body_kind(schema, entry)
-    if schema.written and kind is not BodyKind.COMPOSITE:
-        _refuse_beside_writes(entry)
+    if schema.written:
+        _refuse_beside_writes(entry, kind)
+    # Autograd follows the calls inside a composite that writes.
+    writing_order = max(GRAD_ORDERS) if kind is BodyKind.COMPOSITE else 0
     floats = (TypeVariable("T", FLOATS, schema.span),)
     types = (read("types", _types) or ()) if "types" in fields else floats
     # These keys are read first, so that a fault in the schema hides none of theirs.
@@ -50,7 +55,9 @@ def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> 
         allows_atomics=entry.word("accumulate", "") == "atomic",
         replaces=read("replaces", _replaced, schema),
         handwritten=read("handwritten", handwritten.read, folder) or (),
-        grad_order=0 if schema.written else entry.word("grad_order", library_order),
+        grad_order=(
+            writing_order if schema.written else entry.word("grad_order", library_order)
+        ),
     )
     if fault := next(schema_rules.faults(schema, kind, types), None):
         raise Diagnostic(*fault)
@@ -69,6 +76,7 @@ def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> 
     if op.promotion is Promotion.INT_TO_FLOAT and not has_floats:
         message = "int_to_float needs a float among the op's types"
         entry.report.add(fields["promote"].span, message)
+    op = op if kind is BodyKind.COMPOSITE else with_static_dtypes(op)
     return _with_declared_dtypes(op) if kind is BodyKind.POINTWISE else op
 
 
@@ -104,8 +112,9 @@ def _body_kind(schema: Schema, entry: Record) -> BodyKind:
     return kind
 
 
-def _refuse_beside_writes(entry: Record) -> None:
-    for key in (key for key in _NOT_WITH_WRITES if key in entry.fields):
+def _refuse_beside_writes(entry: Record, kind: BodyKind) -> None:
+    keys = _NOT_WITH_WRITES + ("grad_order",) * (kind is BodyKind.COMPOSITE)
+    for key in (key for key in keys if key in entry.fields):
         message = f"'{key}' does not apply to an op that writes to its arguments"
         raise Diagnostic(entry.fields[key].key.span, f"{message}; leave it out")
     if entry.word("grad_order", 0):
@@ -147,6 +156,11 @@ def _types(node: Node) -> tuple[TypeVariable, ...]:
 def _autogen(node: Node, schema: Schema, kind: BodyKind) -> frozenset[Autogen]:
     wanted = {item.word(Autogen, "form"): item for item in node.one_or_more()}
     for form, item in wanted.items():
+        if any(result.optional or not result.is_tensor for result in schema.results):
+            message = f"only an op that always returns tensors has an '{form}' form"
+            raise Diagnostic(item.span, message)
+        if form is Autogen.INPLACE and not forms.required_tensors(schema):
+            raise Diagnostic(item.span, "the in-place form needs a Tensor to overwrite")
         if obstacle := forms.obstacle(form, schema, kind):
             raise Diagnostic(item.span, obstacle)
     for argument in schema.arguments:
@@ -172,14 +186,17 @@ def _statics(node: Node, schema: Schema, kind: BodyKind) -> tuple[Static, ...]:
             raise Diagnostic(span, message + suggestion(name, arguments))
         # Whether a kernel has a size of this name is known once its body is read.
         argument = arguments.get(name, Parameter(name, Kind.INT, span))
-        if argument.is_list or argument.kind in (Kind.TENSOR, Kind.SCALAR):
-            message = "only an int, float, bool or str argument can be static"
+        if argument.is_list or argument.kind not in _STATIC_KINDS:
+            message = (
+                "only an int, float, bool, str or ScalarType argument can be static"
+            )
             raise Diagnostic(span, message)
         texts = [item.text("a static value") for item in value.one_or_more()]
         if not texts:
             raise Diagnostic(value.span, f"'{name}' needs at least one value")
         # A quoted "any" is the string.
-        fixed = [text for text in texts if text.value != "any" or text.style]
+        is_open = argument.kind is not Kind.DTYPE
+        fixed = [t for t in texts if t.value != "any" or t.style or not is_open]
         values = dict.fromkeys(_static_value(text, argument) for text in fixed)
         statics.append(Static(name, tuple(values), len(fixed) < len(texts), span))
     return tuple(statics)
@@ -193,6 +210,11 @@ def _static_value(text: Text, argument: Parameter) -> bool | int | float | str:
                 return word.lower() == "true"
             case Kind.FLOAT if math.isfinite(float(word)):
                 return float(word)
+            case Kind.DTYPE:
+                [dtype] = GROUPS.get(word.removeprefix("torch."), ())
+                return dtype.torch_name
+            case Kind.INT if word in REDUCTIONS:
+                return REDUCTIONS[word]
             case Kind.INT | Kind.SYMINT if argument.accepts(int(word, 0)):
                 return int(word, 0)
             case Kind.STR:

@@ -17,8 +17,15 @@ from opforge.ir.programs import Choice, Program
 from opforge.properties.determinism import CallGraph, Pass, Source, calls
 from opforge.spec.declarations import KEY, Library, Promotion
 from opforge.spec.dtypes import UNGROUPED, DType
-from opforge.spec.schema import Schema
-from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype, twin
+from opforge.spec.schema import Kind, Schema
+from opforge.testing.tensors import (
+    Arguments,
+    as_tensors,
+    leaves,
+    mapped,
+    torch_dtype,
+    twin,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +128,11 @@ class OpUnderTest:
     @property
     def differentiable(self) -> list[str]:
         """The arguments that have a gradient if they are floats."""
-        if not self.op.grad_order:
+        results = self.op.schema.results
+        has_reals = any(each.kind in (Kind.FLOAT, Kind.SCALAR) for each in results)
+        if not self.op.grad_order or self.written or has_reals:
+            return []
+        if not any(each.is_tensor for each in results):
             return []
         entry = self.library.entry(self.op)
         tensors = entry.covered
@@ -159,11 +170,20 @@ class OpUnderTest:
         """The results of the op's own form. It writes to copies of the arguments."""
         schema = (self.op if KEY in arguments else self.op.public).schema
         self.reseed()
-        own = {name: mapped(twin, arguments[name]) for name in self.written}
-        returned = leaves(self.overload(schema)(**arguments | own))
-        places = [place for place, _ in schema.handed_back]
-        fresh = [y for place, y in enumerate(returned) if place not in places]
-        return fresh + leaves(own)
+        own = self.targets(arguments)
+        return self.outputs(self.overload(schema)(**arguments | own), own)
+
+    def targets(self, arguments: Arguments) -> Arguments:
+        return {name: mapped(twin, arguments[name]) for name in self.written}
+
+    def outputs(self, returned: Any, targets: Arguments) -> list[Tensor]:
+        """What a call has given and written. One that does neither has a stand-in."""
+        schema = self.op.schema
+        if schema.handed_back and schema.results:
+            pairs = zip(schema.returns, returned, strict=True)
+            returned = [value for result, value in pairs if not result.is_written]
+        fresh = as_tensors(returned) if schema.results else []
+        return fresh + leaves(targets) if self.results else [torch.zeros(())]
 
     def given_results(self, arguments: Arguments) -> list[str]:
         """Without the written arguments that are None."""

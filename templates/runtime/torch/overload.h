@@ -15,6 +15,10 @@ using c10::IValue;
 using torch::jit::Stack;
 using Tensors = c10::SmallVector<Tensor, 2>;
 
+inline bool is_present(const IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
 struct Overload {
   const Op& op;
   Mode mode;
@@ -28,6 +32,8 @@ struct Overload {
   std::vector<const char*> names;
   // The position and the stated length of each list that has one, as `int[2]` has.
   std::vector<std::pair<int, int>> sized_lists;
+  // The positions of the ScalarType arguments, which kernels get by name.
+  std::vector<int> dtype_arguments;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
   // For a form over lists, the form that each member follows. See foreach.cpp.
@@ -43,7 +49,7 @@ struct Overload {
   int arguments() const { return names.size(); }
 };
 
-// Calls `visit(tensor, item)` for a tensor, or for each one of a list.
+// Calls `visit(tensor, item)` for a tensor, or for each one of a list. A None is not counted.
 template <class Visit>
 void each_tensor(const IValue& value, Visit visit);
 
@@ -66,7 +72,7 @@ class Frame {
   // The tensor at a position, or null if it is None or a number.
   const Tensor* tensor(int position) const {
     const IValue& value = (*this)[position];
-    return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+    return is_present(value) ? &value.toTensor() : nullptr;
   }
 
   // The positions of the tensors, and the lists of them, that the call overwrites.
@@ -93,8 +99,9 @@ class Frame {
   bool any_at(int position, Predicate predicate) const {
     if (const Tensor* single = tensor(position)) return predicate(*single);
     return (*this)[position].isList() &&
-           std::ranges::any_of((*this)[position].toListRef(),
-                               [&](const IValue& item) { return predicate(item.toTensor()); });
+           std::ranges::any_of((*this)[position].toListRef(), [&](const IValue& item) {
+             return is_present(item) && predicate(item.toTensor());
+           });
   }
 
   // Whether some operand or target satisfies a predicate.
@@ -177,9 +184,11 @@ template <class Visit>
 void each_tensor(const IValue& value, Visit visit) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor(), 0);
-  } else if (value.isTensorList()) {
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
     int item = 0;
-    for (const IValue& member : value.toListRef()) visit(member.toTensor(), item++);
+    for (const IValue& member : value.toListRef()) {
+      if (is_present(member) || value.isTensorList()) visit(member.toTensor(), item++);
+    }
   }
 }
 
@@ -191,6 +200,12 @@ void replace_tensors(IValue& value, Function function) {
   } else if (value.isTensorList()) {
     c10::List<Tensor> replaced;
     for (const IValue& item : value.toListRef()) replaced.push_back(function(item.toTensor()));
+    value = std::move(replaced);
+  } else if (value.isOptionalTensorList()) {
+    c10::List<std::optional<Tensor>> replaced;
+    for (const IValue& item : value.toListRef())
+      replaced.push_back(is_present(item) ? std::optional<Tensor>(function(item.toTensor()))
+                                          : std::nullopt);
     value = std::move(replaced);
   }
 }

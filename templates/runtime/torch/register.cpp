@@ -49,6 +49,7 @@ Handlers all_handlers(const Overload& overload) {
   Handlers handlers = body_handlers(overload);
   if (overload.op.handwritten.cpu) handlers[DispatchKey::CPU] = run_handwritten;
   if (overload.op.handwritten.cuda) handlers[DispatchKey::CUDA] = run_handwritten;
+  if (overload.mode == Mode::mutating && overload.op.body == Body::composite) return handlers;
   if (overload.mode != Mode::functional) {
     handlers[DispatchKey::ADInplaceOrView] = bump_versions;
     handlers.emplace(DispatchKey::Functionalize, functionalize);
@@ -57,6 +58,12 @@ Handlers all_handlers(const Overload& overload) {
     handlers.emplace(DispatchKey::AutocastCUDA, run_autocast);
   }
   return handlers;
+}
+
+bool is_dtype(const c10::Argument& argument) {
+  const c10::TypePtr& type = argument.real_type();
+  const bool is_optional = type->kind() == c10::OptionalType::Kind;
+  return (is_optional ? type->containedType(0) : type)->kind() == c10::ScalarTypeType::Kind;
 }
 
 Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward,
@@ -85,6 +92,7 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
     const int at = *own.argumentIndexWithName(overload.names[position]);
     if (const int length = own.arguments()[at].N().value_or(0); length > 1)
       overload.sized_lists.emplace_back(position, length);
+    if (is_dtype(own.arguments()[at])) overload.dtype_arguments.push_back(position);
   }
   for (int i = 0; is_backward && i < 2 * op.results; ++i)
     overload.operands.push_back(op.arguments + i);

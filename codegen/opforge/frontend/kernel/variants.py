@@ -120,7 +120,10 @@ def _program(
         raise AlreadyReported
 
     declared = {buffer.name for buffer in tensors.buffers}
-    for tensor in op.schema.tensors + op.schema.results:
+    for tensor in (
+        *op.schema.tensors,
+        *(r for r in op.schema.results if not r.optional),
+    ):
         if tensor.name not in declared and names[tensor.name] is not None:
             message = f"'{tensor.name}' needs a declaration in the body, such as"
             raise Diagnostic(tensor.span, f"{message} '{tensor.name}: T[N]'")

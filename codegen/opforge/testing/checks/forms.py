@@ -30,9 +30,12 @@ COMPILING = "test_aot_dispatch_dynamic"
 
 def check_forms(typing: Typing, device: str) -> None:
     found, op = samples.of(typing).of(*PROFILES), typing.subject.op
-    target = leaves(found[0].arguments[forms.target(op.schema).name])[0]
-    fits = target.dtype == found[0].expected.values[0].dtype
-    every = [f for f in forms.forms(op)[1:] if fits or f.mode is not Mode.INPLACE]
+    every = [
+        form
+        for form in forms.forms(op)[1:]
+        if form.mode is not Mode.INPLACE
+        or _target(found[0]).dtype == found[0].expected.values[0].dtype
+    ]
     if not every:
         raise Inapplicable(f"at {typing}, the result does not fit in place")
     for form in every:
@@ -78,7 +81,16 @@ def check_opcheck(typing: Typing, device: str) -> None:
             # For its backward, torch adds the results up in the dtype of the first.
             values = sample.expected.values
             can_sum = values[0].is_floating_point() and not _has_float8(values)
-            opcheck(form, sample, tracked if can_sum else plain, COMPILING)
+            named = _presized(sample, tracked if can_sum else plain)
+            opcheck(form, sample, named, COMPILING)
+
+
+def _presized(sample: Sample, named: Arguments) -> Arguments:
+    """A composite may resize what it writes, but a compiled graph cannot."""
+    targets = {name: named[name] for name in sample.subject.written}
+    pairs = zip(leaves(targets)[::-1], sample.expected.values[::-1], strict=False)
+    fitted = [x if x.shape == y.shape else y.to(x, copy=True) for x, y in pairs]
+    return named | dict(tensors.with_leaves(targets, fitted[::-1]))
 
 
 def _has_float8(tree: object) -> bool:
@@ -109,10 +121,14 @@ def suited(form: Form, found: Iterable[Sample]) -> Iterator[Sample]:
         typical = (sample for sample in found if sample.profile in _TYPICAL)
         found = filter(None, (_with_number(each, form.number.name) for each in typical))
     for sample in found:
-        target = sample.arguments[forms.target(sample.subject.op.schema).name]
         first = [(y.shape, y.dtype) for y in sample.expected.values[:1]]
-        if form.mode is not Mode.INPLACE or first == [(target.shape, target.dtype)]:
+        targets = [_target(sample)] if form.mode is Mode.INPLACE else []
+        if all(first == [(target.shape, target.dtype)] for target in targets):
             yield sample
+
+
+def _target(sample: Sample) -> torch.Tensor:
+    return leaves(sample.arguments[forms.target(sample.subject.op.schema).name])[0]
 
 
 def _with_number(sample: Sample, name: str) -> Sample | None:

@@ -65,9 +65,10 @@ class Interpreter(ShapedMachine):
                 raise refusals[min(refusals)]
             return expected
         self.block(_checked_body(self._variant.code))
-        results = list(
-            map(self._result, self._variant.subject.given_results(self._call))
-        )
+        names = self._variant.subject.given_results(self._call)
+        results = [
+            self._result(name) for name in names if name in self._variant.declared
+        ]
         values, errors = ([result[at] for result in results] for at in range(2))
         return Expected(values, errors, self._is_doubtful)
 
