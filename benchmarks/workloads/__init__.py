@@ -11,8 +11,7 @@ from torch import Size, Tensor
 
 from benchmarks.projects import library
 from benchmarks.row import Action, Results, Row, Target, as_tuple
-from benchmarks.workloads import peers
-from benchmarks.workloads.cases import Case, cases, leaf
+from benchmarks.workloads import cases, peers
 
 FOLDER = Path(__file__).parent
 MEAN_TARGETS = {"cuda": 1.2, "cpu": 1.5}
@@ -49,7 +48,7 @@ def converted(arguments: tuple[Any, ...], change: Callable[[Tensor], Tensor]) ->
     return tuple(as_leaf(x) if isinstance(x, Tensor) else x for x in arguments)
 
 
-def row(case: Case, device: str) -> Row:
+def row(case: cases.Case, device: str) -> Row:
     peer = getattr(peers, case.op)
 
     def inputs() -> Any:
@@ -89,7 +88,7 @@ def liger_rows() -> Iterator[Row]:
     liger = partial(importlib.import_module, "liger_kernel.ops")
 
     def draw(*shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
-        return tuple(leaf(*s, dtype=torch.bfloat16).detach().cuda() for s in shapes)
+        return tuple(torch.randn(s, device="cuda").bfloat16() for s in shapes)
 
     yield Row(
         "layer_norm forward, over liger",
@@ -112,6 +111,6 @@ def liger_rows() -> Iterator[Row]:
 
 
 def rows(device: str) -> Iterator[Row]:
-    yield from (row(case, device) for case in cases(device == "cuda"))
+    yield from (row(case, device) for case in cases.cases(device == "cuda"))
     if device == "cuda":
         yield from liger_rows()

@@ -94,8 +94,8 @@ def bicubic(n: int, c: int, side: int) -> tuple[Any, ...]:
     return image(n, c, side), 2 * side, 2 * side
 
 
-def max_pool(n: int) -> tuple[Any, ...]:
-    return image(n, 64, 112), [3, 3], [2, 2], [1, 1]
+def max_pool(n: int, c: int, side: int) -> tuple[Any, ...]:
+    return image(n, c, side), [3, 3], [2, 2], [1, 1]
 
 
 def nll_loss2d(n: int, c: int, h: int, w: int) -> tuple[Any, ...]:
@@ -111,8 +111,10 @@ def chamfer(b: int, n: int) -> tuple[Any, ...]:
     return leaf(b, n, 3), leaf(b, n, 3)
 
 
-def depthwise(n: int, k: int, channels_last: bool) -> tuple[Any, ...]:
-    return image(n, 96, 56, channels_last), leaf(96, 1, k, k), leaf(96), 1, k // 2
+def depthwise(
+    n: int, c: int, side: int, k: int, channels_last: bool
+) -> tuple[Any, ...]:
+    return image(n, c, side, channels_last), leaf(c, 1, k, k), leaf(c), 1, k // 2
 
 
 def attention(b: int, length: int) -> tuple[Any, ...]:
@@ -156,7 +158,7 @@ def cases(is_gpu: bool) -> Iterator[Case]:
     for name, is_last in ("bilinear", False), ("bilinear channels-last", True):
         draw = partial(bilinear, *small, is_last)
         yield Case(name, "upsample_bilinear2d", draw, 1.5, peak=peak)
-    draw = partial(max_pool, pick(128, 2))
+    draw = partial(max_pool, pick(128, 2), 64, 112)
     yield Case("max_pool", "max_pool2d_with_indices", draw, 1.2)
     draw = partial(nll_loss2d, *pick((8, 19, 512, 1024), (2, 19, 256, 256)))
     yield Case("nll_loss2d", "nll_loss2d_forward", draw, 1)
@@ -164,9 +166,9 @@ def cases(is_gpu: bool) -> Iterator[Case]:
     yield formula("scatter_softmax", "scatter_softmax", draw, 0.8)
     draw = partial(chamfer, *pick((16, 4096), (2, 512)))
     yield formula("chamfer", "chamfer", draw, 2)
-    draw = partial(depthwise, pick(64, 2), 7, False)
+    draw = partial(depthwise, pick(64, 2), 96, 56, 7, False)
     yield Case("depthwise 7x7", "depthwise_conv2d", draw, 1)
-    draw = partial(depthwise, pick(64, 2), 3, True)
+    draw = partial(depthwise, pick(64, 2), 96, 56, 3, True)
     yield Case("depthwise 3x3 channels-last", "depthwise_conv2d", draw, 0.7)
 
     yield Case("bicubic", "bicubic", partial(bicubic, *small), None, peak=peak)

@@ -7,7 +7,9 @@ import re
 import subprocess
 import sys
 import textwrap
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -67,15 +69,19 @@ def without_repeats(real_ops):
     return real_ops
 
 
-def generate_library(name):
-    """Generates a fixture or an example, and returns the package's folder."""
-    folder = BUILT / name
+def generate_library(name, suffix=""):
+    """Generates a fixture or an example, and returns the package's folder.
+
+    With a suffix to the library's name, it can be loaded beside the plain one.
+    """
+    folder = BUILT / (Path(name).name + suffix)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         copy_project(name, folder)
+        ops = folder / "ops.yaml"
+        ops.write_text(re.sub(r"(?m)^library: \w+", rf"\g<0>{suffix}", ops.read_text()))
         if name == "real_ops" and not os.environ.get("OPFORGE_TEST_KERNELS"):
-            ops = folder / "ops.yaml"
             ops.write_text(without_repeats(ops.read_text()))
         package, changes = project.generate(folder)
         changes.apply()
@@ -88,6 +94,15 @@ def load_library(name):
         compile_package(package)
     sys.path.insert(0, str(package.parent))
     return importlib.import_module(package.name)
+
+
+@cache
+def load_on_demand(name, suffix=""):
+    """For a large project, of which the tests call few kernels."""
+    package = generate_library(name, suffix)
+    sys.path.insert(0, str(package.parent))
+    with mock.patch.dict(os.environ, OPFORGE_ON_DEMAND="1"):
+        return importlib.import_module(package.name)
 
 
 def private_cache(folder):

@@ -14,20 +14,16 @@ It does not show what inline PTX does, how streams and graphs behave, or any spe
 
 import fcntl
 import hashlib
-import importlib
-import os
 import re
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 from opforge.templates.runtime import toolchain
 from opforge.templates.runtime.package import Package
 
-from opforge import project
-from support.projects import BUILT, copy_project
+from support.projects import BUILT, load_on_demand
 
 TOOLKIT = Path(__file__).with_name("simulated_cuda")
 FLAGS = (
@@ -105,21 +101,8 @@ def _kernel(package, name):
 @cache
 def load_simulated(source):
     """The package of a fixture's name or a folder, under a library name of its own."""
-    folder = BUILT / "simulated" / Path(source).name
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        copy_project(source, folder)
-        ops = folder / "ops.yaml"
-        ops.write_text(
-            re.sub(r"(?m)^library: \w+", r"\g<0>_simulated", ops.read_text())
-        )
-        place, changes = project.generate(folder)
-        changes.apply()
-    sys.path.insert(0, str(place.parent))
-    with mock.patch.dict(os.environ, OPFORGE_ON_DEMAND="1"):
-        module = importlib.import_module(place.name)
-
+    module = load_on_demand(source, "_simulated")
+    place = Path(module.__file__).parent
     binaries = sys.modules[f"{place.name}._runtime.builder"].Binaries
     compile_function = binaries.function
 
