@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import loaded_buffers, stored_buffers, stores
+from opforge.analysis.accesses import has_loop, loaded_buffers, stored_buffers, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.ir import builtins
 
@@ -33,6 +33,21 @@ def perfect_nest(loop: ir.For) -> tuple[ir.For, ...]:
     match loop.body.statements:
         case [ir.For(is_grid=True) as inner]:
             return loop, *perfect_nest(inner)
+    return (loop,)
+
+
+def separable_nest(loop: ir.For, flow: Dataflow) -> tuple[ir.For, ...]:
+    """Loops with the host's bounds, that are one grid or one reduction over them all.
+
+    Any box of their iterations can run by itself. Loads, arithmetic and checks may
+    stand ahead of an inner loop.
+    """
+    if loop.order is not ir.Order.ANY or not flow.is_fixed(loop.index):
+        return ()
+    match loop.body.statements:
+        case [*before, ir.For(combine=loop.combine, carried=loop.body.yields) as inner]:
+            if not (stores(*before) or has_loop(*before)):
+                return loop, *separable_nest(inner, flow)
     return (loop,)
 
 

@@ -7,7 +7,7 @@ the launcher picks by the strides of the tensors that the schedule names as guid
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
@@ -17,47 +17,97 @@ from opforge.analysis.accesses import (
     Site,
     accesses,
     loaded_buffers,
+    loads,
     sites,
     stored_buffers,
     stores,
 )
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.dependence import never_meet
+from opforge.analysis.loop_nests import walk_with_nests
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import trip_counts
+from opforge.ir.builtins import Target
 from opforge.spec.dtypes import DType
 
 # In a channels-last tensor, this axis has unit stride.
 _CHANNEL_AXIS = 1
+_IMAGE_RANK = 4
+# A row that is shorter than this would leave most lanes idle.
+_SHORT_ROW = 8
 
 
 def choose_schedule(
-    ints: SymbolicInts, stage: ir.Stage, free_layouts: frozenset[str]
+    ints: SymbolicInts,
+    stage: ir.Stage,
+    free_layouts: frozenset[str],
+    target: Target = Target.SIMD,
 ) -> ir.Schedule:
-    """`free_layouts` names the tensors that may well be channels-last."""
+    """`free_layouts` names the tensors that may well be channels-last.
+
+    Only a schedule with barriers depends on the target.
+    """
     traffic = _Traffic(stage)
     guides = traffic.guides()
     if stage.schedule:
         return replace(stage.schedule, guides=guides)
 
-    def largest(values: Iterator[ir.Expr]) -> ir.Expr:
+    def largest(values: Iterable[ir.Expr]) -> ir.Expr:
         distinct = {ints.value(value): value for value in values}
         return reduce(ir.maximum, distinct.values()) if distinct else ir.ONE
 
     is_shareable = _is_shareable(ints, stage)
     rows = list(traffic.rows(stage.body))
-    if not is_shareable and not _updates_own_elements(ints, stage, rows):
+    waits = not is_shareable and not _updates_own_elements(ints, stage, rows)
+    if waits and any(store.is_atomic for store in stores(stage)):
         rows = []
-    dense = _dense(guides[-1], free_layouts) if guides else ()
+    elif waits and target is Target.CUDA:
+        rows = list(traffic.rows(stage.body, prefers_grids=True))
+    axes = [*_dense(guides[-1], free_layouts)] if guides else []
     channels = (channel(traffic.flow, stage, a.subscripts) for a in accesses(stage))
-    return ir.Schedule(
+    axes += islice(filter(None, channels), 1)
+    axes += traffic.image_channels(rows)
+    schedule = ir.Schedule(
         guides,
-        tuple(dict.fromkeys((*dense, *islice(filter(None, channels), 1)))),
+        tuple(dict.fromkeys(axes)),
         frozenset(loop.index for loop in rows),
-        is_shareable,
+        is_shareable=is_shareable,
+        has_barriers=waits and bool(rows),
         inner_length=largest(map(traffic.length, rows or ir.find(ir.For, stage))),
         row_stride=largest(stride(*pair) for r in rows for pair in traffic.walked(r)),
+        repeats=largest(traffic.repeats(rows)),
     )
+    return replace(schedule, takes_rows=_takes_rows(traffic, schedule, rows))
+
+
+def _takes_rows(
+    traffic: _Traffic, schedule: ir.Schedule, rows: list[ir.For]
+) -> ir.Expr | None:
+    """Decides by the rows alone if they round. See Note [The order of a sum].
+
+    The length of a segment is guessed from the number of points, so nothing would gain.
+    """
+    is_ragged = any(traffic.flow.is_data(loop.start) for loop in rows)
+    if is_ragged or not any(map(rounds_by_order, rows)):
+        return None
+    length = schedule.inner_length
+    takes = length >= _SHORT_ROW
+    if schedule.has_barriers:
+        walked = dict.fromkeys(pair for loop in rows for pair in traffic.walked(loop))
+        nearest = reduce(ir.minimum, (stride(*pair) for pair in walked))
+        return takes & (nearest < _SHORT_ROW)
+    if not schedule.vector_axes:
+        return takes
+    for extent in traffic.sliding_extents(rows, schedule.vector_axes):
+        takes &= (length >= 2 * _SHORT_ROW) | (extent < length)
+    picked = traffic.picked_rows(rows, schedule.vector_axes)
+    strides = schedule.row_stride, *(stride(*pair) for pair in dict.fromkeys(picked))
+    return takes & ir.every(each < 2 for each in strides)
+
+
+def rounds_by_order(loop: ir.For) -> bool:
+    """Even the greatest of some floats does, since it may be either zero."""
+    return bool(loop.combine) and any(total.type.is_float for total in loop.carried)
 
 
 class _Traffic:
@@ -114,28 +164,83 @@ class _Traffic:
             )
         ]
 
-    def rows(self, block: ir.Block) -> Iterator[ir.For]:
-        """In each nest of parallel loops, the one that walks nearest to a last axis."""
+    def rows(self, block: ir.Block, prefers_grids: bool = False) -> Iterator[ir.For]:
+        """In each nest of parallel loops, the one that walks nearest to a last axis.
 
-        def depth(loop: ir.For) -> int:
-            return min(len(buffer.shape) - axis for buffer, axis in self.walked(loop))
+        With `prefers_grids`, a grid goes before the reductions in it, for each of which
+        a team would have to meet.
+        """
+
+        def depth(loop: ir.For) -> tuple[int, int]:
+            depths = [len(buffer.shape) - axis for buffer, axis in self.walked(loop)]
+            return min(depths), max(depths)
+
+        def is_better(outer: ir.For, inner: ir.For) -> bool:
+            is_preferred = prefers_grids and outer.is_grid and not inner.is_grid
+            return is_preferred or depth(outer) < depth(inner)
 
         for outer in block.statements:
-            inner = [loop for b in ir.blocks(outer) for loop in self.rows(b)]
+            inner = [s for b in ir.blocks(outer) for s in self.rows(b, prefers_grids)]
             if (
                 isinstance(outer, ir.For)
                 and outer.order is ir.Order.ANY
                 and self.walked(outer)
-                and all(depth(outer) < depth(loop) for loop in inner)
+                and all(is_better(outer, loop) for loop in inner)
             ):
                 inner = [outer]
             yield from inner
+
+    def image_channels(self, rows: list[ir.For]) -> Iterator[ir.Var]:
+        """The dense axis of channels-last images whose pixels are reduced."""
+        for loop in (loop for loop in rows if loop.combine):
+            for load in (s for s in loads(loop) if len(s.subscripts) >= _IMAGE_RANK):
+                at = load.subscripts[_CHANNEL_AXIS]
+                walks = loop.index in self.flow.sources(load.subscripts[-1])
+                if walks and isinstance(at, ir.Var) and at in self._stage.indices:
+                    yield at
+
+    def sliding_extents(
+        self, rows: list[ir.For], axes: Collection[ir.Var]
+    ) -> list[ir.Expr]:
+        """The lengths of the axes that slide a row loop's window. They are as dense."""
+        moving = (self.flow.sources(s) for a in self._data for s in a.subscripts)
+        shared = [used for used in moving if any(r.index in used for r in rows)]
+        sliding = (axis for axis in axes if any(axis in used for used in shared))
+        return [self.flow.ranges[axis].stop for axis in sliding]
+
+    def picked_rows(
+        self, rows: list[ir.For], axes: Collection[ir.Var]
+    ) -> Iterator[tuple[ir.Buffer, int]]:
+        """The first axis of `table[ids[j], d]`, for a row loop `j` and an axis `d`."""
+        for loop in rows:
+            for load in loads(loop):
+                for at, subscript in enumerate(load.subscripts):
+                    if (
+                        load in self._data
+                        and loop.index in self.flow.sources(subscript)
+                        and self.flow.is_data(subscript)
+                        and not self.flow.sources(
+                            *load.subscripts[at + 1 :]
+                        ).isdisjoint(axes)
+                    ):
+                        yield load.buffer, at
+
+    def repeats(self, rows: list[ir.For]) -> Iterator[ir.Expr]:
+        """How often a point runs each row loop."""
+        for statement, nest in walk_with_nests(self._stage.body):
+            if statement in rows:
+                yield ir.product(self.length(s) for s in nest if isinstance(s, ir.For))
 
     def length(self, loop: ir.For) -> ir.Expr:
         """A trip count. If data decides, a guess: the points divide what it walks."""
         if self.flow.is_fixed(loop.index):
             return trip_counts.trip_count(loop.start, loop.stop)
-        for buffer, axis in self.walked(loop):
+        plain = [
+            (access.buffer, access.subscripts.index(loop.index))
+            for access in self._data
+            if loop.index in access.subscripts
+        ]
+        for buffer, axis in plain or self.walked(loop):
             sharers = self.flow.sources(loop.start)
             axes = (r for r in ir.ranges(self._stage) if r.index in sharers)
             return buffer.shape[axis] // ir.product(r.stop for r in axes)

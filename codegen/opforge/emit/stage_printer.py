@@ -130,6 +130,7 @@ class StagePrinter(PointPrinter):
         if self._target is Target.CUDA:
             tile = cpp.arguments(dtype, cost=launch.cost, values=launch.held_values)
             tile += ", /*has_loop=*/true" * launch.has_loop
+            tile += ", /*has_one_lane=*/true" * launch.has_one_lane
             given = cpp.arguments(given, can_fail=launch.can_fail)
         else:
             tile, given = dtype, cpp.arguments(given, cost=launch.cost)
@@ -141,6 +142,10 @@ class StagePrinter(PointPrinter):
             yield f"stage.keeps_target = {self._expr(launch.keeps_target).text};"
         if (repeats := self._bare(schedule.repeats).text) != "1":
             yield f"stage.repeats = {repeats};"
+        if schedule.takes_rows and schedule.row_loops:
+            yield f"stage.takes_rows = {self._expr(schedule.takes_rows).text};"
+        if self._target is Target.CUDA and (schedule.has_barriers or schedule.private):
+            yield "stage.has_wide_teams = true;"
         for guide in (guide for guide in schedule.guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._name(guide.buffer)}, {cpp.literal(axes)});"

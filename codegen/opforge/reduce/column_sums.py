@@ -70,6 +70,7 @@ def _in_strips(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
     point.emit(rows.loop(*map(ir.Let, place, place.values()), *work))
     schedule = ir.Schedule(
         row_loops=frozenset(lanes),
+        takes_rows=ir.TRUE,
         private=tuple(private),
         inner_length=alone.inner_length,
         row_stride=alone.row_stride,

@@ -18,6 +18,7 @@ from typing import TypeAlias
 from opforge import ir
 from opforge.analysis.accesses import can_fail
 from opforge.analysis.dataflow import Dataflow
+from opforge.ir import builtins
 from opforge.ir.intrinsics import KEEPS
 from opforge.ir.programs import Program
 from opforge.lower.in_place import target_and_result
@@ -28,6 +29,9 @@ from opforge.target.predicate import as_loop
 
 _Step: TypeAlias = tuple[list[ir.Statement], ir.Expr]
 """What a statement becomes, and whether the point is still sound after it."""
+
+# A multiple of what any team takes in one iteration.
+_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ def can_mark(store: ir.Store) -> bool:
 class _FaultTolerance:
     flow: Dataflow
     initial: InitialState
+    is_open_ended: bool = False
+    """Whether data decides when a loop around the code ends. A fault must end it."""
 
     def block(self, block: ir.Block, sound: ir.Expr) -> tuple[ir.Block, ir.Expr]:
         """The block, and whether the point is still sound at its end."""
@@ -139,8 +145,33 @@ class _FaultTolerance:
         if self.flow.is_data(loop.start, loop.stop):
             if can_fail(loop) and loop.order is not ir.Order.LANES:
                 return self._loop(as_loop(loop), sound, flag)
+            if can_fail(loop) and not _walks_an_axis(loop):
+                return self._in_blocks(loop, sound, flag)
             loop = replace(loop, stop=ir.select(sound, loop.stop, loop.start))
-        if loop.carried and not loop.combine and can_fail(loop):
+        return self._counted(loop, sound, flag)
+
+    def _in_blocks(self, loop: ir.For, sound: ir.Expr, flag: ir.Var) -> _Step:
+        """Lanes cannot leave a loop, but one over blocks of its iterations can end."""
+        first, last = (ir.index(f"{loop.index.name}_{e}") for e in ("start", "stop"))
+        left = ir.trip_count(ir.Range(loop.index, first, loop.stop))
+        own = tuple(replace(var) for var in loop.carried)
+        block = replace(loop, start=first, stop=last, carried=own)
+        is_sound = ir.Var("is_sound", DType.bool)
+        inner = replace(self, is_open_ended=True)
+        work, after = inner._counted(block, ir.TRUE, is_sound)
+        builder = ir.Builder()
+        totals = ir.combine_parts(builder, loop, (loop.carried, own), ir.call)
+        ending = ir.Let(last, first + ir.minimum(left, _BLOCK))
+        statements = ending, *work, *builder.statements
+        body = ir.Block(statements, (last, *totals, after))
+        test = ir.Block(yields=(flag & (first < loop.stop),))
+        carried = first, *loop.carried, flag
+        initial = loop.start, *loop.initial, sound
+        return [ir.Loop(carried, initial, test, body)], flag
+
+    def _counted(self, loop: ir.For, sound: ir.Expr, flag: ir.Var) -> _Step:
+        is_ordered = loop.order is ir.Order.SEQUENTIAL and not loop.combine
+        if is_ordered and (loop.carried or self.is_open_ended) and can_fail(loop):
             body = self._reporting(loop.body, flag)
             carried, initial = (*loop.carried, flag), (*loop.initial, sound)
             return [replace(loop, body=body, carried=carried, initial=initial)], flag
@@ -149,6 +180,13 @@ class _FaultTolerance:
             lost = (self._lost_term(identity, after) for identity in loop.initial)
             terms = map(partial(ir.select, after), body.yields, lost)
             body = replace(body, yields=tuple(terms))
+        if self.is_open_ended and can_fail(loop):
+            each = ir.Var("is_each_sound", DType.bool)
+            body = replace(body, yields=(*body.yields, after))
+            totals, ways = (*loop.carried, each), (*loop.combine, builtins.MIN)
+            checked = ir.reduction(loop.range, body, totals, *ways)
+            checked = replace(checked, order=loop.order)
+            return [checked, ir.Let(flag, sound & each)], flag
         return [replace(loop, body=body)], sound
 
     def _loop(self, loop: ir.Loop, sound: ir.Expr, flag: ir.Var) -> _Step:
@@ -158,9 +196,17 @@ class _FaultTolerance:
             loop = _move_test_inside(loop)
         test, _ = self.block(loop.test, flag)
         test = replace(test, yields=(flag & test.yields[0],))
-        body = self._reporting(loop.body, ir.TRUE)
+        body = replace(self, is_open_ended=True)._reporting(loop.body, ir.TRUE)
         carried, initial = (*loop.carried, flag), (*loop.initial, sound)
         return [ir.Loop(carried, initial, test, body)], flag
+
+
+def _walks_an_axis(loop: ir.For) -> bool:
+    """Whether its index is a subscript that is proved in range, so that it ends."""
+    body = loop.body.statements
+    shown = (value for check in ir.find(ir.Check, loop) for value in check.values)
+    is_used = any(isinstance(s, ir.Access) and loop.index in s.subscripts for s in body)
+    return is_used and loop.index not in shown
 
 
 def _move_test_inside(loop: ir.Loop) -> ir.Loop:

@@ -27,7 +27,7 @@ def _lower_reductions(block: ir.Block) -> ir.Block:
                 statements.append(ir.Load(old, buffer, element, statement.where))
                 updated = ir.Call(combine, (old, value))
                 statements.append(replace(statement, value=updated, combine=None))
-            case ir.For(order=ir.Order.LANES, carried=carried) if statement.combine:
+            case ir.For(carried=carried) if statement.combine and _has_lanes(statement):
                 own = tuple(ir.Var(f"{var.name}_lanes", var.type) for var in carried)
                 across = ir.Builder()
                 totals = ir.combine_parts(across, statement, [own], _across_lanes)
@@ -44,13 +44,25 @@ def _across_lanes(way: Builtin, lanes: ir.Expr) -> ir.Expr:
     return ir.Call(ACROSS[way], (lanes,))
 
 
-def _accumulating_loop(loop: ir.For) -> ir.For:
-    """Nested reductions share their accumulators, which spares registers."""
-    body = ir.as_recurrence(loop).body
+def _continuation(loop: ir.For) -> ir.For | None:
+    """The inner reduction that gives a loop its terms, if they may share totals."""
     match loop.body.statements:
-        case [*before, ir.For(combine=loop.combine) as inner] if (
-            inner.carried == loop.body.yields and inner.order is not ir.Order.LANES
-        ):
-            shared = replace(inner, initial=loop.carried)
-            body = ir.Block.of(*before, shared, yields=inner.carried)
-    return replace(loop, body=_lower_reductions(body), combine=())
+        case [*_, ir.For(combine=loop.combine, carried=loop.body.yields) as inner]:
+            return None if loop.order is ir.Order.SEQUENTIAL else inner
+    return None
+
+
+def _has_lanes(loop: ir.For) -> bool:
+    inner = _continuation(loop)
+    return loop.order is ir.Order.LANES or bool(inner and _has_lanes(inner))
+
+
+def _accumulating_loop(loop: ir.For) -> ir.For:
+    """Nested reductions share their accumulators, so lanes are combined only once."""
+    if not (inner := _continuation(loop)):
+        body = _lower_reductions(ir.as_recurrence(loop).body)
+    else:
+        before = _lower_reductions(ir.Block(loop.body.statements[:-1])).statements
+        shared = _accumulating_loop(replace(inner, initial=loop.carried))
+        body = ir.Block.of(*before, shared, yields=inner.carried)
+    return replace(loop, body=body, combine=())

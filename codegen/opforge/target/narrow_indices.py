@@ -11,7 +11,7 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.polynomials import Monomial, Polynomial
 from opforge.ir import builtins, trip_counts
-from opforge.ir.intrinsics import INDICES, RAMP, REST, TIMES
+from opforge.ir.intrinsics import CHUNK_START, INDICES, RAMP, REST, TIMES
 from opforge.spec.dtypes import DType
 
 # The launcher takes no larger bound. It is kNarrowLimit in runtime/core/views.h.
@@ -129,6 +129,8 @@ class _Narrowing:
         match expr:
             case ir.Call(builtins.AND, (_, ir.Const(int(mask)))) if mask >= 0:
                 return others[0]
+            case ir.Call(builtin) if builtin is CHUNK_START:
+                return others[1]
             case ir.Call(builtins.MULTIPLY):
                 return product if (product := a * others[0]).degree <= 2 else None
             case ir.Call(builtin) if builtin in _SUMMED:

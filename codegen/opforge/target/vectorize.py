@@ -23,6 +23,8 @@ from opforge.target.ramps import insert_ramps
 
 # Copies of a larger body would take long to compile, and run out of registers.
 _MAX_JAMMED_COST = 120
+# From this cost on, a row's arithmetic takes longer than its loads.
+_HEAVY_ROW = 60
 
 _ONE_THREAD = Slowdown(
     "a loop that is in no grid runs on one thread", "write it as a reduction or a grid"
@@ -71,11 +73,19 @@ def vectorize_axes_on_cpu(stage: ir.Stage) -> list[ir.Statement]:
     return [stage]
 
 
+def has_one_lane(stage: ir.Stage) -> bool:
+    """Between barriers, a team waits for its slowest thread, so each does little."""
+    assert stage.schedule
+    rows = (s for s in ir.find(ir.For, stage) if s.index in stage.schedule.row_loops)
+    is_heavy = any(block_cost(loop.body) >= _HEAVY_ROW for loop in rows)
+    return stage.schedule.has_barriers and is_heavy
+
+
 def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
     """Prefers the axes along which all lanes have the same trip counts."""
     assert stage.schedule
     scalar, axes = stage.versions[-1], stage.schedule.vector_axes
-    added = [_along(scalar, index) for index in axes]
+    added = [_along(scalar, index) for index in axes if not has_one_lane(stage)]
     if not all(map(_has_uniform_loops, added)):
         # Neighbouring threads follow the dense axis anyway. So a thread's own lanes can
         # take an axis along which they share their loops.

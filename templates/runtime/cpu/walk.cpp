@@ -73,12 +73,19 @@ int64_t shares(int64_t points, int64_t most, int64_t work) {
   return std::max<int64_t>(std::min(at::get_num_threads() / points, most), 1);
 }
 
-int64_t chunks(int64_t points, int64_t length, int64_t stride) {
-  if (points <= 0) return 1;
+int64_t chunks(int64_t terms, int64_t, bool is_row, bool is_shared) {
   // A dense row is cut only to give threads work. A column is cut so that the next columns
   // find its rows still in the cache.
-  if (stride <= 1) return points < 32 && length >= (1 << 16) ? length >> 14 : 1;
-  return length < 1024 ? 1 : std::max<int64_t>(std::min(length >> 7, (1 << 22) / points), 1);
+  if (is_row) return terms < 1 << 16 ? 1 : std::min<int64_t>(terms >> 14, 1 << 14);
+  const int64_t most = is_shared ? std::max<int64_t>(terms >> 14, 32) : 1 << 14;
+  return terms < 1024 ? 1 : std::min({terms >> 7, most, int64_t{1 << 14}});
+}
+
+bool spreads_chunks(int64_t points, int64_t chunks, int64_t, bool is_row, int64_t passes) {
+  const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  if (threads > 1 && points < 4 * threads) return true;
+  // All points then work through one chunk before the next. But a row should stay for its passes.
+  return (!is_row || passes == 1) && points <= (1 << 22) / chunks;
 }
 
 int64_t strips(int64_t rows, int64_t columns) {

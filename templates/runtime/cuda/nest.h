@@ -9,9 +9,6 @@
 
 namespace of {
 
-// The pieces to cut reductions into. `stride` is that of their loops.
-int64_t chunks(int64_t points, int64_t length, int64_t stride);
-
 // The pieces to cut rows into, each of which sums so many columns for itself. At least one.
 int64_t strips(int64_t rows, int64_t columns);
 

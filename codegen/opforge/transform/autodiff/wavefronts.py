@@ -2,26 +2,32 @@
 
 Where the forward reads `r[d - 1, i]` and `r[d - 1, i + 1]`, neighbouring points of the
 backward add to one element, in a tensor that they also read. One thread would have to
-take them all. But neither addition collides with itself, so each can have its own copy
-of the grid, which computes the terms again.
+take them all. But neither addition collides with itself, so they are given colours,
+such that those of one colour never meet.
+
+  - Where each iteration is a launch, each colour has its own copy of the grid, which
+    computes the terms again.
+  - Where the loop is inside a point, an iteration takes as long as its longest chain of
+    waits. Each colour then adds to its own copy of the tensor, and a load sums those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 
 from opforge import ir
 from opforge.analysis.accesses import Site, loaded_buffers, sites, stored_buffers
 from opforge.analysis.dependence import shared_indices
-from opforge.analysis.loop_nests import perfect_nest
+from opforge.analysis.loop_nests import is_sequential, perfect_nest
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 from opforge.opt.cse import simplify
+from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.normalize import NormalForm
 
-# Each copy repeats the body, and is one more launch in every iteration.
+# Each colour costs a launch in every iteration, or a tensor.
 _MAX_COPIES = 8
 
 
@@ -49,40 +55,96 @@ def split_wavefronts(work: ir.Block, code: NormalForm) -> ir.Block | None:
 def _copies(ints: SymbolicInts, grid: ir.For, own: list[Site]) -> list[ir.Statement]:
     """Grids that together do the same, or none if there is nothing to gain."""
     nest, reread = perfect_nest(grid), stored_buffers(grid) & loaded_buffers(grid)
-    indices = {loop.index for loop in nest}
     own = [site for site in own if site.access.buffer.root in reread]
-
-    def shared(a: Site, b: Site) -> frozenset[ir.Var] | None:
-        is_apart = a.access.buffer.root is not b.access.buffer.root
-        return None if is_apart else shared_indices(ints, a, b, [grid])
-
-    def collide(a: Site, b: Site) -> bool:
-        return (same := shared(a, b)) is not None and not indices <= same
-
-    adding = [s for s in own if getattr(s.access, "combine", None) is builtins.ADD]
-    others = [site for site in own if site not in adding]
-    colours: list[list[Site]] = []
-    for site in adding:
-        if collide(site, site) or any(shared(site, s) is not None for s in others):
-            return []
-        free = (c for c in colours if not any(collide(site, other) for other in c))
-        if colour := next(free, None):
-            colour.append(site)
-        else:
-            colours.append([site])
-    if not 1 < len(colours) <= _MAX_COPIES:
+    if not (colours := _colours(ints, grid, own)):
         return []
+    others = [site for site in own if not _adds(site)]
     # The copies run first, so their loads must not need the stores that stay behind.
     for (at, store), (later, load) in product(enumerate(others), repeat=2):
         is_pair = isinstance(store.access, ir.Store) and isinstance(
             load.access, ir.Load
         )
         may_precede = at < later or len(store.loops) > store.loops.index(nest[-1]) + 1
-        if is_pair and may_precede and shared(store, load) is not None:
+        if is_pair and may_precede and _shared(ints, grid, store, load) is not None:
             return []
     moved = [{site.access for site in colour} for colour in colours[1:]]
     staying = set[ir.Access](ir.find(ir.Store, grid)).difference(*moved)
     return [_with_only(grid, stores) for stores in (*moved, staying)]
+
+
+def _adds(site: Site) -> bool:
+    return getattr(site.access, "combine", None) is builtins.ADD
+
+
+def _shared(
+    ints: SymbolicInts, grid: ir.For, a: Site, b: Site
+) -> frozenset[ir.Var] | None:
+    is_apart = a.access.buffer.root is not b.access.buffer.root
+    return None if is_apart else shared_indices(ints, a, b, [grid])
+
+
+def _colours(ints: SymbolicInts, grid: ir.For, own: Sequence[Site]) -> list[list[Site]]:
+    """The additions among some accesses, if colours are needed and suffice."""
+    indices = {loop.index for loop in perfect_nest(grid)}
+
+    def collide(a: Site, b: Site) -> bool:
+        return (same := _shared(ints, grid, a, b)) is not None and not indices <= same
+
+    colours: list[list[Site]] = []
+    for site in filter(_adds, own):
+        met = (_shared(ints, grid, site, other) for other in own if not _adds(other))
+        if collide(site, site) or any(same is not None for same in met):
+            return []
+        free = (c for c in colours if not any(collide(site, other) for other in c))
+        if colour := next(free, None):
+            colour.append(site)
+        else:
+            colours.append([site])
+    return colours if 1 < len(colours) <= _MAX_COPIES else []
+
+
+def colour_shadows(work: ir.Block, code: NormalForm) -> ir.Block | None:
+    ints = replace(code, work=work).ints()
+    every = list(sites(*code.host, *work.statements))
+    zeroed = {
+        each.buffer: each
+        for each in work.statements
+        if isinstance(each, ir.Declare) and each.buffer.role is not ir.Role.RESULT
+        if isinstance(each.start, ir.Const) and each.start.value == 0
+    }
+    inside: dict[tuple[ir.For, ir.Buffer], list[Site]] = {}
+    for site in every:
+        access = site.access
+        if access.buffer.base or (getattr(access, "combine", None) and not _adds(site)):
+            zeroed.pop(access.buffer.root, None)
+        is_in_point = site.loops and not is_sequential(site.loops[0])
+        for outer, grid in pairwise(site.loops if is_in_point else ()):
+            if is_sequential(outer) and isinstance(grid, ir.For) and grid.is_grid:
+                inside.setdefault((grid, access.buffer), []).append(site)
+
+    copies: dict[ir.Buffer, list[ir.Buffer]] = {}
+    chosen: dict[ir.Statement, ir.Buffer] = {}
+    for (grid, buffer), own in inside.items():
+        colours = _colours(ints, grid, own) if buffer in zeroed else []
+        for at, colour in enumerate(colours[1:]):
+            if at == len(more := copies.setdefault(buffer, [])):
+                more.append(replace(buffer, name=f"{buffer.name}_{at + 2}"))
+            chosen |= {site.access: more[at] for site in colour}
+
+    def change(each: ir.Statement) -> Sequence[ir.Statement]:
+        if not isinstance(each, ir.Declare | ir.Access) or each.buffer not in copies:
+            return [each]
+        more = copies[each.buffer]
+        if isinstance(each, ir.Declare):
+            return [each, *(replace(each, buffer=copy) for copy in more)]
+        if isinstance(each, ir.Load):
+            parts = [ir.Load.of(b, each.subscripts) for b in (each.buffer, *more)]
+            return [*parts, ir.Let(each.var, rules.add_up([p.var for p in parts]))]
+        if each.combine:
+            return [replace(each, buffer=chosen.get(each, each.buffer))]
+        return [each, *(replace(each, buffer=b, value=rules.zero(b)) for b in more)]
+
+    return ir.rewrite(work, change) if copies else None
 
 
 def _with_only(grid: ir.For, kept: Collection[ir.Access]) -> ir.Statement:

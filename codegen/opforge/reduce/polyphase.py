@@ -1,0 +1,187 @@
+"""Turns the scatter of a strided window into a gather, by its polyphase form.
+
+A convolution's backward adds to `grad_x[i * stride + u]`. Let `place = i + tap`, where
+`u = tap * stride + phase`. The element is then `place * stride + phase`, so points
+over `(phase, place)` never collide, and each sums its taps:
+
+    for phase, place in grid(stride, I + taps - 1):
+        grad_x[place * stride + phase] += sum(term(place - tap, tap * stride + phase)
+                                              for tap in range(taps))
+
+No table is needed, and neighbouring places read neighbouring terms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+from opforge import ir
+from opforge.analysis.accesses import Site, can_fail, loaded_buffers, sites, stores
+from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.prover import Facts
+from opforge.analysis.substitution import inline_lets
+from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.ir import builtins
+from opforge.ir.remarks import remark
+from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.slicing import clone_stage
+from opforge.reduce.paths import Guard, Layer, flatten, reduce_over
+from opforge.spec.limits import MAX_AXES
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A subscript that is `outer * stride + inner + offset`."""
+
+    outer: ir.Range
+    inner: ir.Range
+    stride: ir.Expr
+    offset: ir.Expr
+
+
+def gather_windows(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    ints = SymbolicInts.of(body, sizes, wraps=True)
+    facts = Facts(SymbolicInts.of(body, sizes, wraps=False))
+    stored = (s for s in sites(*body.statements) if isinstance(s.access, ir.Store))
+    found = {site.access: site for site in stored}
+
+    def change(stage: ir.Stage) -> list[ir.Statement]:
+        match stores(stage):
+            case [store] if store.combine and not can_fail(stage):
+                if store.buffer.root not in loaded_buffers(stage):
+                    return _gathered(ints, facts, stage, found[store]) or [stage]
+        return [stage]
+
+    return ir.map_stages(body, change)
+
+
+def _gathered(
+    ints: SymbolicInts, facts: Facts, stage: ir.Stage, site: Site
+) -> list[ir.Statement] | None:
+    flow, store, loops = Dataflow(stage), site.access, site.ranges[:]
+    loops = [loop for loop in loops if loop.index in flow.ranges]
+    inner = [s for s in ir.within(stage) if isinstance(s, ir.For | ir.Loop)]
+    if not all(s in site.loops and getattr(s, "is_grid", False) for s in inner):
+        return None
+    if not all(flow.is_fixed(r.index) and ir.is_number(r.start, 0) for r in loops):
+        return None
+    windows: dict[int, _Window] = {}
+    for axis, subscript in enumerate(store.subscripts):
+        if window := _window(ints, flow, subscript):
+            windows[axis] = window
+        elif subscript not in flow.ranges and not flow.is_host(subscript):
+            return None
+    used = [v for s in store.subscripts for v in flow.sources(s)]
+    # The solver does as well with a window in an inner loop that steps by one.
+    is_hard = any(
+        w.inner.index in stage.indices or not ir.is_number(w.stride, 1)
+        for w in windows.values()
+    )
+    if not is_hard or len(used) > min(len(set(used)), MAX_AXES):
+        return None
+
+    path, known = flatten(site.steps_from(stage)), facts.given(*site.conditions)
+    shape, places = store.buffer.shape, enumerate(store.subscripts)
+    is_inside = all(
+        known.proves(ir.in_range(at, ir.ZERO, shape[axis]))
+        for axis, at in places
+        if axis in windows or any(isinstance(layer, Guard) for layer in path)
+        if at not in flow.ranges or not store.buffer.groups[axis]
+    )
+    if not is_inside and any(isinstance(layer, Guard) for layer in path):
+        return None
+    assert isinstance(store, ir.Store)
+    gather = _gather(ints, store, path, windows, is_inside)
+    # An element tries every tap, which is wasteful where the windows are few and long.
+    suits = ir.every(
+        (w.stride > 0) & (w.inner.stop > 0) & (w.inner.stop // 8 < w.outer.stop)
+        for w in windows.values()
+    )
+    remark(f"each element of {store.buffer.name} sums the taps that reach it")
+    return [ir.If(suits, gather, ir.Block.of(stage), ())]
+
+
+def _window(ints: SymbolicInts, flow: Dataflow, subscript: ir.Expr) -> _Window | None:
+    indices = [index for index in flow.ranges if index in flow.sources(subscript)]
+    whole = inline_lets(subscript, flow.definitions)
+    if len(indices) != 2 or any(
+        var in flow.definitions and var not in indices for var in ir.variables(whole)
+    ):
+        return None
+    offset = ir.with_values(whole, dict.fromkeys(indices, ir.ZERO))
+    for outer, inner in permutations(indices):
+        factors = (
+            b if a is outer else a
+            for e in ir.subexpressions(whole)
+            if isinstance(e, ir.Call) and e.builtin is builtins.MULTIPLY
+            for a, b in [e.operands]
+            if outer is a or outer is b
+        )
+        stride = next(factors, ir.ONE)
+        is_affine = ints.value(whole) == ints.value(outer * stride + inner + offset)
+        if is_affine and flow.is_host(stride):
+            return _Window(flow.ranges[outer], flow.ranges[inner], stride, offset)
+    return None
+
+
+def _gather(
+    ints: SymbolicInts,
+    store: ir.Store,
+    path: Sequence[Layer],
+    windows: dict[int, _Window],
+    is_inside: bool,
+) -> ir.Block:
+    """`is_inside` says that no term of the store lies outside its tensor."""
+    host, point, element = ir.Builder(), ir.Builder(), list(store.subscripts)
+    loops = [layer for layer in path if isinstance(layer, ir.Range)]
+    own = {r.index for w in windows.values() for r in (w.outer, w.inner)}
+    axes = [loop for loop in loops if loop.index in element]
+    layers: list[Layer] = [r for r in loops if r not in axes and r.index not in own]
+    tests, positions = [], {}
+    for axis, window in windows.items():
+        outer, inner, stride = window.outer, window.inner, window.stride
+        name = inner.index.name
+        taps = host.bind(ir.ceil_divide(inner.stop, stride), f"{name}_taps")
+        places = host.bind(outer.stop + taps - 1, f"{outer.index.name}_places")
+        place, tap = ir.index(f"{outer.index.name}_place"), ir.index(f"{name}_tap")
+        phase: ir.Expr = ir.ZERO
+        if not ir.is_number(stride, 1):
+            phases = host.bind(ir.minimum(stride, inner.stop), f"{name}_phases")
+            axes.append(ir.Range(phase := ir.index(f"{name}_phase"), ir.ZERO, phases))
+        axes.append(ir.Range(place, ir.ZERO, places))
+        at = place * stride + phase + host.bind(window.offset, "offset")
+        element[axis] = point.bind(at, "element")
+        positions[ints.value(store.subscripts[axis])] = element[axis]
+        if is_inside:
+            tests.append(ir.in_range(element[axis], ir.ZERO, store.buffer.shape[axis]))
+        else:
+            tests.append((place - outer.stop + 1) * stride + phase < inner.stop)
+        layers += [
+            ir.Range(tap, ir.ZERO, taps),
+            ir.Let(inner.index, tap * stride + phase),
+            ir.Let(outer.index, place - tap),
+        ]
+    layers.append(
+        Guard(
+            ir.every(
+                ir.in_range(r.index, r.start, r.stop) for r in loops if r.index in own
+            )
+        )
+    )
+
+    def positioned(each: ir.Statement) -> list[ir.Statement]:
+        """The body's own tests of the subscript then fall away."""
+        if isinstance(each, ir.Let) and ints.value(each.var) in positions:
+            return [ir.Let(each.var, positions[ints.value(each.var)])]
+        return [each]
+
+    assert store.combine
+    rest = (layer for layer in path if not isinstance(layer, ir.Range))
+    total = reduce_over([*layers, *rest], store.value, store.combine)
+    total = ir.rewrite(total, positioned)
+    added = replace(store, subscripts=tuple(element), value=total.yields[0])
+    body = *point.statements, *ir.when(ir.every(tests), *total.statements, added)
+    stage = clone_stage(ir.Stage.over(axes, eliminate_dead_code(ir.Block(body))))
+    return ir.Block.of(*host.statements, stage)

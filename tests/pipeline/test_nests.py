@@ -1,0 +1,129 @@
+"""Nests are cut into chunks, and shared by teams, without changing what they mean."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from opforge import ir
+from opforge.compiled import ShapedOp
+from opforge.ir.builtins import Target
+from opforge.ir.interpreter import CheckFailed
+from support import nest_cases as cases
+from support.kernels import FAILED, as_arrays, assert_agrees, planned
+from support.passes import verified
+from support.plan_machine import PlanMachine
+from support.projects import FIXTURES, ops_of
+
+NAMES = list(ops_of("nests"))
+
+
+@cache
+def checked_ops():
+    found = (op for op in verified(FIXTURES / "nests") if isinstance(op, ShapedOp))
+    return {op.kernel.op.schema.name: op for op in found}
+
+
+def plan_of(name):
+    [plan] = checked_ops()[name].plans.values()
+    return plan
+
+
+def stages_of(name, target=Target.CUDA):
+    return plan_of(name).launches[target].stages
+
+
+def barriers(stage):
+    bodies = (version.body.statements for version in stage.versions)
+    return [each for body in bodies for each in ir.find(ir.Barrier, *body)]
+
+
+def test_random_nests_keep_their_meaning(tmp_path):
+    computed = with_barriers = with_chunks = 0
+    for seed in range(16):
+        program, plan, _ = planned(tmp_path / str(seed), cases.random_kernel(seed))
+        stages, draw = plan.launches[Target.CUDA].stages, random.Random(seed)
+        with_barriers += any(map(barriers, stages))
+        with_chunks += any(stage.schedule.is_split for stage in stages)
+        for _ in range(4):
+            outcome = assert_agrees(program, plan, cases.random_arguments(draw), draw)
+            computed += outcome not in (None, FAILED)
+    assert computed >= 55 and with_barriers >= 5 and with_chunks >= 8
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_plan_gives_torchs_values(name):
+    given, draw = cases.arguments(name, 4), random.Random(0)
+    expected = getattr(cases, name)(*given).flatten().tolist()
+    [(program, plan)] = checked_ops()[name].plans.items()
+    for _ in range(3):
+        found = assert_agrees(program, plan, as_arrays(given), draw)["result"]
+        assert found.flat() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["group_norm", "instance_norm", "depthwise", "align", "chain"]
+)
+def test_every_plan_gives_torchs_gradients(name):
+    given, draw = cases.arguments(name, 3), random.Random(0)
+    is_float = [torch.is_tensor(x) and x.is_floating_point() for x in given]
+    inputs = [x.requires_grad_() for x, one in zip(given, is_float, strict=True) if one]
+    result = getattr(cases, name)(*given)
+    seed, flags = torch.randn_like(result), [True] * len(inputs) * (len(inputs) > 1)
+    expected = torch.autograd.grad(result, inputs, seed)
+    backward = checked_ops()[f"_{name}_derived_backward"]
+    [(program, plan)] = backward.plans.items()
+    for _ in range(3):
+        arrays = as_arrays([*given, seed, *flags])
+        found = assert_agrees(program, plan, arrays, draw, steps=40_000).values()
+        assert sorted(x for array in found for x in array.flat()) == pytest.approx(
+            sorted(x for each in expected for x in each.flatten().tolist()), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("name", ["align", "chain"])
+def test_the_machine_catches_a_missing_barrier(name):
+    def without_barriers(version):
+        return replace(
+            version, body=ir.Block(ir.without(ir.Barrier, *version.body.statements))
+        )
+
+    plan, given = plan_of(name), as_arrays(cases.arguments(name, 5))
+    launches = plan.launches[Target.CUDA]
+    host = ir.map_versions(launches.host, without_barriers, tuple(ir.VersionKind))
+    broken = replace(plan, launches={Target.CUDA: replace(launches, host=host)})
+    with pytest.raises(AssertionError, match="lacks a barrier"):
+        for seed in range(8):
+            PlanMachine(broken, given, random.Random(seed), Target.CUDA).run()
+
+
+@pytest.mark.parametrize("name", ["align", "chain"])
+def test_a_fault_ends_a_loop_whose_length_is_bad_data(name):
+    given = cases.arguments(name, 3)
+    given[-1][1] = 2**60
+    for seed in range(4):
+        machine = PlanMachine(
+            plan_of(name), as_arrays(given), random.Random(seed), Target.CUDA
+        )
+        with pytest.raises(CheckFailed, match="out of range"):
+            machine.run()
+
+
+@pytest.mark.parametrize("name", ["align", "chain"])
+def test_the_backward_of_a_lattice_keeps_its_batch_and_its_rows(name):
+    stages = [s for s in stages_of(f"_{name}_derived_backward") if barriers(s)]
+    assert stages and all(len(stage.indices) == 1 for stage in stages)
+
+
+def test_the_backward_of_a_strided_window_needs_no_table():
+    for launches in plan_of("_depthwise_derived_backward").launches.values():
+        assert any("sums the taps" in each.choice for each in launches.remarks)
+
+
+def test_a_gain_is_summed_without_a_pass_of_its_own():
+    def reads_images(stage):
+        return any(load.buffer.name == "x" for load in ir.find(ir.Load, stage))
+
+    assert sum(map(reads_images, stages_of("_instance_norm_derived_backward"))) == 1
