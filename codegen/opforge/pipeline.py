@@ -29,9 +29,11 @@ from opforge.ir.builtins import Target
 from opforge.ir.plans import Launches, PointwisePlan, PointwisePlans, ShapedPlan
 from opforge.ir.programs import Derivatives, Kernel, Program
 from opforge.ir.remarks import Remark, recording
+from opforge.loops.coalesce import coalesce_loops
 from opforge.loops.fuse import fuse_reductions
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
+from opforge.loops.transpose import transpose_operands
 from opforge.lower import dynamic_shapes, in_place, init_elision
 from opforge.lower.axis_tables import separate_checks, tabulate_axes
 from opforge.lower.bounds import insert_bounds_checks
@@ -47,11 +49,13 @@ from opforge.reduce import strategy, upcast
 from opforge.reduce.collisions import resolve_collisions
 from opforge.reduce.column_sums import split_column_sums
 from opforge.reduce.partial_upcast import find_partial_upcast
+from opforge.reduce.polyphase import gather_windows
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.forms import masked_schema
 from opforge.target import pointwise, vectorize
 from opforge.target.allocate import allocate_scratch, promote_to_shared_memory
+from opforge.target.barriers import insert_barriers
 from opforge.target.broadcast_index import version_broadcast_index
 from opforge.target.fault_attribution import mark_untraced_checks
 from opforge.target.fault_tolerance import InitialState, tolerate_faults
@@ -93,6 +97,8 @@ def plan_shaped(op: Op, program: Program) -> ShapedPlan:
 
     checked = accesses.checked(*host.code.statements)
     host.run(ensure_initialized, sizes)
+    if not op.is_rare:
+        host.run(gather_windows, sizes)
     with recording("resolve_collisions", host.remarks):
         bodies = resolve_collisions(host.code, sizes)
 
@@ -155,7 +161,7 @@ def _plan_for_cpu(given: _Optimized) -> Launches:
         host.run(strategy.schedule_scatters_on_cpu)
     else:
         host.on_stages(version_broadcast_index)
-    given.schedule(host)
+    given.schedule(host, Target.SIMD)
     slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
     _lower_for_cpu(host, has_upcasts=bool(widened))
     varies = strategy.can_vary(*host.code.statements)
@@ -180,7 +186,7 @@ def _plan_for_gpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
         atomics = host.op.allows_atomics
         host.run(strategy.schedule_scatters_on_gpu, program.sizes, checked, atomics)
         widened -= {w for w in widened if upcast.is_updated_once(host.code, w)}
-    given.schedule(host)
+    given.schedule(host, Target.CUDA)
     _lower_for_gpu(host, given.initial_state)
     varies = strategy.can_vary(*host.code.statements)
     remarks = host.remarks_for(Target.CUDA)
@@ -192,17 +198,20 @@ def _remark_on_writes(host: _Host, is_direct: bool) -> None:
         in_place.remark_on_writes(is_direct)
 
 
-def _schedule(host: _Host, sizes: frozenset[ir.Var]) -> None:
+def _schedule(host: _Host, sizes: frozenset[ir.Var], target: Target) -> None:
+    if not host.op.is_rare:
+        host.on_stages(coalesce_loops)
     op, ints = host.op, SymbolicInts.of(host.code, sizes, wraps=True)
 
     def choose_vector_axes(stage: ir.Stage) -> list[ir.Statement]:
-        schedule = choose_schedule(ints, stage, frozenset(op.layouts))
+        schedule = choose_schedule(ints, stage, frozenset(op.layouts), target)
         if op.is_rare:  # The scalar version alone compiles several times faster.
             schedule = replace(schedule, vector_axes=(), row_loops=frozenset())
         return [replace(stage, schedule=schedule)]
 
     host.on_stages(choose_vector_axes)
     if not op.is_rare:
+        host.on_stages(transpose_operands, frozenset(op.layouts))
         host.on_stages(split_reductions)
     host.on_stages(hoist_invariants)
     host.on_stages(bound_indices)
@@ -230,6 +239,7 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_versions(_ALL, tolerate_faults, initial=state)
     host.on_versions(_ALL, lower_reductions)
     host.on_versions(_ROWS, vectorize.elect_leader)
+    host.on_stages(insert_barriers)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_gpu)
     host.on_versions(_VECTORIZED, narrow_indices)
@@ -344,18 +354,21 @@ class _Optimized:
     can_overwrite: bool
     _scheduled: tuple[ir.Block, list[Remark]] | None = None
 
-    def schedule(self, host: _Host) -> None:
+    def schedule(self, host: _Host, target: Target) -> None:
         """Most bodies come through both back ends unchanged, and are scheduled once."""
         if _stages(host.code) != _stages(self.host.code):
-            _schedule(host, self.program.sizes)
+            _schedule(host, self.program.sizes, target)
         elif self._scheduled:
             code, remarks = self._scheduled
             host.remarks += remarks
             host.update("reuse_cpu_schedule", code)
         else:
             host.code, earlier = self.host.code, len(host.remarks)
-            _schedule(host, self.program.sizes)
-            self._scheduled = host.code, host.remarks[earlier:]
+            _schedule(host, self.program.sizes, target)
+            if not any(
+                s.schedule and s.schedule.has_barriers for s in _stages(host.code)
+            ):
+                self._scheduled = host.code, host.remarks[earlier:]
 
 
 def _stages(body: ir.Block) -> list[ir.Stage]:

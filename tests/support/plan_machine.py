@@ -51,6 +51,21 @@ class Vector(tuple):
         raise AssertionError("a branch or a loop depends on a lane")
 
 
+class Team:
+    """What the threads that share a point have touched since their last barrier."""
+
+    def __init__(self):
+        self._uses = {}
+
+    def note(self, element, thread, stored):
+        """`stored` is None for a load. Threads may race to store one value."""
+        uses = self._uses.setdefault(element, set())
+        for other, earlier in uses:
+            is_ordered = thread is not None and thread == other
+            assert is_ordered or earlier == stored, f"{element[0].name} lacks a barrier"
+        uses.add((thread, stored))
+
+
 class VersionMachine(Bounded):
     """Runs one point of a version, with each statement taking all lanes together."""
 
@@ -187,6 +202,10 @@ class PlanMachine(VersionMachine):
         self._launches = plan.launches[target or Target.SIMD]
         self._in_place, self._launch, self._fault = in_place, None, None
         self._limits, self._is_alarmed = {}, False
+        self._adjoining = (
+            set()
+        )  # The axes whose subscripts may run on into the next row.
+        self._team = None
         declared = ir.find(ir.Declare, *plan.shapes.statements)
         self._writes = any(each.buffer.is_written for each in declared)
         self._in_place &= not self._writes
@@ -210,6 +229,9 @@ class PlanMachine(VersionMachine):
             self._stage(statement)
         elif isinstance(statement, ir.Load) and self._fault and not self._launch:
             raise self._fault
+        elif isinstance(statement, ir.Barrier):
+            assert self._existing is None, "only some threads reach a barrier"
+            self._team = Team()
         elif isinstance(statement, ir.Invert):
             for inverse in statement.inverses:
                 self._invert(inverse)
@@ -230,6 +252,32 @@ class PlanMachine(VersionMachine):
                 self._is_alarmed |= self._launch.raises_alarm
         else:
             super()._statement(statement)
+
+    def _position(self, access):
+        position = list(self._integers(access.subscripts))
+        shape = self._arrays[access.buffer.root].shape
+        for axis in reversed(range(1, len(shape))):
+            if (access.buffer.slot, axis) in self._adjoining and position[axis] > 0:
+                carry, position[axis] = divmod(position[axis], shape[axis])
+                position[axis - 1] += carry
+        if not all(0 <= at < size for at, size in zip(position, shape, strict=True)):
+            raise kernel_interpreter.OutOfRange(f"{access.buffer.name}{position}")
+        if self._team:
+            element = access.buffer.root, *position
+            self._team.note(element, self._thread(access), self._stored(access))
+        return tuple(position)
+
+    def _stored(self, access):
+        if isinstance(access, ir.Load):
+            return None
+        return "atomic" if access.is_atomic else repr(self._evaluate(access.value))
+
+    def _thread(self, access):
+        """A lane stands for a thread. None means that all of them make the access."""
+        if isinstance(access, ir.Store) or self._varying.varies(access.var):
+            return self._lane
+        # Only the thread that adds to an element uses what it held.
+        return 0 if access.var.name == f"old_{access.buffer.name}" else None
 
     def _load(self, access):
         try:
@@ -269,11 +317,13 @@ class PlanMachine(VersionMachine):
         self._draw.shuffle(points)
         self._launch, self._varying = stage.launch, Varying(version.vectors)
         self._width = self._draw.choice([2, 3]) if version.vectors else 1
-        host = self._values
+        host, is_rows = self._values, version.kind is ir.VersionKind.ROWS
+        has_teams = is_rows and self._target is Target.CUDA
         for point in points:
             self._values = host | dict(zip(version.indices, point, strict=True))
+            self._team = Team() if has_teams else None
             self._point(version.body)
-        self._launch, self._values, self._width = None, host, 1
+        self._launch, self._values, self._width, self._team = None, host, 1, None
 
     def _choose_version(self, stage):
         if not self._target:
@@ -281,6 +331,8 @@ class PlanMachine(VersionMachine):
             return ir.Version(scalar, stage.indices, stage.extents, stage.body)
         *vectorized, fallback = stage.versions
         bound = sum(map(abs, self._integers(stage.schedule.index_bound)))
+        if stage.schedule.has_barriers:
+            vectorized += [v for v in vectorized if v.kind is ir.VersionKind.ROWS]
         return self._draw.choice([fallback, *vectorized * 3 * (bound < NARROW_LIMIT)])
 
     def _invert(self, inverse):
@@ -298,7 +350,15 @@ class PlanMachine(VersionMachine):
 
     def _evaluate(self, expr):
         match expr:
-            case ir.Call(intrinsics.CHUNKS | intrinsics.STRIPS):
+            case ir.Call(intrinsics.SPREADS_CHUNKS):
+                return self._draw.random() < 0.6
+            case ir.Call(intrinsics.ADJOINS, (_, inner, length)):
+                if adjoins := self._draw.random() < 0.8 and self._evaluate(length) > 1:
+                    self._adjoining.add((inner.position, inner.detail))
+                return adjoins
+            case ir.Call(intrinsics.CHUNKS):
+                return self._draw.choice([1, 2, 3, 7])
+            case ir.Call(intrinsics.STRIPS):
                 return self._draw.choice([1, 2, 3])
             case ir.Call(intrinsics.SHARES, (_, most, _)):
                 return max(min(self._draw.choice([1, 2, 3]), self._evaluate(most)), 1)

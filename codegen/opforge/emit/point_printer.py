@@ -49,6 +49,8 @@ class PointPrinter(Printer):
                 yield self._load(statement)
             case ir.Store():
                 yield self._store(statement)
+            case ir.Barrier():
+                yield "point.barrier();"
             case ir.ForEachLane():
                 yield from self._for_each_lane(statement)
             case ir.LookAhead(var, buffer, subscripts, ownership):

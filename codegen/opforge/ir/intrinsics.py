@@ -78,8 +78,24 @@ ACROSS = {
 }
 """Combines the lanes of all the threads that share a point."""
 
-CHUNKS = in_runtime("chunks", 3, Domain.INTEGERS, lambda *_: 1)
-"""The pieces to cut reductions into, given the points, their length and stride."""
+CHUNKS = in_runtime("chunks", 4, Domain.INTEGERS, lambda *_: 1)
+"""The pieces to cut one point's reduction into. See runtime/core/nest.h."""
+
+SPREADS_CHUNKS = replace(
+    in_runtime("spreads_chunks", 5, Domain.INTEGERS, lambda *_: False),
+    is_predicate=True,
+)
+"""Whether those should be points of their own. See runtime/core/nest.h."""
+
+CHUNK_START = in_runtime(
+    "chunk_start", 3, Domain.INTEGERS, lambda at, size, count: min(at * size, count)
+)
+"""Where a chunk of some size starts among so many iterations, or else their end."""
+
+ADJOINS = replace(
+    in_runtime("adjoins", 3, Domain.INTEGERS, lambda *_: False), is_predicate=True
+)
+"""Whether rows follow each other, given the strides of two axes and a row's length."""
 
 STRIPS = in_runtime("strips", 2, Domain.INTEGERS, lambda *_: 1)
 """The pieces to cut rows into, given their number and the columns that they sum."""

@@ -328,6 +328,11 @@ class ForEachLane:
 
 
 @node
+class Barrier:
+    """The threads that share a point wait here, and then see each other's stores."""
+
+
+@node
 class Speculate:
     """Runs `body` with its `SPECULATIVE` calls as plain arithmetic.
 
@@ -355,8 +360,12 @@ class Schedule:
     """The stage's indices that have unit stride in some usual layout."""
     row_loops: frozenset[Var] = frozenset()
     """Inner loops that can be vectorized instead, and shared by a point's threads."""
+    takes_rows: Expr | None = None
+    """Whether they are. With None the launcher chooses, and may count the points."""
     is_shareable: bool = False
     """Whether the iterations of inner loops may go to different threads."""
+    has_barriers: bool = False
+    """Whether the threads that share a point must wait for each other's stores."""
     is_binned: bool = False
     """Whether its one store goes through shared memory. See `reduce/privatize.py`."""
     private: tuple[Buffer, ...] = ()
@@ -427,6 +436,8 @@ class LaunchInfo:
     """Whether a thread's lanes lie apart, so that a warp's atomics are adjacent."""
     adds_in_order: bool = False
     """Whether its points accumulate in sequential loops."""
+    has_one_lane: bool = False
+    """Whether a GPU's thread takes one element at a time."""
 
 
 @node
@@ -475,12 +486,14 @@ class Routine:
 
 Access: TypeAlias = Load | Store
 Launch: TypeAlias = Stage | Invert | Routine
-Lowered: TypeAlias = Allocate | Prefetch | LookAhead | ForEachLane | Speculate
+Lowered: TypeAlias = Allocate | Prefetch | LookAhead | ForEachLane | Speculate | Barrier
 """The statements that only the passes in `target/` make."""
 Statement: TypeAlias = (
     Let | Check | If | Loop | Invoke | Declare | For | Access | Launch | Lowered
 )
-Effect: TypeAlias = Check | Declare | Store | Invert | Routine | Allocate | Prefetch
+Effect: TypeAlias = (
+    Check | Declare | Store | Invert | Routine | Allocate | Prefetch | Barrier
+)
 """A statement that matters even if nothing reads a variable of its."""
 
 

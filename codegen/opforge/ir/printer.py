@@ -115,6 +115,8 @@ class Printer:
                 yield from self._suite(f"{self._assigning(results)}for each lane", body)
             case ir.Speculate(body):
                 yield from self._suite("speculate", body)
+            case ir.Barrier():
+                yield "barrier"
             case _:
                 assert_never(statement)
 
@@ -263,6 +265,8 @@ class Printer:
     def _schedule(self, schedule: ir.Schedule) -> Iterator[str]:
         if schedule.vector_axes:
             yield f"vector_axes=[{self._list(*schedule.vector_axes)}]"
+        if schedule.takes_rows:
+            yield f"takes_rows={self.expr(schedule.takes_rows)}"
         for name in ("inner_length", "row_stride", "repeats"):
             if not ir.is_number(value := getattr(schedule, name), 1):
                 yield f"{name}={self.expr(value)}"

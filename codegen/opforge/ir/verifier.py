@@ -89,7 +89,7 @@ class _Verifier:
         match statement:
             case ir.Let(var, value):
                 self._expect("the value", value, var.type)
-            case ir.Check() | ir.Invoke():
+            case ir.Check() | ir.Invoke() | ir.Barrier():
                 pass
             case ir.If(_, then, otherwise, results):
                 for side in then, otherwise:

@@ -47,7 +47,9 @@ _FIELDS = _Table(
         ir.Load: _Fields(("subscripts", "where"), defines="var"),
         ir.Store: _Fields(("subscripts", "value", "where")),
         ir.Stage: _Fields(("extents", "schedule"), ("body",), binds="indices"),
-        ir.Schedule: _Fields(("inner_length", "row_stride", "repeats", "index_bound")),
+        ir.Schedule: _Fields(
+            ("takes_rows", "inner_length", "row_stride", "repeats", "index_bound")
+        ),
         ir.Routine: _Fields(("values",)),
         ir.Allocate: _Fields(("sizes",)),
         ir.Prefetch: _Fields(("subscripts", "stop")),

@@ -70,6 +70,20 @@ struct Point {
     }
   }
 
+  // The threads of the team, which has a squad at most.
+  __device__ __forceinline__ unsigned peers() const {
+    const int team = 1 << mapping.team_bits;
+    return ~0u >> (cuda::kSquad - team) << (threadIdx.x % cuda::kSquad & -team);
+  }
+
+  // Every thread of the team must call this. Each then sees what the others have stored.
+  __device__ __forceinline__ void barrier() const {
+    if (1 << mapping.team_bits > cuda::kSquad)
+      __syncthreads();
+    else
+      cuda::sync_peers(peers());
+  }
+
   // Every thread of the team must call this, and each gets the result.
   template <class Combine, class U>
   __device__ __forceinline__ U across(Combine combine, const Vec<U, T>& lanes) const {
@@ -77,15 +91,18 @@ struct Point {
 #pragma unroll
     for (int lane = 1; lane < T::kLanes; ++lane) value = combine(value, lanes[lane]);
     const int team = 1 << mapping.team_bits;
+    if constexpr (std::is_same_v<U, bool>) {
+      const bool decides = combine(true, false);
+      if (team > cuda::kSquad) return bool(__syncthreads_or(value == decides)) == decides;
+    }
     const auto meet = [&](unsigned peers, int distance) {
       // In one order for both partners, since max and min keep the first of equals.
       const U other = U(cuda::partners_value(peers, +value, distance));
       value = rank & distance ? combine(other, value) : combine(value, other);
     };
     if (team < cuda::kSquad) {
-      const unsigned peers = ((1u << team) - 1) << (threadIdx.x % cuda::kSquad & -team);
 #pragma unroll 1
-      for (int distance = 1; distance < team; distance *= 2) meet(peers, distance);
+      for (int distance = 1; distance < team; distance *= 2) meet(peers(), distance);
     } else {
 #pragma unroll
       for (int distance = 1; distance < cuda::kSquad; distance *= 2) meet(~0u, distance);
@@ -154,7 +171,9 @@ class Stage : public Nest {
  public:
   Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, bool can_fail)
       : Nest(call, kAxes, extents.data(), T::kLanes, inner_length, /*cost=*/1),
-        can_fail_(can_fail) {}
+        can_fail_(can_fail) {
+    packet = T::kPacket;
+  }
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
     return cuda::choose_version(*this, offers, row_stride, limits_);

@@ -15,12 +15,14 @@ from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import rules, shadows
 from opforge.transform.autodiff.fission import distribute_loops
 from opforge.transform.autodiff.jvp import jvp
+from opforge.transform.autodiff.lattice_sums import defer_lattice_sums
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.output_mask import apply_output_mask
+from opforge.transform.autodiff.parameter_sums import sum_parameters
 from opforge.transform.autodiff.shadows import Shadows, declare_shadow
 from opforge.transform.autodiff.store_merging import merge_stores
 from opforge.transform.autodiff.vjp import vjp
-from opforge.transform.autodiff.wavefronts import split_wavefronts
+from opforge.transform.autodiff.wavefronts import colour_shadows, split_wavefronts
 
 Names: TypeAlias = Mapping[str, str]
 """For some tensors, the parameters that hold their derivatives."""
@@ -76,8 +78,11 @@ def finish(code: NormalForm, op: Op, flags: Names) -> ir.Block:
     work = code.passes(reads)
     work.run(rules.strip_annotations)
     if not op.is_rare:
+        work.run(sum_parameters, code)
+        work.run(defer_lattice_sums, code)
         work.update("distribute_loops", distribute_loops(replace(code, work=work.code)))
         work.run(split_wavefronts, code)
+        work.run(colour_shadows, code)
     work.run(anf.inline_temporaries)
     work.run(apply_output_mask, wanted)
     unknown, host = set(code.data_sizes), []
