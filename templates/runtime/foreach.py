@@ -15,6 +15,9 @@ from . import mutation
 from .calling import Spelling, call_overloaded
 from .names import overload_named
 
+Declaration = tuple[list[str], dict[str, bool], dict[str, Any]]
+"""An overload's positional arguments, whether each of all is a tensor, and defaults."""
+
 
 def call_foreach(
     handle: dict[bool, Any],
@@ -41,7 +44,40 @@ def call_foreach(
             given[at] = [given[at]] * max(lengths)
     args = [given[at] for at in range(len(args))]
     kwargs = {name: given[name] for name in kwargs}
-    return call_overloaded(handle, spellings, args, kwargs, lists)
+    try:
+        return call_overloaded(handle, spellings, args, kwargs, lists)
+    except RuntimeError:
+        # torch's own error would show every tensor, and not say which item is wrong.
+        for place in (at for at in places if isinstance(given[at], list)):
+            for index, item in enumerate(given[place]):
+                if not isinstance(item, Tensor):
+                    where = f"item {index} of argument {place!r}"
+                    raise TypeError(f"{where} must be a tensor, not {item!r}") from None
+        raise
+
+
+def bind_foreach(
+    declarations: Sequence[Declaration], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """For `call_foreach`, the call as the first overload that it fits would take it."""
+    for positional, kinds, defaults in declarations:
+        leading = dict(zip(positional, args, strict=False))
+        given = {**defaults, **leading, **kwargs}
+        is_bound = len({**leading, **kwargs}) == len(args) + len(kwargs)
+        if is_bound and set(given) == set(kinds):
+            fits = [_may_be(kinds[name], value) for name, value in given.items()]
+            if all(fits):
+                return [], given, [name for name in kinds if kinds[name]]
+    raise TypeError("these arguments fit no overload of this foreach function")
+
+
+def _may_be(is_tensor: bool, value: Any) -> bool:
+    if value is None:
+        return True
+    if isinstance(value, (list, tuple)):
+        return not value or isinstance(value[0], Tensor) == is_tensor
+    has_items = isinstance(value, Iterable) and not isinstance(value, str)
+    return (isinstance(value, Tensor) or has_items) == is_tensor
 
 
 def trace_lists(forms: dict[str, tuple[str, str]]) -> None:

@@ -34,6 +34,7 @@ pytestmark = [
         "integers",
         "numbers",
         "written",
+        "adamw",
     ],
 )
 def test_every_kernel_compiles_without_a_warning(library, tmp_path):

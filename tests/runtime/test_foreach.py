@@ -12,6 +12,7 @@ from opforge import project
 from opforge.testing.checks import registry
 from opforge.testing.op_under_test import ops_under_test
 from support.projects import BUILT, load_library
+from support.simulator import load_simulated
 
 SHAPES = [(3, 5), (), (0, 4), (4097,), (2, 3, 4, 8), (1,), (70, 130)]
 VIEWS = [
@@ -106,6 +107,31 @@ def test_results_beside_written_lists(lib, device):
     assert found == [[[2, 0], 1], [[False, True], True], [[1, 0], 0], [[1, 1], 1]]
 
 
+def test_overloads_keep_their_defaults(lib):
+    def calls(xs, bound):
+        return [
+            lib.foreach_floored(xs),
+            lib.foreach_floored(xs, 0.5),
+            lib.foreach_floored(xs, bound),
+            lib.foreach_floored(input=xs, most=[bound, bound]),
+        ]
+
+    xs, bound = drawn(dtype=torch.float32, shapes=[9, (4, 2)]), torch.tensor(0.5)
+    raised, lowered = [x.clamp(0.5) for x in xs], [x.clamp(max=0.5) for x in xs]
+    for function in (calls, torch.compile(calls, backend="aot_eager", fullgraph=True)):
+        assert_close(function(xs, bound), [xs, raised, raised, lowered])
+    with pytest.raises(TypeError, match="fit no overload"):
+        lib.foreach_floored(xs, 0.5, most=bound)
+
+
+def test_a_shared_tensor_is_converted_once(lib):
+    xs, count = drawn(), torch.tensor([2])
+    with torch.profiler.profile() as profile:
+        results = lib.foreach_blend(xs, count)
+    assert [event.name for event in profile.events()].count("aten::_to_copy") == 1
+    assert_close(results, [blended(x, count) for x in xs])
+
+
 def test_empty_lists(lib):
     def calls(x):
         lib.foreach_momentum([], [], [], x)
@@ -137,6 +163,10 @@ def test_bad_lists_are_refused_before_any_write(lib):
     }.items():
         with pytest.raises(RuntimeError, match=message):
             lib.foreach_momentum(*call)
+    with pytest.raises(
+        TypeError, match="item 1 of argument 2 must be a tensor, not None"
+    ):
+        lib.foreach_momentum(p, m, [g[0], None, g[2]], lr)
     with pytest.raises(TypeError, match="at least one list"):
         lib.foreach_momentum(p[0], m[0], g[0], lr)
     assert_close([p, m], before, rtol=0, atol=0)
@@ -272,6 +302,30 @@ def test_a_compiled_call_has_its_gradients(lib):
     assert_close(torch.autograd.grad(total, xs), [1.25 * x**4 for x in xs])
 
 
+@pytest.mark.parametrize("blocks", ["3", "65535"])
+def test_the_cuda_kernel_on_the_simulator(monkeypatch, blocks):
+    """More members than a table holds, with an input of every kind."""
+    monkeypatch.setenv("OPFORGE_CUDA_MAX_BLOCKS", blocks)
+    lib, (p, m, g) = load_simulated("lists"), state(count=200)
+    g[::5] = map(VIEWS[2], g[::5])
+    g[3::11] = map(torch.Tensor.contiguous, g[3::11])
+    rates = [torch.rand(x.shape) for x in p]
+    rates[::3] = [torch.rand([1][: x.dim()]) for x in p[::3]]
+    rates[1::3] = [torch.rand(()) for _ in p[1::3]]
+    expected = list(map(stepped, p, m, g, rates))
+    lib.foreach_momentum(p, m, g, rates)
+    assert_close(list(zip(p, m, strict=True)), expected)
+
+    g = [torch.ones(9000), torch.ones(5)]
+    p, m = [torch.zeros_like(x) for x in g], [torch.zeros_like(x) for x in g]
+    g[0][4101] = 1000
+    with pytest.raises(RuntimeError, match=r"g is not 1000 .*g = 1000"):
+        lib.foreach_momentum(p, m, g, torch.tensor(2.0))
+    assert_close(p, [-2 * x.eq(1).float() for x in g])
+    test_each_member_is_the_op_itself(lib, "cpu")
+    test_results_beside_written_lists(lib, "cpu")
+
+
 def test_a_captured_graph_holds_its_table(lib, cuda):
     p, m, g = state(cuda, count=120)
     lr, graph = torch.tensor(0.0, device=cuda), torch.cuda.CUDAGraph()
@@ -286,6 +340,6 @@ def test_a_captured_graph_holds_its_table(lib, cuda):
 def test_opforge_test_passes(lib):
     subjects = ops_under_test(*project.check(BUILT / "lists"))
     cases = [c for c in registry.cases(subjects, ["cpu"]) if c.check == "foreach"]
-    assert len(cases) == 5
+    assert len(cases) == 7
     for case in cases:
         case.run()

@@ -28,6 +28,7 @@ _ANNOTATIONS = {
 _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE", "_export_as_aten"),
+    "_bind_foreach",
     *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
     *("_keep_in_place", "_call_foreach", "_trace_lists", "_with_dtypes"),
 }
@@ -83,6 +84,10 @@ class Module:
         }
         self.foreach = _literal(traced) if traced else ""
         self.has_overloads = any(ops[1:] for ops in library.overloads.values())
+        self.has_foreach_overloads = any(
+            sum(Autogen.FOREACH in op.autogen for op in ops) > 1
+            for ops in library.overloads.values()
+        )
         self._words = {a.name for op in library.ops for a in op.schema.arguments}
         self._words.update(library.overloads)
         self._taken = self._words | _GLOBALS
@@ -192,22 +197,24 @@ class Module:
         """torch picks among the declarations, and among their scalar forms."""
         every = [form for op in ops for form in _forms(op, is_inplace, True)]
         signatures = [self._signature(op, is_inplace, True) for op in ops]
-        schema, given = every[0].schema, "args, kwargs"
-        if len(ops) == 1:
-            names = [(python_name(schema, a), a.keyword_only) for a in schema.arguments]
-            keywords = ", ".join(f'"{name}": {name}' for name, key in names if key)
-            given = (
-                f"[{', '.join(name for name, key in names if not key)}], {{{keywords}}}"
+        schema = every[0].schema
+        if ops[1:]:
+            declared = ", ".join(_declaration(form) for form in every)
+            given = f"*{self._global('_bind_foreach')}([{declared}], args, kwargs)"
+        else:
+            names = [(python_name(schema, a), a) for a in schema.arguments]
+            args = ", ".join(name for name, a in names if not a.keyword_only)
+            kwargs = ", ".join(
+                f'"{name}": {name}' for name, a in names if a.keyword_only
             )
-        tensors = tuple(
-            place
-            for place, arguments in _places(every).items()
-            if any(a.is_tensor for a in arguments)
-            and (ops[1:] or isinstance(place, int) or arguments[0].keyword_only)
-        )
+            tensors = tuple(
+                name if a.keyword_only else at
+                for at, (name, a) in enumerate(names)
+                if a.is_tensor
+            )
+            given = f"[{args}], {{{kwargs}}}, tensors={_literal(tensors)}"
         spellings = list(dict.fromkeys((_spelling(op)[0], ()) for op in ops))
         given = f"{self._handle(schema.name)}, {_literal(spellings)}, {given}"
-        given += f", tensors={_literal(tensors)}"
         if lists := _lists(every):
             given += f", lists={_literal(lists)}"
         note = foreach_note(_forms(ops[0], is_inplace)[0].schema.name)
@@ -298,22 +305,29 @@ def _forms(op: Op, is_inplace: bool, is_foreach: bool = False) -> list[Form]:
     return [form for form in every if (form.mode is Mode.INPLACE) == is_inplace]
 
 
-def _places(every: Sequence[Form]) -> dict[int | str, list[Parameter]]:
-    """What each position and each name of a call may stand for."""
+def _declaration(form: Form) -> str:
+    """See `Declaration` in the runtime's foreach.py."""
+    schema = (form.member or form).schema
+    named = {python_name(schema, each): each for each in schema.arguments}
+    positional = [name for name, each in named.items() if not each.keyword_only]
+    kinds = {name: each.is_tensor for name, each in named.items()}
+    defaults = (
+        f'"{name}": {_default(a)}' for name, a in named.items() if a.has_default
+    )
+    return f"({_literal(positional)}, {_literal(kinds)}, {{{', '.join(defaults)}}})"
+
+
+def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
+    """The positions and names at which a number can only stand for a list."""
     found: dict[int | str, list[Parameter]] = {}
     for form in every:
         for position, argument in enumerate(form.schema.arguments):
             found.setdefault(python_name(form.schema, argument), []).append(argument)
             if not argument.keyword_only:
                 found.setdefault(position, []).append(argument)
-    return found
-
-
-def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
-    """The positions and names at which a number can only stand for a list."""
     return tuple(
         place
-        for place, arguments in _places(every).items()
+        for place, arguments in found.items()
         if any(a.length for a in arguments)
         and all(a.is_list or a.kind in (Kind.TENSOR, Kind.STR) for a in arguments)
     )

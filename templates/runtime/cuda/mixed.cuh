@@ -125,7 +125,8 @@ __device__ __forceinline__ void store_point(const Pack<Compute<Storage>, kWidth>
     pack.lanes[lane] = Storage(failed >> lane & 1 ? kNan<Compute<Storage>> : values.lanes[lane]);
   const unsigned skipped = ~0u << count | (keeps ? failed : 0);
   if (skipped == ~0u << kWidth) {
-    *reinterpret_cast<Pack<Storage, kWidth>*>(at) = pack;
+    // Given `at`, nvcc loses the alignment in some kernels, and stores each lane apart.
+    reinterpret_cast<Pack<Storage, kWidth>*>(data)[offset / kWidth] = pack;
     return;
   }
 #pragma unroll

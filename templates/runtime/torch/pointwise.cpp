@@ -21,6 +21,9 @@ bool is_symbolic_number(const IValue& value) {
   return value.isSymInt() || value.isSymFloat() || value.isSymBool();
 }
 
+// The copies of inputs that a kernel reads. The members of lists may all take one tensor.
+using Copies = std::map<std::pair<const c10::TensorImpl*, at::ScalarType>, Tensor>;
+
 class PointwiseCall {
  public:
   // Checks dtypes and shapes, and finds the tensors that the kernel will write.
@@ -31,16 +34,16 @@ class PointwiseCall {
     list_outputs();
   }
 
-  // What to launch, which points into this object. On meta tensors, the CPU kernel is run on no
-  // elements for its checks of scalars, and with symbolic scalars there is nothing to run.
-  // `are_apart` says that the targets get the exact test for overlap.
-  Call* bind(bool are_apart) {
+  // What to launch, which points into this object and `copies`. On meta tensors, the CPU kernel is
+  // run on no elements for its checks of scalars, and with symbolic scalars there is nothing to
+  // run. `are_apart` says that the targets get the exact test for overlap.
+  Call* bind(Copies& copies, bool are_apart) {
     for (Output& output : outputs_) {
       if (output.target.defined()) output.tensor = stand_in(output);
     }
     if (device_.is_meta() && !has_concrete_scalars()) return nullptr;
     arguments_.emplace(frame_);
-    for (const int position : frame_.overload.operands) bind_operand(position, are_apart);
+    for (const int position : frame_.overload.operands) bind_operand(position, copies, are_apart);
 
     call_ = {op_.name, dtype_, arguments_->data()};
     for (const Output& output : outputs_) {
@@ -160,7 +163,7 @@ class PointwiseCall {
     return true;
   }
 
-  void bind_operand(int position, bool are_apart) {
+  void bind_operand(int position, Copies& copies, bool are_apart) {
     Argument& argument = (*arguments_)[position];
     const Tensor* tensor = frame_.tensor(position);
     const DType dtype = op_.declared_at(position).value_or(dtype_);
@@ -179,8 +182,11 @@ class PointwiseCall {
     };
     const bool is_number = is_wide_number(*tensor, dtype);
     const at::ScalarType type = is_number ? at::kFloat : scalar_type(dtype);
-    if (tensor->scalar_type() != type || std::ranges::any_of(outputs_, clobbers))
-      tensor = &copies_.emplace_back(tensor->to(type, /*non_blocking=*/false, /*copy=*/true));
+    if (tensor->scalar_type() != type || std::ranges::any_of(outputs_, clobbers)) {
+      Tensor& copy = copies[{tensor->unsafeGetTensorImpl(), type}];
+      if (!copy.defined()) copy = tensor->to(type, /*non_blocking=*/false, /*copy=*/true);
+      tensor = &copy;
+    }
     if (is_number)
       argument.device_constant = tensor->const_data_ptr<float>();
     else
@@ -196,7 +202,6 @@ class PointwiseCall {
   std::optional<Layout> layout_;
   std::optional<Arguments> arguments_;
   c10::SmallVector<Argument, 3> results_;
-  Tensors copies_;
   Call call_;
 };
 
@@ -240,7 +245,8 @@ void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
     check_written(frame);
   else
     for (const int position : frame.targets()) check_overlap(frame, position);
-  if (Call* call = pointwise.bind(/*are_apart=*/is_mutating))
+  Copies copies;
+  if (Call* call = pointwise.bind(copies, /*are_apart=*/is_mutating))
     launch(frame.overload.is_backward ? frame.op.derivative->fused : frame.op.kernels, *call,
            on.device);
   frame.finish(pointwise.finish());
@@ -249,13 +255,14 @@ void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
 std::vector<Tensors> run_together(const Frame& lists, const std::vector<Frame>& members) {
   std::deque<PointwiseCall> calls;
   std::vector<Chain> chains;
+  Copies copies;
   for (const Frame& member : members) {
     const int index = calls.size();
     try {
       const bool is_meta = member.any_tensor([](const Tensor& t) { return t.is_meta(); });
       const OnDevice on(
           member, c10::DispatchKeySet(is_meta ? c10::DispatchKey::Meta : c10::DispatchKey::CPU));
-      if (Call* call = calls.emplace_back(member, on.device).bind(/*are_apart=*/true)) {
+      if (Call* call = calls.emplace_back(member, on.device).bind(copies, /*are_apart=*/true)) {
         call->member = index;
         add_to_chains(chains, on.device, *call);
       }
