@@ -11,7 +11,7 @@ from opforge.ir.philox import PHILOX
 from opforge.spec.dtypes import DType
 from support import philox
 from support.diagnostics import diagnostics, one_op
-from support.projects import write_project
+from support.projects import FIXTURES, write_project
 
 KEY = 0x123456789ABCDEF
 
@@ -101,6 +101,10 @@ def test_explain_says_what_is_saved_and_what_the_bits_follow(tmp_path):
     assert "the gradient of x saves _opforge_key\n" in text
     assert "cpu, forward: follows the generator that f draws from" in text
     assert "cpu, backward: reproducible" in text
+
+
+def test_the_key_of_a_kernel_is_an_argument_like_any_other():
+    assert "local array" not in explain(*project.check(FIXTURES / "draws"), "jitter")
 
 
 def test_a_draw_takes_no_arguments(tmp_path):

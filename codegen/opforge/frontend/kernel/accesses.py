@@ -48,7 +48,9 @@ class Tensors:
         schema, i64 = self.op.schema, DType.i64
         key = ir.Buffer(KEY, ir.Role.ARGUMENT, i64, i64, (), (), is_read_only=True)
         self.buffers.append(key := replace(key, slot=len(schema.arguments) - 1))
-        self.top.append(ir.Declare(key, (), text="[()]", span=schema.span))
+        self.top.append(
+            ir.Declare(key, (), (), None, "[()]", schema.span, is_authored=True)
+        )
         return key
 
     def load(self, buffer: ir.Buffer, at: Value, name: str | None) -> Value:
