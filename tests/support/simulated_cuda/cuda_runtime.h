@@ -50,7 +50,7 @@ void* shared_memory();
 // What `kernel<<<blocks, threads, bytes, stream>>>` becomes.
 template <class... Parameters>
 auto launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t bytes, void*) {
-  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "too many bytes of parameters");
+  static_assert((sizeof(Parameters) + ... + 0) <= 32764, "too many bytes of parameters");
   return [=](const Parameters&... arguments) {
     run(blocks, threads, bytes, [&] { kernel(arguments...); });
   };
