@@ -11,7 +11,7 @@ import torch
 from benchmarks import building, figures, report, workloads
 from benchmarks.measure import Measurement, measure
 from benchmarks.row import Row
-from benchmarks.timing import BRIEF, CAREFUL, CpuMeter, CudaMeter, Meter
+from opforge.bench.timing import BRIEF, CAREFUL, CpuMeter, CudaMeter, Meter
 
 
 def families(suite: str) -> Sequence[ModuleType]:

@@ -7,15 +7,9 @@ from functools import partial
 import torch
 
 from benchmarks.row import Results, Row, as_tuple
-from benchmarks.timing import Effort, Meter, median_times
+from opforge.bench.contest import TOLERANCES
+from opforge.bench.timing import Effort, Meter, median_times
 
-# Wide enough for torch's own errors. The tests hold the library to exact values.
-TOLERANCES = {
-    torch.bfloat16: 2e-2,
-    torch.float16: 4e-3,
-    torch.float32: 1e-4,
-    torch.float64: 1e-8,
-}
 # Comparing takes several copies of what is compared, so it goes in pieces of this size.
 PIECE = 2**27
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks import PROJECT
 from benchmarks.projects import library
-from benchmarks.row import Op, Row, Target
+from benchmarks.row import Op, Results, Row, Target
 
 
 def example(name: str) -> ModuleType:
@@ -132,6 +132,126 @@ def dropout_add(device: str, dtype: torch.dtype, with_backward: bool) -> Row:
     )
 
 
+def quantized(x: Tensor, limit: Tensor | None = None) -> Results:
+    peak = x.float().abs().amax(-1, keepdim=True)
+    scale = ((peak if limit is None else peak.minimum(limit)) / 448).clamp(min=1e-10)
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def routed(logits: Tensor, k: int, renormalize: bool) -> Results:
+    experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :k]
+    weights = logits.float().softmax(-1).gather(-1, experts)
+    total = weights.sum(-1, keepdim=True)
+    return weights / total if renormalize else weights, experts.int()
+
+
+def nearest(queries: Tensor, points: Tensor, k: int) -> Results:
+    every = (queries[:, :, None] - points[:, None]).square().sum(-1)
+    indices = every.argsort(dim=-1, stable=True)[..., :k]
+    return every.gather(-1, indices), indices
+
+
+def per_token_fp8(device: str, shape: tuple[int, int]) -> Row:
+    """The reference runs on the CPU, since on a GPU torch divides by 448 inexactly."""
+    return Row(
+        f"per-token fp8, {shape}",
+        lambda x: example("fp8_quant").per_token(x),
+        quantized,
+        lambda: (torch.randn(shape, device=device, dtype=torch.bfloat16),),
+        Target(0.9, "compile") if device == "cuda" else None,
+        reference=lambda x: tuple(each.to(device) for each in quantized(x.cpu())),
+    )
+
+
+def add_rms_norm(device: str, shape: tuple[int, int]) -> Row:
+    """The reference starts from the values that the first call overwrites."""
+    first: list[Tensor] = []
+
+    def inputs() -> tuple[Tensor, ...]:
+        draw = partial(torch.randn, device=device, dtype=torch.bfloat16)
+        first[:] = draw(shape), draw(shape), draw(shape[1])
+        return tuple(each.clone() for each in first)
+
+    def ours(x: Tensor, residual: Tensor, weight: Tensor) -> Results:
+        example("add_rms_norm").add_rms_norm(x, residual, weight)
+        return x, residual
+
+    def theirs(x: Tensor, residual: Tensor, weight: Tensor) -> Results:
+        residual += x
+        return x.copy_(torch.rms_norm(residual, shape[1:], weight, 1e-6)), residual
+
+    name = f"add and RMS norm, {shape}"
+    return Row(name, ours, theirs, inputs, reference=lambda *_: theirs(*first))
+
+
+def searches(device: str) -> Iterator[Row]:
+    """Their peers use `topk`, which is faster than a stable sort."""
+    draw, scale = partial(torch.randn, device=device), 8 if device == "cuda" else 1
+
+    def route(logits: Tensor) -> Results:
+        weights, experts = logits.softmax(-1).topk(8)
+        return weights, experts.int()
+
+    def knn(queries: Tensor, points: Tensor) -> Results:
+        return tuple(torch.cdist(queries, points).square().topk(8, largest=False))
+
+    yield Row(
+        "top-8 routing among 128 experts",
+        lambda logits: example("topk_routing").route(logits, 8),
+        route,
+        lambda: (draw(4096 * scale, 128),),
+        reference=lambda logits: routed(logits, 8, False),
+    )
+    yield Row(
+        "8 nearest of 2048 points",
+        lambda *clouds: example("knn").knn(*clouds, 8),
+        knn,
+        lambda: (draw(2 * scale, 512 * scale, 3), draw(2 * scale, 2048, 3)),
+        reference=partial(nearest, k=8),
+        is_noisy=True,
+    )
+
+
+def overlaps(first: Tensor, second: Tensor) -> Tensor:
+    """By Green's theorem, from the part of each edge that is inside the other box.
+
+    It is wrong for boxes with an edge in common.
+    """
+
+    def corners(boxes: Tensor) -> Tensor:
+        x, y, width, height, angle = boxes[..., None].unbind(-2)
+        u = width * boxes.new_tensor([0.5, -0.5, -0.5, 0.5])
+        v = height * boxes.new_tensor([0.5, 0.5, -0.5, -0.5])
+        cos, sin = angle.cos(), angle.sin()
+        return torch.stack([x + u * cos - v * sin, y + u * sin + v * cos], -1)
+
+    def cross(p: Tensor, q: Tensor) -> Tensor:
+        return p[..., 0] * q[..., 1] - p[..., 1] * q[..., 0]
+
+    def swept(own: Tensor, other: Tensor) -> Tensor:
+        edges, sides = (each.roll(-1, -2) - each for each in (own, other))
+        sides, other = sides[..., None, :, :], other[..., None, :, :]
+        rate = cross(sides, edges[..., None, :])
+        meets = cross(sides, other - own[..., None, :]) / rate
+        enters = meets.where(rate >= 0, 0).amax(-1).clamp(min=0)
+        leaves = meets.where(rate < 0, 1).amin(-1).clamp(max=1)
+        return ((leaves - enters).clamp(min=0) * cross(own, edges)).sum(-1) / 2
+
+    a, b = corners(first)[:, None], corners(second)
+    shared = swept(a, b) + swept(b, a)
+    return shared / (first[:, 2:4].prod(1, True) + second[:, 2:4].prod(1) - shared)
+
+
+def rotated_boxes(device: str, count: int) -> Row:
+    return Row(
+        f"overlap of {count} x {count} rotated boxes",
+        lambda *boxes: example("rotated_boxes").iou(*boxes),
+        overlaps,
+        lambda: tuple(1 + 3 * torch.rand(2, count, 5, device=device)),
+        is_noisy=True,
+    )
+
+
 def rows(device: str) -> Iterator[Row]:
     for width in (128, 1024) if device == "cuda" else (16, 128):
         yield adamw(device, width)
@@ -142,3 +262,8 @@ def rows(device: str) -> Iterator[Row]:
     for dtype in (torch.bfloat16, torch.float32):
         for with_backward in (False, True):
             yield dropout_add(device, dtype, with_backward)
+    for shape in [(16384, 4096), (4096, 14336)] if device == "cuda" else [(512, 4096)]:
+        yield per_token_fp8(device, shape)
+        yield add_rms_norm(device, shape)
+    yield from searches(device)
+    yield rotated_boxes(device, 2048 if device == "cuda" else 256)

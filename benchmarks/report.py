@@ -6,25 +6,12 @@ from dataclasses import dataclass
 
 from benchmarks.building import Step
 from benchmarks.measure import Measurement
+from opforge.bench.table import duration, ratio, size
 
 CELLS = "{:>11}{:>11}{:>11}{:>10}{:>12}{:>11}{:>10}  {}"
 TITLES = "ours", "eager", "compile", "vs eager", "vs compile", "copy rate", "extra"
 # A call that takes this many times as long as torch's is a cliff.
 CLIFF = 1.5
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:.2f} us" if seconds < 1e-4 else f"{seconds * 1e3:.3f} ms"
-
-
-def ratio(speedup: float | None) -> str:
-    return "-" if speedup is None else f"{speedup:.2f}x"
-
-
-def size(count: int) -> str:
-    return f"{count} B" if count < 10**5 else f"{count / 1e6:.1f} MB"
 
 
 def outcome(is_met: bool) -> str:

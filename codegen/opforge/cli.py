@@ -9,6 +9,7 @@ import argparse
 import atexit
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The IR is many small objects with few cycles, not worth the collector's time.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
-    options = _parser().parse_args(arguments)
+    options = _parse(arguments)
     if arguments is None:  # The process is ours alone.
         _exit_on_signals()
     try:
@@ -62,6 +63,8 @@ def _run(options: argparse.Namespace) -> int:
         _generate(folder, options.check)
     elif options.command == "explain":
         _explain(folder, options.op, options.dump_ir)
+    elif options.command == "bench":
+        return _bench(folder, options)
     elif options.command == "build" and options.watch:
         _watch(folder)
     else:
@@ -106,6 +109,16 @@ def _explain(folder: Path, op: str, dumps_ir: bool) -> None:
     print(text, flush=True)
 
 
+def _bench(folder: Path, options: argparse.Namespace) -> int:
+    # The profiler, which gauges CPU memory, would log each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    _generate(folder)
+    from opforge.bench.command import Request, run
+
+    asked = options.op, options.sizes, options.device, not options.no_compile
+    return run(folder, Request(*asked, options.at_least))
+
+
 def _generate(folder: Path, check: bool = False) -> Path:
     from opforge import project
     from opforge.cache import Cache
@@ -127,6 +140,26 @@ def _generate(folder: Path, check: bool = False) -> Path:
     state = f"{count(len(stale), 'file')} updated" if stale else "up to date"
     print(f"{package}: {state}", flush=True)
     return package
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if options.command != "bench" or any(word.startswith("-") for word in rest):
+        return parser.parse_args(arguments)
+    words = [*options.words, *rest]
+    options.sizes = [word for word in words if re.match(r"\w+ *[=:]", word)]
+    names = [word for word in words if word not in options.sizes]
+    # A lone word is the folder, unless it may be an op of the project that is here.
+    is_here = Path("ops.yaml").is_file() and all(
+        n[:1] != "." and "/" not in n for n in names
+    )
+    if len(names) == 1 and not is_here and Path(names[0]).is_dir():
+        names.insert(0, "")
+    if len(names) > 2 or (options.sizes and not any(names[:1])):
+        parser.error("bench takes an op, a folder, and that op's sizes, such as N=4096")
+    options.op, options.folder = [*names, ""][0], Path(*names[1:])
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -151,6 +184,25 @@ def _parser() -> argparse.ArgumentParser:
     explains.add_argument("op", metavar="OP", help="an op's name, or an overload's")
     explains.add_argument(
         "--dump-ir", action="store_true", help="print the IR after each pass instead"
+    )
+    usage = "%(prog)s [options] [OP] [DIR] [NAME=VALUE ...]"
+    bench = commands.add_parser("bench", help="time ops beside torch", usage=usage)
+    bench.add_argument(
+        "words",
+        nargs="*",
+        metavar="OP, DIR, NAME=VALUE",
+        help="an op (default: each with a key 'bench'), the folder with ops.yaml, "
+        "and sizes, arguments or dtypes, such as N=4096 T=bf16",
+    )
+    bench.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda, if there is a GPU"
+    )
+    bench.add_argument("--no-compile", action="store_true", help="skip torch.compile")
+    bench.add_argument(
+        "--at-least",
+        type=float,
+        metavar="RATIO",
+        help="exit 1 if an op's speed is under this multiple of its reference's best",
     )
     where = "the folder with ops.yaml (default: the current one)"
     for command in (generate, build, test, explains):

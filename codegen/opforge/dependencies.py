@@ -39,7 +39,7 @@ class Dependencies:
             self._definitions[name] += _describe(own)
         for op in library.ops:
             # Only the docs and the tests read these.
-            compiled = replace(op, doc="", reference=None, inputs=())
+            compiled = replace(op, doc="", reference=None, inputs=(), bench=())
             entry = library.derivatives.get(op)
             self._definitions[op.schema.name] += _describe([compiled, entry])
         self._uses = {

@@ -4,10 +4,10 @@ ops:
   doc: Puts each token's key and value in its slot of a paged cache. A negative slot is padding.
   types: {T: [f16, bf16, f32]}
   reference: |
-    for token, slot in enumerate(slots.tolist()):
-        if slot >= 0:
-            at = divmod(slot, keys.shape[1])
-            keys[at], values[at] = key[token], value[token]
+    real = slots >= 0
+    at = slots[real] // keys.shape[1], slots[real] % keys.shape[1]
+    keys[at], values[at] = key[real], value[real]
+  bench: T = bf16; N = 2048; H = 8; D = 128; Pages = 1024; P = 16; slots = distinct(Pages * P)
   kernel: |
     key: T[N, H, D]
     value: T[N, H, D]

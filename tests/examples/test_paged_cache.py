@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.timing import CpuMeter
+from opforge.bench.timing import CpuMeter
 from support.examples import example, marks
 from support.projects import assert_identical
 

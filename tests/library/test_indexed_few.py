@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opforge_ops
-from benchmarks.timing import CpuMeter
+from opforge.bench.timing import CpuMeter
 
 ROWS = 3000
 pytestmark = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -8,6 +8,7 @@ from typing import TypeVar
 from opforge import ir
 from opforge.compiled import CheckedOp, PointwiseOp, ShapedOp
 from opforge.ir.builtins import Target
+from opforge.ir.numbers import Number
 from opforge.ir.programs import (
     Choice,
     Kernel,
@@ -66,10 +67,16 @@ def facts(op: Op, variant: Variant | ShapedVariant) -> Mapping[str, str]:
             is_open = choice is Presence.PRESENT and not argument.optional
             found[argument.name] = "any" if is_open else _choice(choice)
     if isinstance(variant, ShapedVariant):
-        for assumed in ir.find(ir.Assumption, *variant.program.body.statements):
-            match assumed.condition:
-                case ir.Call(_, (ir.Var(name), ir.Const(value))):
-                    found[name] = str(value)
+        found |= {name: str(n) for name, n in static_sizes(variant.program).items()}
+    return found
+
+
+def static_sizes(program: Program) -> dict[str, Number]:
+    found = {}
+    for assumed in ir.find(ir.Assumption, *program.body.statements):
+        match assumed.condition:
+            case ir.Call(_, (ir.Var(name), ir.Const(value))):
+                found[name] = value
     return found
 
 

@@ -1,13 +1,13 @@
 """Reads an op's `inputs`, which tell `opforge test` what a valid call looks like.
 
-They are only parsed here. testing/ evaluates them.
+Its key `bench` has the same lines. They are only parsed here. testing/ evaluates them.
 """
 
 from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -17,10 +17,13 @@ from opforge.frontend.syntax import Code
 from opforge.spec import dtypes
 from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import Diagnostic, Report, Span, count, suggestion
+from opforge.spec.text import Text
 
 # The functions that name a set of values, with how many arguments each takes.
 DOMAINS = {"between": 2, "below": 1, "distinct": 1, "rising": 2, "one_of": None}
 _GLOBALS = (*DOMAINS, "torch", "inf", "nan", "pi", *dir(builtins))
+SHAPE = "shape"
+"""In a timed call, that of each tensor that no declaration gives one."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ def check(environment: Environment, report: Report) -> None:
         for text in op.inputs:
             with report.recovering():
                 _rules(op, body, syntax.parse(text))
+        for text in op.bench:
+            with report.recovering():
+                read_sizes(op, text)
 
 
 def read(op: Op) -> list[Rules]:
@@ -49,7 +55,32 @@ def read(op: Op) -> list[Rules]:
     return [_rules(op, body, syntax.parse(text)) for text in op.inputs] or [{}]
 
 
-def _rules(op: Op, body: Code, code: Code) -> Rules:
+def read_sizes(op: Op, text: Text) -> Rules:
+    """Those of a timed call, which may also state dtypes and a shape."""
+    settings = [variable.name for variable in op.types]
+    settings += [SHAPE] if op.kind is not BodyKind.KERNEL else []
+    settings += syntax.size_names(
+        [line for block in op.inputs for line in syntax.parse(block).statements]
+    )
+    rules = _rules(op, syntax.parse(op.body), syntax.parse(text), settings)
+    stated_dtypes(op, rules)
+    return rules
+
+
+def stated_dtypes(op: Op, rules: Rules) -> dict[str, dtypes.DType]:
+    found = {}
+    for variable in op.types:
+        if (rule := rules.get(variable.name)) and rule.value:
+            dtype = dtypes.BY_NAME.get(ast.unparse(rule.value).removeprefix("torch."))
+            is_open = op.kind is BodyKind.COMPOSITE and not op.declares_types
+            if not dtype or not (is_open or dtype in variable.dtypes):
+                known = ", ".join(map(str, variable.dtypes))
+                raise Diagnostic(rule.span, f"'{variable.name}' is one of {known}")
+            found[variable.name] = dtype
+    return found
+
+
+def _rules(op: Op, body: Code, code: Code, settings: Sequence[str] = ()) -> Rules:
     rules: dict[str, Rule] = {}
     for statement in code.statements:
         match statement:
@@ -60,6 +91,7 @@ def _rules(op: Op, body: Code, code: Code) -> Rules:
                 rule = Rule(code.span(target), statement.value, dtype, shape)
             case _:
                 message = "each line of 'inputs' is like 'index = below(N)'"
+                message = "a size is given as 'N = 4096'" if settings else message
                 raise code.error(statement, message)
         if rules.setdefault(target.id, rule) is not rule:
             raise code.error(target, f"'{target.id}' is already stated")
@@ -70,7 +102,9 @@ def _rules(op: Op, body: Code, code: Code) -> Rules:
                     if keywords or len(given) != wanted:
                         message = f"{name}() takes {count(wanted, 'argument')}"
                         raise code.error(node, message)
-    _check_names(op, body, code, rules)
+    typed = {variable.name for variable in op.types}.intersection(settings)
+    values = {name: rule for name, rule in rules.items() if name not in typed}
+    _check_names(op, body, code, values, settings)
     return rules
 
 
@@ -99,10 +133,12 @@ def _declaration(
     return dtype, tuple(axes)
 
 
-def _check_names(op: Op, body: Code, code: Code, rules: Rules) -> None:
+def _check_names(
+    op: Op, body: Code, code: Code, rules: Rules, settings: Sequence[str]
+) -> None:
     """Each rule reads what is known by then, and states something that is needed."""
     given = [*(argument.name for argument in op.schema.arguments), *_sizes(op, body)]
-    given += syntax.size_names(code.statements)
+    given += [*syntax.size_names(code.statements), *settings]
     later, used = set(rules), set(given)
     for target, rule in rules.items():
         for name in _reads(rule.value) if rule.value else ():

@@ -100,6 +100,8 @@ class Op:
     """Whether it has the key `types`. A composite op without it takes every dtype."""
     inputs: tuple[Text, ...] = ()
     """Each says what one kind of valid call looks like."""
+    bench: tuple[Text, ...] = ()
+    """Each gives the sizes of one call to time."""
     allows_atomics: bool = False
     """Whether its float sums may run in any order that the hardware happens on."""
     replaces: str | None = None

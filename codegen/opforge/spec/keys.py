@@ -149,6 +149,11 @@ OP = {
         "'index = below(N)'. A list gives several kinds of call.",
         one_or_more(TEXT),
     ),
+    "bench": Key(
+        "The sizes of a call that 'opforge bench' times, such as 'N = 4096; T = bf16'. "
+        "A list gives several calls.",
+        one_or_more(TEXT),
+    ),
 }
 
 

@@ -51,7 +51,8 @@ def read_op(schema: Schema, entry: Record, folder: Path, library_order: int) -> 
         reference=read("reference", Node.text),
         layouts=read("layout", _layouts, schema) or {},
         declares_types="types" in fields,
-        inputs=read("inputs", lambda n: tuple(map(Node.text, n.one_or_more()))) or (),
+        inputs=read("inputs", _texts) or (),
+        bench=read("bench", _texts) or (),
         allows_atomics=entry.word("accumulate", "") == "atomic",
         replaces=read("replaces", _replaced, schema),
         handwritten=read("handwritten", handwritten.read, folder) or (),
@@ -124,6 +125,10 @@ def _refuse_beside_writes(entry: Record, kind: BodyKind) -> None:
 
 def _doc(node: Node) -> str:
     return "" if node.is_empty else node.text().value.strip()
+
+
+def _texts(node: Node) -> tuple[Text, ...]:
+    return tuple(map(Node.text, node.one_or_more()))
 
 
 def _types(node: Node) -> tuple[TypeVariable, ...]:

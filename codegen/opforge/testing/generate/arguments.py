@@ -28,7 +28,7 @@ from opforge.testing.generate import domains, input_inference
 from opforge.testing.generate.domains import Domain, OneOf
 from opforge.testing.op_under_test import Variant
 from opforge.testing.outcomes import Failure, Invalid
-from opforge.testing.tensors import Arguments, copied, leaves, torch_dtype
+from opforge.testing.tensors import Arguments, contiguous, leaves, mapped, torch_dtype
 
 TAILS = (17, 19, 35, 67)
 # For a size that a check has refused: these have many divisors between them.
@@ -88,6 +88,9 @@ class Sampler(ABC):
         self._stated = {name: r.value for name, r in recipe.rules.items() if r.value}
         self._known: dict[str, Any] = {}
         self._volume = 1
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        return contiguous(tensor)
 
     @abstractmethod
     def _shape(self, name: str) -> tuple[int, ...]: ...
@@ -304,7 +307,9 @@ class Sampler(ABC):
             raise self._misfit(name, f"{value!r} is no value for {parameter.type_text}")
         value = list(value) if isinstance(value, tuple) else value
         declared = self._dtype(name) if self.recipe.rules[name].dtype else None
-        return copied(self.recipe.variant.converted(name, value, declared))
+        return mapped(
+            self._laid_out, self.recipe.variant.converted(name, value, declared)
+        )
 
     def _picked(self, name: str) -> Domain:
         likely = self._likely(name, self._dtype(name))

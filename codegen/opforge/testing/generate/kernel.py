@@ -106,6 +106,8 @@ class _LazyHost(Machine):
 
 
 class KernelSampler(Sampler):
+    most_elements: float = _LONGEST_AXIS
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         program = recipe.variant.code
@@ -179,7 +181,7 @@ class KernelSampler(Sampler):
         self._bind_groups(name)
         buffer, places = self._outline.arguments[name].buffer, self._places(name)
         lengths = [self._length(buffer.slot, at) for at in range(len(buffer.shape))]
-        if min(lengths, default=0) < 0 or math.prod(lengths) > _LONGEST_AXIS:
+        if min(lengths, default=0) < 0 or math.prod(lengths) > self.most_elements:
             raise Invalid(f"{name} cannot have the sizes {lengths}")
         shape = self._axes.create(buffer, places, lengths).shape
         has_place = any(place is not None for place in places)
@@ -247,7 +249,9 @@ class KernelSampler(Sampler):
 
         if isinstance(binding.value, ir.Read):
             return wanted
-        return bisect.bisect_left(range(_LONGEST_AXIS), wanted, key=size_at)
+        return bisect.bisect_left(
+            range(max(_LONGEST_AXIS, 64 * wanted)), wanted, key=size_at
+        )
 
     def _read(self, read: ir.Read) -> Any:
         if read.field is ir.Field.SIZE:

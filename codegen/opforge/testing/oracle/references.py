@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import math
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,34 +24,46 @@ _HALF_ULPS = 4
 
 def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
     """Raises `Invalid` if the reference does not take these."""
-    assert subject.op.reference
-    statements = syntax.parse(subject.op.reference).statements
-    names = {"torch": torch, "math": math, **copied(arguments)}
     try:
-        *before, last = statements
-        if subject.written:
-            return _with_writes(subject, statements, names)
-        if not isinstance(last, ast.Expr):
-            raise SyntaxError("a reference ends in an expression")
-        exec(compile(ast.Module(before, []), "<reference>", "exec"), names)
-        value = eval(compile(ast.Expression(last.value), "<reference>", "eval"), names)
-        if not all(result.is_tensor for result in subject.op.schema.results):
-            return as_tensors(value)
-        return leaves(value) or ([] if value == () else [torch.as_tensor(value)])
+        return results(subject, *function(subject, arguments)(**copied(arguments)))
     except Exception as error:
         raise Invalid(f"{type(error).__name__}: {error}") from None
 
 
-def _with_writes(
-    subject: OpUnderTest, statements: list[ast.stmt], names: Arguments
-) -> list[Tensor]:
-    """It changes or assigns the written arguments. A last expression gives results."""
-    *before, last = statements
-    final = last.value if isinstance(last, ast.Expr) else None
-    module = ast.Module(before if final else statements, [])
-    exec(compile(module, "<reference>", "exec"), names)
-    value = final and eval(compile(ast.Expression(final), "<reference>", "eval"), names)
-    written = leaves([names[name] for name in subject.written])
+def function(subject: OpUnderTest, names: Collection[str]) -> Callable[..., Any]:
+    """It returns its last expression, and the written arguments' new values."""
+    assert subject.op.reference
+    *before, last = statements = syntax.parse(subject.op.reference).statements
+    if not isinstance(last, ast.Expr) and not subject.written:
+        raise SyntaxError("a reference ends in an expression")
+    value = last.value if isinstance(last, ast.Expr) else ast.Constant(None)
+    written = ast.List([ast.Name(n, ast.Load()) for n in subject.written], ast.Load())
+    [definition] = (module := ast.parse("def reference(): pass")).body
+    assert isinstance(definition, ast.FunctionDef)
+    definition.args.args = [ast.arg(name) for name in names]
+    # A line such as `max = max(x.shape)` reads the global name first.
+    scope: dict[str, Any] = {**vars(builtins), "torch": torch, "math": math}
+    every = (n for s in statements for n in ast.walk(s) if isinstance(n, ast.Name))
+    assigned = {name.id for name in every if isinstance(name.ctx, ast.Store)}
+    for name in sorted((assigned & scope.keys()).difference(names)):
+        definition.args.args.append(ast.arg(name))
+        definition.args.defaults.append(ast.Name(name, ast.Load()))
+    definition.body = [
+        *(before if isinstance(last, ast.Expr) else statements),
+        ast.Return(ast.Tuple([value, written], ast.Load())),
+    ]
+    exec(compile(ast.fix_missing_locations(module), "<reference>", "exec"), scope)
+    found: Callable[..., Any] = scope["reference"]
+    return found
+
+
+def results(subject: OpUnderTest, value: Any, written: list[Any]) -> list[Tensor]:
+    """The new results, and then the written arguments."""
+    if not subject.written:
+        if not all(result.is_tensor for result in subject.op.schema.results):
+            return as_tensors(value)
+        return leaves(value) or ([] if value in ((), []) else [torch.as_tensor(value)])
+    written = leaves(written)
     fresh = [y for y in leaves(value) if not any(y is each for each in written)]
     count = len(subject.op.schema.results)
     # Or the expression gives the new values too, after the results.

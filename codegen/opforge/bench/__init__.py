@@ -1,0 +1,1 @@
+"""`opforge bench`: times ops beside their references, at the author's sizes."""

@@ -1,0 +1,29 @@
+"""examples/add_rms_norm agrees with an addition and torch's norm."""
+
+import pytest
+import torch
+from torch.nn.functional import rms_norm
+
+from support.examples import example, marks
+from support.projects import assert_identical
+
+pytestmark = marks("add_rms_norm")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(3, 5, 77), (2, 4096), (0, 8)])
+def test_both_arguments_are_written(device, dtype, shape):
+    x, residual = torch.randn(2, *shape).to(device, dtype)
+    weight = torch.randn(shape[-1]).to(device, dtype)
+    stream = x + residual
+    normed = rms_norm(stream.float(), weight.shape, weight.float(), 1e-5)
+    example("add_rms_norm").add_rms_norm(x, residual, weight, 1e-5)
+    assert_identical(residual, stream)
+    torch.testing.assert_close(x, normed.to(dtype))
+
+
+def test_one_tensor_cannot_be_both(device):
+    x = torch.ones(2, 8, device=device)
+    with pytest.raises(RuntimeError, match="residual"):
+        example("add_rms_norm").add_rms_norm(x, x, x[0].clone())
+    assert (x == 1).all()
