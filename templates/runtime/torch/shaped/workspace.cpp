@@ -2,6 +2,7 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include "runtime/core/float8.h"
 #include "runtime/torch/devices.h"
 #include "runtime/torch/layout.h"
 #include "runtime/torch/targets.h"
@@ -40,10 +41,14 @@ void fill_tensor(const Tensor& target, T value) {
     target.fill_(value);
 }
 
+// Past its largest value an f8e4m3 stays there, where some versions of torch give NaN.
 void copy_tensor(const Tensor& target, const Tensor& source) {
+  constexpr double kLargest = Float8Format<f8e4m3>::kCeiling;
   if (is_small_block(target) && source.dtype() == target.dtype() &&
       source.sizes() == target.sizes() && source.strides() == target.strides())
     std::memmove(target.mutable_data_ptr(), source.const_data_ptr(), target.nbytes());
+  else if (target.scalar_type() == at::kFloat8_e4m3fn && source.dtype() != target.dtype())
+    target.copy_(source.to(at::kFloat).clamp(-kLargest, kLargest));
   else
     target.copy_(source);
 }
@@ -131,7 +136,7 @@ int64_t TensorWorkspace::stride(int slot, int axis) {
 void TensorWorkspace::write_back(int slot) {
   Held& held = held_[slot];
   if (!held.copy.defined() || is_read_only(slot)) return;
-  held.tensor.permute(shapes_.slots()[slot].dimensions).copy_(held.copy);
+  copy_tensor(held.tensor.permute(shapes_.slots()[slot].dimensions), held.copy);
   retired_.push_back(std::exchange(held.copy, Tensor()));
 }
 
@@ -171,10 +176,12 @@ Strided TensorWorkspace::open(int slot, DType dtype) {
 }
 
 void TensorWorkspace::fill(int slot, DType dtype, double value) {
-  // torch refuses a number that a half type would round to infinity.
-  const double rounded = dtype == f16    ? float(at::Half(value))
-                         : dtype == bf16 ? float(at::BFloat16(value))
-                                         : value;
+  // torch refuses a number that is past the largest of a narrow type.
+  const double rounded = dtype == f16      ? float(at::Half(value))
+                         : dtype == bf16   ? float(at::BFloat16(value))
+                         : dtype == f8e4m3 ? round_to_float8<f8e4m3>(float(value))
+                         : dtype == f8e5m2 ? round_to_float8<f8e5m2>(float(value))
+                                           : value;
   fill_tensor(opened_to_write(slot, dtype), rounded);
 }
 
@@ -190,7 +197,7 @@ void TensorWorkspace::copy(int slot, DType dtype, int source) {
   if (from == to && !is_permuted) return copy_tensor(target, tensor(source));
   // One of them may be 0-d where the other has one element.
   const Tensor ordered = is_permuted ? target : target.permute(to);
-  ordered.copy_(tensor(source).permute(from).reshape(ordered.sizes()));
+  copy_tensor(ordered, tensor(source).permute(from).reshape(ordered.sizes()));
 }
 
 void* TensorWorkspace::scratch(int number, int64_t bytes) {
