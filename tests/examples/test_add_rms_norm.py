@@ -1,11 +1,14 @@
 """examples/add_rms_norm agrees with an addition and torch's norm."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn.functional import rms_norm
 
 from support.examples import example, marks
-from support.projects import assert_identical
+from support.projects import BUILT, assert_identical
 
 pytestmark = marks("add_rms_norm")
 
@@ -27,3 +30,11 @@ def test_one_tensor_cannot_be_both(device):
     with pytest.raises(RuntimeError, match="residual"):
         example("add_rms_norm").add_rms_norm(x, x, x[0].clone())
     assert (x == 1).all()
+
+
+def test_opforge_test_allows_for_a_sum_that_is_read_back_as_a_half():
+    example("add_rms_norm")
+    folder = BUILT / "add_rms_norm"
+    command = [sys.executable, "-m", "opforge", "test", folder, "-k", "cpu-values"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout

@@ -77,6 +77,19 @@ for b, t in grid(B, OL):
         h = tanh(h + x[b, t * stride + u])
     result[b, t] = h
 """
+IMAGES = """
+x: T[N, C, H, W]
+result: T[C]
+for c in grid(C):
+    result[c] = sum(x[n, c, i, j] for n, i, j in grid(N, H, W))
+"""
+PICKED = """
+x: T[N]
+offsets: i64[S + 1]
+result: T[S]
+for s in grid(S):
+    result[s] = sum(x[t * t] for t in range(offsets[s], offsets[s + 1]))
+"""
 HALVING = """
 x: T[N]
 result: T[N]
@@ -106,6 +119,9 @@ for n in grid(N):
         (STEPS, "", "writes result: N in parallel, in each of L launches\n"),
         (HALVING.format("h > 1 and tries < k"), ", int k", "parallel, k in order\n"),
         (HALVING.format("h > 1"), "", "N in parallel, len(h) in order\n"),
+        (IMAGES, "", "writes result: C * H * N * W in parallel\n"),
+        (IMAGES, "", "workspace f32[C * chunks]: total_parts\n"),
+        (PICKED, ", Tensor offsets", "writes result: S * len(t) in parallel\n"),
         (SEGMENTS, ", Tensor offsets", "[quadratic in len(t)]\n"),
     ],
 )
@@ -182,6 +198,28 @@ def test_a_cliff_is_gone_once_the_advice_is_followed(explained, slow, warning, a
 )
 def test_a_scan_is_advised_only_where_it_is_allowed(explained, body, advice):
     assert advice in explained(rows(body))["Slow schedules"]
+
+
+def test_groups_of_axes_count_as_one_size(explained):
+    along = """
+    x: T[*A, L @ dim, *Z]
+    result: T[*A, L, *Z]
+    for a, z in grid(A, Z):
+        h = 0
+        for t in range(L):
+            h = tanh(h + x[a, t, z])
+            result[a, t, z] = h
+    """
+    slow = explained(along, "Tensor x, int dim")["Slow schedules"]
+    assert "serial: A * Z threads each take L steps" in slow
+
+
+def test_the_partial_sums_of_a_few_points_are_not_large(explained):
+    many = " + ".join(f"sum(x[b, u] * {k} for u in range(L))" for k in range(2, 20))
+    body = f"x: T[B, L]\nresult: T[B]\nfor b in grid(B):\n    result[b] = {many}"
+    sections = explained(body)
+    assert "18 of total_parts" in sections["Work on cuda"]
+    assert sections["Slow schedules"] == "  none"
 
 
 def test_work_that_needs_every_pair_is_marked_and_gets_no_advice(explained):

@@ -71,7 +71,10 @@ def _is_serial(program: Program, launch: Launch, nest: Nest, target: Target) -> 
     if target is not Target.CUDA:
         return not nest.parallel.symbols()
     is_one_thread = not stage.indices and len(stage.versions) == 1
-    return not is_one_thread and nest.parallel.degree() <= in_order
+    # A group may have no axes, so all of them together count as one size.
+    groups = {g.count.name for b in program.buffers for g in b.groups if g}
+    extra = sum(size.name in groups for size in nest.parallel.symbols(Kind.SIZE)) - 1
+    return not is_one_thread and nest.parallel.degree() - max(extra, 0) <= in_order
 
 
 def _threads(nest: Nest) -> str:
@@ -152,7 +155,7 @@ def _large(program: Program, work: Work, is_derived: bool) -> Iterator[Slowdown]
     ]
     rank = max((1, *(size.degree(Kind.SIZE) for size in needed)))
     alike: dict[Formula, list[Workspace]] = {}
-    for space in work.workspaces:
+    for space in (each for each in work.workspaces if not each.is_rare):
         alike.setdefault(space.elements, []).append(space)
     for elements, spaces in alike.items():
         total = elements * Formula.of(len(spaces))

@@ -11,6 +11,7 @@ follows the one that grows.
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Hashable, Iterable
 from copy import copy
 from functools import reduce
@@ -28,6 +29,8 @@ _MOST_BOUNDS = 8
 _QUOTIENTS = (builtins.FLOOR_DIVIDE, intrinsics.TIMES)
 _REMAINDERS = (builtins.MODULO, intrinsics.REST)
 _FIRST_OPERAND = (intrinsics.INDICES, intrinsics.RAMP, intrinsics.DENSE, intrinsics.ANY)
+
+_CHUNKS = Formula.of(Symbol(Kind.CHOICE, "chunks"))
 
 _Pairs: TypeAlias = Iterable[tuple[Formula, Formula]]
 
@@ -66,7 +69,7 @@ class Counts:
         """The iterations of some loops, whose indices may then bound others."""
         total = ONE
         for axis in axes:
-            total *= self._between(axis.start, axis.stop, axis.index.name)
+            total *= self._between(axis.start, axis.stop, index_name(axis.index))
             self._ranges[self._symbol(axis.index, Kind.INDEX)] = axis
         return total.leading()
 
@@ -75,8 +78,14 @@ class Counts:
             return self.enter([loop.range])
         if counted := self._counted(loop):
             return self.enter([counted])
-        name = loop.carried[0].name if loop.carried else "while"
+        name = index_name(loop.carried[0]) if loop.carried else "while"
         return Formula.of(Symbol(Kind.LENGTH, f"len({name})"))
+
+    def is_cut(self, loop: ir.For) -> bool:
+        """Whether it is one chunk of a loop. It then counts as the whole."""
+        parts = ir.subexpressions(self._resolved(loop.start))
+        calls = (each for each in parts if isinstance(each, ir.Call))
+        return any(call.builtin is intrinsics.CHUNK_START for call in calls)
 
     def elements(self, buffer: ir.Buffer) -> Formula:
         each = (self._between(ir.ZERO, size, buffer.name) for size in buffer.shape)
@@ -229,14 +238,25 @@ class Counts:
                 is_down = isinstance(step, ir.Const) and step.value < 0
                 count = (start - stop) // -step if is_down else (stop - start) // step
                 return self._bounds(count, is_upper)
+            case intrinsics.CHUNKS, _:
+                return [_CHUNKS]
+            case intrinsics.CHUNK_START, (_, _, count):
+                return self._bounds(count, True) if is_upper else [ZERO]
             case builtins.MIN | builtins.MAX, (a, b):
                 first, second = self._bounds(a, is_upper), self._bounds(b, is_upper)
+                if first == [_CHUNKS]:  # Its limits are part of the choice.
+                    return first
                 if is_upper == (call.builtin is builtins.MIN):
                     return first + second
                 return max(first, second, key=_growth)
             case builtin, (a, *_) if builtin in _FIRST_OPERAND:
                 return self._bounds(a, is_upper)
         raise _NoFormula
+
+
+def index_name(index: ir.Var) -> str:
+    """As the author wrote it, before its loop was reversed, cut or vectorized."""
+    return re.sub(r"(_back|_start|_first)+$", "", index.name)
 
 
 def _growth(bounds: list[Formula]) -> tuple[bool, int]:

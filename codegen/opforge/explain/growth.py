@@ -113,6 +113,11 @@ class Formula:
                 kept += part
         return kept
 
+    def brief(self) -> Formula:
+        """A long one, such as a product of sums, keeps its terms of highest degree."""
+        top = (part for part in self.parts() if part.degree() == self.degree())
+        return sum(top, ZERO) if len(self.terms) > 2 else self
+
     def _rank(self) -> tuple[int, int]:
         return sum(max(self.exponent(s), 0) for s in self.symbols()), self.degree()
 

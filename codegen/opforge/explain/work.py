@@ -35,8 +35,12 @@ class Nest:
     def total(self) -> Formula:
         return (self.parallel * self.serial).leading()
 
-    def around(self, loop: ir.For | ir.Loop, trips: Formula) -> Nest:
-        if isinstance(loop, ir.For) and loop.order is ir.Order.LANES:
+    def around(self, loop: ir.For | ir.Loop, counts: Counts) -> Nest:
+        trips = counts.trips(loop)
+        if _block_of(loop) or (
+            isinstance(loop, ir.For)
+            and (loop.order is ir.Order.LANES or counts.is_cut(loop))
+        ):
             return replace(self, parallel=(self.parallel * trips).leading())
         in_order = (*self.in_order, loop) if trips.symbols() else self.in_order
         return Nest(self.parallel, (self.serial * trips).leading(), in_order)
@@ -72,6 +76,8 @@ class Workspace:
     elements: Formula
     dtype: str
     declared: ir.Declare | None = field(default=None, compare=False)
+    is_rare: bool = False
+    """Whether the launcher leaves it empty unless the call has few points."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,8 @@ def _launches(host: ir.Block, counts: Counts) -> Iterator[Launch]:
             version = _most_parallel(statement)
             body = ir.Block(version.prologue.statements + version.body.statements)
             stage = ir.Stage(version.indices, version.extents, body)
-            nests = _nests(stage, counts.of_stage(stage))
+            is_split = bool(statement.schedule and statement.schedule.is_split)
+            nests = _nests(stage, counts.of_stage(stage), is_split)
             yield Launch(_action(statement), nests, repeats, statement)
         else:
             is_routine = isinstance(statement, ir.Routine)
@@ -132,15 +139,21 @@ def _action(stage: ir.Stage) -> str:
     return f"writes {names}" if written else "checks the data"
 
 
-def _nests(stage: ir.Stage, counts: Counts) -> tuple[Nest, ...]:
+def _nests(stage: ir.Stage, counts: Counts, is_split: bool) -> tuple[Nest, ...]:
     """Without those that another exceeds, both in all and in what runs in order."""
-    point = Nest(counts.enter(ir.ranges(stage)))
+    # The loops that are cut count as whole, so those over their chunks do not count.
+    chunk = stage.indices[:is_split]
+    blocks = set(map(_block_of, ir.find(ir.Loop, stage)))
+    point = Nest(counts.enter(ir.ranges(stage)[is_split:]).brief())
 
     def within(block: ir.Block, nest: Nest) -> Iterator[Nest]:
         for statement in block.statements:
             inside = nest
-            if isinstance(statement, ir.For | ir.Loop):
-                yield (inside := nest.around(statement, counts.trips(statement)))
+            is_part = isinstance(statement, ir.For) and (
+                statement.start in chunk or statement in blocks
+            )
+            if isinstance(statement, ir.For | ir.Loop) and not is_part:
+                yield (inside := nest.around(statement, counts))
             for inner in ir.blocks(statement):
                 yield from within(inner, inside)
 
@@ -159,6 +172,15 @@ def _nests(stage: ir.Stage, counts: Counts) -> tuple[Nest, ...]:
     return tuple(kept)
 
 
+def _block_of(loop: ir.For | ir.Loop) -> ir.For | None:
+    """The lanes that a loop takes a block at a time, so that a fault can end them."""
+    inner = (each for each in loop.body.statements if isinstance(each, ir.For))
+    lanes = (each for each in inner if each.order is ir.Order.LANES)
+    first = loop.carried[:1] if isinstance(loop, ir.Loop) else ()
+    is_start = bool(first) and first[0].name.endswith("_start")
+    return next(lanes, None) if is_start else None
+
+
 def _workspaces(
     program: Program, plan: Launches, halves: frozenset[str], counts: Counts
 ) -> Iterator[Workspace]:
@@ -168,7 +190,10 @@ def _workspaces(
     made += [b for b in program.buffers if b.role is ir.Role.TEMPORARY and b in used]
     for buffer in (b for b in made if b.space is ir.MemorySpace.GLOBAL and b.shape):
         size = counts.elements(buffer)
-        yield Workspace(buffer.name, size, str(buffer.element), declared.get(buffer))
+        is_rare = any(isinstance(length, ir.Select) for length in buffer.shape)
+        yield Workspace(
+            buffer.name, size, str(buffer.element), declared.get(buffer), is_rare
+        )
     for buffer in (each for each in program.buffers if not each.base):
         size = counts.elements(buffer)
         if buffer.is_written and not plan.can_overwrite:

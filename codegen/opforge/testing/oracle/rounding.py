@@ -97,7 +97,8 @@ class Bounded(Interpreter):
         """A kernel may have stored the value as a half, or have kept it as it was."""
         value, dtype = super()._load(access), self._variant.dtype(access.buffer.name)
         is_exact = access.buffer.is_read_only or dtype is dtype.compute
-        if is_exact or isinstance(value, Total):
+        # Between two of its terms, a sum stays in f32.
+        if is_exact or (isinstance(value, Total) and isinstance(access, ir.Store)):
             return value
         stored = self._cast(value, dtype)
         error = max(error_of(value), error_of(stored) + _spread(value, [stored]))
