@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from opforge import ir
 from opforge.analysis.polynomials import Atom, Polynomial
 from opforge.ir import builtins, trip_counts
+from opforge.ir.intrinsics import CLAMP
 from opforge.spec.dtypes import DType
 
 # An atom's number is its depth times this, plus a serial number.
@@ -146,6 +147,8 @@ class SymbolicInts:
         if builtin in _DIVISIONS and is_small and (parts := _divided(*operands)):
             return parts[_DIVISIONS.index(builtin)]
         meaning = Meaning()
+        if builtin is CLAMP:
+            meaning = Meaning(self._small(operands[1]), Polynomial(), operands[1])
         if builtin in (builtins.MIN, builtins.MAX, *_DIVISIONS):
             bounded = builtin is builtins.MODULO and self._small(operands[1])
             meaning = Meaning(is_small or bounded, None, None, builtin, operands)

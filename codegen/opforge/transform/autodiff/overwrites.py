@@ -58,6 +58,9 @@ class Overwrites:
         later = next((s for s in self._rivals[load] if self._may_follow(s, load)), None)
         return later if later and self._is_stored_twice(load.buffer.root) else None
 
+    def is_overwritten(self, store: ir.Store) -> bool:
+        return any(self._may_follow(other, store) for other in self._rivals[store])
+
     def killed_stores(self, store: ir.Store) -> Iterator[ir.Store]:
         """The stores of active values that this one may overwrite."""
         for earlier in () if store.combine else self._rivals[store]:

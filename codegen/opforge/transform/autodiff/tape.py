@@ -2,23 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import islice, product
+from typing import NamedTuple
 
 from opforge import ir
-from opforge.analysis.accesses import Site
+from opforge.analysis.accesses import Site, sites
 from opforge.analysis.loop_nests import Nest, is_sequential
 from opforge.analysis.substitution import from_outside, inline_lets
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins, trip_counts
+from opforge.ir.intrinsics import CLAMP
 from opforge.ir.programs import Program
 from opforge.loops.materialize import Table
+from opforge.lower.segments import holding
 from opforge.opt.anf import plain_name
+from opforge.spec.dtypes import DType
 
 _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
 # Each `min` or `max` in a loop's bounds doubles the bounds on its length.
 _MAX_BOUNDS = 16
+
+
+class Window(NamedTuple):
+    """The iterations of a loop that a tape has room for at one time."""
+
+    index: ir.Var
+    first: ir.Var
+    offset: ir.Var
+    """Of the index from the first."""
+    room: ir.Var
+    count: ir.Var
+    """The last window may not fill the room."""
+
+    @staticmethod
+    def of(loop: ir.For, kind: str) -> Window:
+        names = f"{kind}_first", f"in_{kind}", f"{kind}_room", f"{kind}_count"
+        return Window(loop.index, *(ir.index(f"{loop.index.name}_{n}") for n in names))
+
+    @property
+    def range(self) -> ir.Range:
+        return ir.Range(self.offset, ir.ZERO, self.count)
+
+    def place(self, origin: ir.Expr, skipped: ir.Expr, length: ir.Expr) -> list[ir.Let]:
+        """Puts it so many iterations into a loop."""
+        skipped = ir.Call(CLAMP, (skipped, length))
+        count = ir.Call(CLAMP, (self.room, length - skipped))
+        return [ir.Let(self.first, origin + skipped), ir.Let(self.count, count)]
+
+    def enter(self) -> ir.Let:
+        return ir.Let(self.index, self.first + self.offset)
+
+
+class Segment(NamedTuple):
+    """A loop over the items between two offsets."""
+
+    loop: ir.For
+    owner: ir.Var
+    """The index that counts the segments."""
+    item: ir.Expr
+    items: ir.Expr
+    """How many there are, in all segments."""
+    is_checked: bool
+    """Whether the kernel stores there, so that offsets which fall are bad data."""
 
 
 class Tapes:
@@ -30,7 +78,14 @@ class Tapes:
             g.count: g for buffer in source.buffers for g in buffer.groups if g
         }
         self._work = work
+        self._windows: Mapping[ir.For, Window] = {}
         self.declared: list[ir.Declare] = []
+
+    def within(self, windows: Mapping[ir.For, Window]) -> Tapes:
+        """For tapes that are used again for each window of some loops."""
+        own = copy.copy(self)
+        own._windows = windows
+        return own
 
     @cached_property
     def _ints(self) -> SymbolicInts:
@@ -45,6 +100,61 @@ class Tapes:
 
     def is_over_axis(self, loop: ir.For) -> bool:
         return self.trip_count(loop) in self._sizes
+
+    def span(self, loop: ir.For, nest: Nest) -> tuple[ir.Expr, ir.Expr] | None:
+        """The lowest index that a loop may have, and how many, as the host has them."""
+        if (count := self.trip_count(loop)) and (start := self._on_host(loop.start)):
+            return start, count
+        if count := self._indexed_axis_size(loop, nest):
+            return ir.ZERO, count
+        ends = self._triangular_range(loop)
+        return ends and (ends[0], ir.maximum(ends[1] - ends[0], 0))
+
+    def table(
+        self,
+        name: str,
+        dtype: DType,
+        sizes: Sequence[ir.Expr],
+        points: Sequence[ir.For],
+    ) -> Table:
+        """An array for each point of some fixed grids, at its first element."""
+        axes = [(ir.ZERO, size) for size in sizes] + [
+            *filter(None, map(self._axis, points))
+        ]
+        assert len(axes) == len(sizes) + len(points)
+        buffer = ir.scratch(name, dtype, (size for _, size in axes))
+        self.declared.append(ir.declare(buffer))
+        return Table(buffer, tuple(subscript for subscript, _ in axes))
+
+    def _axis(self, loop: ir.For) -> tuple[ir.Expr, ir.Expr] | None:
+        """A subscript and a size, of which the first needs no check."""
+        if window := self._windows.get(loop):
+            return window.offset, window.room
+        count = self.trip_count(loop)
+        return count and (loop.index - loop.start, count)
+
+    def segment(self, nest: Nest) -> Segment | None:
+        """The first of these loops whose iterations each have an item of a segment."""
+        loops = (s for s in nest if isinstance(s, ir.For) and not self.trip_count(s))
+        for loop in loops:
+            found = [
+                Segment(loop, segments.index, *walked, _is_plain_store(site.access))
+                for site in self._sites
+                if loop in site.loops
+                if all(type(s.statement) is ir.For for s in site.steps_from(loop)[:-1])
+                for at, size in zip(
+                    site.access.subscripts, site.access.buffer.shape, strict=True
+                )
+                if (walked := self._walked_axis(loop, at, size))
+                for segments in holding(self._ints, site.around[0], site, walked[0])
+            ]
+            if found:
+                return max(found, key=lambda segment: segment.is_checked)
+        return None
+
+    @cached_property
+    def _sites(self) -> list[Site]:
+        return list(sites(*self._work.statements))
 
     def make(
         self,
@@ -63,13 +173,26 @@ class Tapes:
         `site` is that of a load which cannot be repeated. Its tape may be far larger
         than what a call uses of it, since there is no other way to have the value.
         """
+        is_data &= not self._windows
         role = ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH
         sizes, subscripts = [], []
+        segment, owner = self._shared_segment(nest, is_needed=bool(site))
         for loop in nest if is_data else sorted(nest, key=is_sequential, reverse=True):
             if isinstance(loop, ir.Loop):
                 return None
-            if count := self.trip_count(loop):
-                subscripts.append(loop.index - loop.start)
+            if loop is owner:
+                continue
+            count: ir.Expr | None
+            if axis := self._axis(loop):
+                subscripts.append(axis[0])
+                count = axis[1]
+            elif self._windows:
+                return (
+                    None  # A checked buffer has a size that the shape function knows.
+                )
+            elif segment and loop is segment.loop:
+                subscripts.append(segment.item)
+                count, role = segment.items, ir.Role.TEMPORARY
             elif count := self._indexed_axis_size(loop, nest):
                 subscripts.append(loop.index)
                 role = ir.Role.TEMPORARY  # Its subscripts are checked.
@@ -91,6 +214,23 @@ class Tapes:
         buffer = ir.Buffer(name, role, var.type, var.type, tuple(sizes), groups)
         self.declared.append(ir.declare(buffer))
         return Table(buffer, tuple(subscripts))
+
+    def _shared_segment(
+        self, nest: Nest, is_needed: bool
+    ) -> tuple[Segment | None, ir.For | None]:
+        """Segments can share one tape. If so, it has no axis for the loop over them.
+
+        Points then rely on offsets that do not fall. Unless the kernel does too, that
+        is only for a tape which `is_needed`.
+        """
+        if not (segment := self.segment(nest)):
+            return None, None
+        counted = (loop for loop in nest if isinstance(loop, ir.For))
+        owner = next((loop for loop in counted if loop.index is segment.owner), None)
+        is_shared = not owner or (
+            not is_sequential(owner) and (is_needed or segment.is_checked)
+        )
+        return (segment, owner) if is_shared else (None, None)
 
     def _indexed_axis_size(self, loop: ir.For, nest: Nest) -> ir.Expr | None:
         """The size of an axis that the index subscripts, in a buffer no smaller."""
@@ -130,19 +270,23 @@ class Tapes:
 
         They are those of the accesses that run whenever the site's does.
         """
-        inner, value = ir.definitions(loop), self._ints.value
         for step in reversed(site.steps_from(loop)[:-1]):
             for access in _unconditional(ir.blocks(step.statement)[step.side]):
                 for at, size in zip(
                     access.subscripts, access.buffer.shape, strict=True
                 ):
-                    own = from_outside(at, inner, loop.index)
-                    if not own or not (known := self._on_host(size)):
-                        continue
-                    position, count = _undivided(own, known, self._definitions)
-                    later = ir.with_values(position, {loop.index: loop.index + 1})
-                    if (value(later) - value(position)).constant:
-                        yield position, count
+                    yield from filter(None, [self._walked_axis(loop, at, size)])
+
+    def _walked_axis(
+        self, loop: ir.For, subscript: ir.Expr, size: ir.Expr
+    ) -> tuple[ir.Expr, ir.Expr] | None:
+        own = from_outside(subscript, ir.definitions(loop), loop.index)
+        if not own or not (known := self._on_host(size)):
+            return None
+        position, count = _undivided(own, known, self._definitions)
+        later = ir.with_values(position, {loop.index: loop.index + 1})
+        value = self._ints.value
+        return (position, count) if (value(later) - value(position)).constant else None
 
     def _bound(self, expr: ir.Expr, is_upper: bool) -> ir.Expr | None:
         """An upper or a lower bound, for the host, on an expression of loop indices."""
@@ -190,6 +334,10 @@ def _relaxed(expr: ir.Expr, is_upper: bool) -> Iterator[ir.Expr]:
             )
         case _:
             yield expr
+
+
+def _is_plain_store(access: ir.Access) -> bool:
+    return isinstance(access, ir.Store) and not access.combine
 
 
 def _unconditional(block: ir.Block) -> Iterator[ir.Access]:

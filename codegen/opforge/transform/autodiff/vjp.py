@@ -3,27 +3,33 @@
 Each block is reversed in the same way. Its values are recomputed, without its stores,
 and then each statement, last first, propagates its adjoint to its operands. What cannot
 be recomputed comes from a tape: the values that a scan carries, and the loads of
-elements that a later store overwrites. See Note [Passes may repeat a variable].
+elements that a later store overwrites. Where tapes would be large, `strips.py` bounds
+them. See Note [Passes may repeat a variable].
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import loaded_buffers, stored_buffers
+from opforge.analysis.accesses import loaded_buffers, loads, stored_buffers
 from opforge.analysis.loop_nests import Nest, is_sequential
 from opforge.ir import builtins
 from opforge.loops.materialize import Table
+from opforge.opt.anf import plain_name
 from opforge.opt.cse import simplify
 from opforge.opt.dce import eliminate_dead_stores
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff import rules, shadows
+from opforge.transform.autodiff.activity import Active
+from opforge.transform.autodiff.carried import STACK_DEPTH, bisect, load_from_result
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.overwrites import Copy, Overwrites
 from opforge.transform.autodiff.shadows import Shadows
+from opforge.transform.autodiff.strips import Strips, choose_strips
 
 _Seeds: TypeAlias = Sequence[ir.Expr | None]
 _Outer: TypeAlias = dict[ir.Var, ir.Expr]
@@ -36,7 +42,24 @@ def vjp(
     code: NormalForm, seeds: Mapping[ir.Buffer, ir.Buffer], gradients: Shadows
 ) -> ir.Block:
     """`seeds` has an argument for each output; `gradients`, a result for each input."""
-    return _ReverseMode(code, seeds, gradients).run()
+    active = code.active()
+    overwrites = Overwrites(code, active)
+    before = dict(gradients), list(gradients.declared)
+
+    def attempt(*chosen: tuple[Sequence[ir.For], ir.For]) -> _ReverseMode:
+        gradients.clear()
+        gradients.update(before[0])
+        gradients.declared = list(before[1])
+        return _ReverseMode(code, active, overwrites, seeds, gradients, chosen)
+
+    # Only the finished code shows which tapes are needed.
+    work = (whole := attempt()).run()
+    read = loaded_buffers(*work.statements)
+    needed = {v: tape.buffer for v, tape in whole.tapes.items() if tape.buffer in read}
+    if chosen := list(choose_strips(code, overwrites, needed)):
+        with suppress(Diagnostic):
+            return attempt(*chosen).run()
+    return work
 
 
 @dataclass
@@ -46,6 +69,8 @@ class _Scope:
     nest: Nest
     scans: dict[ir.Var, Table] = field(default_factory=dict)
     """The tapes of what its sequential loops carry."""
+    stored: dict[ir.Var, ir.Statement] = field(default_factory=dict)
+    """For the carried values that need none, what loads them from a result."""
     terms: dict[ir.Var, list[ir.Expr]] = field(default_factory=dict)
     """For each variable, what its readers have added to its adjoint."""
 
@@ -57,11 +82,31 @@ class _Scope:
 
 class _ReverseMode:
     def __init__(
-        self, code: NormalForm, seeds: Mapping[ir.Buffer, ir.Buffer], gradients: Shadows
+        self,
+        code: NormalForm,
+        active: Active,
+        overwrites: Overwrites,
+        seeds: Mapping[ir.Buffer, ir.Buffer],
+        gradients: Shadows,
+        in_strips: Iterable[tuple[Sequence[ir.For], ir.For]],
     ) -> None:
-        self._code, self._active = code, code.active()
-        self._overwrites = Overwrites(code, self._active)
+        self._code, self._active, self._overwrites = code, active, overwrites
         self._builder, self._tapes = ir.Builder(), code.tapes()
+        self.tapes: dict[ir.Var, Table] = {}
+        """By the variable that a loop carries, or that a load defines."""
+        self._strips = {
+            loop.index: Strips(self._tapes, overwrites, nest, loop)
+            for nest, loop in in_strips
+        }
+        self._rerun = {
+            load.var: own
+            for own in self._strips.values()
+            for load in loads(own.loop)
+            if load.buffer in own.state
+        }
+        """The loads that are made again from a checkpoint."""
+        self._in_order: set[ir.For | ir.Loop] = set()
+        """Grids whose points take turns with one stack of checkpoints."""
         self._gradients = set(gradients.values())
         self._adjoints, self._cleared = gradients, Shadows()
         """Where a tensor's adjoint is, and where a store that overwrites clears it."""
@@ -76,13 +121,17 @@ class _ReverseMode:
     def run(self) -> ir.Block:
         forward, scope = self._code.work.statements, _Scope(())
         self._tape_scans(forward, scope)
-        first = ir.Block.of(*(_record_scan(each, scope) for each in forward))
-        first = ir.rewrite_each(ir.Load, first, self._tape_if_overwritten)
+        first = ir.Block.of(*(self._record_scan(each, scope) for each in forward))
+        first = ir.rewrite(first, self._in_first_sweep)
         copies = [copy.loop for copy in self._copies.values()]
         self._reverse_statements([s for s in forward if s not in copies], scope)
         made = self._tapes.declared + self._adjoints.declared + self._cleared.declared
         sweeps = *first.statements, *self._builder.statements
         work = simplify(shadows.sink_declarations(*made, *sweeps), self._gradients)
+        sizes = (
+            s for own in self._strips.values() for s in own.sizes(self._code, work)
+        )
+        work = ir.Block.of(*sizes, *work.statements)
         read = loaded_buffers(*work.statements)
         for store in (s for missing, s in self._untapeable.items() if missing in read):
             assert store.span
@@ -112,12 +161,28 @@ class _ReverseMode:
             self._adjoints.add(root, replace(own, start=seed or own.start))
             self._cleared[root] = own.buffer
 
+    def _in_first_sweep(self, each: ir.Statement) -> list[ir.Statement]:
+        match each:
+            case ir.Load(var):
+                taped = self._tape_if_overwritten(each)
+                return [each] if var in self._rerun else taped
+            case ir.For(index) if index in self._strips:
+                return self._strips[index].in_first_sweep(each)
+            case ir.Declare(buffer, start=None) if any(
+                buffer in own.state for own in self._strips.values()
+            ):
+                # A checkpoint copies all of a slice, whatever the kernel has filled.
+                return [replace(each, start=rules.zero(buffer))]
+        return [each]
+
     def _tape_if_overwritten(self, load: ir.Load) -> list[ir.Statement]:
         if not (clobber := self._overwrites.clobbering_store(load)):
             return [load]
-        site = self._overwrites.sites[load]
-        if tape := self._tapes.make(load.var, site.loops, site=site):
-            self._load_tapes[load.var] = tape
+        site, own = self._overwrites.sites[load], self._rerun.get(load.var)
+        if tape := (own.tapes if own else self._tapes).make(
+            load.var, site.loops, site=site
+        ):
+            self._load_tapes[load.var] = self.tapes[load.var] = tape
             return [load, tape.store(load.var)]
         # That is an error only if the gradient turns out to need the value.
         missing = replace(load.buffer, role=ir.Role.SCRATCH, base=None)
@@ -131,16 +196,44 @@ class _ReverseMode:
         def change(each: ir.Statement) -> list[ir.Statement]:
             if isinstance(each, ir.Load) and each.var in self._load_tapes:
                 return [self._load_tapes[each.var].load(each.var)]
+            if isinstance(each, ir.For) and each.index in self._strips:
+                return self._strips[each.index].final_values()
             return [] if isinstance(each, ir.Store) else [each]
 
         return ir.rewrite(ir.Block(statements), change).statements
 
+    def _run_again(self, strips: Strips, *, is_taped: bool) -> ir.Block:
+        """The loop's body, with only the stores to its state."""
+
+        def change(each: ir.Statement) -> Sequence[ir.Statement]:
+            if not isinstance(each, ir.Access):
+                return [each]
+            if each.buffer not in strips.state:
+                return self._recompute(each)
+            tape = is_taped and isinstance(each, ir.Load) and self.tapes.get(each.var)
+            return [each, tape.store(*ir.defined(each))] if tape else [each]
+
+        return ir.rewrite(strips.loop.body, change)
+
     def _tape_scans(self, statements: Iterable[ir.Statement], scope: _Scope) -> None:
         for loop in statements:
-            if isinstance(loop, ir.For) and is_sequential(loop):
-                nest = (*scope.points, loop)
-                tapes = {var: self._tapes.make(var, nest) for var in loop.carried}
-                scope.scans |= {var: tape for var, tape in tapes.items() if tape}
+            if not isinstance(loop, ir.For) or not is_sequential(loop):
+                continue
+            nest, own = (*scope.points, loop), self._strips.get(loop.index)
+            # A tape also shows the scheduler that the segments' gradients are apart.
+            is_packed = loop.carried and self._tapes.segment(nest)
+            for var in loop.carried:
+                load = load_from_result(self._code.op, self._overwrites, loop, var)
+                tapes = own.tapes if own else self._tapes
+                if (is_packed or not load) and (tape := tapes.make(var, nest)):
+                    scope.scans[var] = self.tapes[var] = tape
+                elif load:
+                    scope.stored[var] = load
+
+    def _record_scan(self, loop: ir.Statement, scope: _Scope) -> ir.Statement:
+        if not isinstance(loop, ir.For) or loop.index in self._strips:
+            return loop
+        return replace(loop, body=_with_tapes(loop, loop.body, scope))
 
     def _reverse_block(
         self, block: ir.Block, seeds: _Seeds, nest: Nest
@@ -151,7 +244,7 @@ class _ReverseMode:
         with self._builder.block() as statements:
             self._tape_scans(block.statements, scope)
             recomputed = self._recompute(*block.statements)
-            statements += (_record_scan(each, scope) for each in recomputed)
+            statements += (self._record_scan(each, scope) for each in recomputed)
             self._reverse_statements(block.statements, scope)
             outer = {var: self._take_adjoint(scope, var) for var in list(scope.terms)}
         return statements, {var: total for var, total in outer.items() if total}
@@ -225,6 +318,8 @@ class _ReverseMode:
 
     def _reverse_for(self, loop: ir.For, seeds: _Seeds, scope: _Scope) -> None:
         nest = (*scope.nest, loop)
+        for strips in (s for s in self._strips.values() if s.nest[:1] == (loop,)):
+            return self._reverse_in_waves(strips, scope)
         if not is_sequential(loop):
             body, outer = self._reverse_block(loop.body, seeds, nest)
             return self._emit_parallel(loop, body, outer, scope)
@@ -232,12 +327,7 @@ class _ReverseMode:
         later = {v: rules.derivative_of(v) for v in loop.carried if v in self._active}
         incoming = [later.get(var) for var in loop.carried]
         body, outer = self._reverse_block(loop.body, incoming, nest)
-        # The values that an iteration starts with come from tapes, or by rerunning.
-        if all(var in scope.scans for var in loop.carried):
-            body[:0] = [scope.scans[var].load(var) for var in loop.carried]
-        else:
-            body[:0] = self._recompute(replace(loop, stop=loop.index))
-        carried: _Carried = {}
+        carried = self._restore_carried(loop, body, outer, scope)
         for var, first, seed in zip(loop.carried, loop.initial, seeds, strict=True):
             if var in later:
                 nothing = rules.zero(var)
@@ -246,9 +336,57 @@ class _ReverseMode:
                 else:
                     carried[later[var]] = seed or nothing, earlier
                 self._accumulate(scope, first, later[var])
-        if not carried and stored_buffers(*body) <= self._gradients:
+        is_ordered = carried or loop.index in self._strips
+        if not is_ordered and stored_buffers(*body) <= self._gradients:
             return self._emit_parallel(loop, body, outer, scope)
         self._emit_sequential(loop, body, outer, scope, carried)
+
+    def _restore_carried(
+        self, loop: ir.For, body: list[ir.Statement], outer: _Outer, scope: _Scope
+    ) -> _Carried:
+        """Starts a reversed body with the values that its iteration started with."""
+        known = scope.stored | {v: tape.load(v) for v, tape in scope.scans.items()}
+        terms = ir.Block.of(*body, yields=outer.values())
+        if not known.keys() >= set(loop.carried):
+            needed = ir.free_variables(
+                eliminate_dead_stores(terms, stored_buffers(*body))
+            )
+            if any(var in needed and var not in known for var in loop.carried):
+                return self._bisect(loop, body, scope)
+        unused = {var: ir.Let(var, rules.zero(var)) for var in loop.carried}
+        body[:0] = [known.get(var, unused[var]) for var in loop.carried]
+        return {}
+
+    def _bisect(
+        self, loop: ir.For, body: list[ir.Statement], scope: _Scope
+    ) -> _Carried:
+        counted = (each for each in scope.points if isinstance(each, ir.For))
+        points = [each for each in counted if self._tapes.trip_count(each)]
+        self._in_order |= set(scope.points) - set(points)
+        room, depth = [ir.integer(STACK_DEPTH)], ir.index("depth")
+        tables = [
+            self._tapes.table(f"{plain_name(var)}_stack", var.type, room, points)
+            for var in (loop.index, *loop.carried)
+        ]
+        step = replace(loop.body, statements=self._recompute(*loop.body.statements))
+        before, body[:0], after = bisect(loop, step, tables, depth)
+        self._builder.statements += before
+        return {depth: (ir.ZERO, after)}
+
+    def _reverse_in_waves(self, strips: Strips, scope: _Scope) -> None:
+        """Reverses the grids around a loop that has checkpoints."""
+        nest, whole, self._tapes = strips.nest, self._tapes, strips.tapes
+        body, outer = self._reverse_block(nest[-1].body, (), nest)
+        self._tapes = whole
+        kept = [whole.table(f"d_{plain_name(v)}_kept", v.type, (), nest) for v in outer]
+        body += map(Table.store, kept, outer.values())
+        self._builder.statements += strips.launches(body, self._adjoints.values())
+        totals = tuple(ir.Var("term", var.type) for var in outer)
+        terms = ir.Block.of(*map(Table.load, kept, totals), yields=totals)
+        for loop in reversed(nest[1:]):
+            totals, ways = tuple(map(replace, totals)), [builtins.ADD] * len(totals)
+            terms = ir.Block((ir.reduction(loop.range, terms, totals, *ways),), totals)
+        self._emit_sums(nest[0], terms, outer, scope)
 
     def _emit_sequential(
         self,
@@ -263,16 +401,27 @@ class _ReverseMode:
             total = self._new_adjoint(scope, var)
             carried[total] = rules.zero(var), total + term
         turn = ir.Var(f"{loop.index.name}_back", loop.index.type)
-        index = ir.Let(loop.index, loop.stop - 1 - (turn - loop.start))
-        block = ir.Block.of(index, *body, yields=(new for _, new in carried.values()))
         initial = tuple(first for first, _ in carried.values())
-        backward = ir.For(turn, loop.start, loop.stop, block)
-        self._builder.emit(replace(backward, carried=tuple(carried), initial=initial))
+
+        def backward(over: ir.Range, *lets: ir.Let) -> ir.For:
+            index = ir.Let(over.index, over.stop - 1 - (turn - over.start))
+            later = (new for _, new in carried.values())
+            block = ir.Block.of(index, *lets, *body, yields=later)
+            own = ir.For(turn, over.start, over.stop, block, is_scan=loop.is_scan)
+            return replace(own, carried=tuple(carried), initial=initial)
+
+        if not (strips := self._strips.get(loop.index)):
+            return self._builder.emit(backward(loop.range))
+        plain, taped = (self._run_again(strips, is_taped=t) for t in (False, True))
+        taped = _with_tapes(loop, taped, scope)
+        self._builder.statements += strips.reverse(plain, taped, backward)
 
     def _emit_parallel(
         self, loop: ir.For, body: list[ir.Statement], outer: _Outer, scope: _Scope
     ) -> None:
         """A reduction for the outer variables, and a grid for the stores."""
+        if loop in self._in_order:
+            return self._emit_sequential(loop, body, outer, scope, {})
         terms = ir.Block.of(*body, yields=outer.values())
         if not stored_buffers(*eliminate_dead_stores(terms, ()).statements):
             terms = replace(terms, statements=ir.without(ir.Store, *body))
@@ -298,9 +447,6 @@ class _ReverseMode:
             self._builder.emit(ir.reduction(loop.range, terms, totals, *ways))
 
 
-def _record_scan(loop: ir.Statement, scope: _Scope) -> ir.Statement:
-    if not isinstance(loop, ir.For):
-        return loop
+def _with_tapes(loop: ir.For, body: ir.Block, scope: _Scope) -> ir.Block:
     kept = (scope.scans[var].store(var) for var in loop.carried if var in scope.scans)
-    body = ir.Block.of(*kept, *loop.body.statements, yields=loop.body.yields)
-    return replace(loop, body=body)
+    return ir.Block.of(*kept, *body.statements, yields=body.yields)

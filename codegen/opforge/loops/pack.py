@@ -1,0 +1,53 @@
+"""Makes one table of many that are alike, such as the tapes of a state of 16 numbers.
+
+Each table is an allocation, and takes a pointer and strides of a GPU's parameters.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from opforge import ir
+from opforge.analysis.accesses import accesses
+
+_MANY = 6
+
+
+def pack_tables(host: ir.Block) -> ir.Block | None:
+    """Such tables have one shape, and the same stages read and write them."""
+    made = [s for s in host.statements if isinstance(s, ir.Declare)]
+    if len(made := [s for s in made if s.buffer.role is ir.Role.SCRATCH]) < _MANY:
+        return None
+    stages, uses = ir.find(ir.Stage, *host.statements), defaultdict(set)
+    for stage in stages:
+        for access in accesses(stage):
+            uses[access.buffer].add((stage, type(access)))
+    outside = ir.map_stages(host, lambda _: []).statements
+    kept = {access.buffer for access in accesses(*outside)}
+    kept.update(b for s in ir.find(ir.Routine, *outside) for b in s.buffers)
+    kept.update(b for s in stages if s.schedule for b in s.schedule.private)
+    alike: dict[Hashable, list[ir.Buffer]] = defaultdict(list)
+    for each in (s for s in made if s.buffer not in kept and not s.buffer.limit):
+        shape = tuple(map(ir.structural_key, each.sizes))
+        alike[shape, each.buffer.type, frozenset(uses[each.buffer])].append(each.buffer)
+
+    places: dict[ir.Buffer, tuple[ir.Buffer, int]] = {}
+    for tables in (own for own in alike.values() if len(own) >= _MANY):
+        first, count = tables[0], ir.integer(len(tables))
+        name = "_".join(word for word in first.name.split("_") if not word.isdigit())
+        whole = ir.scratch(name, first.type, (count, *first.shape))
+        places |= {table: (whole, at) for at, table in enumerate(tables)}
+
+    def change(each: ir.Statement) -> list[ir.Statement]:
+        if not isinstance(each, ir.Declare | ir.Access) or each.buffer not in places:
+            return [each]
+        whole, at = places[each.buffer]
+        if isinstance(each, ir.Declare):
+            return [] if at else [ir.Declare(whole, (whole.shape[0], *each.sizes))]
+        return [
+            replace(each, buffer=whole, subscripts=(ir.integer(at), *each.subscripts))
+        ]
+
+    return ir.rewrite(host, change) if places else None
