@@ -198,7 +198,9 @@ def test_a_value_that_is_unused_or_stored_has_no_tape(tmp_path, step, tapes):
 
 
 def test_a_result_that_rounds_is_no_tape(tmp_path):
-    body = ROWS + "  for t in range(L):\n    h *= a[b, t] + x[b, t]\n    result[b, t] = h"
+    body = (
+        ROWS + "  for t in range(L):\n    h *= a[b, t] + x[b, t]\n    result[b, t] = h"
+    )
     text = tensors(body, "a", "x").replace("T: f64", "T: bf16")
     assert tables(derived_ops(tmp_path, text).backward) == ["h_tape"]
 

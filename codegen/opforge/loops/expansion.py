@@ -28,7 +28,8 @@ def cut_body(
     tables: dict[ir.Var, Table] = {}
 
     def recalled(at: int) -> list[ir.Statement]:
-        needed, found = set(ir.free_variables(ir.Block.of(*parts[at]))), []
+        needed = set(ir.free_variables(ir.Block.of(*parts[at])))
+        found: list[ir.Statement] = []
         for each in reversed([s for part in parts[:at] for s in part]):
             wanted = [var for var in ir.defined(each) if var in needed]
             if not is_repeatable(each, written):

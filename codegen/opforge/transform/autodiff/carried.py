@@ -90,5 +90,5 @@ def bisect(
     rerun = ir.For(loop.index, start, target, ir.Block((*step.statements,), yields))
     initial = *saved[1:], depth, after(start, depth)
     rerun = replace(rerun, carried=(*loop.carried, top, due), initial=initial)
-    restore = [ir.Let(target, loop.index), *loads, rerun]
+    restore: list[ir.Statement] = [ir.Let(target, loop.index), *loads, rerun]
     return push(ir.ZERO, loop.start, *loop.initial), restore, top - 1

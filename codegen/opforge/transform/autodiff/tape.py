@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import islice, product
 from typing import NamedTuple
@@ -26,7 +27,8 @@ _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
 _MAX_BOUNDS = 16
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """The iterations of a loop that a tape has room for at one time."""
 
     index: ir.Var
@@ -131,7 +133,7 @@ class Tapes:
         if window := self._windows.get(loop):
             return window.offset, window.room
         count = self.trip_count(loop)
-        return count and (loop.index - loop.start, count)
+        return (loop.index - loop.start, count) if count else None
 
     def segment(self, nest: Nest) -> Segment | None:
         """The first of these loops whose iterations each have an item of a segment."""
