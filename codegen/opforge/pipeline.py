@@ -31,8 +31,10 @@ from opforge.ir.programs import Derivatives, Kernel, Program
 from opforge.ir.remarks import Remark, recording
 from opforge.loops.coalesce import coalesce_loops
 from opforge.loops.fuse import fuse_reductions
+from opforge.loops.pack import pack_tables
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
+from opforge.loops.row_sums import sum_tables_by_rows
 from opforge.loops.transpose import transpose_operands
 from opforge.lower import dynamic_shapes, in_place, init_elision
 from opforge.lower.axis_tables import separate_checks, tabulate_axes
@@ -145,6 +147,7 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     host.run(fuse_reductions)
     host.run(init_elision.skip_overwritten_fills, sizes)
     host.on_stages(init_elision.delegate_fill)
+    host.on_stages(sum_tables_by_rows)
     return _Optimized(host, program, widened, initial_state, can_overwrite)
 
 
@@ -216,6 +219,7 @@ def _schedule(host: _Host, sizes: frozenset[ir.Var], target: Target) -> None:
     host.on_stages(hoist_invariants)
     host.on_stages(bound_indices)
     host.run(eliminate_dead_code)
+    host.run(pack_tables)
 
 
 def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:

@@ -100,6 +100,18 @@ ADJOINS = replace(
 STRIPS = in_runtime("strips", 2, Domain.INTEGERS, lambda *_: 1)
 """The pieces to cut rows into, given their number and the columns that they sum."""
 
+CLAMP = Builtin(
+    "clamp",
+    2,
+    Domain.INTEGERS,
+    lambda value, limit: min(max(value, 0), limit),
+    spelt("std::clamp<int64_t>({0}, 0, {1})"),
+)
+"""For the host: a value between zero and a limit. The prover knows no more of it."""
+
+WORKSPACE = in_runtime("workspace", 1, Domain.INTEGERS, lambda elements: elements)
+"""The elements that tapes may take: so many, or as many as are not worth saving."""
+
 SHARES = in_runtime("shares", 3, Domain.INTEGERS, lambda *_: 1)
 """The threads for each point, given the points, the most that help, and the work."""
 

@@ -12,6 +12,7 @@
 #include "runtime/cuda/lanes.cuh"
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/runs.h"
+#include "runtime/cuda/sequences.cuh"
 #include "runtime/cuda/speculation.cuh"
 
 namespace of {
