@@ -48,6 +48,10 @@ def converted(arguments: tuple[Any, ...], change: Callable[[Tensor], Tensor]) ->
     return tuple(as_leaf(x) if isinstance(x, Tensor) else x for x in arguments)
 
 
+def with_precision(arguments: tuple[Any, ...], dtype: torch.dtype) -> Any:
+    return converted(arguments, lambda x: x.to(dtype) if x.is_floating_point() else x)
+
+
 def row(case: cases.Case, device: str) -> Row:
     peer = getattr(peers, case.op)
 
@@ -58,7 +62,7 @@ def row(case: cases.Case, device: str) -> Row:
         return both_ways(getattr(library(FOLDER), case.op), *arguments)
 
     def exact(*arguments: Any) -> Results:
-        wide = converted(arguments, lambda x: x.float() if x.is_floating_point() else x)
+        wide = with_precision(arguments, case.precision)
         # By default, cuDNN rounds a convolution's operands to ten bits.
         with torch.backends.cudnn.flags(allow_tf32=False):
             return both_ways(peer, *wide)

@@ -19,6 +19,7 @@ class Case:
     gpu_target: float | None
     is_formula: bool = False  # Whether the peer may gain from `torch.compile`.
     peak: float | None = None  # The most memory beyond the result, over its size.
+    precision: torch.dtype = torch.float32  # The peer's, when the results are compared.
 
 
 def leaf(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -147,7 +148,7 @@ def cases(is_gpu: bool) -> Iterator[Case]:
     draw = partial(selective_scan, *pick((2, 1536, 1024), (1, 96, 128)))
     yield formula("selective_scan", "selective_scan", draw, 3, peak=8)
     draw = partial(ctc_loss, *pick((400, 32, 1024, 80), (150, 8, 64, 30)))
-    yield Case("ctc_loss", "ctc_loss", draw, 0.7)
+    yield Case("ctc_loss", "ctc_loss", draw, 0.7, precision=torch.float64)
     draw = partial(gemv_int4, *pick((14336, 4096), (1024, 1024)), half)
     yield formula("gemv_int4", "gemv_int4", draw, 1.5)
 

@@ -42,7 +42,7 @@ IDS = ["-".join(map(str, [name, *sizes])) for name, _, *sizes in CALLS]
 
 def check(library, device, name, draw, *sizes):
     given = draw(*sizes)
-    wide = workloads.converted(given, lambda x: x.double() if x.requires_grad else x)
+    wide = workloads.with_precision(given, torch.float64)
     arguments = workloads.converted(given, lambda x: x.to(device))
     run = partial(workloads.both_ways, getattr(library, name), *arguments)
     expected = workloads.both_ways(getattr(peers, name), *wide)
