@@ -2,6 +2,7 @@
 
 import os
 import random
+import textwrap
 
 import pytest
 import torch
@@ -41,6 +42,23 @@ def test_values_and_derivatives(tmp_path, name, size):
     for array, tensor in zip(found, expected, strict=True):
         assert array.flat() == pytest.approx(tensor.flatten().tolist())
     assert_differentiates(ops, as_arrays(arguments), draw)
+
+
+def test_a_slice_of_a_static_array_is_a_tuple(tmp_path):
+    body = """
+    x: T[N, 3]
+    result: T[N, 3]
+    for n in grid(N):
+        a: T[3] = x[n]
+        a[:] = a[::-1]
+        a[argmax(a[:])] = sum(v * v for v in a[1:])
+        result[n] = a[:]
+    """
+    op = kernel_op(textwrap.dedent(body), "f(Tensor x) -> Tensor", "{T: f64}")
+    ops, draw = derived_ops(tmp_path, op), random.Random(0)
+    arguments = as_arrays([torch.tensor([[1, 2, 3], [6, 5, 4]]).double()])
+    assert run(ops.primal, arguments, draw)[0].flat() == [5, 2, 1, 4, 5, 61]
+    assert_differentiates(ops, arguments, draw)
 
 
 def test_polygon_clipping(tmp_path):
@@ -149,6 +167,13 @@ def test_neighbouring_points_touch_neighbouring_elements(tmp_path):
         ("a: T[2] = 0.5", "a: T[2] = 0.5", "holds i64, not floats"),
         ("y: T[M]", "y: T[M]", "an argument or a result stands at the top"),
         ("p, q = m[i]", "m[i]", "takes 2 subscripts, not 1"),
+        ("a: T[2]; result[i] = sum(a)", "sum(a)", "a[:] is the tuple of its items"),
+        ("a: T[2]; result[i] = max(a)", "max(a)", "a[:] is the tuple of its items"),
+        ("a: T[2, 2]; b: T[2]; a[0] = b", "a[0]", "b[:] is the tuple of its items"),
+        ("a: T[M]; p, q = a[:]", "a[:]", "no slice unless its sizes are static"),
+        ("a: T[2]; a[:] = 1", "a[:]", "expected a tuple"),
+        ("p = m[i, :]", ":", "loop over that axis"),
+        ("a: f32 = 0", "a: f32 = 0", "for a variable, write 'a = f32(0)'"),
     ],
 )
 def test_misuse_is_a_located_error(tmp_path, line, text, message):

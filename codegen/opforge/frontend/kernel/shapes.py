@@ -28,6 +28,9 @@ def declare(frame: Statements, tensors: Tensors, node: ast.AnnAssign) -> None:
     target, declared = node.target, node.annotation
     if not isinstance(target, ast.Name) or not isinstance(declared, ast.Subscript):
         message = "a declaration reads 'name: T[sizes]', or 'T[()]' with no axes"
+        if node.value:
+            cast = f"{ast.unparse(declared)}({ast.unparse(node.value)})"
+            message += f"; for a variable, write '{ast.unparse(target)} = {cast}'"
         raise LoweringError(message)
     name, shape = target.id, declared.slice
     items = shape.elts if isinstance(shape, ast.Tuple) else [shape]

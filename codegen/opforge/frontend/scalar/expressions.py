@@ -58,6 +58,10 @@ OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
     ast.GtE: builtins.GREATER_EQUAL,
 }
 _NEGATED = {ast.NotEq: ast.Eq(), ast.IsNot: ast.Is(), ast.NotIn: ast.In()}
+_INSTEAD: dict[type[ast.AST], str] = {
+    ast.Lambda: "; define a function with def",
+    ast.Slice: "; loop over that axis, or leave it out if it is last and static",
+}
 _FUNCTIONS = (
     *(values.Closure, values.Special, values.OpName, values.Method),
     *(builtins.Builtin, DType),
@@ -216,7 +220,10 @@ class Expressions(ABC):
                 return self.choose(self.condition(test), *sides)
             case ast.Subscript(base, ast.Slice(lower, upper, step)):
                 parts = [evaluate(n) if n else None for n in (lower, upper, step)]
-                return sequences.sliced(evaluate(base), parts)
+                whole, tensors = evaluate(base), self.context.tensors
+                if tensors and sequences.is_static_array(whole):
+                    whole = tensors.load(whole, (), None)
+                return sequences.sliced(whole, parts)
             case ast.Subscript(base, index):
                 whole, at = evaluate(base), evaluate(index)
                 if isinstance(whole, ir.Buffer) and self.context.tensors:
@@ -230,7 +237,8 @@ class Expressions(ABC):
                 return lists.new(self.comprehend(item, clauses))
             case ast.Call():
                 return self.call(node)
-        raise LoweringError("the language has no such expression")
+        hint = _INSTEAD.get(type(node), "")
+        raise LoweringError(f"the language has no such expression{hint}")
 
     def _is_assigned(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Subscript) and any("[" in n for n in self.assigning):
@@ -317,7 +325,8 @@ class Expressions(ABC):
             message = "a tensor has no attributes here; its declaration names its sizes"
             raise LoweringError(message)
         if not is_torch and not isinstance(base, Numeric):
-            raise LoweringError(f"{values.describe(base)} has no attributes")
+            hint = "; write 'a = a + [x]'" if name in ("append", "extend") else ""
+            raise LoweringError(f"{values.describe(base)} has no attributes{hint}")
         if is_torch and (name in dtypes.BY_NAME or name in builtins.CONSTANTS):
             return BUILT_IN.get(name) or unreserved()[name]
         known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}

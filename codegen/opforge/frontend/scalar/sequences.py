@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeGuard
 
 from opforge import ir
 from opforge.frontend import values
@@ -43,6 +44,11 @@ def constant_range(value: Value) -> range | None:
     return None
 
 
+def is_static_array(value: Value) -> TypeGuard[ir.Buffer]:
+    shape = value.shape if isinstance(value, ir.Buffer) else ()
+    return bool(shape) and all(isinstance(length, ir.Const) for length in shape)
+
+
 def items(value: Value) -> tuple[Value, ...]:
     """The items of a sequence whose length is known while generating."""
     if isinstance(value, tuple):
@@ -57,6 +63,8 @@ def items(value: Value) -> tuple[Value, ...]:
         message = "here a range must have bounds that are known while generating"
         raise LoweringError(message)
     hint = _HINTS.get(type(value), "")
+    if is_static_array(value):
+        hint = f"; {value.name}[:] is the tuple of its items"
     raise LoweringError(f"expected a tuple, not {describe(value)}{hint}")
 
 
@@ -81,7 +89,7 @@ def unpack(arithmetic: Arithmetic, value: Value, wanted: int) -> tuple[Value, ..
 
 def sliced(value: Value, parts: Sequence[Value]) -> Value:
     if isinstance(value, ir.Buffer):
-        message = "a tensor is read one element at a time, so it takes no slice"
+        message = "a tensor takes no slice unless its sizes are static; loop over it"
         raise LoweringError(message)
     bounds = [constant_integer(part) for part in parts]
     if bounds.count(None) != sum(part is None for part in parts) or bounds[2] == 0:

@@ -21,8 +21,8 @@ _MAX_SHOWN = 4
 
 def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -> Value:
     if builtin in builtins.EXTREMES:
-        if len(given) == 1 and isinstance(given[0], tuple) and given[0]:
-            return arithmetic.fold(builtin, given[0])
+        if len(given) == 1 and isinstance(given[0], tuple | ir.Buffer) and given[0]:
+            return arithmetic.fold(builtin, sequences.items(given[0]))
         if len(given) > 2:
             return arithmetic.fold(builtin, given)
     if len(given) != builtin.arity:

@@ -251,8 +251,12 @@ class Statements(Expressions):
         tensors = self.context.tensors
         if not tensors or not isinstance(target, ast.Subscript):
             raise self.code.error(target, "only a name can be assigned to")
-        whole, at = self.evaluate(target.value), self.evaluate(target.slice)
+        whole = self.evaluate(target.value)
+        is_whole = sequences.is_static_array(whole) and ast.unparse(target.slice) == ":"
+        at = () if is_whole else self.evaluate(target.slice)
         with located(self.code, target):
+            if is_whole or sequences.is_static_array(value):
+                value = sequences.items(value)
             tensors.store(whole, at, value, combine, self.code.span(target))
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> tuple[Value, ...]:
