@@ -104,7 +104,10 @@ class Tensors:
         given = at if isinstance(at, tuple) else (at,)
         if len(given) != len(buffer.shape):
             wanted = count(len(buffer.shape), "subscript")
-            raise LoweringError(f"'{buffer.name}' takes {wanted}, not {len(given)}")
+            message = f"'{buffer.name}' takes {wanted}, not {len(given)}"
+            if 0 < len(given) < len(buffer.shape):
+                message += "; index every axis, or make the others static to get a tuple"
+            raise LoweringError(message)
         subscripts = tuple(map(self._subscript, buffer.groups, given))
         groups = tuple(v.group if isinstance(v, GroupIndex) else None for v in given)
         self.iterations.append(self.arithmetic.builder.iterations)
