@@ -45,9 +45,10 @@ class Dataflow:
         if not isinstance(subscript, ir.Var):
             return any(map(self.is_sampled, ir.operands(subscript)))
         if subscript not in self._sampled:
-            let = self.definitions.get(subscript)
-            is_sampled = isinstance(let, ir.Let) and self.is_sampled(let.value)
-            self._sampled[subscript] = is_sampled
+            source = self.definitions.get(subscript)
+            given = [source.value] if isinstance(source, ir.Let) else []
+            given += ir.incoming(source, subscript) if type(source) is ir.If else ()
+            self._sampled[subscript] = any(map(self.is_sampled, given))
         return self._sampled[subscript]
 
     def _sources_of(self, var: ir.Var) -> frozenset[ir.Var]:

@@ -21,7 +21,9 @@ from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
 from opforge.ir.remarks import names, remark
 from opforge.lower.races import allowed_collisions
+from opforge.reduce.ignored_axis import reduce_ignored_axis
 from opforge.reduce.replacement import replace_stores, surround
+from opforge.reduce.sampled import gather_taps
 from opforge.reduce.scatter_to_gather import Gather, convert_to_gather
 
 
@@ -45,14 +47,21 @@ class _Collisions:
     """Those of one stage, and the gathers that could replace them."""
 
     def __init__(self, ints: SymbolicInts, stage: ir.Stage, own: list[Site]) -> None:
-        self.stage = stage
+        self._ints, self.stage = ints, stage
         self.found, self.segments = allowed_collisions(ints, stage, own)
         self.gathers: dict[Target, list[Gather]] = {Target.SIMD: [], Target.CUDA: []}
         colliding = [collision.store.access for collision in self.found]
         if not set(colliding) <= column_sums(stage.body).keys():
             for root in dict.fromkeys(store.buffer.root for store in colliding):
                 accesses = [site for site in own if site.access.buffer.root is root]
-                self._convert(partial(convert_to_gather, ints, stage, accesses))
+                along = [
+                    i for c in self.found if c.store in accesses for i in c.indices
+                ]
+                if summed := reduce_ignored_axis(stage, accesses, along):
+                    for gathers in self.gathers.values():
+                        gathers.append(summed)
+                else:
+                    self._convert(partial(convert_to_gather, ints, stage, accesses))
         self.differs = self.gathers[Target.SIMD] != self.gathers[Target.CUDA]
 
     def _convert(self, convert: Callable[[Target], Gather | None]) -> None:
@@ -85,7 +94,12 @@ class _Collisions:
         rest = self.stage
         if self.found:
             rest = replace(rest, body=ir.rewrite_each(ir.Store, rest.body, mark))
-        launches = surround([replace_stores(rest, *taken)], *taken) if taken else [rest]
+        rest = replace_stores(rest, *taken) if taken else rest
+        left: list[ir.Statement] = [rest]
+        if self.found and target is Target.CUDA:
+            left = gather_taps(self._ints, rest)
+            self.differs |= left != [rest]
+        launches = surround(left, *taken)
         if offsets := names(each.offsets for each in self.segments):
             choice = f"checks that {offsets} never falls, so that segments are disjoint"
             remark(choice, target=target)

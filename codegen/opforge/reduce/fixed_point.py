@@ -37,10 +37,13 @@ _RUNS_TWICE = Slowdown(
 )
 
 
-def sum_in_fixed_point(stage: ir.Stage, sums: list[ir.Store]) -> Replacement:
-    """The stage must be safe to run twice."""
+def sum_in_fixed_point(
+    stage: ir.Stage, sums: list[ir.Store], where: str = ""
+) -> Replacement:
+    """The stage must be safe to run twice. `where` says which calls prefer this."""
     choice = f"adds each term of {names(s.buffer for s in sums)} as a fixed-point"
-    remark(f"{choice} integer, scaled by its element's largest", _RUNS_TWICE)
+    choice = f"{where}{choice} integer, scaled by its element's largest"
+    remark(choice, None if where else _RUNS_TWICE)
     tables: dict[ir.Buffer, _Tables] = {}
     ahead: list[ir.Statement] = []
     for store in sums:

@@ -122,7 +122,7 @@ def _share_rows(
     schedule = ir.Schedule(
         row_loops=frozenset([row.index]),
         inner_length=length,
-        row_stride=_stride(stage, free[-1].index),
+        row_stride=row_stride(stage, free[-1].index),
         repeats=repeats,
     )
     shared = replace(serialize(shared, colliding_indices(stage)), schedule=schedule)
@@ -163,7 +163,7 @@ def _row_key(stage: ir.Stage, ahead: list[ir.Statement]) -> ir.Expr | None:
     return None
 
 
-def _stride(stage: ir.Stage, index: ir.Var) -> ir.Expr:
+def row_stride(stage: ir.Stage, index: ir.Var) -> ir.Expr:
     for store in stores(stage):
         if index in store.subscripts and store.buffer.role is not ir.Role.SCRATCH:
             return stride(store.buffer, store.subscripts.index(index))

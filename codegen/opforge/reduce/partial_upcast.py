@@ -18,7 +18,7 @@ from opforge.spec.dtypes import DType
 def find_partial_upcast(
     op: Op, body: ir.Block, host: ir.Block, widened: frozenset[ir.Buffer]
 ) -> PartialUpcast | None:
-    """`body` is as the author wrote it, and `host` is its schedule."""
+    """`body` is as the author wrote it, and `host` has its collisions marked."""
     declared = {s.buffer: s for s in body.statements if isinstance(s, ir.Declare)}
     sized_late = {s.buffer.root for s in ir.find(ir.Declare, *host.statements)}
     for root, each in declared.items():

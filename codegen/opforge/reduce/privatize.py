@@ -1,55 +1,158 @@
-"""Sums into few elements through private copies of them, in a GPU's shared memory.
+"""Sums into few elements through private copies, which a second stage adds in order.
 
-The runtime gives each fixed chunk of the points a copy, and writes it to that chunk's
-column of a table. The IR shows every term going to column 0. A second stage adds the
-columns up, in order.
+On a GPU the copies are in shared memory. The runtime gives each fixed chunk of the
+points one, and writes it to that chunk's column of a table. The IR shows every term
+going to column 0. Where each row's terms stay in that row, as those of a scatter along
+the last axis do, a copy need only hold one row.
+
+On the CPU, copies give threads work where the terms have no rows to divide. How many
+there are follows from the sizes alone.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.analysis.accesses import stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.ir.builtins import NOT_EQUAL
-from opforge.ir.intrinsics import BIN_CHUNKS
+from opforge.ir.intrinsics import BIN_CHUNKS, ROW_BIN_CHUNKS
 from opforge.ir.remarks import remark
 from opforge.loops.rfactor import merge_partials
+from opforge.lower.partition import fill_stage
 from opforge.opt.slicing import clone_stage
+from opforge.reduce.replacement import clone_scatter
+
+# From this many terms for each key on, a GPU is quicker to sort the keys.
+_WIDE_ROW = 16
 
 
-def privatize(stage: ir.Stage, otherwise: list[ir.Statement]) -> list[ir.Statement]:
+@dataclass(frozen=True)
+class Bins:
+    applies: ir.Expr
+    launches: list[ir.Statement]
+
+
+def privatize_on_gpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
     """For a stage that has points. It applies if each has at most one term."""
     store, *others = stores(stage)
     loops = (s for s in ir.walk(stage.body) if isinstance(s, ir.For | ir.Loop))
-    if others or stores(*loops) or not (combine := store.combine):
-        return otherwise
-    buffer, host = store.buffer, ir.Builder()
+    if others or stores(*loops) or not store.combine:
+        return None
+    buffer, has_rows = store.buffer, _stays_in_rows(stage, store)
+    few = f"{buffer.name}, or a row of it," if has_rows else buffer.name
     remark(
-        f"where {buffer.name} has few elements, sums in shared memory instead, a copy "
-        "for each fixed chunk"
+        f"where {few} has few elements, sums in shared memory instead, a copy for each "
+        "fixed chunk"
     )
-    elements = host.bind(ir.product(buffer.shape), "elements")
-    sizes = ir.product(stage.extents), elements, ir.integer(buffer.type.bits // 8)
+    size, elements = _bytes(buffer), host.bind(ir.product(buffer.shape), "elements")
+    sizes = ir.product(stage.extents), elements, size
     chunks = host.bind(ir.Call(BIN_CHUNKS, sizes), "chunks")
-    bins = ir.scratch(f"{buffer.name}_bins", buffer.type, [elements, chunks])
+    rows: ir.Expr = ir.ONE
+    by_row: ir.Expr = ir.FALSE
+    if has_rows:
+        axes = ir.ranges(stage)[1:]
+        width = ir.product(r.stop for r in axes if r.index not in store.collides)
+        by_row = host.bind(ir.equal(chunks, 0) & (width < _WIDE_ROW), "by_row")
+        rows = host.bind(ir.select(by_row, stage.extents[0], ir.ONE), "rows")
+        length = ir.product(buffer.shape[1:])
+        elements = host.bind(ir.select(by_row, length, elements), "bins")
+        own = rows, ir.product(stage.extents[1:]), elements, size
+        chunks = ir.select(by_row, ir.Call(ROW_BIN_CHUNKS, own), chunks)
+        chunks = host.bind(chunks, "row_chunks")
+    bins = ir.scratch(f"{buffer.name}_bins", buffer.type, [rows, elements, chunks])
 
-    entry = ir.linearize(store.subscripts, buffer.shape), ir.ZERO
-    added = replace(store, buffer=bins, subscripts=entry, is_atomic=True)
+    def entry(element: Sequence[ir.Expr]) -> tuple[ir.Expr, ir.Expr]:
+        if not has_rows:
+            return ir.ZERO, ir.linearize(element, buffer.shape)
+        inner = ir.select(by_row, ir.ZERO, element[0]), *element[1:]
+        return ir.select(by_row, element[0], ir.ZERO), ir.linearize(inner, buffer.shape)
+
+    at = *entry(store.subscripts), ir.ZERO
+    added = replace(store, buffer=bins, subscripts=at, is_atomic=True)
     body = ir.rewrite_each(ir.Store, stage.body, lambda _: [added])
     binning = replace(stage, body=body, schedule=ir.Schedule(is_binned=True))
 
-    axes = ir.axes_over(buffer.shape)
-    element = tuple(axis.index for axis in axes)
+    axes, chunk = ir.axes_over(buffer.shape), ir.Range(
+        ir.index("chunk"), ir.ZERO, chunks
+    )
+    partial = ir.Load.of(bins, (*entry([r.index for r in axes]), chunk.index), "bin")
+    merging = _merge(store, axes, chunk, partial)
+    return Bins(chunks > 0, [ir.declare(bins), clone_stage(binning), merging])
+
+
+def _stays_in_rows(stage: ir.Stage, store: ir.Store) -> bool:
+    """Whether the first axes of the stage and the tensor are one, with its own keys."""
+    if len(stage.indices) < 2 or store.subscripts[:1] != stage.indices[:1]:
+        return False
+    has_keys = stage.indices[0] in Dataflow(stage).sources(*store.subscripts[1:])
+    return has_keys and stage.extents[0] is store.buffer.shape[0]
+
+
+def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
+    """For a stage whose stores all accumulate alike, into a tensor that is not read.
+
+    It applies where the axes that do not collide have length 1. The stage that it
+    gives still collides, within each chunk.
+    """
+    stage = clone_scatter(stage)
+    first, axes = stores(stage)[0], ir.ranges(stage)
+    colliding = {index for store in stores(stage) for index in store.collides}
+    if not (ordered := [axis for axis in axes if axis.index in colliding]):
+        return None
+    (cut, *inner), lone = ordered, [axis for axis in axes if axis not in ordered]
+    buffer, combine = first.buffer, first.combine
+    assert combine
+    remark(f"where {buffer.name} has few elements, sums a copy for each fixed chunk")
+    elements = host.bind(ir.product(buffer.shape), "elements")
+    sizes = ir.product(stage.extents), elements, _bytes(buffer)
+    chunks = host.bind(ir.minimum(ir.Call(BIN_CHUNKS, sizes), cut.stop), "chunks")
+    applies = (chunks > 0) & ir.every(ir.equal(axis.stop, 1) for axis in lone)
+
     chunk = ir.Range(ir.index("chunk"), ir.ZERO, chunks)
-    row = ir.linearize(element, buffer.shape)
-    partial = ir.Load.of(bins, (row, chunk.index), "bin")
+    length, step = ir.index("chunk_length"), replace(cut.index)
+    # The padding keeps two threads' copies out of one cache line.
+    bins = ir.scratch(f"{buffer.name}_bins", buffer.type, [chunks, elements + 64])
+
+    def redirect(store: ir.Store) -> list[ir.Statement]:
+        at = chunk.index, ir.linearize(store.subscripts, buffer.shape)
+        collides = store.collides - {cut.index} | {step}
+        return [replace(store, buffer=bins, subscripts=at, collides=collides)]
+
+    work = ir.rewrite_each(ir.Store, stage.body, redirect).statements
+    body = ir.Block.of(
+        *(ir.Let(axis.index, ir.ZERO) for axis in lone),
+        ir.Let(cut.index, chunk.index * length + step),
+        *ir.when(cut.index < cut.stop, *work),
+    )
+    element, own = ir.axes_over(buffer.shape), replace(chunk, index=ir.index("chunk"))
+    place = ir.linearize((axis.index for axis in element), buffer.shape)
+    launches: list[ir.Statement] = [
+        ir.Let(length, ir.ceil_divide(cut.stop, chunks)),
+        ir.declare(bins),
+        fill_stage(bins, ir.identity(combine, buffer.type)),
+        ir.Stage.over([chunk, ir.Range(step, ir.ZERO, length), *inner], body),
+        _merge(first, element, own, ir.Load.of(bins, (own.index, place), "bin")),
+    ]
+    return Bins(applies, launches)
+
+
+def _bytes(buffer: ir.Buffer) -> ir.Expr:
+    return ir.integer(buffer.type.bits // 8)
+
+
+def _merge(
+    store: ir.Store, axes: list[ir.Range], chunk: ir.Range, partial: ir.Load
+) -> ir.Stage:
+    """It touches only the elements that have had a term."""
+    combine, element = store.combine, tuple(axis.index for axis in axes)
+    assert combine
 
     def finish(total: ir.Var) -> list[ir.Statement]:
         # Adding a zero would change the sign of a negative one.
         is_touched = ir.call(NOT_EQUAL, total, ir.identity(combine, total.type))
-        return ir.when(is_touched, ir.Store(buffer, element, total, combine))
+        return ir.when(is_touched, ir.Store(store.buffer, element, total, combine))
 
-    merging = merge_partials(axes, chunk, [partial], [combine], finish)
-    binned = ir.Block.of(ir.declare(bins), clone_stage(binning), merging)
-    return [*host.statements, ir.If(chunks > 0, binned, ir.Block.of(*otherwise), ())]
+    return merge_partials(axes, chunk, [partial], [combine], finish)

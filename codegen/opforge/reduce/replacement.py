@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.slicing import clone_stage
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,15 @@ def surround(rest: Sequence[ir.Statement], *taken: Replacement) -> list[ir.State
     for each in taken:
         ahead += [*each.ahead, *(ir.declare(store.buffer) for store in each.spills)]
     return [*ahead, *rest, *(statement for each in taken for statement in each.after)]
+
+
+def clone_scatter(stage: ir.Stage) -> ir.Stage:
+    """A copy for another strategy, whose stores collide along its own indices."""
+    copy = clone_stage(stage)
+    own = dict(zip(ir.definitions(stage), ir.definitions(copy), strict=True))
+
+    def renamed(store: ir.Store) -> list[ir.Statement]:
+        collides = frozenset(own.get(index, index) for index in store.collides)
+        return [replace(store, collides=collides)]
+
+    return replace(copy, body=ir.rewrite_each(ir.Store, copy.body, renamed))

@@ -41,6 +41,14 @@ class SortKey:
     def rows(self) -> list[ir.Range]:
         return [axis.row for axis in self.axes if axis.row]
 
+    @property
+    def count(self) -> ir.Expr:
+        return ir.product(map(ir.trip_count, self.loops))
+
+    @property
+    def elements(self) -> ir.Expr:
+        return ir.product(axis.size for axis in self.axes)
+
 
 def find_sort_key(
     facts: Facts, stage: ir.Stage, store: ir.Store, expanded: Mapping[ir.Var, Expansion]

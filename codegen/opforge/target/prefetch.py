@@ -84,6 +84,12 @@ def _is_dense(access: ir.Access) -> bool:
 def _loaded_integers(body: ir.Block) -> dict[ir.Expr, ir.Load]:
     """The values that index tensors give, and their casts, each with its load."""
     found: dict[ir.Expr, ir.Load] = {}
+    for loop in ir.find(ir.For, *body.statements):
+        match loop.body.statements:
+            case [ir.Load(var, buffer, [loop.index]) as load, *_] if buffer.limit:
+                # What follows a listed position in memory is another thread's.
+                if loop.order is ir.Order.SEQUENTIAL:
+                    return {var: load}
     for statement in ir.walk(body):
         match statement:
             case ir.Load(var, buffer, [_, *_], ir.TRUE) if buffer.is_read_only:

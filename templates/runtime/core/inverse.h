@@ -1,4 +1,4 @@
-// The inverse of a function that has been tabulated.
+// The inverse of a function that has been tabulated, such as the element of each term of a sum.
 #pragma once
 
 #include <initializer_list>
@@ -32,5 +32,16 @@ void invert(const Call& call, std::initializer_list<Inverse> inverses);
 // Each back end defines this.
 void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
                int64_t elements);
+
+// A position over a size. Most nests have one loop that is longer than 1, and need no division.
+template <class Index>
+OF_INLINE Index times(Index position, Index size) {
+  return size == 1 ? position : position < size ? 0 : Wrapping<Index>(position) / size;
+}
+
+template <class Index>
+OF_INLINE Index rest(Index position, Index size) {
+  return position - times(position, size) * size;
+}
 
 }  // namespace of

@@ -41,12 +41,13 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
   const int64_t pieces =
       std::clamp<int64_t>(count / std::max<int64_t>(pitch, 2048), 1, at::get_num_threads());
   const int64_t length = divide_up(count, pieces);
-  // Zeroed counts, and then two tables with room for both halves of their entries.
+  // Zeroed counts, and then the two tables.
+  const int64_t room = keys.highs || order.highs ? count : divide_up(count, 2);
   auto* places = static_cast<int64_t*>(
-      call.tensors->scratch(0, (pieces * pitch + 2 * count) * sizeof(int64_t)));
+      call.tensors->scratch(0, (pieces * pitch + 2 * room) * sizeof(int64_t)));
   std::fill_n(places, pieces * pitch, 0);
   const auto moved = [&](Table table, int number) {
-    table.data = reinterpret_cast<int32_t*>(places + pieces * pitch + number * count);
+    table.data = reinterpret_cast<int32_t*>(places + pieces * pitch + number * room);
     if (table.highs) table.highs = table.data + count;
     return table;
   };
@@ -73,6 +74,14 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
     sorted_keys.set(key, rank), sorted_order.set(order.get(at), rank);
   });
   keys = sorted_keys, order = sorted_order;
+}
+
+int64_t owner_lists(int64_t keys, int64_t row, int64_t span, int64_t points) {
+  if (keys < 4096 || row <= 0 || points <= 0 || keys < (1 << 18) / row) return 0;
+  const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  // A slice of a row has 512 elements. Listing a key takes as long as adding a few terms.
+  const int64_t busy = points * divide_up(span / points, 512);
+  return threads >= busy * (row < 8 ? 8 : 4) ? std::min(threads, keys) : 0;
 }
 
 }  // namespace of

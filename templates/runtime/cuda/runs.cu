@@ -5,8 +5,8 @@
 #include <cub/device/device_radix_sort.cuh>
 #endif
 
+#include "runtime/core/inverse.h"
 #include "runtime/cuda/launch.cuh"
-#include "runtime/cuda/runs.h"
 
 namespace of {
 namespace {

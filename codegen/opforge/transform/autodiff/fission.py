@@ -15,11 +15,13 @@ from functools import partial
 
 from opforge import ir
 from opforge.analysis.accesses import Site, loaded_buffers, sites, stored_buffers
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.dependence import never_meet
 from opforge.analysis.loop_nests import column_sums, perfect_nest, scattered_buffers
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.loops.fission import distribute
 from opforge.opt.cse import simplify
+from opforge.reduce.ignored_axis import ignored_axis
 from opforge.transform.autodiff.normalize import NormalForm
 
 
@@ -40,7 +42,12 @@ def distribute_loops(code: NormalForm) -> ir.Block:
                 gradients[site.access.buffer.root].append(site)
         colliding = (_colliding(ints, own) for own in gradients.values())
         parts = [part for part in colliding if part and part.isdisjoint(columns)]
-        gathered = {s for part in parts for s in part if s.buffer.root not in scattered}
+        flow, indices = Dataflow(stage), [loop.index for loop in loops]
+        # These compute each term once, so they have no use for spills.
+        once = scattered | {
+            root for root, own in gradients.items() if ignored_axis(flow, indices, own)
+        }
+        gathered = {s for part in parts for s in part if s.buffer.root not in once}
         spill = partial(tapes.make, nest=loops, is_data=True)
         nests = distribute(stage, parts, gathered, spill)
         return [*tapes.declared[known:], *nests]
