@@ -58,3 +58,27 @@ def random_taps(seed):
         lines += ("  " * depth + line for depth, line in enumerate([*heads, last]))
     head = ["result: f32[2, N, M] = 0", "for c, i, j in grid(2, N, M):"]
     return kernel_op(DECLARATIONS + "\n".join([*head, *(f"  {s}" for s in lines)]))
+
+
+def random_sums(seed):
+    """Several stages sum through a few keys, some of which change in between."""
+    draw = random.Random(seed)
+    elements = ["self[i], j", "keys[i], j", "i, m[i, j]", "m[i, j], j"]
+    elements = draw.sample(elements, 2)
+    lines = ["keys: i64[N] = self", "result: f64[N, M] = 0"]
+    for _ in range(draw.choice([2, 3, 3])):
+        element = draw.choice([elements[0], *elements])
+        term = draw.choice(["m[i, j]", "y[j] + i", "1"])
+        test = draw.choice(["", "", "", "if self[i] != 1:"])
+        around = draw.choice(["", "", "", "if n > 1:", "for t in range(min(k, 2)):"])
+        heads = [
+            around,
+            "for i, j in grid(N, M):",
+            test,
+            f"result[{element}] += {term}",
+        ]
+        lines += ("  " * depth + line for depth, line in enumerate(filter(None, heads)))
+        if draw.random() < 0.2:
+            lines += ["for i in grid(N):", "  keys[i] = N - 1 - keys[i]"]
+    extra = "accumulate: atomic" * (draw.random() < 0.15)
+    return kernel_op(DECLARATIONS + "\n".join(lines), extra=extra)

@@ -94,22 +94,20 @@ def _stays_in_rows(stage: ir.Stage, store: ir.Store) -> bool:
 def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
     """For a stage whose stores all accumulate alike, into a tensor that is not read.
 
-    It applies where the axes that do not collide have length 1. The stage that it
-    gives still collides, within each chunk.
+    Every axis must collide, or a row's sum would depend on how many rows there are.
+    The stage that it gives still collides, within each chunk.
     """
     stage = clone_scatter(stage)
     first, axes = stores(stage)[0], ir.ranges(stage)
     colliding = {index for store in stores(stage) for index in store.collides}
-    if not (ordered := [axis for axis in axes if axis.index in colliding]):
+    if not axes or not colliding.issuperset(stage.indices):
         return None
-    (cut, *inner), lone = ordered, [axis for axis in axes if axis not in ordered]
-    buffer, combine = first.buffer, first.combine
+    (cut, *inner), buffer, combine = axes, first.buffer, first.combine
     assert combine
     remark(f"where {buffer.name} has few elements, sums a copy for each fixed chunk")
     elements = host.bind(ir.product(buffer.shape), "elements")
     sizes = ir.product(stage.extents), elements, _bytes(buffer)
     chunks = host.bind(ir.minimum(ir.Call(BIN_CHUNKS, sizes), cut.stop), "chunks")
-    applies = (chunks > 0) & ir.every(ir.equal(axis.stop, 1) for axis in lone)
 
     chunk = ir.Range(ir.index("chunk"), ir.ZERO, chunks)
     length, step = ir.index("chunk_length"), replace(cut.index)
@@ -123,7 +121,6 @@ def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
 
     work = ir.rewrite_each(ir.Store, stage.body, redirect).statements
     body = ir.Block.of(
-        *(ir.Let(axis.index, ir.ZERO) for axis in lone),
         ir.Let(cut.index, chunk.index * length + step),
         *ir.when(cut.index < cut.stop, *work),
     )
@@ -136,7 +133,7 @@ def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
         ir.Stage.over([chunk, ir.Range(step, ir.ZERO, length), *inner], body),
         _merge(first, element, own, ir.Load.of(bins, (own.index, place), "bin")),
     ]
-    return Bins(applies, launches)
+    return Bins(chunks > 0, launches)
 
 
 def _bytes(buffer: ir.Buffer) -> ir.Expr:
