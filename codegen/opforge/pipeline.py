@@ -52,6 +52,7 @@ from opforge.reduce.collisions import resolve_collisions
 from opforge.reduce.column_sums import split_column_sums
 from opforge.reduce.partial_upcast import find_partial_upcast
 from opforge.reduce.polyphase import gather_windows
+from opforge.reduce.sampled import sink_channels
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.forms import masked_schema
@@ -114,7 +115,7 @@ def plan_shaped(op: Op, program: Program) -> ShapedPlan:
     else:
         cpu, gpu = optimize("cpu", Target.SIMD), optimize("cuda", Target.CUDA)
     launches = {
-        Target.SIMD: _plan_for_cpu(cpu),
+        Target.SIMD: _plan_for_cpu(cpu, checked),
         Target.CUDA: _plan_for_gpu(gpu, checked),
     }
     symbolic = Symbols(shapes.code, op.symbolic_arguments)
@@ -151,7 +152,7 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     return _Optimized(host, program, widened, initial_state, can_overwrite)
 
 
-def _plan_for_cpu(given: _Optimized) -> Launches:
+def _plan_for_cpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
     host, widened = given.host.fork("cpu"), given.widened
     fails = can_fail(*host.code.statements)
     can_overwrite = given.can_overwrite
@@ -160,12 +161,13 @@ def _plan_for_cpu(given: _Optimized) -> Launches:
     if host.op.schema.written:
         can_overwrite = host.run(hoist_checks_above_writes)
         _remark_on_writes(host, can_overwrite)
+    host.on_stages(sink_channels)
+    slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
     if strategy.scatters(*host.code.statements):
-        host.run(strategy.schedule_scatters_on_cpu)
+        host.run(strategy.schedule_scatters_on_cpu, given.program.sizes, checked)
     else:
         host.on_stages(version_broadcast_index)
     given.schedule(host, Target.SIMD)
-    slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
     _lower_for_cpu(host, has_upcasts=bool(widened))
     varies = strategy.can_vary(*host.code.statements)
     remarks = host.remarks_for(Target.SIMD)

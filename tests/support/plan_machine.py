@@ -366,6 +366,11 @@ class PlanMachine(VersionMachine):
                 return self._draw.choice([0, 0, 0, 1, 2]) * (
                     self._evaluate(elements) > 0
                 )
+            case ir.Call(intrinsics.ROW_BIN_CHUNKS, (_, _, elements, _)):
+                return self._draw.choice([0, 1, 2]) * (self._evaluate(elements) > 0)
+            case ir.Call(intrinsics.OWNER_LISTS, (keys, row, _, _)):
+                owners = min(self._draw.choice([0, 0, 2, 3]), self._evaluate(keys))
+                return owners * (self._evaluate(row) > 0)
             case ir.Call(intrinsics.LEVELS):
                 return self._draw.choice([0, 1, 2, 2, 3])
             case ir.Call(intrinsics.KEEPS, (failed,)):

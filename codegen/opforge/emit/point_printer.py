@@ -137,7 +137,7 @@ class PointPrinter(Printer):
             return cpp.call("of::store", view, *lanes, value, *at) + ";"
         test = "" if ir.known(store.where) else f"if ({where}) "
         if self._version.kind is ir.VersionKind.BINNED:
-            return f"{test}term = {{int({at[0]}), {value}}};"
+            return f"{test}term = {{int({at[1]}), {value}}};"
         return test + cpp.call(f"{view}.set", value, *at) + ";"
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:

@@ -130,6 +130,12 @@ LEVELS = in_runtime("levels", 1, Domain.INTEGERS, lambda _: 1)
 BIN_CHUNKS = in_runtime("bin_chunks", 3, Domain.INTEGERS, lambda *_: 0)
 """How many private copies to sum in, given the terms, the elements and their bytes."""
 
+ROW_BIN_CHUNKS = in_runtime("row_bin_chunks", 4, Domain.INTEGERS, lambda *_: 0)
+"""The same for each of so many rows, given those and then a row's sizes."""
+
+OWNER_LISTS = in_runtime("owner_lists", 4, Domain.INTEGERS, lambda *_: 0)
+"""How many threads get a list of their terms. See runtime/cpu/accumulate.h."""
+
 
 def _binade(x: float) -> float:
     return math.ldexp(0.5, math.frexp(x)[1]) if math.isfinite(x) else x

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/core/inverse.h"
+#include "runtime/cpu/accumulate.h"
 #include "runtime/cpu/confined.h"
 #include "runtime/cpu/sequences.h"
 #include "runtime/cpu/walk.h"

@@ -11,7 +11,6 @@
 #include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/lanes.cuh"
 #include "runtime/cuda/launch.cuh"
-#include "runtime/cuda/runs.h"
 #include "runtime/cuda/sequences.cuh"
 #include "runtime/cuda/speculation.cuh"
 
@@ -219,18 +218,19 @@ class Stage : public Nest {
   // An atomic moves one element, so it is neighbouring threads that should have neighbours.
   void space_lanes() { is_aligned = false; }
 
-  // Combines the term of each point into `bins`, which has a column for each chunk of points.
+  // Combines the term of each point into `bins`. See `cuda::BinLayout`.
   template <DType kType, class Combine, class Body>
-  void bin(const View<kType, 2>& bins, Combine combine, const Body& body) const {
+  void bin(const View<kType, 3>& bins, Combine combine, const Body& body) {
     using Own = Point<kAxes, T, kScalar>;
-    const int chunks = bins.strides[0] ? bins.strides[0] : bins.footprint.span;
-    const int elements = bins.footprint.span / chunks;
-    const size_t bytes = elements * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kSquad);
+    const cuda::BinLayout layout(bins, points());
+    // The first axis then goes outside, so that the points of a row are consecutive.
+    if (layout.rows > 1) strides[0] = 0;
     const cuda::Launch launch = cuda::plan_launch(*this, kScalar, limits_);
+    const size_t bytes = layout.squads * layout.elements * sizeof(Loaded<kType>);
+    const unsigned blocks = cuda::grid_size(layout.rows * layout.chunks, 1, limits_);
     cuda::launch(call, cuda::bin_kernel<Own, kType, Combine, Body>,
-                 {cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes},
-                 typename Own::Mapping(*this, launch), reporter(), bins, elements, chunks, combine,
-                 body);
+                 {blocks, layout.squads * cuda::kSquad, bytes},
+                 typename Own::Mapping(*this, launch), reporter(), bins, layout, combine, body);
   }
 
   // Whether a point that fails must leave the result's values as they are.
