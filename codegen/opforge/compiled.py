@@ -33,10 +33,19 @@ class ShapedOp:
     cuts: Sequence[Cut]
     """The ways in which it can be sharded."""
     refusal: Refusal | None = None
+    saving: ShapedKernel | None = None
+    """The same kernel with its residuals, if it has any. The plans are then its."""
 
     @property
     def op(self) -> Op:
         return self.kernel.op
+
+    @property
+    def planned(self) -> tuple[ShapedKernel, ShapedPlans]:
+        """The kernel that runs, and the plan of each of its programs."""
+        own = self.saving or self.kernel
+        pairs = zip(own.variants, self.kernel.variants, strict=True)
+        return own, {new.program: self.plans[old.program] for new, old in pairs}
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ import pytest
 from opforge import ir
 from opforge.compiled import ShapedOp
 from opforge.ir import kernel_interpreter
+from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.ir.programs import Presence
 from opforge.spec.dtypes import DType
 from support.kernels import assert_agrees
 from support.passes import verified
+from support.plan_machine import PlanMachine
 from support.projects import write_project
 
 STEP = 1e-6
@@ -33,7 +35,9 @@ def derived_ops(folder, ops, derivatives=None):
 
 def run(checked, arguments, draw=None):
     """The results in order. With `draw`, the plan must give them too."""
-    op = checked.kernel.op
+    op, forward = checked.kernel.op, checked.kernel.forward
+    if forward and len(arguments) < len(op.schema.arguments):
+        arguments = [*arguments, *residuals(forward, arguments)]
     for variant in checked.kernel.variants:
         if _takes(variant, arguments):
             try:
@@ -50,11 +54,58 @@ def run(checked, arguments, draw=None):
     raise AssertionError(f"no variant of {op.name} takes {arguments}")
 
 
+def residuals(forward, arguments, machine=None):
+    """What a kernel saves, with junk in the elements that it leaves unwritten.
+
+    `machine` makes what runs a program, if that is not to be the interpreter.
+    """
+    for variant in (v for v in forward.variants if _takes(v, arguments)):
+        program = variant.program
+        own = machine(program) if machine else Interpreted(program, arguments)
+        own.is_saving = True
+        try:
+            results = own.run()
+        except CheckFailed as failure:
+            if not str(failure):
+                continue
+            raise
+        saved = sorted((b.slot, b.name) for b in program.buffers if b.is_residual)
+        arrays = (results[name] for _, name in saved)
+        return [
+            Array.of(a.shape, (77 if x is None else x for x in a.flat()))
+            for a in arrays
+        ]
+    raise AssertionError(f"no variant of {forward.op.name} takes {arguments}")
+
+
+class Interpreted(kernel_interpreter.ShapedMachine):
+    def __init__(self, program, arguments):
+        super().__init__(arguments)
+        self._program = program
+
+    def run(self):
+        self.block(self._program.body)
+        return self.results()
+
+
+def assert_saves(primal, arguments, draw):
+    """Each back end's plan stores the residuals that the interpreter does."""
+    forward, plans = primal.planned
+    expected = values(residuals(forward, arguments))
+    for target in Target.SIMD, Target.CUDA:
+        found = residuals(
+            forward,
+            arguments,
+            lambda p, on=target: PlanMachine(plans[p], arguments, draw, on),
+        )
+        assert values(found) == pytest.approx(expected, nan_ok=True), target
+
+
 def _takes(variant, arguments):
     return all(_holds(arguments[at], choice) for at, choice in variant.choices) and all(
         isinstance(value, float) == (variant.dtype(buffer) is DType.f64)
         for buffer in variant.program.buffers
-        if buffer.role is ir.Role.ARGUMENT and not buffer.base
+        if buffer.role is ir.Role.ARGUMENT and not (buffer.base or buffer.is_residual)
         for value in arguments[buffer.slot].flat()[:1]
     )
 
@@ -127,6 +178,8 @@ def assert_differentiates(ops, arguments, draw, plans=True):
     def close(expected):
         return pytest.approx(expected, rel=1e-4, abs=1e-5)
 
+    if plans and ops.primal.saving:
+        assert_saves(ops.primal, arguments, draw)
     seeds = [random_like(result, draw) for result in primal(arguments)]
     along, across = (
         {at: random_like(arguments[at], draw) for at in inputs} for _ in "uv"

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from opforge import ir
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import as_arrays, kernel_op
 
@@ -72,9 +71,5 @@ def test_only_an_extreme_that_matters_has_its_winner_sought(tmp_path, name):
     arguments = as_arrays([torch.rand(2, 3).double(), 0.7])
     assert_differentiates(ops, arguments, random.Random(0))
     [program] = ops.backward.plans
-    searches = [
-        loop
-        for loop in ir.walk(program.body)
-        if isinstance(loop, ir.For) and ir.WINNER in loop.combine
-    ]
-    assert len(searches) == (name in LASTING)
+    winners = [b for b in program.buffers if b.is_residual and b.type.is_int]
+    assert len(winners) == (name in LASTING)

@@ -47,7 +47,7 @@ class ShapePrinter(Printer):
             return cpp.call("call.subview", *given, base=buffer.base.slot)
         if buffer.role is ir.Role.ARGUMENT:
             return cpp.call("call.match", *given, cpp.literal(declared.text))
-        if like := self._op.layouts.get(buffer.name):
+        if like := self._op.layouts.get(buffer.like or buffer.name):
             names = [argument.name for argument in self._op.schema.arguments]
             return cpp.call("call.create", *given, like=names.index(like))
         return cpp.call("call.create", *given)

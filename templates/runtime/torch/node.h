@@ -12,7 +12,7 @@ namespace of {
 using torch::dynamo::autograd::CompiledNodeArgs;
 using torch::dynamo::autograd::SwapSavedVariables;
 
-// One tensor among a call's arguments and results.
+// One tensor among a call's arguments, results and residuals.
 struct Place {
   int position;
   int item;
@@ -49,6 +49,7 @@ class BackwardNode : public torch::autograd::TraceableFunction {
  public:
   // Saves the results that the gradients need, once they have this node as their history.
   void save_results(const Frame& frame, bool is_inplace_on_view);
+  void save_residuals(const Frame& saving);
 
   std::string name() const final { return functional_.op.derivative->node_name; }
   void release_variables() final;
@@ -77,6 +78,7 @@ class BackwardNode : public torch::autograd::TraceableFunction {
 
   // The arguments that have an edge, or one that the running backward follows.
   Wanted wanted(bool by_this_task) const;
+  bool is_residual(int position) const;
   bool needs(int position, const Wanted& wanted) const;
   Request unpack(Stack& tensors);
 

@@ -67,9 +67,13 @@ def tangent(code: NormalForm, directions: Names, tangents: Names) -> NormalForm:
     return replace(code, host=work.prologue, work=work.code, outputs=outputs)
 
 
-def finish(code: NormalForm, op: Op, flags: Names) -> ir.Block:
-    """The body of `op`, in which `flags` say which results are wanted."""
-    positions = {a.name: at for at, a in enumerate(op.schema.arguments)}
+def finish(
+    code: NormalForm, op: Op, flags: Names, positions: Mapping[str, int]
+) -> ir.Block:
+    """The body of `op`, in which `flags` say which results are wanted.
+
+    `positions` has that of each flag, and of each tensor that it is given.
+    """
     wanted = {b: ir.Var(flags[b.name], DType.bool) for b in code.outputs if flags}
     reads = [
         ir.Let(flag, ir.Read(positions[flag.name], flag.name, flag.type))

@@ -1,20 +1,15 @@
-"""Rewrites `max` and `min` of many terms as a sum, whose derivative is known.
+"""Rewrites a `max` or a `min` that accumulates in a tensor as a sum of the winners.
 
-The whole derivative goes to the first term that attains the extreme:
-
-    peak, winner = the largest x[i] for i in grid(N), and its first i
-    result = grad_as(peak, sum(x[i] for i in grid(N) if i == winner))
+The whole derivative goes to the first term that attains each element's extreme.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import loaded_buffers, sites, stores
 from opforge.ir import builtins
-from opforge.ir.builtins import Builtin
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Active
@@ -24,65 +19,8 @@ from opforge.transform.autodiff.tape import Tapes
 
 def lower_to_sums(work: ir.Block, active: Active, tapes: Tapes) -> ir.Block:
     """Leaves an accumulation as it is if the host cannot number its iterations."""
-
-    def lower(block: ir.Block) -> ir.Block:
-        statements: list[ir.Statement] = []
-        for each in block.statements:
-            match each:
-                case ir.For(carried=(result, *_), combine=(way, *others)) if (
-                    way in builtins.EXTREMES
-                    and set(others) <= {ir.WINNER}
-                    and result in active
-                ):
-                    nest = _window_nest(each, tapes)
-                    statements += _lower_reduction(nest, lower(nest[-1].body))
-                case _:
-                    statements.append(ir.map_blocks(each, lower))
-        return ir.Block(tuple(statements), block.yields)
-
     stages = (_lower_accumulation(stage, active, tapes) for stage in work.statements)
-    return lower(ir.Block.of(*(each for lowered in stages for each in lowered)))
-
-
-def _window_nest(loop: ir.For, tapes: Tapes) -> list[ir.For]:
-    """A reduction, with its further `for` clauses if none runs over a whole axis.
-
-    Those have few terms, so one search is faster than one for each clause.
-    """
-    match loop.body.statements[-1:]:
-        case [ir.For(carried=loop.body.yields, combine=loop.combine) as inner] if not (
-            tapes.is_over_axis(loop) or tapes.is_over_axis(inner)
-        ):
-            return [loop, *_window_nest(inner, tapes)]
-    return [loop]
-
-
-def _lower_reduction(nest: Sequence[ir.For], body: ir.Block) -> list[ir.Statement]:
-    """`body` is that of the innermost loop. An `argmax` has some winners already."""
-    (result, *found), (term, *places) = nest[0].carried, body.yields
-    known = dict(zip(places, found, strict=True))
-    indices, extreme = [loop.index for loop in nest], replace(result)
-    added = {i: ir.index(f"winning_{i.name}") for i in indices if i not in known}
-    placed = replace(body, yields=(*body.yields, *added))
-    ways = *nest[0].combine, *[ir.WINNER] * len(added)
-    winning = ir.Var("winning", result.type)
-    wins = ir.every(ir.equal(i, added.get(i) or known[i]) for i in indices)
-    chosen = rules.or_zeros(wins, replace(body, yields=(term,)), "term")
-    return [
-        _reduce_over(nest, placed, [extreme, *found, *added.values()], *ways),
-        _reduce_over(nest, chosen, [winning], builtins.ADD),
-        ir.Let(result, ir.Call(builtins.GRAD_AS, (extreme, winning))),
-    ]
-
-
-def _reduce_over(
-    nest: Sequence[ir.For], terms: ir.Block, totals: list[ir.Var], *ways: Builtin
-) -> ir.For:
-    loop, *inner = nest
-    if inner:
-        part = _reduce_over(inner, terms, [replace(var) for var in totals], *ways)
-        terms = ir.Block((*loop.body.statements[:-1], part), part.carried)
-    return ir.reduction(loop.range, terms, totals, *ways)
+    return ir.Block.of(*(each for lowered in stages for each in lowered))
 
 
 def _lower_accumulation(

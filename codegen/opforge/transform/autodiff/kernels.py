@@ -1,9 +1,9 @@
 """Makes private ops of the kernels that differentiate a shaped kernel.
 
-Each takes the op's own arguments, and then its seeds, its directions and its flags.
-They would multiply the time that a library takes to compile, so none has a variant for
-a static value that a general variant can serve. All but `backward` run rarely, and have
-none for halves either, which their callers widen.
+Each takes the op's own arguments, and then its seeds, its directions and its flags. The
+backward then takes the residuals. They would multiply the time that a library takes to
+compile, so none has a variant for a static value that a general variant can serve. All
+but `backward` run rarely, and have none for halves either, which their callers widen.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 from opforge import ir
@@ -25,6 +25,7 @@ from opforge.transform.autodiff import bodies, rules, shadows
 from opforge.transform.autodiff.activity import is_polynomial
 from opforge.transform.autodiff.bodies import Names
 from opforge.transform.autodiff.normalize import NormalForm, normalize
+from opforge.transform.autodiff.saving import Saving, plan_saving
 
 
 class Derived(StrEnum):
@@ -53,6 +54,8 @@ class DerivedKernels:
     """Those that each input's gradient needs. Zeros can stand in for the others."""
     kernels: Mapping[Derived, ShapedKernel]
     """Without the second order, if that is zero or past the op's `grad_order`."""
+    residuals: tuple[Parameter, ...]
+    """The last arguments of `backward`. See Note [Residuals]."""
 
 
 def derive_kernels(
@@ -60,6 +63,7 @@ def derive_kernels(
     inputs: tuple[Parameter, ...],
     outputs: tuple[Parameter, ...],
     taken: Collection[str],
+    may_save: bool,
 ) -> DerivedKernels:
     """`taken` has the names of the library's ops."""
     op = kernel.op
@@ -91,19 +95,38 @@ def derive_kernels(
             case Derived.CURVATURE:
                 return bodies.tangent(body(program, Derived.TANGENT), across, changes)
 
-    native = [v for v in kernel.variants if _needs_derivatives(op, v, gradients)]
+    floating = [v for v in kernel.variants if _has_floats(v.program, gradients)]
+    native = [v for v in floating if not _is_special(op, v)]
     wide, kernels = _widened_variants(native), {}
+    saving = Saving()
+    if may_save:
+        backward = partial(bodies.backward, seeds=seeds, gradients=gradients)
+        saving = plan_saving(kernel, floating, native, body, backward, used)
+    saved = tuple(
+        Parameter(_fresh(f"saved_{n}", used), Kind.TENSOR, op.schema.span, True)
+        for n in range(saving.counts.total)
+    )
+    unsaved: dict[Derived, list[ShapedVariant]] = {}
+    """Each kernel's variants, as they are with no residuals."""
 
     def derive(role: Derived, takes: Sequence[Names], gives: Names) -> None:
         name = _fresh(f"_{op.schema.name}_derived_{role}", set(taken))
         wants = {gives[x]: flag for x, flag in flags.items() if x in gives}
-        own = _private_op(op, name, takes, gives, wants)
+        last = saved if role is Derived.BACKWARD else ()
+        own = _private_op(op, name, takes, gives, wants, last)
         own = replace(own, is_rare=role is not Derived.BACKWARD)
+        parameters = own.schema.arguments + own.schema.results
+        named = {p.name: at for at, p in enumerate(parameters)}
 
         @cache
-        def program(primal: Program, widens: bool) -> Program:
-            block = bodies.finish(body(primal, role), own, wants)
-            return _assign_slots(own, _widen_halves(block) if widens else block, primal)
+        def program(primal: Program, widens: bool, loads: bool = False) -> Program:
+            code, slots = body(primal, role), dict(named)
+            if loads and primal in saving.backwards:
+                code, numbers = saving.backwards[primal], saving.numbers(primal)
+                slots |= {r.buffer.name: named[last[n].name] for n, r in numbers}
+            block = bodies.finish(code, own, wants, slots)
+            block = _widen_halves(block) if widens else block
+            return _assign_slots(own, block, primal, slots)
 
         kept = [] if own.is_rare else native
         variants = [replace(v, program=program(v.program, False)) for v in kept]
@@ -111,8 +134,15 @@ def derive_kernels(
         for v in (v for v in wide if _dispatch_key(v, widens=True) not in served):
             types = {name: dtype.compute for name, dtype in v.types.items()}
             variants.append(ShapedVariant(types, v.choices, program(v.program, True)))
-        layouts = _layouts(op, takes, gives, _tensors_read(variants))
-        kernels[role] = ShapedKernel(replace(own, layouts=layouts), tuple(variants))
+        unsaved[role] = variants
+        own = replace(own, layouts=_layouts(op, takes, gives, _tensors_read(variants)))
+        kernels[role] = ShapedKernel(own, tuple(variants))
+        if last:  # What a variant saves is its own, so no other can serve it.
+            loading = (
+                replace(v, program=program(v.program, False, True)) for v in floating
+            )
+            every = *loading, *variants[len(kept) :]
+            kernels[role] = ShapedKernel(own, every, saving.counts, saving.forward)
 
     derive(Derived.BACKWARD, [seeds], gradients)
     derive(Derived.TANGENT, [along], tangents)
@@ -121,15 +151,29 @@ def derive_kernels(
         derive(Derived.HESSIAN, [seeds, along], of_inputs)
         derive(Derived.CURVATURE, [along, across], of_outputs)
 
-    reads = _tensors_read(v for each in kernels.values() for v in each.variants)
+    reads = _tensors_read(v for each in unsaved.values() for v in each)
     factors = reads.intersection(gradients if flags else ())
     for code in map(body, {variant.program for variant in native}):
         factors -= {b.name for b in code.inputs if not is_polynomial(code.work, b)}
+    if saved:  # A backward that is given none runs the forward, with its checks.
+        checked = {name for v in floating for name in _cannot_be_zeros(v.program)}
+        reads, factors = reads | checked, factors - checked
     needs = dict.fromkeys(inputs, reads - factors)
     for p in inputs if factors else ():
-        variants = kernels[Derived.BACKWARD].variants
+        variants = unsaved[Derived.BACKWARD]
         needs[p] |= _tensors_read(variants, gradients[p.name]) & factors
-    return DerivedKernels(inputs, outputs, reads, needs, kernels)
+    return DerivedKernels(inputs, outputs, reads, needs, kernels, saved)
+
+
+def _cannot_be_zeros(program: Program) -> list[str]:
+    """The arguments for which a call may fail if zeros stand in."""
+    read = loaded_buffers(*program.body.statements)
+    given = (buffer for buffer in read if buffer.role is ir.Role.ARGUMENT)
+    return [
+        b.name
+        for b in given
+        if not (b.type.is_float and is_polynomial(program.body, b))
+    ]
 
 
 def _tensors_read(
@@ -151,14 +195,16 @@ def _fresh(name: str, used: set[str]) -> str:
     return name
 
 
-def _needs_derivatives(op: Op, variant: ShapedVariant, inputs: Collection[str]) -> bool:
-    """Whether it has an input of floats, and no other variant can serve its calls."""
-    program, open_ended = variant.program, {s.name for s in op.statics if s.others}
+def _has_floats(program: Program, inputs: Collection[str]) -> bool:
+    return any(b.type.is_float and b.name in inputs for b in program.buffers)
+
+
+def _is_special(op: Op, variant: ShapedVariant) -> bool:
+    """Whether a more general variant can serve its calls."""
+    open_ended = {static.name for static in op.statics if static.others}
     fixed = (at for at, choice in variant.choices if not isinstance(choice, Presence))
-    return (
-        any(b.type.is_float and b.name in inputs for b in program.buffers)
-        and open_ended.isdisjoint(op.schema.arguments[at].name for at in fixed)
-        and not any(each.has_general for each in _assumptions(program))
+    return any(op.schema.arguments[at].name in open_ended for at in fixed) or any(
+        each.has_general for each in _assumptions(variant.program)
     )
 
 
@@ -185,7 +231,12 @@ def _widened_variants(variants: list[ShapedVariant]) -> list[ShapedVariant]:
 
 
 def _private_op(
-    primal: Op, name: str, takes: Sequence[Names], gives: Names, flags: Names
+    primal: Op,
+    name: str,
+    takes: Sequence[Names],
+    gives: Names,
+    flags: Names,
+    residuals: Sequence[Parameter],
 ) -> Op:
     """It `takes` some derivatives, and `gives` others."""
     schema = primal.schema
@@ -198,6 +249,7 @@ def _private_op(
             for old, new in names.items()
         ),
         *(Parameter(flag, Kind.BOOL, schema.span) for flag in flags.values()),
+        *(replace(residual, has_default=True) for residual in residuals),
     )
     results = tuple(Parameter(new, Kind.TENSOR, schema.span) for new in gives.values())
     own = replace(schema, name=name, arguments=arguments, results=results)
@@ -229,10 +281,11 @@ def _widen_halves(block: ir.Block) -> ir.Block:
     return shadows.map_buffers(ir.map_expressions(block, unrounded), wide)
 
 
-def _assign_slots(op: Op, block: ir.Block, primal: Program) -> Program:
+def _assign_slots(
+    op: Op, block: ir.Block, primal: Program, slots: Mapping[str, int]
+) -> Program:
     """Numbers the buffers. A result that this variant does not compute is empty."""
     schema = op.schema
-    slots = {p.name: at for at, p in enumerate(schema.arguments + schema.results)}
     made = {s.buffer.name for s in block.statements if isinstance(s, ir.Declare)}
     empty = ir.Buffer("", ir.Role.RESULT, DType.f32, DType.f32, (ir.ZERO,), (None,))
     unused = (
@@ -240,7 +293,8 @@ def _assign_slots(op: Op, block: ir.Block, primal: Program) -> Program:
         for r in schema.results
         if r.name not in made
     )
-    buffers, free_slots = list[ir.Buffer](), count(len(slots))
+    buffers = list[ir.Buffer]()
+    free_slots = count(len(schema.arguments + schema.results))
 
     def in_slot(buffer: ir.Buffer) -> ir.Buffer:
         if buffer.role is ir.Role.SCRATCH:

@@ -8,7 +8,7 @@ adding. Points of a grid overwrite one active element only with a constant.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from opforge import ir
 from opforge.analysis.accesses import accesses, loaded_buffers, stores
@@ -30,9 +30,13 @@ from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import extremes, shadows
 from opforge.transform.autodiff.activity import Active, find_active, refuse_active_while
 from opforge.transform.autodiff.directed_stores import clear_and_add
-from opforge.transform.autodiff.shift_invariance import detach_shifts
+from opforge.transform.autodiff.shift_invariance import (
+    detach_shift_tables,
+    detach_shifts,
+)
 from opforge.transform.autodiff.tape import Tapes
 from opforge.transform.autodiff.while_loops import count_while_loops
+from opforge.transform.autodiff.winners import Searches, replay_winners
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class NormalForm:
     """Such as "tangent of backward", for observers."""
     data_sizes: frozenset[ir.Var] = frozenset()
     """The sizes that the primal kernel computes from data. The seeds have them."""
+    searches: Searches = field(default_factory=dict)
+    """Those of the source."""
 
     @property
     def whole(self) -> ir.Block:
@@ -81,12 +87,12 @@ def normalize(
     """Prepares to differentiate the named results by the named arguments."""
     work = PassManager.start(op, program, "autodiff")
     work.run(_count_early_exit_loops)
+    searches: Searches = {}
+    ends = _floats(work.code, inputs), _floats(work.code, outputs)
+    work.run(replay_winners, find_active(work.code, *ends), searches)
     work.run(shadows.demote_results)
     work.update("expand_to_loops", ir.rewrite(work.code, _expand_to_loops))
-
-    declared = (s.buffer for s in work.code.statements if isinstance(s, ir.Declare))
-    floats = [b for b in declared if b.type.is_float and not b.base]
-    xs, ys = (tuple(b for b in floats if b.name in each) for each in (inputs, outputs))
+    xs, ys = _floats(work.code, inputs), _floats(work.code, outputs)
 
     host, rest = split_dependent(work.code.statements, _is_work)
     unchecked = (s for s in rest if not isinstance(s, ir.Check))
@@ -98,6 +104,7 @@ def normalize(
     )
     work.run(clear_and_add, find_active(work.code, xs, ys), ints)
     work.run(detach_shifts, find_active(work.code, xs, ys))
+    work.run(detach_shift_tables, find_active(work.code, xs, ys), ys)
     active = find_active(work.code, xs, ys)
     if work.run(count_while_loops, active, program.sizes):
         work.run(anf.flatten)
@@ -105,7 +112,14 @@ def normalize(
     refuse_active_while(work.code, active)
     work.run(_reduce_by_adding, active, Tapes(work.code, program))
     work.run(_hoist_input_loads, xs)
-    return NormalForm(op, program, tuple(host), work.code, xs, ys)
+    return NormalForm(op, program, tuple(host), work.code, xs, ys, searches=searches)
+
+
+def _floats(body: ir.Block, names: Collection[str]) -> tuple[ir.Buffer, ...]:
+    declared = (s.buffer for s in body.statements if isinstance(s, ir.Declare))
+    return tuple(
+        b for b in declared if b.type.is_float and b.name in names and not b.base
+    )
 
 
 def _count_early_exit_loops(block: ir.Block) -> ir.Block:

@@ -8,6 +8,7 @@ from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir.programs import ShapedKernel
+from opforge.lower.dynamic_shapes import behind_sizes
 from opforge.lower.local_arrays import place_local_arrays
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff.calls import StatedDerivatives
@@ -36,9 +37,13 @@ def differentiate_kernel(
         source = lower_kernel(programs.environment, op, programs.report, around)
         source = place_local_arrays(source)
 
+    is_sized_by_data = any(behind_sizes(v.program.body) for v in kernel.variants)
+    may_save = not (op.handwritten or op.schema.written or is_sized_by_data)
+
     def derive(names: set[str]) -> DerivedKernels:
         inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
-        return derive_kernels(source, inputs, outputs, library.overloads)
+        saves = may_save and source is kernel
+        return derive_kernels(source, inputs, outputs, library.overloads, saves)
 
     # A second derivative of one gradient is by every input, whoever gave its formula.
     with suggesting_formula(op, unstated):

@@ -3,22 +3,28 @@
 Its gradient is zero but for rounding, and would cost a search for the winner and a sum
 for each use. To see that it cancels, follow the slope of each later value by it: that
 is a constant until `exp`, and then a constant times the value itself, until `log`.
+
+The extremes may also be in a table, as those of a softmax over an index are. Each has a
+slope of its own, so every iteration must keep to one of them, which is its key.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opforge import ir
+from opforge.analysis.accesses import loaded_buffers, stored_buffers, stores
 from opforge.ir import builtins
 from opforge.opt.cse import rename_definitions
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Active
 
 _EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
+# A search has become the value that it found, with the derivative of its winner.
+_SEARCHING = (*builtins.EXTREMES, builtins.GRAD_AS)
 
 
 def detach_shifts(block: ir.Block, active: Active) -> ir.Block:
@@ -41,13 +47,45 @@ def detach_shifts(block: ir.Block, active: Active) -> ir.Block:
     return ir.Block(tuple(statements), block.yields)
 
 
+def detach_shift_tables(
+    work: ir.Block, active: Active, outputs: Collection[ir.Buffer]
+) -> ir.Block:
+    """For the temporaries that one stage fills with extremes."""
+    writers = Counter(root for s in work.statements for root in stored_buffers(s))
+    starts = {
+        each.buffer: each.start
+        for each in ir.find(ir.Declare, *work.statements)
+        if writers[each.buffer] == 1 and each.buffer not in outputs
+    }
+    shifts: set[ir.Buffer] = set()
+    for at, stage in enumerate(work.statements):
+        filled = stored_buffers(stage) - loaded_buffers(stage)
+        for table in filled.intersection(active, starts):
+            if any(map(_is_searching, ir.within(stage))):
+                slopes = _TableSlopes(table, starts)
+                shifts |= {table} if slopes.cancel(work.statements[at + 1 :]) else set()
+
+    def detached(store: ir.Store) -> list[ir.Statement]:
+        if store.buffer.root not in shifts:
+            return [store]
+        let = ir.Let(ir.Var("shift", store.buffer.type), rules.detach(store.value))
+        return [let, replace(store, value=let.var)]
+
+    return ir.rewrite_each(ir.Store, work, detached) if shifts else work
+
+
+def _is_searching(statement: ir.Statement) -> bool:
+    match statement:
+        case ir.Store(combine=used) | ir.Let(value=ir.Call(used)):
+            return used in _SEARCHING
+    return False
+
+
 def _gives_extreme(statement: ir.Statement, known: set[ir.Var]) -> bool:
     """Also where it only chooses between an earlier one and a default."""
     for each in ir.within(statement) if ir.defined(statement) else ():
         match each:
-            case ir.For(combine=(used, *_)) | ir.Let(value=ir.Call(used)) if (
-                used in builtins.EXTREMES
-            ):
+            case _ if _is_searching(each):
                 return True
             case ir.Let(value=ir.Select(_, a, b)) if a in known or b in known:
                 return True
@@ -172,3 +210,66 @@ class _Slopes:
             case function, [a] if function is (_LOG if is_relative else _EXP):
                 return replace(a, is_relative=not is_relative)
         raise _Unknown
+
+
+class _TableSlopes(_Slopes):
+    """Follows the slopes through the tensors of `starts`, which one stage writes."""
+
+    def __init__(
+        self, shifts: ir.Buffer, starts: dict[ir.Buffer, ir.Expr | ir.Buffer | None]
+    ) -> None:
+        super().__init__({})
+        self._starts = starts
+        self._tables = {shifts: (_Slope(1), list(range(len(shifts.shape))))}
+        """The slope of each element, and the axes that hold its key."""
+
+    def cancel(self, stages: Iterable[ir.Statement]) -> bool:
+        try:
+            for self._stage in stages:
+                self._key: list[ir.Expr] | None = None
+                if any(self._statement(self._stage)):
+                    return False
+        except _Unknown:
+            return False
+        return True
+
+    def _statement(self, statement: ir.Statement) -> Sequence[_Slope]:
+        match statement:
+            case ir.Load(_, buffer, subscripts) if buffer.root in self._tables:
+                slope, axes = self._tables[buffer.root]
+                key = [subscripts[axis] for axis in axes]
+                self._key = key if self._key is None else self._key
+                if buffer.base or _keys(key) != _keys(self._key):
+                    raise _Unknown
+                return [slope]
+            case ir.Store(value=value) if slope := self._slope(value):
+                self._store(statement, slope)
+                return []
+        found = super()._statement(statement)
+        if isinstance(statement, ir.For) and any(found):
+            moving = ir.definitions(statement).keys()
+            if not moving.isdisjoint(ir.variables(*self._key or ())):
+                raise _Unknown
+        return found
+
+    def _store(self, store: ir.Store, slope: _Slope) -> None:
+        """Every element must end with the slope, or as a zero."""
+        table, stage, at = store.buffer, self._stage, _keys(store.subscripts)
+        if table not in self._starts or table in loaded_buffers(stage):
+            raise _Unknown
+        start, key = self._starts[table], _keys(self._key or ())
+        is_zero = isinstance(start, ir.Const) and start.value == 0
+        if not (
+            (start is None and not store.combine)
+            or (is_zero and slope.is_relative and store.combine in (None, builtins.ADD))
+        ):
+            raise _Unknown
+        is_alone = sum(each.buffer.root is table for each in stores(stage)) == 1
+        is_fixed = dict(slope.powers).keys().isdisjoint(ir.definitions(stage))
+        if not (is_alone and is_fixed and set(key) <= set(at)):
+            raise _Unknown
+        self._tables[table] = slope, list(map(at.index, key))
+
+
+def _keys(subscripts: Iterable[ir.Expr]) -> list[Hashable]:
+    return list(map(ir.structural_key, subscripts))

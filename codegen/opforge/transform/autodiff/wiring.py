@@ -9,6 +9,8 @@ With the names of `Derived`, the derivatives by each kind of argument are:
 | `tangent` | `hessian` | | `backward` |
 | `hessian` | an error | `curvature` | `hessian` |
 | `curvature` | an error | | `hessian` |
+
+Residuals follow from x, so they have no derivatives of their own: `hessian` has those.
 """
 
 from __future__ import annotations
@@ -58,6 +60,9 @@ class Wiring:
         self._inputs = [self._arguments[p] for p in derived.inputs]
         self._seeds = gradients_of(schema.results)
         own = schema.arguments[len(arguments) :]
+        self._residuals = derived.residuals if role is None else ()
+        if role is Derived.BACKWARD and (count := len(derived.residuals)):
+            own, self._residuals = own[:-count], own[-count:]
         self._linear = [p for p in own if p.is_tensor]
         self._flags = [p for p in own if not p.is_tensor]
 
@@ -114,9 +119,13 @@ class Wiring:
         # With no formula, a tangent comes from the gradients, and so is refused too.
         return TensorDerivatives((*gradients, *refused), () if refused else tangents)
 
-    def _builder(self, targets: _Targets) -> FormulaBuilder:
+    def _builder(
+        self, targets: _Targets, role: Derived | None = None
+    ) -> FormulaBuilder:
         callees = tuple(kernel.op for kernel in self._derived.kernels.values())
-        return FormulaBuilder(self._op, list(filter(None, targets)), callees)
+        is_given = self._role is None and role is Derived.BACKWARD
+        saved = self._residuals if is_given else ()
+        return FormulaBuilder(self._op, list(filter(None, targets)), callees, saved)
 
     def _second_derivative(self, operands: _Tensors) -> list[TensorFormula]:
         """The gradients, by the inputs, of a first derivative."""
@@ -139,7 +148,7 @@ class Wiring:
         self, targets: _Targets, role: Derived, operands: _Tensors, needs: _Needs = _ALL
     ) -> TensorFormula:
         """Calls one kernel. One with several gradients takes a flag for each."""
-        builder, flags = self._builder(targets), []
+        builder, flags = self._builder(targets, role), []
         if role in _GIVE_GRADIENTS and len(targets) > 1:
             flags = [builder.is_wanted(p) if p else ir.constant(False) for p in targets]
         found = self._call(builder, role, operands, flags, needs)
@@ -200,6 +209,7 @@ class Wiring:
             return with_data(builder.call_routine("seed_of", like, seed, flag))
 
         given = [*map(argument, self._arguments), *map(operand, operands), *flags]
+        given += map(builder.value, self._residuals if role is Derived.BACKWARD else ())
         return builder.call_op(callee, given)
 
 

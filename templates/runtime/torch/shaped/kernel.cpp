@@ -51,6 +51,7 @@ void finish_mutating(const Frame& frame, TensorWorkspace& workspace, const Call&
 }  // namespace
 
 void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
+  supply_residuals(frame, keys);
   const OnDevice on(frame, keys);
   const at::Device device = on.device;
   Shapes shapes(frame);
@@ -61,6 +62,7 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
   if (!device.is_meta()) {
     call.is_fresh = frame.overload.mode == Mode::functional;
     call.is_in_place = device.is_cuda() && overwrites_input(frame);
+    call.is_saving = frame.overload.primal;
     call.tensors = &workspace;
     call.variant = shapes.variant();
     try {

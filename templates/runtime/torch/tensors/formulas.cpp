@@ -137,6 +137,13 @@ Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
     values.described.push_back(std::move(seeds));
   }
   values.plain.resize(values.described.size() + 1);
+  values.described.resize(values.plain.size() + op.residuals.count);
+  // A trace from above autograd has not seen where the residuals come from.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch))
+    values.residuals.clear();
+  next = values.plain.size();
+  for (const Tensor& residual : values.residuals)
+    values.described[next++].emplace_back(residual).data = residual;
 
   for (const Derivative::Formula& formula : op.derivative->backward) {
     if (std::ranges::none_of(formula.targets, [&](int target) { return wanted[target]; })) continue;

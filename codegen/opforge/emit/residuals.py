@@ -1,0 +1,28 @@
+"""What the runtime is told about a kernel's residuals. See Note [Residuals]."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge.analysis.sharding import cuts
+from opforge.compiled import ShapedOp
+from opforge.emit.registration import ResidualsView, cut_row
+from opforge.ir.programs import ShapedKernel
+from opforge.spec.schema import Kind, Parameter, Schema
+
+
+def view(checked: ShapedOp) -> ResidualsView | None:
+    if not (forward := checked.saving or checked.kernel.forward):
+        return None
+    schema, counts = _schema(forward), forward.residuals
+    if not checked.saving:
+        return ResidualsView(counts.total, str(schema), is_forward=False)
+    rows = [cut_row(c, len(schema.arguments + schema.results)) for c in cuts(forward)]
+    return ResidualsView(counts.total, str(schema), True, counts.temporaries, rows)
+
+
+def _schema(forward: ShapedKernel) -> Schema:
+    own = forward.op.schema
+    tensor = Parameter("", Kind.TENSOR, own.span, named=False)
+    results = (tensor,) * (len(own.results) + forward.residuals.total)
+    return replace(own, name=f"_opforge_saving_{own.name}", results=results)

@@ -1,0 +1,219 @@
+"""Residuals: what a forward kernel saves, so that its backward does not compute it.
+
+Note [Residuals]
+  - A candidate is a value that a loop gives, such as a row's sum or a search's winner,
+    or a whole temporary. The backward loads each in place of computing it, and those
+    loads that it turns out to need decide what is saved.
+  - A saved value keeps the derivative of what computed it, through `grad_as`. Second
+    derivatives come from the backward that saves nothing.
+  - The forward stays one kernel, so its bits do not depend on whether it saves. The
+    residuals are further results, which it stores if the call's `is_saving` is set.
+  - They are the backward's last arguments. A call that leaves them out runs the forward
+    first. See runtime/torch/shaped/residuals.cpp.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from opforge import ir
+from opforge.analysis.accesses import accesses, loads
+from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.substitution import from_outside
+from opforge.ir import builtins, trip_counts
+from opforge.spec.limits import MAX_AXES
+from opforge.transform.autodiff import shadows
+from opforge.transform.autodiff.normalize import NormalForm
+from opforge.transform.autodiff.overwrites import Overwrites
+from opforge.transform.autodiff.winners import Searches
+
+# A loop of no more iterations than this is run again.
+_SHORT = 4
+
+
+@dataclass(frozen=True)
+class Residual:
+    buffer: ir.Buffer
+    """The argument through which the backward gets it."""
+    source: ir.Var | ir.Declare
+    """The value, or the declaration of the whole temporary."""
+    subscripts: tuple[ir.Expr, ...] = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.source, ir.Declare)
+
+
+def find_candidates(code: NormalForm, taken: Collection[str]) -> list[Residual]:
+    """Whole temporaries come first. No name is among `taken`."""
+    return list(_Candidates(code, taken).find())
+
+
+class _Candidates:
+    def __init__(self, code: NormalForm, taken: Collection[str]) -> None:
+        self._code, self._taken, program = code, set(taken), code.source
+        host = ir.definitions(*code.host)
+        self._flow = Dataflow(*program.body.statements)
+        self._inner = {v: s for v, s in self._flow.definitions.items() if v not in host}
+        self._groups = {g.count: g for b in program.buffers for g in b.groups if g}
+        self._declared = ir.find(ir.Declare, *program.body.statements)
+
+    def find(self) -> Iterator[Residual]:
+        yield from self._temporaries()
+        yield from self._values(self._code.source.body, ())
+
+    def _name(self, wanted: str) -> str:
+        names = (f"saved_{wanted}{f'_{n}' * (n > 1)}" for n in count(1))
+        self._taken.add(name := next(n for n in names if n not in self._taken))
+        return name
+
+    def _temporaries(self) -> Iterator[Residual]:
+        """Those that are read only once they have their final values."""
+        code, parts = self._code, {each.buffer.base for each in self._declared}
+        own = [
+            each
+            for each in self._declared
+            if each.is_authored and each.buffer.role is ir.Role.TEMPORARY
+            if each.buffer not in parts and not each.buffer.base
+            if self._inner.keys().isdisjoint(ir.variables(*ir.expressions(each)))
+        ]
+        if not own:
+            return
+        overwrites, every = Overwrites(code, code.active()), loads(
+            *code.work.statements
+        )
+        for each in own:
+            reads = (load for load in every if load.buffer.name == each.buffer.name)
+            if not any(map(overwrites.clobbering_store, reads)):
+                yield Residual(_given(each.buffer, self._name(each.buffer.name)), each)
+
+    def _values(self, block: ir.Block, nest: tuple[ir.For, ...]) -> Iterator[Residual]:
+        for each in block.statements:
+            if isinstance(each, ir.For | ir.Loop) and each.carried:
+                search = with_winners(each, self._code.searches)
+                is_dear = search is not each or _is_long(each)
+                for var in search.carried if is_dear else ():
+                    yield from self._value(var, nest, search)
+                if search is not each or isinstance(each, ir.Loop) or each.combine:
+                    continue
+            if isinstance(each, ir.For | ir.If):
+                inside = (*nest, each) if isinstance(each, ir.For) else nest
+                for inner in ir.blocks(each):
+                    yield from self._values(inner, inside)
+
+    def _value(
+        self, var: ir.Var, nest: tuple[ir.For, ...], loop: ir.For | ir.Loop
+    ) -> Iterator[Residual]:
+        """It has an axis for each loop around it, in the order of some tensor's."""
+        indices = {each.index for each in nest}
+        for access in accesses(*nest[:1]) if nest else ():
+            moved = [self._flow.sources(at) & indices for at in access.subscripts]
+            # With fewer axes than the nest has loops, the tensor may be far smaller.
+            if set().union(*moved) != indices or sum(map(bool, moved)) < len(nest):
+                continue
+            order = sorted(
+                nest, key=lambda o: [o.index in m for m in moved].index(True)
+            )
+            axes = list(
+                filter(None, (self._axis(each, access, nest) for each in order))
+            )
+            if len(axes) == len(nest) <= MAX_AXES:
+                yield self._over(var, axes)
+                return
+        if not nest:
+            yield self._over(var, [])
+
+    def _axis(
+        self, loop: ir.For, model: ir.Access, nest: tuple[ir.For, ...]
+    ) -> tuple[ir.Expr, ir.Expr] | None:
+        """A size that the host knows, and the subscript along it."""
+        start, stop = (from_outside(n, self._inner) for n in (loop.start, loop.stop))
+        if start and stop:
+            length = trip_counts.trip_count(start, stop)
+            is_natural = any(length in each.buffer.shape for each in self._declared)
+            return length if is_natural else ir.maximum(length, 0), loop.index - start
+        # A store that always runs shows that the index is in the range of its axis.
+        if isinstance(model, ir.Store) and model in nest[-1].body.statements:
+            for at, size in zip(model.subscripts, model.buffer.shape, strict=True):
+                if at is loop.index and (known := from_outside(size, self._inner)):
+                    return known, at
+        return None
+
+    def _over(self, var: ir.Var, axes: list[tuple[ir.Expr, ir.Expr]]) -> Residual:
+        shape, layouts = tuple(size for size, _ in axes), self._code.op.layouts
+        groups = tuple(
+            self._groups.get(n) if isinstance(n, ir.Var) else None for n in shape
+        )
+        alike = (s.buffer.name for s in self._declared if s.buffer.shape == shape)
+        like = next((name for name in alike if name in layouts), "")
+        buffer = replace(ir.scratch("", var.type, shape), groups=groups, like=like)
+        subscripts = tuple(at for _, at in axes)
+        return Residual(_given(buffer, self._name(var.name)), var, subscripts)
+
+
+def _given(buffer: ir.Buffer, name: str) -> ir.Buffer:
+    own = replace(buffer, name=name, role=ir.Role.ARGUMENT, slot=shadows.NO_SLOT)
+    return replace(own, is_read_only=True, is_residual=True)
+
+
+def with_winners(loop: ir.For | ir.Loop, searches: Searches) -> ir.For | ir.Loop:
+    """The loop as it is, if it is no search or that would cost it an early exit."""
+    if isinstance(loop, ir.Loop) or any(s.over for s in ir.find(ir.Loop, loop)):
+        return loop
+    return searches.get(loop.index, loop)
+
+
+def _is_long(outer: ir.For | ir.Loop) -> bool:
+    loops = [s for s in ir.within(outer) if isinstance(s, ir.For | ir.Loop)]
+    counts = [ir.trip_count(s) if isinstance(s, ir.For) else None for s in loops]
+    most = math.prod(n.value if isinstance(n, ir.Const) else math.inf for n in counts)
+    return most > _SHORT and (bool(loads(outer)) or ir.contains(ir.Loop, outer))
+
+
+def load_residuals(code: NormalForm, residuals: Sequence[Residual]) -> NormalForm:
+    """The kernel, reading each value from its residual where it would use it."""
+    values = {r.source: r for r in residuals if isinstance(r.source, ir.Var)}
+    tensors = {
+        r.source.buffer.name: r for r in residuals if isinstance(r.source, ir.Declare)
+    }
+
+    def visit(block: ir.Block, known: Mapping[ir.Var, ir.Expr]) -> ir.Block:
+        builder, known = ir.Builder(), dict(known)
+
+        def reload(var: ir.Var, buffer: ir.Buffer, at: tuple[ir.Expr, ...]) -> None:
+            builder.emit(load := ir.Load.of(buffer, at, var.name))
+            known[var] = load.var
+            if var.type.is_float:
+                joined = ir.Call(builtins.GRAD_AS, (load.var, var))
+                known[var] = builder.bind(joined, var.name)
+
+        for old in block.statements:
+            inside = partial(
+                visit, known=known | {r.index: r.index for r in ir.ranges(old)}
+            )
+            new = ir.map_statement(old, partial(ir.with_values, values=known), inside)
+            builder.emit(new)
+            if isinstance(new, ir.Load) and new.buffer.name in tensors:
+                reload(new.var, tensors[new.buffer.name].buffer, new.subscripts)
+            for each in filter(None, map(values.get, ir.defined(new))):
+                # A pass that has copied the loops around it has renamed their indices.
+                if host.union(known).issuperset(ir.variables(*each.subscripts)):
+                    assert isinstance(each.source, ir.Var)
+                    reload(each.source, each.buffer, each.subscripts)
+        yields = (ir.with_values(value, known) for value in block.yields)
+        return ir.Block.of(*builder.statements, yields=yields)
+
+    host = set(ir.definitions(*code.host))
+    work = code.passes(map(_declare_given, residuals))
+    work.update("load_residuals", visit(code.work, {}))
+    return replace(code, host=work.prologue, work=work.code)
+
+
+def _declare_given(residual: Residual) -> ir.Declare:
+    if isinstance(whole := residual.source, ir.Declare):
+        return ir.Declare(residual.buffer, (), whole.places, text=whole.text)
+    return ir.Declare(residual.buffer, (), text="that the forward gave it")
