@@ -183,12 +183,15 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[CheckedOp]:
     """The op, and the private ones that differentiate it."""
     op, plans = kernel.op, _plans(kernel)
     (_, formulas), *derived = differentiate_kernel(programs, kernel)
+    if saving := next((k.forward for k, _ in derived if k.forward), None):
+        plans = _plans(kernel, saving)
     unstated = programs.environment.library.entry(op).unstated
     with suggesting_formula(op, (t for t in unstated if t.name in kernel.floats)):
         private = [ShapedOp(k, _plans(k), own, cuts(k)) for k, own in derived]
-    return [ShapedOp(kernel, plans, formulas, cuts(kernel)), *private]
+    return [ShapedOp(kernel, plans, formulas, cuts(kernel), saving=saving), *private]
 
 
-def _plans(kernel: ShapedKernel) -> ShapedPlans:
-    distinct = dict.fromkeys(variant.program for variant in kernel.variants)
-    return {each: plan_shaped(kernel.op, each) for each in distinct}
+def _plans(kernel: ShapedKernel, saving: ShapedKernel | None = None) -> ShapedPlans:
+    pairs = zip(kernel.variants, (saving or kernel).variants, strict=True)
+    distinct = {written.program: run.program for written, run in pairs}
+    return {written: plan_shaped(kernel.op, run) for written, run in distinct.items()}

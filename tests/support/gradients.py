@@ -70,7 +70,8 @@ def residuals(forward, arguments, machine=None):
                 continue
             raise
         saved = sorted((b.slot, b.name) for b in program.buffers if b.is_residual)
-        arrays = (results[name] for _, name in saved)
+        given = (forward.op.schema.results[at].name for at in forward.residuals.results)
+        arrays = map(results.get, [*given, *(name for _, name in saved)])
         return [
             Array.of(a.shape, (77 if x is None else x for x in a.flat()))
             for a in arrays

@@ -98,6 +98,13 @@ CASES = {
         ],
         {"cell": 2},
     ),
+    "a result that is read": (
+        [
+            ROWS, "  for n in range(N):",
+            "    result[b, n] = x[b, n] + (sin(result[b, n - 1]) if n > 0 else 0)",
+        ],
+        {"result": 2},
+    ),
     "no table that is overwritten": (
         [
             "cell: T[N] = w", "for t in range(k):", "  for n in grid(N): cell[n] = sin(cell[n])",

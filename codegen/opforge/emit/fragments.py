@@ -9,7 +9,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
-from opforge.emit import cpp, kernels, registration, runtime_files, shaped, tensor_code
+from opforge.emit import (
+    cpp,
+    kernels,
+    registration,
+    residuals,
+    runtime_files,
+    shaped,
+    tensor_code,
+)
 from opforge.emit.registration import FormulasView, FormulaView, OpView, Symbols
 from opforge.emit.rendering import render_cpp
 from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
@@ -87,6 +95,7 @@ class _Printer:
                 self._shaped(checked, own)
                 formulas = self._formulas(op, checked.derivatives)
                 view = registration.view(op, None, own, formulas, cuts=checked.cuts)
+                view = replace(view, residuals=residuals.view(checked))
             case CompositeOp():
                 self.code.add(own.kernel, f"The body of {op.name}.", checked.body)
                 formulas = self._formulas(op, checked.derivatives)
@@ -112,7 +121,7 @@ class _Printer:
                 self._add_file(target, checked.op.name + suffix, "kernel", view)
 
     def _shaped(self, checked: ShapedOp, own: Symbols) -> None:
-        kernel, plans = checked.kernel, checked.plans
+        kernel, plans = checked.planned
         self.result.kernel_names.append(own.kernel)
         for target in _BACK_ENDS:
             views = shaped.kernel_views(kernel, plans, target, own.kernel)

@@ -67,6 +67,19 @@ class FormulasView:
 
 
 @dataclass(frozen=True)
+class ResidualsView:
+    """Of a forward that saves, or else of the backward that takes them."""
+
+    results: tuple[int, ...]
+    forward: str
+    """The schema of the private op that gives them."""
+    is_forward: bool
+    added: int = 0
+    optional: int = 0
+    cuts: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class OpView:
     name: str
     body: str
@@ -99,6 +112,7 @@ class OpView:
     unkeyed: tuple[str, ...]
     """If it has a key, the public schema of each form."""
     refusal: Refusal | None = None
+    residuals: ResidualsView | None = None
     has_atomics: bool = False
     draws: bool = False
     waits: bool = False
@@ -156,7 +170,7 @@ def view(
         forms.bases(schema) if any(r.alias for r in schema.results) else (),
         op.replaces,
         {kernel.device: symbols.handwritten for kernel in op.handwritten},
-        [_row(cut, len(schema.arguments + schema.results)) for cut in cuts],
+        [cut_row(cut, len(schema.arguments + schema.results)) for cut in cuts],
         tuple(map(schema.arguments.index, schema.written)),
         forms.returned_positions(schema) if schema.handed_back else (),
         tuple(op.declared.get(each.name) for each in positions if op.declared),
@@ -164,7 +178,7 @@ def view(
     )
 
 
-def _row(cut: Cut, slots: int) -> str:
+def cut_row(cut: Cut, slots: int) -> str:
     places = (cut.get(slot, Uncut.WHOLE) for slot in range(slots))
     words = (f"of::k{p.value.title()}" if isinstance(p, Uncut) else p for p in places)
     return f"{{{', '.join(map(str, words))}}}"

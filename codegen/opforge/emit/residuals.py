@@ -15,14 +15,15 @@ def view(checked: ShapedOp) -> ResidualsView | None:
     if not (forward := checked.saving or checked.kernel.forward):
         return None
     schema, counts = _schema(forward), forward.residuals
+    given = *counts.results, *range(len(forward.op.schema.results), len(schema.results))
     if not checked.saving:
-        return ResidualsView(counts.total, str(schema), is_forward=False)
+        return ResidualsView(given, str(schema), is_forward=False)
     rows = [cut_row(c, len(schema.arguments + schema.results)) for c in cuts(forward)]
-    return ResidualsView(counts.total, str(schema), True, counts.temporaries, rows)
+    return ResidualsView(given, str(schema), True, counts.added, counts.values, rows)
 
 
 def _schema(forward: ShapedKernel) -> Schema:
     own = forward.op.schema
     tensor = Parameter("", Kind.TENSOR, own.span, named=False)
-    results = (tensor,) * (len(own.results) + forward.residuals.total)
+    results = (tensor,) * (len(own.results) + forward.residuals.added)
     return replace(own, name=f"_opforge_saving_{own.name}", results=results)

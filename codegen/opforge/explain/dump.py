@@ -58,6 +58,8 @@ def _title(checked: CheckedOp, source: Program | ir.Function) -> str:
 def _variants(op: CheckedOp) -> Iterator[tuple[str, Variant | ShapedVariant, ir.Block]]:
     if isinstance(op, ShapedOp):
         yield from (("kernel", v, v.program.body) for v in op.kernel.variants)
+        for each in op.saving.variants if op.saving else ():
+            yield "kernel with residuals", each, each.program.body
     elif isinstance(op, PointwiseOp):
         own = op.derivatives
         kernels = [op.forward, *([own.fused, *own.as_tensor_ops] if own else ())]

@@ -11,7 +11,7 @@ from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import package, verdicts
 from opforge.emit.fragments import fragment
 from opforge.emit.rendering import render_plain
-from opforge.explain import variants
+from opforge.explain import residuals, variants
 from opforge.explain.cliffs import find_cliffs, squares
 from opforge.explain.work import Work, count_work, listed
 from opforge.frontend.composite import table, types
@@ -174,6 +174,9 @@ class _Report:
             for target, kept in saves:
                 tensors = [declared[at].name for at in kept if declared[at].is_tensor]
                 yield declared[target].name, tensors
+
+    def residuals(self, checked: CheckedOp) -> list[str]:
+        return residuals.listed(checked)
 
     def synchronisations(self) -> Iterator[str]:
         for which, kernels, programs in self._reached():

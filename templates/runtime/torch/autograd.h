@@ -24,9 +24,9 @@ void refuse_recorded_writes(const Frame& frame);
 
 void run_out(const Frame& frame, c10::DispatchKeySet below);
 
-// Gives a history and tangents to the results that `run` leaves in the frame.
+// Gives a history and tangents to the results that `run` leaves in the frame. Returns any node.
 template <class Node, class Run>
-void record_results(const Frame& frame, Run run) {
+auto record_results(const Frame& frame, Run run) {
   const Op& op = frame.op;
   const bool carries_tangent = any_differentiable(frame, has_tangent);
   decltype(make_node<Node>(frame)) node;
@@ -43,6 +43,7 @@ void record_results(const Frame& frame, Run run) {
   if (carries_tangent && op.grad_order == 0) refuse_tangents(frame);
   if (carries_tangent && op.grad_order > 0) Node::set_tangents(frame, std::move(arguments));
   if (node) node->save_results(frame, /*is_inplace_on_view=*/false);
+  return node;
 }
 
 template <class Node>

@@ -76,6 +76,21 @@ struct Derivative {
   std::vector<int> unstated;
 };
 
+// What a shaped kernel saves for its derived backward. See Note [Residuals] in opforge's
+// transform/autodiff/residuals.py.
+struct Residuals {
+  // Which of the private op's results they are. It has the op's own, and then some more.
+  std::vector<int> results;
+  // That op's schema.
+  const char* schema = nullptr;
+  // Otherwise this is the backward, whose last arguments they are.
+  bool is_forward = false;
+  // How many more, and how many of those, which come last, only a call that saves allocates.
+  int added = 0, optional = 0;
+  // The private op's.
+  std::vector<std::vector<int>> cuts;
+};
+
 // One schema of an op.
 struct Form {
   const char* schema;
@@ -121,6 +136,7 @@ struct Op {
   std::vector<int> symbolic;
   // The ways to run it in parts: each has the declared axis that is cut, for each position.
   std::vector<std::vector<int>> cuts;
+  Residuals residuals;
   TensorCode composite;
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;

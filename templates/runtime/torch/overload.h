@@ -38,6 +38,9 @@ struct Overload {
   const Overload* backward = nullptr;
   // For a form over lists, the form that each member follows. See foreach.cpp.
   const Overload* member = nullptr;
+  // The private op that gives the residuals, and for that op, the form that it stands in for.
+  const Overload* saving = nullptr;
+  const Overload* primal = nullptr;
   // The position of each tensor that it returns, unless those are just the op's results.
   std::optional<std::vector<int>> returns;
   // For a mutating form. See Note [Writes in traced programs].
@@ -244,6 +247,8 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
 void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
 void define_with_lengths(const Overload& functional);
 void define_cuts(const Overload& functional);
+// Runs the forward for a derived backward that has been called without its residuals.
+void supply_residuals(const Frame& frame, c10::DispatchKeySet keys);
 
 // From writes.cpp. `run` is the form's kernel for every device.
 void define_writers(Overload& overload, Handler run);

@@ -122,6 +122,25 @@ void define_handwritten(Overload& functional, DispatchKey key, torch::CppFunctio
   functional.handwritten.emplace(key, handle);
 }
 
+// The op that saves runs the same kernel, and takes more of its tensors as results.
+void define_saving(Overload& functional) {
+  const Residuals& residuals = functional.op.residuals;
+  if (!residuals.is_forward) {
+    functional.saving = *std::ranges::find_if(every_overload, [&](const Overload* each) {
+      return each->primal && std::string_view(each->op.residuals.schema) == residuals.schema;
+    });
+    return;
+  }
+  Op& op = *new Op(functional.op);
+  op.results += residuals.added;
+  op.cuts = residuals.cuts;
+  op.autocast = Autocast::none;
+  op.replaces = nullptr;
+  Overload& saving = define_overload(op, residuals.schema, Mode::functional, /*is_backward=*/false);
+  saving.functional = functional.saving = &saving;
+  saving.primal = &functional;
+}
+
 }  // namespace
 
 const char* library_name() { return own_namespace; }
@@ -151,8 +170,9 @@ c10::OperatorHandle define_private(const Overload& functional, std::string_view 
     arguments.insert(arguments.end(), more.arguments().begin(), more.arguments().end());
     results = more.returns();
   }
-  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", functional.op.name),
-                             own.overload_name(), std::move(arguments), std::move(results));
+  const std::string name = own.name().substr(own.name().rfind(':') + 1);
+  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", name), own.overload_name(),
+                             std::move(arguments), std::move(results));
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   return define_schema(std::move(schema), /*tags=*/{});
 }
@@ -220,6 +240,7 @@ void define(Op description) {
           &define_overload(op, form.backward_schema, Mode::functional, /*is_backward=*/true);
     }
   }
+  if (op.residuals.schema) define_saving(*overloads[0]);
 }
 
 }  // namespace of

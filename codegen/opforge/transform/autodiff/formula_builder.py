@@ -31,10 +31,17 @@ class FormulaBuilder:
     """One formula of `op`. See Note [The values of a tensor formula]."""
 
     def __init__(
-        self, op: Op, targets: Sequence[Parameter], callees: tuple[Op, ...]
+        self,
+        op: Op,
+        targets: Sequence[Parameter],
+        callees: tuple[Op, ...],
+        residuals: Sequence[Parameter] = (),
     ) -> None:
+        """A gradient's formula may be given `residuals`, after its flags."""
         self._op, self._targets = op, targets
-        self._inputs, self._values = read_inputs(vocabulary_for(op, targets), targets)
+        vocabulary = vocabulary_for(op, targets)
+        vocabulary = replace(vocabulary, seeds=(*vocabulary.seeds, *residuals))
+        self._inputs, self._values = read_inputs(vocabulary, targets)
         environment = Environment(Library("", (), callees, {}, frozenset()))
         composite = Programs(environment, Report()).composite
         self._context = Context(environment, op, composite)

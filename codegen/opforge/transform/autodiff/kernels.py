@@ -104,7 +104,7 @@ def derive_kernels(
         saving = plan_saving(kernel, floating, native, body, backward, used)
     saved = tuple(
         Parameter(_fresh(f"saved_{n}", used), Kind.TENSOR, op.schema.span, True)
-        for n in range(saving.counts.total)
+        for n in range(len(saving.counts.results) + saving.counts.added)
     )
     unsaved: dict[Derived, list[ShapedVariant]] = {}
     """Each kernel's variants, as they are with no residuals."""

@@ -2,14 +2,15 @@
 
 Note [Residuals]
   - A candidate is a value that a loop gives, such as a row's sum or a search's winner,
-    or a whole temporary. The backward loads each in place of computing it, and those
-    loads that it turns out to need decide what is saved.
+    or a whole tensor that the kernel writes. The backward loads each in place of
+    computing it, and those loads that it turns out to need decide what is saved.
   - A saved value keeps the derivative of what computed it, through `grad_as`. Second
     derivatives come from the backward that saves nothing.
   - The forward stays one kernel, so its bits do not depend on whether it saves. The
     residuals are further results, which it stores if the call's `is_saving` is set.
   - They are the backward's last arguments. A call that leaves them out runs the forward
-    first. See runtime/torch/shaped/residuals.cpp.
+    first, as one does if the caller has overwritten a saved result.
+    See runtime/torch/shaped/residuals.cpp.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from functools import partial
 from itertools import count
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, loads
+from opforge.analysis.accesses import accesses, loaded_buffers, loads
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.substitution import from_outside
 from opforge.ir import builtins, trip_counts
@@ -40,16 +41,18 @@ class Residual:
     buffer: ir.Buffer
     """The argument through which the backward gets it."""
     source: ir.Var | ir.Declare
-    """The value, or the declaration of the whole temporary."""
+    """The value, or the declaration of a whole temporary or result."""
     subscripts: tuple[ir.Expr, ...] = ()
+    position: int | None = None
+    """For a result, its place among the op's."""
 
     @property
-    def is_whole(self) -> bool:
-        return isinstance(self.source, ir.Declare)
+    def whole(self) -> ir.Buffer | None:
+        return self.source.buffer if isinstance(self.source, ir.Declare) else None
 
 
 def find_candidates(code: NormalForm, taken: Collection[str]) -> list[Residual]:
-    """Whole temporaries come first. No name is among `taken`."""
+    """No name is among `taken`."""
     return list(_Candidates(code, taken).find())
 
 
@@ -63,7 +66,7 @@ class _Candidates:
         self._declared = ir.find(ir.Declare, *program.body.statements)
 
     def find(self) -> Iterator[Residual]:
-        yield from self._temporaries()
+        yield from self._tensors()
         yield from self._values(self._code.source.body, ())
 
     def _name(self, wanted: str) -> str:
@@ -71,25 +74,32 @@ class _Candidates:
         self._taken.add(name := next(n for n in names if n not in self._taken))
         return name
 
-    def _temporaries(self) -> Iterator[Residual]:
+    def _tensors(self) -> Iterator[Residual]:
         """Those that are read only once they have their final values."""
         code, parts = self._code, {each.buffer.base for each in self._declared}
         own = [
             each
             for each in self._declared
-            if each.is_authored and each.buffer.role is ir.Role.TEMPORARY
+            if each.is_authored and each.buffer.role is not ir.Role.ARGUMENT
             if each.buffer not in parts and not each.buffer.base
             if self._inner.keys().isdisjoint(ir.variables(*ir.expressions(each)))
         ]
-        if not own:
+        if loaded_buffers(*code.source.body.statements).isdisjoint(
+            s.buffer for s in own
+        ):
             return
         overwrites, every = Overwrites(code, code.active()), loads(
             *code.work.statements
         )
         for each in own:
-            reads = (load for load in every if load.buffer.name == each.buffer.name)
-            if not any(map(overwrites.clobbering_store, reads)):
-                yield Residual(_given(each.buffer, self._name(each.buffer.name)), each)
+            reads = [load for load in every if load.buffer.name == each.buffer.name]
+            if reads and not any(map(overwrites.clobbering_store, reads)):
+                yield self._whole(each)
+
+    def _whole(self, declared: ir.Declare) -> Residual:
+        buffer, first = declared.buffer, len(self._code.op.schema.arguments)
+        position = buffer.slot - first if buffer.role is ir.Role.RESULT else None
+        return Residual(_given(buffer, self._name(buffer.name)), declared, (), position)
 
     def _values(self, block: ir.Block, nest: tuple[ir.For, ...]) -> Iterator[Residual]:
         for each in block.statements:
@@ -210,7 +220,9 @@ def load_residuals(code: NormalForm, residuals: Sequence[Residual]) -> NormalFor
     host = set(ir.definitions(*code.host))
     work = code.passes(map(_declare_given, residuals))
     work.update("load_residuals", visit(code.work, {}))
-    return replace(code, host=work.prologue, work=work.code)
+    return replace(
+        code, host=work.prologue, work=work.code, role="primal with residuals"
+    )
 
 
 def _declare_given(residual: Residual) -> ir.Declare:

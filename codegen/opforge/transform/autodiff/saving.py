@@ -17,7 +17,7 @@ from opforge.analysis.substitution import inline_lets
 from opforge.ir.programs import (
     IS_SAVING,
     Program,
-    ResidualCounts,
+    Residuals,
     ShapedKernel,
     ShapedVariant,
 )
@@ -47,17 +47,31 @@ class Saving:
     forward: ShapedKernel | None = None
 
     @property
-    def counts(self) -> ResidualCounts:
-        every = self.residuals.values()
-        return ResidualCounts(
-            max((sum(each.is_whole for each in own) for own in every), default=0),
-            max((sum(not each.is_whole for each in own) for own in every), default=0),
+    def counts(self) -> Residuals:
+        every = [list(map(_kind, own)) for own in self.residuals.values()]
+        return Residuals(
+            tuple(sorted({k for own in every for k in own if isinstance(k, int)})),
+            max((own.count("temporary") for own in every), default=0),
+            max((own.count("value") for own in every), default=0),
         )
 
     def numbers(self, program: Program) -> Iterator[tuple[int, Residual]]:
         """Each residual, with its place among the op's."""
-        places = {True: count(), False: count(self.counts.temporaries)}
-        return ((next(places[r.is_whole]), r) for r in self.residuals.get(program, ()))
+        results, temporaries, _ = self.counts
+        free = {"temporary": count(len(results))}
+        free["value"] = count(len(results) + temporaries)
+        for each in self.residuals.get(program, ()):
+            kind = _kind(each)
+            yield (
+                results.index(kind) if isinstance(kind, int) else next(free[kind])
+            ), each
+
+
+def _kind(residual: Residual) -> int | str:
+    """A result's is its position among the results."""
+    if residual.position is not None:
+        return residual.position
+    return "temporary" if residual.whole else "value"
 
 
 def plan_saving(
@@ -124,17 +138,19 @@ def _shapes(code: NormalForm, residuals: Sequence[Residual]) -> Iterator[Hashabl
     lets = ir.definitions(*code.host)
     for each in residuals:
         sizes = (ir.structural_key(inline_lets(n, lets)) for n in each.buffer.shape)
-        yield each.is_whole, each.buffer.element, each.buffer.like, *sizes
+        yield _kind(each), each.buffer.element, each.buffer.like, *sizes
 
 
 def _store_residuals(
     op: Op, program: Program, searches: Searches, saving: Saving
 ) -> Program:
     """The residuals take the slots after the results."""
-    first, total = len(op.schema.arguments + op.schema.results), saving.counts.total
+    first, total = len(op.schema.arguments + op.schema.results), saving.counts.added
     spare, results = set(range(first, first + total)), {}
     stored: dict[ir.Var, ir.Store] = {}
     for number, each in saving.numbers(program):
+        if (number := number - len(saving.counts.results)) < 0:
+            continue
         if isinstance(source := each.source, ir.Var):
             buffer = replace(each.buffer, is_read_only=False)
             stored[source] = ir.Store(

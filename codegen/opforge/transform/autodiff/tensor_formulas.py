@@ -3,10 +3,10 @@
 Note [The values of a tensor formula]
 A formula takes, in this order: the op's arguments, its results, and the seeds (a
 gradient for each result, or a tangent for each tensor argument). A gradient's formula
-then takes a flag for each of its targets, which says whether that one is wanted. Every
-tensor comes with its sizes, dtype and device, but with data only if some wanted formula
-reads that. A seed that autograd left undefined reads as zeros, which
-frontend/composite/seeds.py keeps from becoming NaN.
+then takes a flag for each of its targets, which says whether that one is wanted, and
+last the op's residuals. Every tensor comes with its sizes, dtype and device, but with
+data only if some wanted formula reads that. A seed that autograd left undefined reads
+as zeros, which frontend/composite/seeds.py keeps from becoming NaN.
 """
 
 from __future__ import annotations

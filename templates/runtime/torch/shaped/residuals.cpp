@@ -1,13 +1,13 @@
-// The residuals of a backward whose forward has saved none: one that was in place, was exported,
-// or gave a tangent. See Note [Residuals] in opforge's transform/autodiff/residuals.py.
+// The residuals of a backward that has been given none. Its forward was in place or was exported,
+// or a saved result has changed. See Note [Residuals] in opforge's transform/autodiff/residuals.py.
 #include "runtime/torch/overload.h"
 
 namespace of {
 
 void supply_residuals(const Frame& frame, c10::DispatchKeySet keys) {
   const Residuals& residuals = frame.op.residuals;
-  const int first = frame.op.arguments - residuals.count;
-  if (!residuals.count || residuals.is_forward || frame.tensor(first)) return;
+  int position = frame.op.arguments - residuals.results.size();
+  if (!residuals.schema || residuals.is_forward || frame.tensor(position)) return;
   const Overload& saving = *frame.overload.saving;
   Stack values = frame.declared();
   values.resize(saving.op.arguments);
@@ -17,8 +17,7 @@ void supply_residuals(const Frame& frame, c10::DispatchKeySet keys) {
     // Only the backward takes halves that a tangent has widened, and it then needs no residuals.
     return;
   }
-  for (int i = 0; i < residuals.count; ++i)
-    frame[first + i] = std::move(values[values.size() - residuals.count + i]);
+  for (const int result : residuals.results) frame[position++] = std::move(values[result]);
 }
 
 }  // namespace of

@@ -31,7 +31,11 @@ bool should_save(const Frame& frame) {
 void record_saving(const Frame& frame, const Overload& primal, c10::DispatchKeySet keys) {
   Stack values = frame.declared();
   const Frame own(primal, values), saving(*primal.saving, values);
-  run_functional<FormulaNode>(own, keys & c10::after_autograd_keyset, &saving);
+  const auto node = record_results<FormulaNode>(own, [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    saving.redispatch(keys & c10::after_autograd_keyset);
+  });
+  if (node) node->save_residuals(saving);
   values.resize(frame.op.results);
   frame.finish_with(std::move(values));
 }

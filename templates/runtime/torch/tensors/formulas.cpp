@@ -137,7 +137,7 @@ Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
     values.described.push_back(std::move(seeds));
   }
   values.plain.resize(values.described.size() + 1);
-  values.described.resize(values.plain.size() + op.residuals.count);
+  values.described.resize(values.plain.size() + op.residuals.results.size());
   // A trace from above autograd has not seen where the residuals come from.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch))
     values.residuals.clear();
