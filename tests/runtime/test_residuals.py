@@ -2,9 +2,13 @@
 
 import io
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo import compiled_autograd
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -113,10 +117,10 @@ def test_torch_compile_saves_them_too(case):
 
     def keep(graph, _):
         graphs.append(graph.code)
-        return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
+        return make_boxed_func(graph.forward)
 
     torch.compiler.reset()
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=keep)
+    backend = aot_autograd(fw_compiler=keep)
     compiled = torch.compile(op, backend=backend, fullgraph=True, dynamic=True)
     assert_alike(gradients, compiled, formula, arguments)
     assert ["_opforge_saving" in code for code in graphs] == [True, False]
@@ -131,10 +135,59 @@ def test_gradients_of_each_member_of_a_batch(case):
 
 
 @pytest.mark.parametrize("modes", SECOND_DERIVATIVES)
-def test_second_derivatives(ops, device, modes):
-    formula, dtype, shapes = CASES["two_largest"]
-    arguments = placed(map(torch.randn, shapes), dtype, device)
-    assert_alike(SECOND_DERIVATIVES[modes], ops.two_largest, formula, arguments)
+@pytest.mark.parametrize("case", ["two_largest", "recurrence"], indirect=True)
+def test_second_derivatives(case, modes):
+    assert_alike(SECOND_DERIVATIVES[modes], *case)
+
+
+@pytest.mark.parametrize("case", ["two_largest", "recurrence"], indirect=True)
+def test_second_derivatives_without_torch_func(case):
+    op, _, arguments = case
+    small = leaves(x[..., :3] for x in arguments)
+    assert torch.autograd.gradgradcheck(
+        op, small, check_fwd_over_rev=True, check_batched_grad=True, fast_mode=True
+    )
+
+
+def test_opcheck(case):
+    op, _, arguments = case
+    overload = getattr(torch.ops.residuals, op.__name__).default
+    checks = torch.library.opcheck(overload, leaves(arguments))
+    assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_compiled_autograd(case):
+    op, _, arguments = case
+
+    def gradient(context):
+        own = leaves(arguments)
+        loss = (op(*own) + op(*own).mul_(3)).sin().sum()
+        with context:
+            loss.backward()
+        return own[0].grad
+
+    torch.compiler.reset()
+    compiled = compiled_autograd._enable(partial(torch.compile, backend="eager"))
+    assert_identical(gradient(compiled), gradient(nullcontext()))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_names_only_the_op_and_has_gradients(ops, strict):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.randn(9))
+
+        def forward(self, x):
+            return torch.ops.residuals.softmax(x * self.scale)
+
+    module, x = Scaled(), torch.randn(3, 9)
+    program = torch.export.export(module, (x,), strict=strict).run_decompositions()
+    assert [
+        n.target.name() for n in program.graph.nodes if "residuals" in str(n.target)
+    ] == ["residuals::softmax"]
+    scale = module.scale.detach().double()
+    assert_alike(gradients, program.module(), lambda x: (x * scale).softmax(-1), [x])
 
 
 def test_halves_are_as_accurate_as_torchs(ops, device):
