@@ -101,11 +101,14 @@ def test_a_third_derivative_is_an_error(real_ops, device):
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "causal_conv1d", "lif"])
-def test_only_arguments_are_saved(real_ops, name):
+def test_only_arguments_and_row_statistics_are_saved(real_ops, name):
     op, _, arguments = case(real_ops, name, "cpu")
     call, inputs = of_floats(op, arguments)
     saved = saved_by(call, *(x.requires_grad_() for x in inputs))
-    assert {x.data_ptr() for x in saved} == {x.data_ptr() for x in inputs}
+    given = {x.data_ptr() for x in inputs}
+    assert given <= {x.data_ptr() for x in saved}
+    others = [x.shape for x in saved if x.data_ptr() not in given]
+    assert others == ([inputs[0].shape[:-1]] if name == "rms_norm" else [])
 
 
 @pytest.mark.parametrize("name", ["rotary", "roi_align"])

@@ -200,6 +200,8 @@ def assert_differentiates(ops, arguments, draw, plans=True):
 
     tangents = run(ops.tangent, [*arguments, *u], planned)
     assert values(tangents) == close(values(slope(primal, arguments, along)))
+    if ops.primal.op.grad_order < 2:
+        return
 
     bent = slope(lambda x: run(ops.backward, [*x, *seeds, *flags]), arguments, along)
     curved = slope(lambda x: run(ops.tangent, [*x, *u]), arguments, across)

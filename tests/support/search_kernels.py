@@ -78,14 +78,29 @@ class _Writer(RandomWriter):
             ["if value > best:", "  best, at = value, n"],
             ["best = value if value > best else best"],
             ["if at < 0 or abs(value) > abs(best):", "  best, at = 2 * value, n"],
-            ["if value > best + 0.5:", "  best = value", "elif value > best:", "  best = w[0] * value"],
-            ["if value > best:", "  best = value", "elif value < -0.8:", "  best = 0.25"],
-            ["if value > best:", "  best, other = value, best", "elif value > other:", "  other = value"],
+            [
+                "if value > best + 0.5:",
+                "  best = value",
+                "elif value > best:",
+                "  best = w[0] * value",
+            ],
+            [
+                "if value > best:",
+                "  best = value",
+                "elif value < -0.8:",
+                "  best = 0.25",
+            ],
+            [
+                "if value > best:",
+                "  best, other = value, best",
+                "elif value > other:",
+                "  other = value",
+            ],
             ["other += value", "if value > best:", "  best = value"],
             # These two do more with the value than select it.
             ["if value > best:", "  best = value", "other += best"],
             ["if value > best:", "  best = value - 0.5 * best"],
-        )  # fmt: skip
+        )
         start = f"best, other, at = {first}, -9.0, -1"
         return [start, *self._nest(update), "best += 0.5 * other"]
 

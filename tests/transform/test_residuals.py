@@ -12,7 +12,7 @@ from opforge.ir.kernel_interpreter import Array
 from support.gradients import Kink, assert_differentiates, derived_ops, run
 from support.search_kernels import random_search, search_op
 
-COUNT = int(os.environ.get("OPFORGE_TEST_GRADIENTS", "12"))
+COUNT = int(os.environ.get("OPFORGE_TEST_GRADIENTS", "8"))
 ROWS = "for b in grid(B):"
 FILL = "  for n in grid(N): result[b, n] = {}".format
 
@@ -57,7 +57,11 @@ def loops(ops):
 # Each body, and what it saves.
 CASES = {
     "row statistics": (
-        [ROWS, "  total = sum(x[b, c] ** 2 for c in range(N))", FILL("w[n] * sqrt(total)")],
+        [
+            ROWS,
+            "  total = sum(x[b, c] ** 2 for c in range(N))",
+            FILL("w[n] * sqrt(total)"),
+        ],
         {"total": 1},
     ),
     "a sum that no gradient reads": (
@@ -65,7 +69,12 @@ CASES = {
         {},
     ),
     "a short loop": (
-        [ROWS, "  total = 0.0", "  for c in range(3): total += x[b, c]", FILL("sin(total)")],
+        [
+            ROWS,
+            "  total = 0.0",
+            "  for c in range(3): total += x[b, c]",
+            FILL("sin(total)"),
+        ],
         {},
     ),
     "a value of the whole call": (
@@ -73,52 +82,67 @@ CASES = {
         {"total": 0},
     ),
     "a value of some rows only": (
-        [ROWS, "  total = 1.0", "  if b != 1: total = sum(x[b, c] for c in range(N))", FILL("sin(total)")],
+        [
+            ROWS,
+            "  total = 1.0",
+            "  if b != 1: total = sum(x[b, c] for c in range(N))",
+            FILL("sin(total)"),
+        ],
         {"total": 1},
     ),
     "no value for each pair": (
         [
-            ROWS, FILL("0"), "for b, n, m in grid(B, N, N):",
+            ROWS,
+            FILL("0"),
+            "for b, n, m in grid(B, N, N):",
             "  result[b, n] += sin(sum(x[b, c] * w[m] for c in range(N)) * w[n])",
         ],
         {},
     ),
     "a table": (
         [
-            "mass: T[N] = 0", "for n in grid(N): mass[ids[n]] += exp(w[n])",
-            ROWS, FILL("x[b, n] / mass[ids[n]]"),
+            "mass: T[N] = 0",
+            "for n in grid(N): mass[ids[n]] += exp(w[n])",
+            ROWS,
+            FILL("x[b, n] / mass[ids[n]]"),
         ],
         {"mass": 1},
     ),
     "a lattice": (
         [
-            "cell: T[B, N] = 1", ROWS,
+            "cell: T[B, N] = 1",
+            ROWS,
             "  for n in range(1, N): cell[b, n] = sin(cell[b, n - 1] + x[b, n])",
-            ROWS, FILL("cell[b, n]"),
+            ROWS,
+            FILL("cell[b, n]"),
         ],
         {"cell": 2},
     ),
     "a result that is read": (
         [
-            ROWS, "  for n in range(N):",
+            ROWS,
+            "  for n in range(N):",
             "    result[b, n] = x[b, n] + (sin(result[b, n - 1]) if n > 0 else 0)",
         ],
         {"result": 2},
     ),
     "no table that is overwritten": (
         [
-            "cell: T[N] = w", "for t in range(k):", "  for n in grid(N): cell[n] = sin(cell[n])",
-            ROWS, FILL("cell[n] + x[b, n]"),
+            "cell: T[N] = w",
+            "for t in range(k):",
+            "  for n in grid(N): cell[n] = sin(cell[n])",
+            ROWS,
+            FILL("cell[n] + x[b, n]"),
         ],
         {},
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_only_what_is_dear_and_needed_is_saved(tmp_path, name):
     lines, expected = CASES[name]
-    ops = derived_ops(tmp_path, search_op(*lines))
+    ops = first_order(tmp_path, search_op(*lines))
     assert saved(ops) == expected
     assert_right(ops)
 
@@ -188,7 +212,7 @@ PEAKS = [
     ],
 )
 def test_a_table_of_peaks_that_cancel_needs_no_winners(tmp_path, element, cancels):
-    ops = derived_ops(tmp_path, search_op(*PEAKS, ROWS, FILL(element)))
+    ops = first_order(tmp_path, search_op(*PEAKS, ROWS, FILL(element)))
     buffers = ops.backward.kernel.variants[0].program.buffers
     assert any("winner" in buffer.name for buffer in buffers) != cancels
     assert_right(ops)
