@@ -32,6 +32,7 @@ from opforge.ir.remarks import Remark, recording
 from opforge.loops.coalesce import coalesce_loops
 from opforge.loops.fuse import fuse_reductions
 from opforge.loops.pack import pack_tables
+from opforge.loops.pin import pin_loops
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
 from opforge.loops.row_sums import sum_tables_by_rows
@@ -126,6 +127,7 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     """`checked` holds on the host."""
     op, sizes = host.op, program.sizes
     widened = upcast.accumulated_in_memory(host.code, sizes)
+    host.on_stages(pin_loops)
     keeps_values = bool(op.schema.written) or Autogen.INPLACE in op.autogen
     host.run(tabulate_axes, sizes, keeps_values=keeps_values)
     host.run(insert_bounds_checks, sizes)

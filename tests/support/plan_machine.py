@@ -213,7 +213,8 @@ class PlanMachine(VersionMachine):
     def run(self):
         self.block(self._plan.shapes)
         if self._in_place and self._launches.can_overwrite:
-            [result] = (b for b in self._arrays if b.role is ir.Role.RESULT)
+            results = (b for b in self._arrays if b.role is ir.Role.RESULT)
+            [result] = (b for b in results if not b.is_residual)
             self._arrays[result] = self._arguments[0]
         self.block(self._launches.host)
         if self._is_alarmed and not self._in_place:
@@ -386,6 +387,7 @@ class PlanMachine(VersionMachine):
         if read.field is ir.Field.SETTING:
             known = {"is_fresh": not self._in_place, "is_in_place": self._in_place}
             known["is_in_place"] |= self._writes
+            known["is_saving"] = self.is_saving
             return known.get(read.name, self._draw.random() < 0.5)
         if read.field is ir.Field.STRIDE:
             return int(not self._is_expanded(read.position, read.detail))

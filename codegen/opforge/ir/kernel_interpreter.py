@@ -15,7 +15,7 @@ from opforge import ir
 from opforge.ir.builtins import Builtin
 from opforge.ir.interpreter import CheckFailed, Machine
 from opforge.ir.numbers import Number
-from opforge.ir.programs import Program
+from opforge.ir.programs import IS_SAVING, Program
 from opforge.spec.dtypes import DType
 
 Position = tuple[int, ...]
@@ -59,6 +59,9 @@ def run(program: Program, arguments: Sequence[Any]) -> dict[str, Array]:
 
 
 class ShapedMachine(Machine):
+    is_saving = False
+    """Whether the residuals are stored, and count as results."""
+
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__(arguments, {})
         self._arrays: dict[ir.Buffer, Array] = {}
@@ -69,6 +72,7 @@ class ShapedMachine(Machine):
             buffer.name: array
             for buffer, array in self._arrays.items()
             if buffer.role is ir.Role.RESULT or buffer.is_written
+            if self.is_saving or not buffer.is_residual
         }
 
     def _statement(self, statement: ir.Statement) -> None:
@@ -157,6 +161,8 @@ class ShapedMachine(Machine):
     def _read(self, read: ir.Read) -> Any:
         if read.field is ir.Field.SIZE:
             return self._arguments[read.position].shape[read.detail]
+        if read is IS_SAVING:
+            return self.is_saving
         if read.field is ir.Field.WITHIN:
             assert isinstance(read.detail, int)
             return self._groups[read.position] <= self._groups[read.detail]

@@ -163,6 +163,10 @@ class Buffer:
     is_read_only: bool = False
     """Whether the kernel never writes it, so that its loads may be moved and merged."""
     space: MemorySpace = MemorySpace.GLOBAL
+    is_residual: bool = False
+    """Whether a forward saves it for its backward. See Note [Residuals]."""
+    like: str = ""
+    """For a residual, the result whose layout it has."""
 
     @property
     def root(self) -> Buffer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from opforge import ir
 from opforge.spec.declarations import Op
@@ -105,12 +105,33 @@ class ShapedVariant:
         return self.types[element] if isinstance(element, str) else element
 
 
+IS_SAVING = ir.Read(0, "is_saving", DType.bool, ir.Field.SETTING)
+
+
+class Residuals(NamedTuple):
+    """An op's, in order. See Note [Residuals]."""
+
+    results: tuple[int, ...] = ()
+    """Which of its own results are among them."""
+    temporaries: int = 0
+    values: int = 0
+    """These take memory only in a call that saves."""
+
+    @property
+    def added(self) -> int:
+        return self.temporaries + self.values
+
+
 @dataclass(frozen=True)
 class ShapedKernel:
     """The first variant that matches a call is its own."""
 
     op: Op
     variants: tuple[ShapedVariant, ...]
+    residuals: Residuals = field(default_factory=Residuals)
+    """Those that it gives, or for a backward, that end its arguments."""
+    forward: ShapedKernel | None = None
+    """For a backward that takes residuals, the kernel that saves them."""
 
     @property
     def floats(self) -> frozenset[str]:

@@ -38,7 +38,9 @@ def backward(code: NormalForm, seeds: Names, gradients: Names) -> NormalForm:
     outputs = tuple(results.values())
 
     primal = ir.Block(tuple(rename_definitions(s, sizes) for s in statements))
-    code = replace(code, role="backward", data_sizes=frozenset(sizes))
+    code = replace(
+        code, role=code.role.replace("primal", "backward"), data_sizes=frozenset(sizes)
+    )
     work = code.passes(given.declared)
     work.update("vjp", vjp(replace(code, work=primal), given, results))
     work.run(merge_stores, outputs)

@@ -107,6 +107,13 @@ bool TensorWorkspace::overwritten(int slot) const {
   return held_[frame_.op.arguments].tensor.is_same(held_[slot].tensor);
 }
 
+bool TensorWorkspace::is_unsaved(int slot) const {
+  const Residuals& residuals = frame_.op.residuals;
+  const int number = slot - frame_.op.arguments - frame_.op.results;
+  return residuals.is_forward && !frame_.overload.primal &&
+         residuals.added - residuals.optional <= number && number < residuals.added;
+}
+
 const Tensor& TensorWorkspace::tensor(int slot) {
   Tensor& held = held_[slot].tensor;
   if (held.defined()) return held;
@@ -117,6 +124,13 @@ const Tensor& TensorWorkspace::tensor(int slot) {
     const Tensor& whole = tensor(declared.base);
     if (std::ranges::equal(declared.sizes, whole.sym_sizes(), is_same)) return held = whole;
     return held = whole.as_strided_symint(declared.sizes, whole.sym_strides());
+  }
+  if (is_unsaved(slot)) {
+    // It has no memory, but the same strides, so that the launchers choose as they do when saving.
+    held =
+        new_tensor(c10::IntArrayRef{0}, c10::IntArrayRef{1}, scalar_type(declared.dtype), device_);
+    held.unsafeGetTensorImpl()->set_sizes_and_strides(declared.sizes, shapes_.strides(slot));
+    return held;
   }
   return held = new_tensor(declared.sizes, shapes_.strides(slot), scalar_type(declared.dtype),
                            device_);
