@@ -8,6 +8,7 @@ ops:
     m = b1 * m + (1 - b1) * g
     v = b2 * v + (1 - b2) * g * g
     p = p * (1 - lr * decay) - lr * (m / (1 - b1**step)) / ((v / (1 - b2**step)).sqrt() + eps)
+  bench: shape = 2**22; step = 10; v = between(0, 1)
   pointwise: |
     m: f32
     v: f32

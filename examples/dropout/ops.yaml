@@ -5,6 +5,7 @@ ops:
   doc: Zeroes each element with probability `p`, scales up the rest, and adds the residual.
   types: {T: [f16, bf16, f32]}
   inputs: p = between(0, 1)
+  bench: shape = [2048, 4096]; p = 0.1
   pointwise: |
     check(0 <= p <= 1, "p must be between 0 and 1")
     if not training:

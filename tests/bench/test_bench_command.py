@@ -74,6 +74,7 @@ def test_the_best_peer_decides_whether_a_ratio_is_met(bench, monkeypatch):
         ("cube shape=1.5", "error: 1.5 is no shape"),
         ("tally N=5 bins=3 index=between(7,9)", "out of range"),
         ("tally N=5 bins=3 --at-least 1", "needs a key 'reference'"),
+        ("cube shape=2**58", "does not fit in memory"),
         ("cub", "did you mean 'cube'"),
     ],
 )

@@ -50,11 +50,11 @@ def _arguments(variant: Variant, stated: Rules) -> Arguments:
     except Invalid:
         if not sampler.sizes:
             raise
-    if missing := sampler.sizes:
-        words = " ".join(f"{name}=1024" for name in missing)
+    if missing := dict.fromkeys(name.partition("[")[0] for name in sampler.sizes):
+        words = " ".join(f"{name}=..." for name in missing)
         raise Invalid(
             f"it needs a value for {', '.join(missing)}; give the op a key 'bench', "
-            f"or add words such as {words}"
+            f"or add {words} to the command"
         )
     return arguments
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -51,8 +52,13 @@ def run(folder: Path, request: Request) -> int:
     for subject, rules in chosen:
         try:
             problems = list(_time(subject, rules, request, device, meter))
-        except (Failure, Invalid, Mismatch, torch.OutOfMemoryError) as error:
+        except (Failure, Invalid, Mismatch) as error:
             problems = [str(error)]
+        except RuntimeError as error:
+            # The CPU's allocator has no class of error of its own.
+            if not re.search("allocate|overflow", str(error)):
+                raise
+            problems = [f"the call does not fit in memory: {error}"]
         for problem in problems:
             heading = (
                 "" if ": error: " in problem else f"opforge: error: {subject.op.name}: "
