@@ -38,7 +38,9 @@ def of_version(version: ir.Version, target: Target) -> str:
         jammed = indices[version.jammed_axis].name
         text += f", for {version.jammed_points} values of {jammed} at once"
     text += "." if version.is_regular else ". Its lanes lie unevenly in memory."
-    if version.dense is not None:
+    if kept := [s.buffer for s in ir.find(ir.Allocate, *body) if not s.home]:
+        text += f" The row stays on the chip, in {names(kept)}."
+    elif version.dense is not None:
         text += " A second copy of the loop takes whole, dense vectors."
     if ir.contains(ir.Speculate, *body):
         text += " It runs again with the chain rule's guards if it has stored a NaN."

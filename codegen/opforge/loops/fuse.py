@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -94,13 +94,13 @@ def fuse_reductions(host: ir.Block) -> ir.Block:
     Each loop waits for memory once, so a loop that fetches for two halves the waits.
     """
     lets = ir.find(ir.Let, *host.statements)
-    values: dict[ir.Expr, ir.Expr] = {let.var: let.value for let in lets}
+    values = {let.var: let.value for let in lets}
 
     def visit(block: ir.Block) -> ir.Block:
         done: list[ir.Statement] = []
         for each in block.statements:
             if not isinstance(each, ir.For) or not (
-                _join(done, each) or _join(done, _unmasked(each, values.get(each.stop)))
+                _join(done, each) or _join(done, _unmasked(each, values))
             ):
                 done.append(each)
         return ir.Block.of(
@@ -111,26 +111,52 @@ def fuse_reductions(host: ir.Block) -> ir.Block:
 
 
 def _join(before: list[ir.Statement], loop: ir.For) -> bool:
-    """Fuses a reduction into an earlier one, if nothing from there on bears on it."""
+    """Fuses a reduction into an earlier one, if nothing from there on bears on it.
+
+    That is the first to load the same elements, or else the nearest.
+    """
     if not loop.combine or ir.contains(ir.Effect, loop):
         return False
-    needs = set(ir.free_variables(loop))
+    needs, found, is_fenced = set(ir.free_variables(loop)), None, False
     for place, other in reversed(list(enumerate(before))):
-        if ir.contains(ir.Effect, other) or not needs.isdisjoint(ir.defined(other)):
+        if not needs.isdisjoint(ir.defined(other)):
             break
-        if isinstance(other, ir.For) and other.combine and has_same_range(other, loop):
-            before[place] = fuse(other, loop)
-            return True
-    return False
+        if ir.contains(ir.Effect, other):
+            is_fenced = True
+        elif isinstance(other, ir.For) and other.combine and has_same_range(other, loop):
+            is_nearest = not (found or is_fenced)
+            if is_nearest or _loads_all(other, before[place + 1 :], loop):
+                found = place, other
+    if found:
+        before[found[0]] = fuse(found[1], loop)
+    return bool(found)
 
 
-def _unmasked(loop: ir.For, end: ir.Expr | None) -> ir.For:
-    """A reduction that may be left without iterations skips its terms instead."""
-    match end:
+def _loads_all(first: ir.For, between: list[ir.Statement], second: ir.For) -> bool:
+    """Then the second needs none of the checks between them, and none of the stores."""
+    numbers = ValueNumbers(first, *between, second)
+    certain = (s.var for s in first.body.statements if isinstance(s, ir.Load))
+    wanted = numbers.all(load.var for load in ir.find(ir.Load, second))
+    return bool(wanted) and set(wanted) <= set(numbers.all(certain))
+
+
+def masked_range(
+    loop: ir.For, values: Mapping[ir.Var, ir.Expr]
+) -> tuple[ir.Expr | None, ir.Expr]:
+    """For `range(N if wanted else 0)`, that is `wanted` and `N`."""
+    match values.get(loop.stop) if isinstance(loop.stop, ir.Var) else None:
         case ir.Select(runs, stop, none) if has_same_range(
             replace(loop, start=none), loop
         ):
-            terms = tuple(ir.Var("term", total.type) for total in loop.carried)
-            chosen = ir.If(runs, loop.body, ir.Block((), loop.initial), terms)
-            return replace(loop, stop=stop, body=ir.Block((chosen,), terms))
-    return loop
+            return runs, stop
+    return None, loop.stop
+
+
+def _unmasked(loop: ir.For, values: Mapping[ir.Var, ir.Expr]) -> ir.For:
+    """A reduction that may be left without iterations skips its terms instead."""
+    runs, stop = masked_range(loop, values)
+    if not runs:
+        return loop
+    terms = tuple(ir.Var("term", total.type) for total in loop.carried)
+    chosen = ir.If(runs, loop.body, ir.Block((), loop.initial), terms)
+    return replace(loop, stop=stop, body=ir.Block((chosen,), terms))

@@ -93,7 +93,7 @@ class _Liveness:
         keep = [var in self._live for var in ir.defined(statement)]
         ways = statement.combine if isinstance(statement, ir.For) else ()
         for at in reversed(range(1, len(ways))):
-            keep[at - 1] |= keep[at] and ways[at] is ir.WINNER
+            keep[at - 1] |= keep[at] and ways[at] in ir.FOLLOWERS
         return keep
 
     def _trim(self, statement: ir.Statement) -> list[ir.Statement]:

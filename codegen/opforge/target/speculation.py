@@ -30,12 +30,13 @@ def speculate(version: ir.Version) -> ir.Version:
         return value
 
     def watch(store: ir.Store) -> list[ir.Statement]:
-        return [replace(store, is_watched=store.value.type.is_float)]
+        is_final = store.buffer.space is not ir.MemorySpace.PRIVATE
+        return [replace(store, is_watched=is_final and store.value.type.is_float)]
 
     body = ir.rewrite_each(ir.Store, ir.map_expressions(version.body, expr), watch)
-    work = ir.Speculate(ir.Block(ir.without(ir.Allocate, *body.statements)))
-    allocations = ir.find(ir.Allocate, *body.statements)
-    return replace(version, body=ir.Block.of(*allocations, work))
+    shared = [s for s in ir.find(ir.Allocate, *body.statements) if s.home]
+    work = ir.Speculate(ir.Block.of(*(s for s in body.statements if s not in shared)))
+    return replace(version, body=ir.Block.of(*shared, work))
 
 
 def _can_speculate(body: ir.Block) -> bool:

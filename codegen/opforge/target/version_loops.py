@@ -36,14 +36,17 @@ def version_loops(version: ir.Version, target: Target) -> ir.Version:
     varies, is_cpu = Varying(version.vectors).varies, target is Target.SIMD
     chosen: dict[ir.Var, Specialization] = {}
     dense: dict[ir.Access, int] = {}
+    is_unrolled = bool(version.kept_rows) and not is_cpu
     for loop in filter(is_vector_loop, ir.find(ir.For, *version.body.statements)):
-        if block_cost(loop.body, trip_count=1) > _MAX_COST[target]:
+        if block_cost(loop.body, trip_count=1) > _MAX_COST[target] and not is_unrolled:
             continue
         # On a GPU, only an access at the loop's own index is aligned where its row is.
         steps = _unit_steps(varies, loop)
         own = {a: axis for a, axis, first in steps if is_cpu or first is loop.index}
         dense |= own
-        if is_cpu and _can_be_broad(varies, loop, own):
+        if is_unrolled:
+            chosen[loop.index] = Specialization.UNROLLED
+        elif is_cpu and _can_be_broad(varies, loop, own):
             chosen[loop.index] = Specialization.BROAD
         elif is_cpu or own:
             chosen[loop.index] = Specialization.DENSE
@@ -68,6 +71,8 @@ def _unit_steps(
 ) -> Iterator[tuple[ir.Access, int, ir.Expr]]:
     """Each access whose lanes are neighbours, with that axis and the first's place."""
     for access in accesses(loop):
+        if access.buffer.space is ir.MemorySpace.PRIVATE:
+            continue
         match [(axis, s) for axis, s in enumerate(access.subscripts) if varies(s)]:
             case [(axis, ir.Call(builtin, (first, ir.Const(1))))] if builtin is RAMP:
                 yield access, axis, first
