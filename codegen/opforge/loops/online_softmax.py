@@ -150,14 +150,15 @@ class _Matcher:
         (x, shift), [total] = difference.operands, adding.carried
         unshifted, before = self._unscaled(shift, search)
         is_falling = all(isinstance(by, ir.Const) and by.value > 0 for _, by in after)
+        if before and not is_falling:
+            return
         for at, peak in enumerate(search.carried):
             searched = search.body.yields[at]
             own, inner = self._unmasked(searched, -math.inf)
             own, inner = (ir.TRUE, searched) if mask is ir.TRUE else (own, inner)
-            is_guarded = not before and self._guards(unshifted, peak, is_falling)
             if (
                 search.combine[at] is MAX
-                and (unshifted is peak or is_guarded)
+                and self._is_peak(unshifted, peak, is_falling)
                 and self._number(own) == self._number(mask)
                 and self._number(_scaled(inner, before)) == self._number(x)
             ):
@@ -165,13 +166,17 @@ class _Matcher:
                 exp = term.builtin
                 yield _Softmax(search, at, total, own, exp, before, shift, after)
 
-    def _guards(self, shift: ir.Expr, peak: ir.Var, may_test_it: bool) -> bool:
-        """Whether it is the peak or else a constant, as in `0 if isinf(m) else m`."""
+    def _is_peak(self, shift: ir.Expr, peak: ir.Var, is_falling: bool) -> bool:
+        """Or else a constant, as in `0 if isinf(m) else m`.
+
+        Beside a peak of +inf, the other terms count for nothing only if they fall.
+        """
         match shift := self._opened(shift):
             case ir.Select(test, ir.Const(), kept) | ir.Select(test, kept, ir.Const()):
-                is_tested = peak in self._flow.sources(test)
-                allowed = may_test_it or not is_tested
-                return allowed and self._guards(kept, peak, may_test_it)
+                compared = ir.operands(self._opened(test))
+                is_low = any(type(e) is ir.Const and e.value == -math.inf for e in compared)
+                is_safe = is_falling or is_low or peak not in self._flow.sources(test)
+                return is_safe and self._is_peak(kept, peak, is_falling)
         return shift is peak
 
     def _opened(self, value: ir.Expr) -> ir.Expr:

@@ -46,8 +46,7 @@ def rereads_rows(stage: ir.Stage) -> bool:
         return False
     rows = [s for s in ir.find(ir.For, stage) if s.index in schedule.row_loops]
     read = [root for loop in rows for root in loaded_buffers(loop)]
-    is_small = block_cost(stage.body, trip_count=1) <= _MAX_COST
-    return len(read) > len(set(read)) and is_small and not can_fail(*rows)
+    return len(read) > len(set(read)) and not can_fail(*rows)
 
 
 def keep_rows(
@@ -55,7 +54,11 @@ def keep_rows(
 ) -> ir.Block:
     """Gives stages a branch with their `unsplit` body, which becomes the version."""
     values = {let.var: let.value for let in ir.find(ir.Let, *host.statements)}
-    wholes = list(filter(rereads_rows, ir.find(ir.Stage, *unsplit.statements)))
+    wholes = [
+        stage
+        for stage in filter(rereads_rows, ir.find(ir.Stage, *unsplit.statements))
+        if block_cost(stage.body, trip_count=1) <= _MAX_COST
+    ]
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
         found = (whole for whole in wholes if _row_loops(whole) & _row_loops(stage))

@@ -1,8 +1,9 @@
-// Rows that a point keeps on its stack. See opforge's target/kept_rows.py.
+// Rows that a point keeps on its stack, or fetches ahead for the next point.
+// See opforge's target/kept_rows.py and target/row_prefetch.py.
 #pragma once
 
 #include "runtime/core/nest.h"
-#include "runtime/cpu/lanes.h"
+#include "runtime/cpu/whole.h"
 
 namespace of {
 
@@ -26,6 +27,14 @@ template <DType kType, class T, class Index, class Where>
 OF_INLINE void store(Kept<kType, T>& row, Lanes<Index, T>, Where, Vec<Loaded<kType>, T> value,
                      Ramp<Index> at) {
   store_dense<kType>(value, row.elements + at.first);
+}
+
+// Asks for what a later point will load. A short or a strided vector is not worth it.
+template <DType kType, int kRank, class Iteration, class... Subscripts>
+OF_INLINE void prefetch(const View<kType, kRank>& view, Iteration, Subscripts... subscripts) {
+  using T = typename Iteration::Tile;
+  if constexpr (std::is_same_v<Iteration, WholeLanes<int32_t, T>> && kIsDense<Subscripts...>)
+    prefetch<T>(view.data, Place<T, false, true>(view.strides, subscripts...).offset);
 }
 
 }  // namespace of
