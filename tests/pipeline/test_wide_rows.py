@@ -108,7 +108,11 @@ def test_a_reciprocal_stays_in_range(tmp_path, total):
     [stage, *_] = plan.launches[Target.SIMD].stages
     [row] = (loop for loop in ir.find(ir.For, stage) if loop.is_grid)
     assert not calls(row.body, "/")
-    given = [Array.of((1, 2), [ir.constant(total, row.body.statements[0].var.type).value, 0.0])]
+    given = [
+        Array.of(
+            (1, 2), [ir.constant(total, row.body.statements[0].var.type).value, 0.0]
+        )
+    ]
     found = PlanMachine(plan, given, random.Random(0)).run()["result"].flat()
     expected = meaning(program, given)["result"].flat()
     assert found == pytest.approx(expected, rel=3e-7, abs=0, nan_ok=True)

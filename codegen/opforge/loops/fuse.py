@@ -123,7 +123,9 @@ def _join(before: list[ir.Statement], loop: ir.For) -> bool:
             break
         if ir.contains(ir.Effect, other):
             is_fenced = True
-        elif isinstance(other, ir.For) and other.combine and has_same_range(other, loop):
+        elif (
+            isinstance(other, ir.For) and other.combine and has_same_range(other, loop)
+        ):
             is_nearest = not (found or is_fenced)
             if is_nearest or _loads_all(other, before[place + 1 :], loop):
                 found = place, other

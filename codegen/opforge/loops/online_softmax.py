@@ -115,8 +115,8 @@ class _Softmax:
         if not ir.is_number(rate, 1):
             values.append((ir.RATE, ir.Var("rate", dtype), rate))
         # Each element is a row of its own, and so its own peak.
-        term = ir.Call(self.exp, (_scaled(ir.Call(SUBTRACT, (x, x)), self.after),))
-        term, mass = ir.select(self.mask, term, ir.identity(ADD, dtype)), self.total
+        rise = ir.Call(self.exp, (_scaled(ir.Call(SUBTRACT, (x, x)), self.after),))
+        term, mass = ir.select(self.mask, rise, ir.identity(ADD, dtype)), self.total
         values.append((ir.MASS, own := replace(mass), term))
 
         ways, totals, terms = zip(*values, strict=True)
@@ -174,7 +174,9 @@ class _Matcher:
         match shift := self._opened(shift):
             case ir.Select(test, ir.Const(), kept) | ir.Select(test, kept, ir.Const()):
                 compared = ir.operands(self._opened(test))
-                is_low = any(type(e) is ir.Const and e.value == -math.inf for e in compared)
+                is_low = any(
+                    type(e) is ir.Const and e.value == -math.inf for e in compared
+                )
                 is_safe = is_falling or is_low or peak not in self._flow.sources(test)
                 return is_safe and self._is_peak(kept, peak, is_falling)
         return shift is peak

@@ -55,7 +55,9 @@ def _factored(loop: ir.For, before: list[ir.Statement]) -> list[ir.Statement]:
         if term.builtin not in (ADD, SUBTRACT, NEGATE):
             return None
         parts = tuple(filter(None, map(divided, term.operands)))
-        return ir.Call(term.builtin, parts) if len(parts) == term.builtin.arity else None
+        return (
+            ir.Call(term.builtin, parts) if len(parts) == term.builtin.arity else None
+        )
 
     if ir.contains(ir.Effect, loop) or not (term := divided(loop.body.yields[0])):
         return [loop]

@@ -21,7 +21,7 @@ _PRODUCTS = {builtins.DIVIDE: builtins.MULTIPLY, STRONG_DIVIDE: STRONG_MULTIPLY}
 
 
 def multiply_by_reciprocals(stage: ir.Stage) -> list[ir.Statement]:
-    """In the row loops of a stage that reduces, for divisors that the point computes."""
+    """In the row loops of a stage that reduces, for the point's own divisors."""
     assert stage.schedule
     rows, defined = stage.schedule.row_loops, ir.definitions(stage)
     if not any(loop.combine for loop in ir.find(ir.For, stage)):
@@ -51,7 +51,9 @@ def multiply_by_reciprocals(stage: ir.Stage) -> list[ir.Statement]:
                 case ir.Call(way, (a, ir.Var() as b)) if way in _PRODUCTS and (
                     b in shared and (way is STRONG_DIVIDE or is_approximate(a))
                 ):
-                    own = (ir.Var(f"{b.name}_{n}", b.type) for n in ("scale", "inverse"))
+                    own = (
+                        ir.Var(f"{b.name}_{n}", b.type) for n in ("scale", "inverse")
+                    )
                     scale, inverse = factors.setdefault(b, (next(own), next(own)))
                     return ir.Call(_PRODUCTS[way], (a * scale, inverse))
             return expr

@@ -25,7 +25,7 @@ def reuse_across_loops(
     is_dear: Callable[[ir.Statement], bool],
     fits: Callable[[list[ir.Buffer]], bool],
 ) -> tuple[ir.Block, list[ir.Buffer]]:
-    """The body, and the rows that it needs. The last are given up until the rest fit."""
+    """The body and its rows, of which the last are given up until the rest fit."""
     left_out: set[ir.Var] = set()
     while True:
         reuse = _Reuse(body, is_dear, left_out)
@@ -99,7 +99,9 @@ class _Reuse:
     ) -> Iterator[tuple[ir.Block, _Place]]:
         for side, block in enumerate(ir.blocks(each)):
             if isinstance(each, ir.If):
-                known = ir.implied(ir.with_values(each.condition, self._alike), not side)
+                known = ir.implied(
+                    ir.with_values(each.condition, self._alike), not side
+                )
                 guards = ((self._numbers.of(test), holds) for test, holds in known)
                 yield block, replace(place, guards=place.guards.union(guards))
             elif isinstance(each, ir.For) and is_vector_loop(each):

@@ -7,8 +7,8 @@
         y[n] = exp(x[n] - peak) / mass               y[n] = kept[n] / mass
 
 Row loops over one range give each thread the same indices, so `kept` is private: a CPU
-has it on the stack, and a GPU in registers. A GPU keeps the loads too, and makes them in
-a loop of their own, so that all are under way at once.
+has it on the stack, and a GPU in registers. A GPU keeps the loads too, and makes them
+in a loop of their own, so that all are under way at once.
 
 This is a further version of the stage, for rows that fit and are not cut into chunks.
 It deals out the lanes as the version with rows does, and gives the same bits.

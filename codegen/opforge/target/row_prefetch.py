@@ -21,7 +21,8 @@ def prefetch_next_rows(stage: ir.Stage, target: Target) -> list[ir.Statement]:
     That load hits the cache, which leaves memory with nothing else to do. The next row
     is that of a loop around the row loops, or on a CPU, also that of the next point.
     """
-    assert (schedule := stage.schedule)
+    schedule = stage.schedule
+    assert schedule
     length = schedule.inner_length * (ir.ONE if schedule.private else schedule.repeats)
 
     def change(version: ir.Version) -> ir.Version:
@@ -92,7 +93,9 @@ def prefetch_long_rows(stage: ir.Stage) -> list[ir.Statement]:
         ahead = replace(first, body=ir.Block.of(*requests), carried=(), initial=())
         added = clone(ir.Block.of(ahead)).statements if requests else ()
         body = ir.rewrite_each(
-            ir.For, version.body, lambda s: [*added, s] if s.index is first.index else [s]
+            ir.For,
+            version.body,
+            lambda s: [*added, s] if s.index is first.index else [s],
         )
         return replace(version, body=body)
 
