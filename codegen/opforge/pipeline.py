@@ -31,6 +31,7 @@ from opforge.ir.programs import Derivatives, Kernel, Program
 from opforge.ir.remarks import Remark, recording
 from opforge.loops.coalesce import coalesce_loops
 from opforge.loops.fuse import fuse_reductions
+from opforge.loops.online_softmax import fuse_peak_and_mass, unfuse_within_chunks
 from opforge.loops.pack import pack_tables
 from opforge.loops.pin import pin_loops
 from opforge.loops.reorder import drop_unused_axes
@@ -45,7 +46,9 @@ from opforge.lower.hoist_checks import hoist_checks, hoist_checks_above_writes
 from opforge.lower.partition import hoist_invariants, partition
 from opforge.lower.shape_function import Symbols, extract_shape_function
 from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.factor_sums import factor_sums
 from opforge.opt.licm import hoist_uniform_code
+from opforge.opt.reciprocals import multiply_by_reciprocals
 from opforge.opt.tail_merge import merge_tails
 from opforge.passes import PassManager
 from opforge.reduce import strategy, upcast
@@ -61,16 +64,19 @@ from opforge.target import pointwise, vectorize
 from opforge.target.allocate import allocate_scratch, promote_to_shared_memory
 from opforge.target.barriers import insert_barriers
 from opforge.target.broadcast_index import version_broadcast_index
+from opforge.target.extremes import relax_extremes
 from opforge.target.fault_attribution import mark_untraced_checks
 from opforge.target.fault_tolerance import InitialState, tolerate_faults
 from opforge.target.hoist_draws import hoist_draws
+from opforge.target.kept_rows import keep_rows, rereads_rows, version_kept_rows
 from opforge.target.launch_info import describe_launch
 from opforge.target.lower_reductions import lower_reductions
 from opforge.target.narrow_indices import bound_indices, narrow_indices
 from opforge.target.predicate import predicate, predicate_version
-from opforge.target.prefetch import prefetch_indexed_rows, prefetch_next_row
+from opforge.target.prefetch import prefetch_indexed_rows
 from opforge.target.raw_copies import mark_raw_copies
 from opforge.target.register_pressure import serialize_lanes
+from opforge.target.row_prefetch import prefetch_long_rows, prefetch_next_rows
 from opforge.target.speculation import speculate
 from opforge.target.version_loops import version_loops
 
@@ -147,6 +153,7 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     can_overwrite = host.run(in_place.overwrite_target, op, program)
     host.on_bodies(merge_tails)
     host.on_stages(hoist_invariants)
+    host.on_bodies(factor_sums)
     host.run(fuse_reductions)
     host.run(init_elision.skip_overwritten_fills, sizes)
     host.on_stages(init_elision.delegate_fill)
@@ -205,7 +212,8 @@ def _remark_on_writes(host: _Host, is_direct: bool) -> None:
         in_place.remark_on_writes(is_direct)
 
 
-def _schedule(host: _Host, sizes: frozenset[ir.Var], target: Target) -> None:
+def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
+    sizes = given.program.sizes
     if not host.op.is_rare:
         host.on_stages(coalesce_loops)
     op, ints = host.op, SymbolicInts.of(host.code, sizes, wraps=True)
@@ -219,8 +227,14 @@ def _schedule(host: _Host, sizes: frozenset[ir.Var], target: Target) -> None:
     host.on_stages(choose_vector_axes)
     if not op.is_rare:
         host.on_stages(transpose_operands, frozenset(op.layouts))
+        host.on_stages(multiply_by_reciprocals)
+    unsplit = host.code
+    if not op.is_rare:
+        host.on_stages(fuse_peak_and_mass)
         host.on_stages(split_reductions)
+        host.on_stages(unfuse_within_chunks)
     host.on_stages(hoist_invariants)
+    host.run(keep_rows, unsplit, target, given.widened)
     host.on_stages(bound_indices)
     host.run(eliminate_dead_code)
     host.run(pack_tables)
@@ -229,6 +243,7 @@ def _schedule(host: _Host, sizes: frozenset[ir.Var], target: Target) -> None:
 def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.run(allocate_scratch)
     host.on_stages(vectorize.create_versions)
+    host.on_stages(version_kept_rows)
     host.on_versions(_ALL, lower_reductions)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_cpu)
@@ -236,6 +251,7 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.on_versions(_VECTORIZED, predicate_version)
     host.on_versions(_VECTORIZED, version_loops, Target.SIMD)
     host.on_versions(_VECTORIZED, prefetch_indexed_rows)
+    host.on_stages(prefetch_next_rows, Target.SIMD)
     if not has_upcasts:
         host.on_versions(_VECTORIZED, mark_raw_copies)
     host.on_stages(describe_launch, target=Target.SIMD)
@@ -244,8 +260,10 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
 def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.run(allocate_scratch)
     host.on_stages(vectorize.create_versions)
+    host.on_stages(version_kept_rows)
     host.on_versions(_ALL, tolerate_faults, initial=state)
     host.on_versions(_ALL, lower_reductions)
+    host.on_versions(_ROWS, relax_extremes)
     host.on_versions(_ROWS, vectorize.elect_leader)
     host.on_stages(insert_barriers)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
@@ -254,7 +272,8 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_versions(_VECTORIZED, predicate_version)
     host.on_versions(_ROWS, version_loops, Target.CUDA)
     host.on_versions(_VECTORIZED, serialize_lanes)
-    host.on_versions(_ROWS, prefetch_next_row)
+    host.on_stages(prefetch_next_rows, Target.CUDA)
+    host.on_stages(prefetch_long_rows)
     host.on_stages(promote_to_shared_memory)
     host.on_versions(_VECTORIZED, speculate)
     host.on_stages(describe_launch, target=Target.CUDA, keeps_target=state.is_kept)
@@ -365,16 +384,17 @@ class _Optimized:
     def schedule(self, host: _Host, target: Target) -> None:
         """Most bodies come through both back ends unchanged, and are scheduled once."""
         if _stages(host.code) != _stages(self.host.code):
-            _schedule(host, self.program.sizes, target)
+            _schedule(host, self, target)
         elif self._scheduled:
             code, remarks = self._scheduled
             host.remarks += remarks
             host.update("reuse_cpu_schedule", code)
         else:
             host.code, earlier = self.host.code, len(host.remarks)
-            _schedule(host, self.program.sizes, target)
+            _schedule(host, self, target)
             if not any(
-                s.schedule and s.schedule.has_barriers for s in _stages(host.code)
+                s.schedule and (s.schedule.has_barriers or rereads_rows(s))
+                for s in _stages(host.code)
             ):
                 self._scheduled = host.code, host.remarks[earlier:]
 

@@ -79,7 +79,7 @@ class VersionMachine(Bounded):
     def _point(self, body):
         self.block(body)
         for each in body.statements:
-            if isinstance(each, ir.Allocate):
+            if isinstance(each, ir.Allocate) and each.home:
                 own = self._arrays.pop(each.buffer)
                 self._arrays[each.home].elements.update(own.elements)
 
@@ -330,7 +330,9 @@ class PlanMachine(VersionMachine):
         if not self._target:
             scalar = ir.VersionKind.SCALAR
             return ir.Version(scalar, stage.indices, stage.extents, stage.body)
-        *vectorized, fallback = stage.versions
+        *vectorized, fallback = (
+            v for v in stage.versions if self._evaluate(v.condition)
+        )
         bound = sum(map(abs, self._integers(stage.schedule.index_bound)))
         if stage.schedule.has_barriers:
             vectorized += [v for v in vectorized if v.kind is ir.VersionKind.ROWS]

@@ -8,7 +8,7 @@ from typing import Any
 from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.generics import FunctionTemplate
-from opforge.emit.printer import LOGIC, Code, Printer
+from opforge.emit.printer import ATOM, LOGIC, Code, Printer
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import COLLAPSES, COMBINERS
@@ -59,10 +59,11 @@ class PointPrinter(Printer):
                     guess = cpp.call("of::if_own", guess, *self._wholes(*ownership))
                 yield f"const {self._declaration(var)} = {guess};"
             case ir.Prefetch(buffer, subscripts, index, stop):
-                row = f"{self._name(index)} + 1"
+                row = f"{self._name(index)} + 1" if index else ""
                 at = (row if s is index else self._at((s,))[0] for s in subscripts)
                 request = cpp.call("of::prefetch", self._name(buffer), "lanes", *at)
-                yield f"if ({row} < {self._expr(stop).text}) {request};"
+                test = f"if ({row} < {self._expr(stop).within(ATOM)}) " * bool(index)
+                yield f"{test}{request};"
             case _:
                 yield from super()._statement(statement)
 
@@ -79,6 +80,8 @@ class PointPrinter(Printer):
             yield "using Tile = typename decltype(lanes)::Tile;"
         elif loop.specialization is ir.Specialization.DENSE:
             yield f"{vectors}.each(is_dense, [&](const auto lanes) {{"
+        elif loop.specialization is ir.Specialization.UNROLLED:
+            yield f"of::each_slot({vectors}, [&](const auto lanes) {{"
         else:
             yield f"for (const auto lanes : {vectors}) {{"
         yield f"const {self._declaration(loop.index)} = lanes.first;"

@@ -76,6 +76,8 @@ class StagePrinter(PointPrinter):
             case ir.Load(var, buffer) if self._on_host and self._target is Target.CUDA:
                 fetched = f"of::cuda::fetch(call, {self._name(buffer)}.data)"
                 yield f"const {self._declaration(var)} = {fetched};"
+            case ir.Allocate(buffer) if buffer.space is ir.MemorySpace.PRIVATE:
+                yield f"of::Kept<{self._dtype(buffer)}, Tile> {self._name(buffer)};"
             case ir.Allocate(buffer, sizes):
                 yield self._allocate(buffer, sizes)
             case ir.Routine(name, buffers, values):
@@ -162,23 +164,32 @@ class StagePrinter(PointPrinter):
         assert stage.schedule
         bound = self._sizes(*stage.schedule.index_bound)
         yield cpp.call("stage.narrow", bound, *map(self._name, used)) + ";"
-        pairs = cpp.braced(*(cpp.braced(_label(v), v.is_regular) for v in offers))
+        general = (v for v in offers if v.condition is ir.TRUE)
+        pairs = cpp.braced(*(cpp.braced(_label(v), v.is_regular) for v in general))
         stride = self._bare(stage.schedule.row_stride).text
         choice = cpp.call("stage.choose", pairs, row_stride=stride)
         yield f"const int version = {choice};"
         for version in offers:
-            yield f"if (version == {_label(version)}) {{"
+            tests = [f"version == {_label(version)}"]
+            if version.condition is not ir.TRUE:
+                tests.append(self._expr(version.condition).text)
+            tests += self._dense_tests(version) if _is_unrolled(version) else ()
+            yield f"if ({' && '.join(tests)}) {{"
             yield from [*self._run(version), "} else"]
         yield from ["{", *self._run(fallback), "}"]
+
+    def _dense_tests(self, version: ir.Version) -> list[str]:
+        is_cuda = self._target is Target.CUDA
+        test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
+        return [test.format(self._name(b), axis) for b, axis in version.dense or ()]
 
     def _run(self, version: ir.Version) -> Iterator[str]:
         is_cuda = self._target is Target.CUDA
         with self._scope():
             yield f"// {summaries.of_version(version, self._target)}"
             yield from self._statements(version.prologue)
-            if version.dense is not None:
-                test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
-                tests = (test.format(self._name(b), axis) for b, axis in version.dense)
+            if version.dense is not None and not _is_unrolled(version):
+                tests = self._dense_tests(version)
                 yield f"const bool is_dense = {' && '.join(tests) or 'true'};"
             point = f"of::Point<{len(version.indices)}, Tile, {_label(version)}>"
             opening = f"[=]{' __device__' * is_cuda}(const {point}& point"
@@ -194,7 +205,8 @@ class StagePrinter(PointPrinter):
         ]
         for _, home, room in shared:
             yield f"const of::Room {room} = stage.reserve({home});"
-        yield f"stage.template run<{_label(version)}>({opening}) {{"
+        kept = f", /*kKeptRows=*/{version.kept_rows}" * _is_unrolled(version)
+        yield f"stage.template run<{_label(version)}{kept}>({opening}) {{"
         for buffer, home, room in shared:
             yield f"const auto {self._name(buffer)} = point.borrow({home}, {room});"
         match version.body.statements[len(shared) :]:
@@ -214,6 +226,11 @@ class StagePrinter(PointPrinter):
         given = f"{self._name(store.buffer)}, {combiner(store)}"
         yield f"stage.bin({given}, {opening}, {term}) {{"
         yield from [*self._point(version, version.body), "});"]
+
+
+def _is_unrolled(version: ir.Version) -> bool:
+    loops = ir.find(ir.For, *version.body.statements)
+    return any(loop.specialization is ir.Specialization.UNROLLED for loop in loops)
 
 
 def _label(version: ir.Version) -> str:

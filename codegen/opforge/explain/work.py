@@ -129,7 +129,7 @@ def _launches(host: ir.Block, counts: Counts) -> Iterator[Launch]:
 
 def _most_parallel(stage: ir.Stage) -> ir.Version:
     """One along an axis has the points and the loops of the scalar version."""
-    return next(version for version in stage.versions if version.axis is None)
+    return next(v for v in stage.versions if v.axis is None and not v.kept_rows)
 
 
 def _action(stage: ir.Stage) -> str:

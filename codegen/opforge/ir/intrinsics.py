@@ -97,6 +97,16 @@ ADJOINS = replace(
 )
 """Whether rows follow each other, given the strides of two axes and a row's length."""
 
+CAN_KEEP = Builtin(
+    "can_keep",
+    1,
+    Domain.INTEGERS,
+    lambda length: True,
+    spelt("of::can_keep(stage, {0})"),
+    is_predicate=True,
+)
+"""Whether a stage's private buffers have room for a row of this length."""
+
 STRIPS = in_runtime("strips", 2, Domain.INTEGERS, lambda *_: 1)
 """The pieces to cut rows into, given their number and the columns that they sum."""
 

@@ -114,6 +114,7 @@ class ShapedMachine(Machine):
             array.elements = dict.fromkeys(array.positions(), self._evaluate(start))
 
     def _for(self, loop: ir.For) -> None:
+        loop = ir.as_recurrence(loop) if ir.MASS in loop.combine else loop
         self._assign(loop.carried, [self._evaluate(expr) for expr in loop.initial])
         for index in self._iterations(loop):
             self._values[loop.index] = index

@@ -141,6 +141,8 @@ class MemorySpace(Enum):
     GLOBAL = auto()
     SHARED = auto()
     """On a GPU's chip, and seen only by the threads that share a point."""
+    PRIVATE = auto()
+    """A row in registers or on the stack. A thread has its own lanes' elements."""
 
 
 @node
@@ -242,12 +244,12 @@ class Store:
 
 @node
 class Prefetch:
-    """Requests what the subscripts address at `index + 1`, if that is below `stop`."""
+    """Requests an element, or else the one at `index + 1`, if that is below `stop`."""
 
     buffer: Buffer
     subscripts: tuple[Expr, ...]
-    index: Var
-    stop: Expr
+    index: Var | None = None
+    stop: Expr = ONE
 
 
 @node
@@ -276,6 +278,8 @@ class Specialization(Enum):
     """One for whole vectors of unit stride, which runs if `Version.dense` holds."""
     BROAD = auto()
     """That, and one that is several vectors wide, to overlap its inner loops."""
+    UNROLLED = auto()
+    """Only the one for whole vectors, once for each that a GPU's thread can keep."""
 
 
 @node
@@ -376,6 +380,8 @@ class Schedule:
     """Matrices with a row for each point, each of whose elements has one thread."""
     is_split: bool = False
     """Whether its first axis is over chunks of reductions. See `loops/rfactor.py`."""
+    chunks: Expr = ONE
+    """How many those are, whether or not each is a point."""
     inner_length: Expr = ONE
     """The trip count of its longest inner loop, or an estimate."""
     row_stride: Expr = ONE
@@ -420,6 +426,10 @@ class Version:
     """The axes that must have unit stride for its specialized loops, if it has any."""
     raw: frozenset[Var] = frozenset()
     """Vectors that are loaded only to be stored, and so keep their bits."""
+    condition: Expr = TRUE
+    """What the host must find. Otherwise the next version of its kind runs."""
+    kept_rows: int = 0
+    """The size of its private buffers, in rows of halves."""
 
 
 @node

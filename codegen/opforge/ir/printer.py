@@ -107,8 +107,8 @@ class Printer:
                 text += f" for {self.name(home)}" if home else f"[{self._list(*sizes)}]"
                 yield text
             case ir.Prefetch(_, _, index, stop):
-                following = f"{self.name(index)} + 1 < {self._nested(stop)}"
-                yield f"prefetch {self._element(statement)} at {following}"
+                at = index and f" at {self.name(index)} + 1 < {self._nested(stop)}"
+                yield f"prefetch {self._element(statement)}{at or ''}"
             case ir.LookAhead(var):
                 yield f"{self._typed(var)} = look_ahead({self._element(statement)})"
             case ir.ForEachLane(body, results):
@@ -253,6 +253,8 @@ class Printer:
         for version in stage.versions:
             axis = "" if version.axis is None else f" {version.axis}"
             title = f"version {version.kind.name.lower()}{axis}({self._grid(version)})"
+            if version.condition is not ir.TRUE:
+                title += f" if {self.expr(version.condition)}"
             if version.raw:
                 title += f" raw({len(version.raw)})"
             lines = *self._block(version.prologue), *self._suite(title, version.body)

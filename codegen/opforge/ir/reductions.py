@@ -1,7 +1,7 @@
 """Reductions, which may carry several values.
 
-Each value has a way to combine: a sum, a product, `max`, `min` or `WINNER`. The last
-depends on the values before it, so that one loop finds an extreme and where it is:
+Each value has a way to combine: a sum, a product, `max`, `min` or one of `FOLLOWERS`.
+Those depend on the values before them, so that one loop finds an extreme and its place:
 
     for n in grid(0, N) reducing(max, peak = -inf; winner, at = 9223372036854775807):
         yield x[n], n
@@ -25,10 +25,18 @@ WINNER = replace(builtins.MIN, name="winner", slopes=())
 A NaN wins. After another `WINNER`, only the terms that have that index too compete.
 """
 
+MASS = replace(builtins.ADD, name="mass", slopes=())
+"""The sum of `exp(x - peak)`, after the `max` that gives the peak. See `rescale`."""
+
+RATE = replace(builtins.MAX, name="rate", slopes=())
+"""Between those two, a factor in the exponent. Every term has the same."""
+
+FOLLOWERS = {WINNER: builtins.MIN, MASS: builtins.ADD, RATE: builtins.MAX}
+"""Each with the plain way that finishes its work."""
+
 
 def identity(way: Builtin, dtype: DType) -> ir.Const:
-    plain = builtins.MIN if way is WINNER else way
-    return ir.constant(builtins.identity(plain, dtype), dtype)
+    return ir.constant(builtins.identity(FOLLOWERS.get(way, way), dtype), dtype)
 
 
 def reduction(
@@ -65,16 +73,33 @@ def combine_values(
     for at, (way, name) in enumerate(zip(ways, names, strict=True)):
         values = [part[at] for part in parts]
         if way is WINNER:
-            lost, way = identity(way, values[0].type), builtins.MIN
+            lost = identity(way, values[0].type)
             values = list(map(ir.select, wins, values, [lost] * len(parts)))
         else:
             wins = [ir.TRUE] * len(parts)
-        totals.append(fold(way, *values))
-        if WINNER in ways[at + 1 : at + 2]:
+        if way is MASS:
+            peak = at - 1 - (ways[at - 1] is RATE)
+            rate = totals[peak + 1 : at]
+            values = [rescale(p[at], p[peak], totals[peak], *rate) for p in parts]
+        totals.append(fold(FOLLOWERS.get(way, way), *values))
+        if not FOLLOWERS.keys().isdisjoint(ways[at + 1 : at + 2]):
             totals[at] = builder.bind(totals[at], f"best_{name}")
             pairs = zip(wins, parts, strict=True)
             wins = [w & attains(part[at], totals[at]) for w, part in pairs]
     return totals
+
+
+def rescale(
+    mass: ir.Expr, old: ir.Expr, new: ir.Expr, rate: ir.Expr | int = 1
+) -> ir.Expr:
+    """The sum of `exp((x - new) * rate)`, given that for `old`, the greatest `x`.
+
+    If that is infinite, its own term has made the sum NaN. The new term is then zero or
+    not finite, so it does not matter how many there are.
+    """
+    terms = ir.select(ir.call(builtins.IS_INF, old), ir.constant(1, mass.type), mass)
+    factor = ir.call(builtins.FUNCTIONS["exp"], (old - new) * rate)
+    return ir.select(ir.equal(old, new) | ir.equal(mass, 0), mass, terms * factor)
 
 
 def attains(value: ir.Expr, extreme: ir.Expr) -> ir.Expr:

@@ -135,7 +135,7 @@ class _Verifier:
                 self._define(buffer)
             case ir.Prefetch(index=index):
                 self._access(statement)
-                self._use(index)
+                self._use(*filter(None, [index]))
             case ir.LookAhead():
                 self._access(statement)
             case ir.ForEachLane(body, results):
@@ -185,8 +185,11 @@ class _Verifier:
             self._fail(f"this reduction carries {wanted}, not {len(loop.carried)}")
         before = (None, *loop.combine)
         for way, initial, last in zip(loop.combine, loop.initial, before, strict=False):
-            if way is not ir.WINNER:
+            if way not in ir.FOLLOWERS:
                 self._combiner(way)
+            elif way is not ir.WINNER:
+                if last not in (builtins.MAX, ir.RATE):
+                    self._fail(f"a {way} follows a peak")
             elif last not in (*builtins.EXTREMES, ir.WINNER):
                 self._fail("a winner follows an extreme, or another winner")
             identity = ir.identity(way, initial.type).value

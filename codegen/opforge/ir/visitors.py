@@ -48,7 +48,10 @@ _FIELDS = _Table(
         ir.Store: _Fields(("subscripts", "value", "where")),
         ir.Stage: _Fields(("extents", "schedule"), ("body",), binds="indices"),
         ir.Schedule: _Fields(
-            ("takes_rows", "inner_length", "row_stride", "repeats", "index_bound")
+            (
+                *("takes_rows", "chunks", "inner_length"),
+                *("row_stride", "repeats", "index_bound"),
+            )
         ),
         ir.Routine: _Fields(("values",)),
         ir.Allocate: _Fields(("sizes",)),

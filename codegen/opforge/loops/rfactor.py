@@ -184,7 +184,13 @@ class _Phases:
         chunked = ir.Stage.over(
             [ir.Range(self.chunk, ir.ZERO, taken), *ir.ranges(self.stage)],
             self._block(self.stage.body),
-            replace(schedule, inner_length=length, repeats=repeats, is_split=True),
+            replace(
+                schedule,
+                inner_length=length,
+                repeats=repeats,
+                is_split=True,
+                chunks=chunks,
+            ),
         )
         if not self.reductions:
             return [*self.host.statements, chunked]

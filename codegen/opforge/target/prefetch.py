@@ -5,29 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, loads, stores
+from opforge.analysis.accesses import accesses, stores
 from opforge.ir.intrinsics import CURSOR, DENSE, KEY, OWNER
-from opforge.ir.lanes import is_ramp
-
-
-def prefetch_next_row(version: ir.Version) -> ir.Version:
-    """A GPU team that takes rows in turn has no load under way while it reduces.
-
-    So it requests each argument's next row at the last load of the current one. That
-    load hits the cache, which leaves memory with nothing else to do.
-    """
-    last: dict[ir.Buffer, tuple[ir.Statement, ir.Prefetch]] = {}
-    for loop in version.body.statements:
-        if isinstance(loop, ir.For) and loop.order is ir.Order.SEQUENTIAL:
-            for load in loads(loop):
-                buffer, subscripts = load.buffer, load.subscripts
-                is_row = loop.index in subscripts and any(map(is_ramp, subscripts))
-                if buffer.is_read_only and is_row:
-                    prefetch = ir.Prefetch(buffer, subscripts, loop.index, loop.stop)
-                    last[buffer] = load, prefetch
-    after = dict(last.values())
-    body = ir.rewrite(version.body, lambda s: [s, after[s]] if s in after else [s])
-    return replace(version, body=body)
 
 
 def prefetch_indexed_rows(version: ir.Version) -> ir.Version:

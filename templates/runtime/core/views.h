@@ -174,12 +174,19 @@ struct Product {
   }
 };
 
+// Of two zeros, these may give either.
 struct Largest {
   template <class T>
   static constexpr T kIdentity = kIsFloat<T> ? T(-kInfinity<T>) : kLowest<T>;
 
   template <class T>
   OF_INLINE T operator()(T a, T b) const {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<T, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+#endif
     return of::max(a, b);
   }
 };
@@ -190,6 +197,12 @@ struct Smallest {
 
   template <class T>
   OF_INLINE T operator()(T a, T b) const {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<T, float>) {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+#endif
     return of::min(a, b);
   }
 };

@@ -4,6 +4,7 @@
 #include "runtime/core/inverse.h"
 #include "runtime/cpu/accumulate.h"
 #include "runtime/cpu/confined.h"
+#include "runtime/cpu/kept.h"
 #include "runtime/cpu/sequences.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/cpu/whole.h"

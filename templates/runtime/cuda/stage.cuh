@@ -9,6 +9,7 @@
 #include "runtime/cuda/atomics.cuh"
 #include "runtime/cuda/bins.cuh"
 #include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/kept.cuh"
 #include "runtime/cuda/lanes.cuh"
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/sequences.cuh"
@@ -179,12 +180,15 @@ class Stage : public Nest {
     return cuda::choose_version(*this, offers, row_stride, limits_);
   }
 
-  template <int kVersion, class Body>
+  template <int kVersion, int kKeptRows = 0, class Body>
   void run(const Body& body) const {
     if (points() == 0) return;
     using Own = Point<kAxes, T, kVersion>;
     const cuda::Launch launch = cuda::plan_launch(*this, kVersion, limits_);
-    cuda::launch(call, cuda::stage_kernel<Own, (kVersion == kScalar ? 1 : T::kBlocks), Body>,
+    constexpr int kBlocks = kKeptRows             ? blocks_keeping(kKeptRows)
+                            : kVersion == kScalar ? 1
+                                                  : T::kBlocks;
+    cuda::launch(call, cuda::stage_kernel<Own, kBlocks, Body>,
                  {launch.blocks, launch.threads, size_t(reserved_)},
                  typename Own::Mapping(*this, launch), reporter(), body);
   }
