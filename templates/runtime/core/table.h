@@ -7,10 +7,13 @@ namespace of {
 
 // The narrow versions of a stage see only the low halves of the entries, as a tensor of int32. The
 // high halves follow those in memory, if any entry can need them.
-struct Table : View<i32, 1> {
+struct Table : Captured<i32, 1> {
   Table() = default;
   Table(const Strided& lows, bool is_wide)
-      : View(lows), highs(is_wide ? data + footprint.span : nullptr) {}
+      : Captured(lows), highs(is_wide ? data + footprint.span : nullptr) {}
+  OF_INLINE Table(const Table& other)
+      : Captured(other), highs(other.highs ? data + footprint.span : nullptr) {}
+  Table& operator=(const Table&) = default;
 
   using View::get;
   OF_INLINE int64_t get(int64_t at) const {

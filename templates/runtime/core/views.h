@@ -4,6 +4,7 @@
 #include <array>
 #include <tuple>
 
+#include "runtime/core/batch.h"
 #include "runtime/core/formulas.h"
 #include "runtime/core/workspace.h"
 
@@ -94,15 +95,33 @@ struct View {
   // The same in bytes, if the footprint is narrow.
   int32_t narrow_strides[kRank + !kRank];
   Footprint footprint;
+  int64_t batch_bytes = 0;
 
   View() = default;
   explicit View(const Strided& tensor)
-      : data(static_cast<Stored<kType>*>(tensor.data)), footprint(tensor, kRank, size_of(kType)) {
+      : data(static_cast<Stored<kType>*>(tensor.data)),
+        footprint(tensor, kRank, size_of(kType)),
+        batch_bytes(tensor.batch_bytes) {
     for (int axis = 0; axis < kRank; ++axis) {
       strides[axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
       narrow_strides[axis] = int32_t(strides[axis] * size_of(kType));
     }
   }
+
+  // Leaves only one member of a batch.
+  OF_INLINE void keep(uint32_t member) {
+#if defined(__CUDA_ARCH__)
+    // Left to itself, nvcc would work this out again inside each loop.
+    asm("mad.lo.s64 %0, %1, %2, %0;" : "+l"(data) : "l"(int64_t{member}), "l"(batch_bytes));
+    __builtin_assume(__isGlobal(data));
+#else
+    data = reinterpret_cast<Stored<kType>*>(reinterpret_cast<char*>(data) + member * batch_bytes);
+#endif
+    batch_bytes = 0;
+  }
+
+  // The bits that are set in where any member starts.
+  uintptr_t address_bits() const { return reinterpret_cast<uintptr_t>(data) | batch_bytes; }
 
   // An address, moved along an axis. Only the narrow versions of a stage have 32-bit subscripts.
   OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int32_t count) const {
@@ -134,16 +153,27 @@ struct View {
   }
 };
 
+// A view whose copy is that of the running member. See Note [A batch of calls].
 template <DType kType, int kRank>
-View<kType, kRank> open(const Call& call, int slot) {
-  return View<kType, kRank>(call.tensors->open(slot, kType));
+struct Captured : View<kType, kRank> {
+  Captured() = default;
+  explicit Captured(const Strided& tensor) : View<kType, kRank>(tensor) {}
+  OF_INLINE Captured(const Captured& other) : View<kType, kRank>(other) {
+    if (kIsDevice || running_member()) this->keep(running_member());
+  }
+  Captured& operator=(const Captured&) = default;
+};
+
+template <DType kType, int kRank>
+Captured<kType, kRank> open(const Call& call, int slot) {
+  return Captured<kType, kRank>(call.tensors->open(slot, kType));
 }
 
 Strided allocate(const Call& call, int number, DType dtype, int rank, const int64_t* sizes);
 
 template <DType kType, int kRank>
-View<kType, kRank> scratch(const Call& call, int number, std::array<int64_t, kRank> sizes) {
-  return View<kType, kRank>(allocate(call, number, kType, kRank, sizes.data()));
+Captured<kType, kRank> scratch(const Call& call, int number, std::array<int64_t, kRank> sizes) {
+  return Captured<kType, kRank>(allocate(call, number, kType, kRank, sizes.data()));
 }
 
 // The ways in which a reduction combines two values.

@@ -1,5 +1,6 @@
 #include <atomic>
 
+#include "runtime/core/batch.h"
 #include "runtime/cuda/alarm.h"
 #include "runtime/cuda/launch.cuh"
 
@@ -13,7 +14,8 @@ __device__ uint64_t flags[kFlags];
 // It nearly always has nothing to do, so one block is quickest.
 __global__ void spoil_kernel(const Alarm alarm, const Floats tensor, bool is_last) {
   await_turn();
-  if (*alarm.flag != alarm.serial) return;
+  // The tensor is that of a whole batch.
+  if (running_member() || *alarm.flag != alarm.serial) return;
   int64_t count = 1;
   for (int axis = 0; axis < tensor.axes; ++axis) count *= tensor.axis[axis].size;
   for (int64_t number = threadIdx.x; number < count; number += blockDim.x) {

@@ -22,6 +22,8 @@ class Described {
  public:
   Described() = default;
   explicit Described(const Tensor& like) : sizes_(like.sym_sizes()), options_(like.options()) {}
+  Described(c10::SymIntArrayRef sizes, at::TensorOptions options)
+      : sizes_(sizes), options_(options) {}
 
   c10::SymIntArrayRef sym_sizes() const { return sizes_; }
   c10::SymInt sym_size(int64_t axis) const {
