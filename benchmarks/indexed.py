@@ -11,6 +11,7 @@ from benchmarks.row import DTYPES, Action, Op, Row, Target, as_tuple
 
 HISTOGRAM_SIZES = {"cpu": 2**22, "cuda": 2**24}
 BAG = 32
+MEMBERS = 512
 TARGETS = {
     "cpu": {
         "index_add f32 even": 2,
@@ -172,6 +173,27 @@ def histograms(work: Work, bins: str) -> Iterator[Row]:
     )
 
 
+def batches(device: str) -> Iterator[Row]:
+    """Small members, of which the table, the index or both are batched."""
+    work = Work(device, rows=64, count=16, width=32)
+
+    def row(label: str, table_dim: int | None, index_dim: int | None) -> Row:
+        def mapped(select: Op) -> Op:
+            return torch.vmap(lambda x, i: select(x, 0, i), (table_dim, index_dim))
+
+        def inputs() -> tuple[Tensor, ...]:
+            return tuple(
+                make() if dim is None else torch.stack([make() for _ in range(MEMBERS)])
+                for make, dim in ((work.table, table_dim), (work.index, index_dim))
+            )
+
+        ours, theirs = mapped(opforge_ops.index_select), mapped(torch.index_select)
+        name = f"vmap of index_select, {label}"
+        return Row(name, ours, theirs, inputs, Target(0.8), compilable=False)
+
+    yield from (row("tables", 0, None), row("indices", None, 0), row("both", 0, 0))
+
+
 def untargeted(device: str) -> Iterator[Row]:
     large = usual_work(device)
     for dtype in ("f32", "bf16"):
@@ -187,3 +209,4 @@ def rows(device: str) -> Iterator[Row]:
     for row in untargeted(device):
         speedup = TARGETS[device].get(row.name)
         yield replace(row, target=Target(speedup) if speedup else None)
+    yield from batches(device)
