@@ -20,16 +20,20 @@ def add_at(start, index, terms):
     return start.float().index_add(0, index, padded.float()).bfloat16()
 
 
-def wrap(x, period):
-    return x.new_zeros(period).index_add(0, torch.arange(len(x)).to(x.device) % period, x)
+def summed_at(place):
+    def function(x, length):
+        index = place(torch.arange(len(x), device=x.device), length)
+        return x.new_zeros(length).index_add(0, index, x)
+
+    return function
 
 
 TORCH = SimpleNamespace(
     norm=lambda x, gain: x * (x.square().sum(-1, keepdim=True) + 1).rsqrt() * gain,
     take=torch.index_select,
     add_at=add_at,
-    wrap=wrap,
-    scaled=torch.mul,
+    wrap=summed_at(torch.remainder),
+    squeeze=summed_at(lambda n, length: (3 * n // 4).clamp_max(length - 1)),
 )
 
 
@@ -52,8 +56,9 @@ CASES = {
         *("add_at", halves(900, 8)),
         *(torch.randint(900, (40,)), halves(40, 8)),
     ),
-    "table": lambda: ("wrap", whole(23), 5),
-    "long table": lambda: ("wrap", whole(4200), 4100),
+    "sorted table": lambda: ("wrap", whole(23), 5),
+    "inverted table": lambda: ("squeeze", whole(23), 15),
+    "long table": lambda: ("squeeze", whole(4800), 3500),
 }
 
 

@@ -34,8 +34,8 @@ Tensors results_of(const Overload& overload, Stack arguments) {
 }
 
 // Cuts each batched tensor into pieces, makes a call for each piece, and joins the results.
-template <class Cut, class Run>
-Tensors in_pieces(const Batch& batch, Cut cut, Run run, Tensor (*join)(at::TensorList, int64_t)) {
+template <class Cut, class Run, class Join>
+Tensors in_pieces(const Batch& batch, Cut cut, Run run, Join join) {
   Groups pieces, results;
   for (const int position : batch.positions)
     pieces.push_back(cut(batch.arguments[position].toTensor()));
