@@ -1,4 +1,4 @@
-"""vmap of a kernel is one call, which gives each member what a call of its own would."""
+"""vmap of a kernel is one call, and gives each member what its own call would."""
 
 import itertools
 from types import SimpleNamespace
@@ -94,7 +94,9 @@ def batches_of(case, device, choices):
             for each, dim in zip(columns, dims, strict=True)
         )
         if set(dims) != {None}:
-            yield names[0], dims, [x.to(device) if torch.is_tensor(x) else x for x in given]
+            yield names[0], dims, [
+                x.to(device) if torch.is_tensor(x) else x for x in given
+            ]
 
 
 def assert_serves_each_member(library, case, device, choices):
@@ -210,7 +212,9 @@ def test_a_large_shared_tensor_has_few_gradients_at_once(ops):
     picked = vmap(ops.take, (None, None, 0))(table, 0, index)
     calls = calls_in(picked.backward, seed)
     assert calls["batches::_opforge_batched__take_derived_backward"] == 2
-    assert_identical(table.grad, torch.zeros_like(table).index_put((index,), seed, True))
+    assert_identical(
+        table.grad, torch.zeros_like(table).index_put((index,), seed, True)
+    )
 
 
 def test_a_formula_that_vmap_refuses_runs_for_each_member(ops, device):
@@ -268,7 +272,9 @@ def test_a_number_on_the_cpu_goes_with_any_device(ops, device):
 def test_errors_speak_of_the_op_and_of_one_member(ops, simulated):
     x, index = whole(3, 5, 1), torch.tensor([[0], [1], [7]])
     for library in ops, simulated:
-        with pytest.raises(RuntimeError, match="^take: index 7 is out of range .* is 5"):
+        with pytest.raises(
+            RuntimeError, match=r"^take: index 7 is out of range .* is 5"
+        ):
             vmap(library.take, (0, None, 0))(x, 0, index)
     with pytest.raises(RuntimeError, match=r"^norm: gain must .* with shape \[5, 1\]"):
         vmap(ops.norm)(x, x)
@@ -295,7 +301,9 @@ def test_writes_reach_every_member_or_none(ops, shape):
 def test_a_traced_write_reaches_every_member(ops):
     table, at, amount = torch.zeros(2, 2), torch.tensor([1, 0]), torch.tensor([3.0, 4])
     func.functionalize(vmap(ops.bump))(table, at, amount)
-    torch.compile(vmap(ops.bump), backend="aot_eager", fullgraph=True)(table, at, amount)
+    torch.compile(vmap(ops.bump), backend="aot_eager", fullgraph=True)(
+        table, at, amount
+    )
     assert table.tolist() == [[0, 6], [8, 0]]
 
 

@@ -10,7 +10,7 @@ _FOLLOWED = "where autograd follows the batch"
 
 
 def may_be_sparse(checked: CheckedOp) -> bool:
-    """Whether a kernel's formula may give a sparse gradient, which no batch can hold."""
+    """Whether a kernel may have a sparse gradient, which no batch can hold."""
     if not isinstance(checked, ShapedOp) or not checked.derivatives:
         return False
     uses = (formula.program.uses for formula in checked.derivatives.gradients)

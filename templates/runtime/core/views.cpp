@@ -21,9 +21,9 @@ Strided allocate(const Call& call, int number, DType dtype, int rank, const int6
   for (int axis = rank - 1; axis >= 0; --axis) {
     tensor.sizes[axis] = sizes[axis];
     tensor.strides[axis] = count;
-    call.require(!__builtin_mul_overflow(count, sizes[axis], &count) &&
-                     count < INT64_MAX / 16 / call.batch,
-                 "a temporary would have too many elements");
+    call.require(
+        !__builtin_mul_overflow(count, sizes[axis], &count) && count < INT64_MAX / 16 / call.batch,
+        "a temporary would have too many elements");
   }
   const int64_t bytes = count * size_of(dtype);
   // Each member's is aligned for the widest access.

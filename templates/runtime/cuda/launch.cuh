@@ -41,8 +41,8 @@ void launch(const Call& call, void (*kernel)(Parameters...), Shape shape,
 #else
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      grid, unsigned(shape.threads), shape.shared_bytes, stream, &early, can_start_early()};
+  const cudaLaunchConfig_t config = {grid,   unsigned(shape.threads), shape.shared_bytes, stream,
+                                     &early, can_start_early()};
   cudaLaunchKernelEx(&config, kernel, arguments...);
 #endif
   check_launch(call.op);

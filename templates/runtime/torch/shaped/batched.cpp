@@ -81,8 +81,9 @@ Tensors call_for_each(const Overload& overload, const Batch& batch) {
 Tensors call_batched(const Overload& batched, Batch batch) {
   for (const int position : batched.op.operands) {
     if (batch.has(position)) continue;
-    replace_tensors(batch.arguments[position],
-                    [](const Tensor& shared) { return shared.dim() ? shared.unsqueeze(0) : shared; });
+    replace_tensors(batch.arguments[position], [](const Tensor& shared) {
+      return shared.dim() ? shared.unsqueeze(0) : shared;
+    });
   }
   return results_of(batched, std::move(batch.arguments));
 }

@@ -192,10 +192,9 @@ void Shapes::match(int position, const char* name, Pattern pattern, const char* 
       rank == 0 && (may_be_scalar(pattern) || (fixed == 1 && placed != pattern.end()));
   const Declared* first_new = std::ranges::find_if(pattern, is_new);
   const bool has_new = first_new != pattern.end();
-  TORCH_CHECK(is_scalar || rank == fixed || (has_new && rank > fixed),
-              frame_.op.name, ": ", name, " must have shape ", text, ", which is ",
-              has_new ? "at least " : "", fixed, "-D, but it is ", rank, "-D with shape ",
-              sizes);
+  TORCH_CHECK(is_scalar || rank == fixed || (has_new && rank > fixed), frame_.op.name, ": ", name,
+              " must have shape ", text, ", which is ", has_new ? "at least " : "", fixed,
+              "-D, but it is ", rank, "-D with shape ", sizes);
 
   if (is_scalar) {
     std::ranges::fill(counts, 0);
