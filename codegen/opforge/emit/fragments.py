@@ -22,7 +22,7 @@ from opforge.emit.registration import FormulasView, FormulaView, OpView, Symbols
 from opforge.emit.rendering import render_cpp
 from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
 from opforge.ir.builtins import Target
-from opforge.properties import determinism, host_syncs
+from opforge.properties import batching, determinism, host_syncs
 from opforge.spec import limits
 from opforge.spec.declarations import Autogen, BodyKind, Op
 
@@ -96,6 +96,7 @@ class _Printer:
                 formulas = self._formulas(op, checked.derivatives)
                 view = registration.view(op, None, own, formulas, cuts=checked.cuts)
                 view = replace(view, residuals=residuals.view(checked))
+                view = replace(view, may_be_sparse=batching.may_be_sparse(checked))
             case CompositeOp():
                 self.code.add(own.kernel, f"The body of {op.name}.", checked.body)
                 formulas = self._formulas(op, checked.derivatives)

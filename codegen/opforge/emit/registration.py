@@ -113,6 +113,7 @@ class OpView:
     """If it has a key, the public schema of each form."""
     refusal: Refusal | None = None
     residuals: ResidualsView | None = None
+    may_be_sparse: bool = False
     has_atomics: bool = False
     draws: bool = False
     waits: bool = False

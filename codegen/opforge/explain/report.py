@@ -19,7 +19,7 @@ from opforge.frontend.composite.context import Program
 from opforge.ir.programs import Gradient
 from opforge.ir.programs import Program as KernelProgram
 from opforge.ir.remarks import Remark, Slowdown
-from opforge.properties import determinism, host_syncs
+from opforge.properties import batching, determinism, host_syncs
 from opforge.properties.determinism import DEVICES, CallGraph, Pass, Source
 from opforge.spec import forms
 from opforge.spec.declarations import Library
@@ -177,6 +177,9 @@ class _Report:
 
     def residuals(self, checked: CheckedOp) -> list[str]:
         return residuals.listed(checked)
+
+    def batching(self) -> list[str]:
+        return batching.describe(self.checked)
 
     def synchronisations(self) -> Iterator[str]:
         for which, kernels, programs in self._reached():

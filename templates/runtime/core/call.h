@@ -182,6 +182,8 @@ struct Call {
   bool is_in_place = false;
   // Whether torch has been told to use deterministic algorithms.
   bool is_deterministic = false;
+  // How many calls of a shaped kernel it stands for. See Note [A batch of calls].
+  int64_t batch = 1;
   // Whether a shaped kernel stores its residuals.
   bool is_saving = false;
   // With no elements, a call still runs the checks on its scalar arguments.

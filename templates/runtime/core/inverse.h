@@ -15,7 +15,7 @@ struct Inverse {
   OF_INLINE int64_t elements() const { return starts.footprint.span - 2; }
 
   // Those outside [0, elements) belong to no element.
-  View<i64, 1> keys;
+  Captured<i64, 1> keys;
   Table starts;
   Table order;
 };

@@ -15,13 +15,13 @@ Nest::Nest(const Call& call, int axes, const int64_t* given, int width, int64_t 
   for (int axis = 0; axis < axes; ++axis) extents[axis] = std::max<int64_t>(given[axis], 0);
 }
 
-void Nest::follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
+void Nest::follow(uintptr_t address, int element_size, int rank, const int64_t* tensor_strides,
                   const int* moves) {
   for (int axis = 0; axis < axes; ++axis) {
     if (moves[axis] >= 0 && strides[axis] == 0) strides[axis] = tensor_strides[moves[axis]];
   }
   const int moved = std::min(width, 16 / element_size);
-  is_aligned = is_aligned && reinterpret_cast<uintptr_t>(data) % (moved * element_size) == 0;
+  is_aligned = is_aligned && address % (moved * element_size) == 0;
   for (int axis = 0; axis < rank; ++axis)
     is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % moved == 0);
 }

@@ -62,7 +62,7 @@ struct Nest {
   // stage, the tensor's axis that it moves along, or -1.
   template <DType kType, int kRank>
   void follow(const View<kType, kRank>& view, std::initializer_list<int> moves) {
-    follow(view.data, size_of(kType), kRank, view.strides, moves.begin());
+    follow(view.address_bits(), size_of(kType), kRank, view.strides, moves.begin());
   }
 
   // The versions with lanes have 32-bit indices. None of those is larger than the sum of `terms`.
@@ -107,7 +107,7 @@ struct Nest {
 
  private:
   static bool fits(std::initializer_list<int64_t> terms);
-  void follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
+  void follow(uintptr_t address, int element_size, int rank, const int64_t* tensor_strides,
               const int* moves);
 };
 

@@ -7,8 +7,9 @@
 
 namespace of {
 
-void invert(const Call&, std::initializer_list<Inverse> inverses) {
-  for (const Inverse& inverse : inverses) {
+void invert(const Call& call, std::initializer_list<Inverse> inverses) {
+  for (int64_t i = 0; i < std::ssize(inverses) * call.batch; ++i) {
+    const Inverse inverse = of_member(inverses.begin()[i / call.batch], i % call.batch);
     const int64_t *keys = inverse.keys.data, count = inverse.count(), elements = inverse.elements();
     const Table& starts = inverse.starts;
     const bool is_shuffled = !std::is_sorted(keys, keys + count);
@@ -36,6 +37,20 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
                int64_t elements) {
   const int64_t count = keys.footprint.span;
   if (count == 0 || elements == 0) return;
+  if (call.batch > 1) {
+    Call alone = call;
+    alone.batch = 1;
+    for (int64_t member = 0; member < call.batch; ++member) {
+      const Table own_keys = of_member(keys, member), own_order = of_member(order, member);
+      Table sorted_keys = own_keys, sorted_order = own_order;
+      sort_runs(alone, sorted_keys, sorted_order, of_member(firsts, member),
+                of_member(lasts, member), elements);
+      // The next member's sort takes that memory.
+      for (int64_t at = 0; at < count; ++at)
+        own_keys.set(sorted_keys.get(at), at), own_order.set(sorted_order.get(at), at);
+    }
+    return;
+  }
   // Whole cache lines, so that no two threads count in one.
   const int64_t pitch = divide_up(elements + 1, 8) * 8;
   const int64_t pieces =

@@ -57,14 +57,20 @@ void run_walks(const Nest& nest, int version, Jam jam, const void* body, Visit v
     start.carries[inner.axis] = -inner.steps * inner.step;
     start.carries[outer.axis] = outer.step;
   }
-  at::parallel_for(0, steps, 1 + int64_t(kThreadCost / cost), [&](int64_t begin, int64_t end) {
+  const int64_t grain = 1 + int64_t(kThreadCost / cost);
+  at::parallel_for(0, steps * nest.call.batch, grain, [&](int64_t begin, int64_t end) {
     Walk walk = start;
-    for (int64_t i = 0, rest = begin; rest > 0; ++i) {
+    int64_t member = begin < steps ? 0 : begin / steps;
+    for (int64_t i = 0, rest = begin - member * steps; rest > 0; ++i) {
       const Walk::Digit& digit = walk.digits[i];
       walk.at[digit.axis] = rest % digit.steps * digit.step;
       rest /= digit.steps;
     }
-    visit(body, walk, end - begin);
+    // A walk that has taken its last step is back at its start, for the next member.
+    for (; begin < end; begin = ++member * steps) {
+      const AsMember running(member);
+      visit(body, walk, std::min(end, (member + 1) * steps) - begin);
+    }
   });
 }
 

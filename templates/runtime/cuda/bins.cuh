@@ -72,8 +72,10 @@ __device__ __forceinline__ void add_by_squad(U* bins, int elements, Term<U> term
 
 template <class Point, DType kType, class Combine, class Body>
 __global__ void __launch_bounds__(kBinThreads)
-    bin_kernel(const typename Point::Mapping mapping, Reporter reporter, const View<kType, 3> table,
-               const BinLayout layout, Combine combine, const Body body) {
+    bin_kernel(const typename Point::Mapping mapping, Reporter reporter, View<kType, 3> table,
+               const BinLayout layout, Combine combine, const Body of_batch) {
+  const Body body = of_batch;
+  table.keep(running_member());
   using U = Loaded<kType>;
   // A thread loads this many terms before it needs the first.
   constexpr int kAhead = 4;

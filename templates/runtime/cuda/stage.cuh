@@ -159,7 +159,8 @@ constexpr int kResidentBlocks = std::min(kWanted, kResidentThreads / kThreads);
 
 template <class Point, int kBlocks, class Body>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kBlocks>)
-    stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body body) {
+    stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body of_batch) {
+  const Body body = of_batch;
   await_turn();
   mapping.for_each(blockIdx.x, gridDim.x, threadIdx.x, blockDim.x,
                    [&](auto number, int rank) { body(Point{mapping, number, rank, reporter}); });
@@ -198,7 +199,7 @@ class Stage : public Nest {
   template <DType kType, int kRank>
   bool is_packed(const View<kType, kRank>& view, int axis) const {
     using Packet = cuda::Packet<kType, T>;
-    bool holds = reinterpret_cast<uintptr_t>(view.data) % Packet::kBytes == 0;
+    bool holds = view.address_bits() % Packet::kBytes == 0;
     for (int each = 0; each < kRank; ++each)
       holds &= each == axis ? view.strides[each] == 1 : view.strides[each] % Packet::kLanes == 0;
     return holds;
@@ -257,7 +258,8 @@ class Stage : public Nest {
 template <DType kType, int kRank>
 void clear(const Call& call, const View<kType, kRank>& scratch) {
   if (scratch.footprint.span == 0) return;
-  cudaMemsetAsync(scratch.data, 0, scratch.footprint.span * size_of(kType),
+  cudaMemsetAsync(scratch.data, 0,
+                  (call.batch - 1) * scratch.batch_bytes + scratch.footprint.span * size_of(kType),
                   static_cast<cudaStream_t>(call.stream));
   cuda::check_launch(call.op);
 }

@@ -74,6 +74,8 @@ struct Derivative {
   bool is_transposable = false;
   // Arguments that were taken for integers, and so were not asked for a formula.
   std::vector<int> unstated;
+  // Whether a gradient may be a sparse tensor.
+  bool may_be_sparse = false;
 };
 
 // What a shaped kernel saves for its derived backward. See Note [Residuals] in opforge's
@@ -137,6 +139,8 @@ struct Op {
   // The ways to run it in parts: each has the declared axis that is cut, for each position.
   std::vector<std::vector<int>> cuts;
   Residuals residuals;
+  // Whether it is the private op that vmap calls. See Note [The batched op].
+  bool is_batched = false;
   TensorCode composite;
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;

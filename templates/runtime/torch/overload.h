@@ -41,6 +41,8 @@ struct Overload {
   // The private op that gives the residuals, and for that op, the form that it stands in for.
   const Overload* saving = nullptr;
   const Overload* primal = nullptr;
+  // The private op that takes a batch of its calls, which for that op is itself.
+  const Overload* batched = nullptr;
   // The position of each tensor that it returns, unless those are just the op's results.
   std::optional<std::vector<int>> returns;
   // For a mutating form. See Note [Writes in traced programs].

@@ -109,8 +109,9 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
   if (is_backward)
     implement(handle, DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
   if (member) return overload;
-  if (op.body != Body::composite) watch_subclasses(overload);
   if (!op.returns.empty()) overload.returns = op.returns;
+  if (op.is_batched) return overload;
+  if (op.body != Body::composite) watch_subclasses(overload);
   every_overload.push_back(&overload);
   return overload;
 }
@@ -122,14 +123,28 @@ void define_handwritten(Overload& functional, DispatchKey key, torch::CppFunctio
   functional.handwritten.emplace(key, handle);
 }
 
+// See Note [The batched op]. A host that reads sizes back, or a hand-written kernel, can have none.
+Overload* define_batched(Overload& plain, const char* schema) {
+  if (plain.op.body != Body::kernel || plain.op.waits || !plain.handwritten.empty()) return nullptr;
+  if (plain.saving && plain.saving->op.waits) return nullptr;
+  Op& op = *new Op(plain.op);
+  op.is_batched = true;
+  const std::string own = c10::str("_opforge_batched_", schema);
+  Overload& batched = define_overload(op, own.c_str(), plain.mode, /*is_backward=*/false);
+  plain.batched = batched.batched = batched.functional = &batched;
+  if (plain.saving) batched.saving = plain.saving->batched;
+  if (plain.primal) batched.primal = plain.primal->batched;
+  return &batched;
+}
+
 // The op that saves runs the same kernel, and takes more of its tensors as results.
-void define_saving(Overload& functional) {
+Overload* define_saving(Overload& functional) {
   const Residuals& residuals = functional.op.residuals;
   if (!residuals.is_forward) {
     functional.saving = *std::ranges::find_if(every_overload, [&](const Overload* each) {
       return each->primal && std::string_view(each->op.residuals.schema) == residuals.schema;
     });
-    return;
+    return nullptr;
   }
   Op& op = *new Op(functional.op);
   op.results += residuals.added;
@@ -139,6 +154,7 @@ void define_saving(Overload& functional) {
   Overload& saving = define_overload(op, residuals.schema, Mode::functional, /*is_backward=*/false);
   saving.functional = functional.saving = &saving;
   saving.primal = &functional;
+  return &saving;
 }
 
 }  // namespace
@@ -240,7 +256,9 @@ void define(Op description) {
           &define_overload(op, form.backward_schema, Mode::functional, /*is_backward=*/true);
     }
   }
-  if (op.residuals.schema) define_saving(*overloads[0]);
+  Overload* saving = op.residuals.schema ? define_saving(*overloads[0]) : nullptr;
+  Overload* batched = define_batched(*overloads[0], op.forms[0].schema);
+  if (batched && saving) batched->saving = define_batched(*saving, op.residuals.schema);
 }
 
 }  // namespace of

@@ -10,6 +10,8 @@
 #include <functional>
 #include <utility>
 
+#include "runtime/core/batch.h"
+
 #define __host__
 #define __device__
 #define __global__
@@ -23,7 +25,7 @@
 
 struct dim3 {
   unsigned x = 1, y = 1, z = 1;
-  dim3(unsigned x = 1) : x(x) {}
+  dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
 };
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -37,8 +39,7 @@ struct alignas(16) uint4 {
 namespace simulated {
 
 // Runs a kernel at every thread of a grid, and throws if threads would wait for ever.
-void run(unsigned blocks, unsigned threads, size_t shared_bytes,
-         const std::function<void()>& kernel);
+void run(dim3 grid, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel);
 
 // Each waits for the other threads of the block, or those of the warp in a mask, and gives what all
 // of the block's or the warp's threads have brought.
@@ -49,10 +50,11 @@ void* shared_memory();
 
 // What `kernel<<<blocks, threads, bytes, stream>>>` becomes.
 template <class... Parameters>
-auto launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t bytes, void*) {
+auto launch(void (*kernel)(Parameters...), dim3 grid, unsigned threads, size_t bytes, void*) {
   static_assert((sizeof(Parameters) + ... + 0) <= 32764, "too many bytes of parameters");
   return [=](const Parameters&... arguments) {
-    run(blocks, threads, bytes, [&] { kernel(arguments...); });
+    // A GPU gets its parameters as bytes, so they are not yet the running member's.
+    run(grid, threads, bytes, [&] { kernel(of::of_member(arguments, 0)...); });
   };
 }
 
@@ -141,7 +143,7 @@ struct cudaLaunchConfig_t {
 template <class... Parameters, class... Arguments>
 void cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                         const Arguments&... arguments) {
-  simulated::launch(kernel, config->grid.x, config->block.x, config->shared_bytes,
+  simulated::launch(kernel, config->grid, config->block.x, config->shared_bytes,
                     config->stream)(arguments...);
 }
 

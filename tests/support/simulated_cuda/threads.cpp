@@ -111,8 +111,8 @@ void run_block(std::minstd_rand& random) {
 
 }  // namespace
 
-void run(unsigned blocks, unsigned threads, size_t shared_bytes,
-         const std::function<void()>& kernel) {
+void run(dim3 grid, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel) {
+  const unsigned blocks = grid.y > 65535 ? 0 : grid.x * grid.y;
   if (blocks == 0 || threads == 0 || threads > kMostThreads || shared_bytes > kSharedBytes)
     throw std::runtime_error("CUDA would refuse this launch's configuration");
   static std::mutex mutex;
@@ -122,9 +122,10 @@ void run(unsigned blocks, unsigned threads, size_t shared_bytes,
   std::vector<unsigned> order(blocks);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, random);
-  gridDim = blocks, blockDim = threads, running = &kernel;
+  gridDim = grid, blockDim = threads, running = &kernel;
   for (const unsigned block : order) {
-    blockIdx = block;
+    blockIdx = {block % grid.x, block / grid.x};
+    const of::AsMember member(blockIdx.y);
     std::memset(shared, uint8_t(kGarbage), shared_bytes);
     run_block(random);
   }

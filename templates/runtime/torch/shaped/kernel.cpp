@@ -59,7 +59,8 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
 
   TensorWorkspace workspace(frame, shapes, device);
   Call call{.op = frame.op.name, .arguments = shapes.arguments()};
-  if (!device.is_meta()) {
+  if (!device.is_meta() && shapes.batch() != 0) {
+    call.batch = shapes.batch().expect_int();
     call.is_fresh = frame.overload.mode == Mode::functional;
     call.is_in_place = device.is_cuda() && overwrites_input(frame);
     call.is_saving = frame.overload.primal;

@@ -186,6 +186,8 @@ Strided TensorWorkspace::open(int slot, DType dtype) {
   const Tensor& found = opened(slot, dtype, /*keeps_values=*/true, merged);
   merged.data =
       is_read_only(slot) ? const_cast<void*>(found.const_data_ptr()) : found.mutable_data_ptr();
+  if (frame_.op.is_batched && found.dim() > 0 && found.size(0) > 1)
+    merged.batch_bytes = found.stride(0) * found.element_size();
   return merged;
 }
 
@@ -211,7 +213,9 @@ void TensorWorkspace::copy(int slot, DType dtype, int source) {
   if (from == to && !is_permuted) return copy_tensor(target, tensor(source));
   // One of them may be 0-d where the other has one element.
   const Tensor ordered = is_permuted ? target : target.permute(to);
-  copy_tensor(ordered, tensor(source).permute(from).reshape(ordered.sizes()));
+  c10::DimVector sizes(ordered.sizes());
+  if (frame_.op.is_batched) sizes[0] = from.empty() ? 1 : tensor(source).size(0);
+  copy_tensor(ordered, tensor(source).permute(from).reshape(sizes));
 }
 
 void* TensorWorkspace::scratch(int number, int64_t bytes) {

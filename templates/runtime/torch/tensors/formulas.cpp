@@ -7,6 +7,7 @@
 
 #include "runtime/torch/autograd.h"
 #include "runtime/torch/layout.h"
+#include "runtime/torch/shaped/batched.h"
 
 namespace of {
 namespace {
@@ -18,7 +19,9 @@ void run_formula(const Op& op, const Derivative::Formula& formula, const Formula
   // What a formula makes from sizes alone is the same on every machine.
   const at::DTensorAllowImplicitReplication replicating;
   Groups groups =
-      formula.code(Values(op.name, values.plain.data(), values.described.data())).groups;
+      op.is_batched
+          ? run_over_batch(op, formula, values)
+          : formula.code(Values(op.name, values.plain.data(), values.described.data())).groups;
   for (size_t i = 0; i < groups.size(); ++i) {
     const size_t expected = values.described[formula.targets[i]].size();
     if (groups[i].empty() || expected == 0) groups[i].resize(expected);
