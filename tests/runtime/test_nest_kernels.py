@@ -3,9 +3,13 @@
 import pytest
 import torch
 
+from opforge import project
 from opforge.testing.checks.repeats import threads
+from opforge.testing.op_under_test import OpUnderTest, ops_under_test
+from opforge.testing.outcomes import Failure
 from support import nest_cases as cases
-from support.projects import assert_identical, load_library, ops_of
+from support.described import run
+from support.projects import FIXTURES, assert_identical, load_library, ops_of
 from support.simulator import load_simulated
 
 
@@ -86,3 +90,29 @@ def test_a_simulated_row_has_the_same_bits_alone(simulated, rows, length):
 @pytest.mark.parametrize("name", ["align", "farthest"])
 def test_simulated_teams_wait_for_each_other(simulated, name, size):
     assert_agrees(simulated, name, cases.arguments(name, size))
+
+
+@pytest.fixture(scope="module")
+def described(nests):
+    return {s.op.name: s for s in ops_under_test(*project.check(FIXTURES / "nests"))}
+
+
+@pytest.mark.parametrize("name", ["instance_norm", "masked_softmax", "chain"])
+def test_the_check_passes_an_invariant_op(described, name):
+    run(described[name], "batch_invariant")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda x, y: y * (1 + 1e-7 * (len(x) > 1000)), "along N.*\n.*result 0"),
+        (lambda x, y: y + (x - x.detach()) * len(x), "\n.*the gradient of x"),
+    ],
+)
+def test_the_check_sees_a_batch_that_matters(described, monkeypatch, spoil, words):
+    call = OpUnderTest.call
+    monkeypatch.setattr(
+        OpUnderTest, "call", lambda s, given: [spoil(given["x"], *call(s, given))]
+    )
+    with pytest.raises(Failure, match=f"(?s){words}"):
+        run(described["instance_norm"], "batch_invariant")

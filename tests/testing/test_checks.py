@@ -45,7 +45,8 @@ def test_a_right_op_passes_every_check(square, place):
     cases = list(registry.cases([described], [place]))
     for case in cases:
         case.run()
-    absent = {"draws", "foreach", *["capped_grid"] * (place == "cpu")}
+    absent = {"draws", "foreach", "batch_invariant"}
+    absent.update(["capped_grid"] * (place == "cpu"))
     assert {case.check for case in cases} == set(registry.CHECKS) - absent
 
 

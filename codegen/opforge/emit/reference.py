@@ -55,6 +55,9 @@ def description(ops: Sequence[Op], graph: CallGraph, is_inplace: bool = False) -
         else:
             parts.append(op.doc or f"The {op.kind.value} op `{op.name}`.")
         parts += [textwrap.fill(note, 84) for note in _notes(op.public)]
+        if op.kind is BodyKind.KERNEL:
+            rows = verdicts.invariance_paragraph(verdicts.invariance(graph, op))
+            parts += filter(None, [textwrap.fill(rows, 84)])
     parts.append(textwrap.fill(verdicts.paragraph(verdicts.of(graph, ops)), 84))
     return "\n\n".join(parts)
 

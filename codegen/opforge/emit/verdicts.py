@@ -1,4 +1,4 @@
-"""Puts determinism into words, for docstrings, the reference page and the package."""
+"""Puts determinism and batch invariance into words, for docs and for the package."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from opforge.properties.determinism import DEVICES, CallGraph, Cause, Pass, Sour
 from opforge.spec.declarations import Op
 
 REPRODUCIBLE = "reproducible"
+NO_SIZE = "along no size"
 
 Verdicts: TypeAlias = dict[str, dict[str, str]]
 """By device, and then by pass."""
@@ -46,6 +47,34 @@ def _verdict(causes: set[Cause], device: str) -> str:
         if (names := sorted(cause.name for cause in causes if cause.source is source))
     ]
     return ", and ".join(clauses) or REPRODUCIBLE
+
+
+def invariance(graph: CallGraph, op: Op) -> Verdicts:
+    """Of a shaped kernel's forward and backward."""
+
+    def along(which: Pass, device: str) -> str:
+        sizes = graph.invariant_sizes(op.name, which, device)
+        return f"along {', '.join(sizes)}" if sizes else NO_SIZE
+
+    passes = Pass.FORWARD, Pass.BACKWARD
+    return {device: {p.value: along(p, device) for p in passes} for device in DEVICES}
+
+
+def invariance_paragraph(verdicts: Verdicts) -> str:
+    """Empty where there is nothing to promise."""
+    places: dict[str, list[str]] = {}
+    for device, passes in verdicts.items():
+        for which, verdict in passes.items():
+            places.setdefault(verdict, []).append(
+                f"the {which} on {_DEVICE_NAMES[device]}"
+            )
+    if len(places) == 1 and NO_SIZE not in places:
+        [verdict] = places
+        return f"Batch invariant {verdict} on the CPU and CUDA, forward and backward."
+    places.pop(NO_SIZE, None)
+    return " ".join(
+        f"Batch invariant {v} in {' and '.join(p)}." for v, p in places.items()
+    )
 
 
 def paragraph(verdicts: Verdicts) -> str:

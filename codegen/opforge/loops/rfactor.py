@@ -31,7 +31,7 @@ from opforge.loops.split import ChunkedNest
 # the first.
 _STEP = 64
 _FEW = 32
-# A stage that would leave more partial results than this takes only a few chunks.
+# More partial results than this are never stored, though sums then round otherwise.
 _MAX_PARTS = 1 << 28
 
 
@@ -153,14 +153,12 @@ class _Phases:
         is_row = ir.cast(self.is_row, length.type)
         wanted = ir.Call(CHUNKS, (self.work, length, is_row, ir.integer(is_shared)))
         most = _largest(ir.product(map(ir.trip_count, self.nests[s])) for s in measured)
-        chunks = host.bind(ir.minimum(wanted, ir.maximum(most, 1)), "wanted_chunks")
+        chunks = host.bind(ir.minimum(wanted, ir.maximum(most, 1)), "chunks")
         points = host.bind(ir.product(self.stage.extents), "points")
-        is_too_many = ir.integer(_MAX_PARTS) // chunks < points
-        chunks = ir.select(is_too_many, ir.minimum(chunks, _FEW), chunks)
-        chunks = host.bind(chunks, "chunks")
+        must = (chunks > _FEW) & (points <= ir.integer(_MAX_PARTS) // chunks)
         given = points, chunks, length, is_row, ir.integer(len(self.nests))
         spreads = (chunks > 1) & ir.Call(SPREADS_CHUNKS, given)
-        return chunks, host.bind((chunks > _FEW) | spreads, "is_spread")
+        return chunks, host.bind(must | spreads, "is_spread")
 
     def _tables(self, kind: str, shape: list[ir.Expr]) -> dict[ir.For, list[ir.Buffer]]:
         tables = {

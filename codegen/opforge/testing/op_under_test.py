@@ -150,6 +150,12 @@ class OpUnderTest:
         causes = self._graph.causes(self.op.name, which)
         return all(c.device != device or c.source is Source.GENERATOR for c in causes)
 
+    def invariant_sizes(self, which: Pass, device: str) -> list[str]:
+        """Those along which a shaped kernel is said to be batch invariant."""
+        if not isinstance(self.checked, ShapedOp):
+            return []
+        return self._graph.invariant_sizes(self.op.name, which, device)
+
     @cached_property
     def calls_random_ops(self) -> bool:
         causes = self._graph.causes(self.op.name, Pass.FORWARD)
