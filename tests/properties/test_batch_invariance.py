@@ -95,9 +95,8 @@ def test_a_docstring_promises_only_what_holds(checked):
         return " ".join(reference.description(library.overloads[name], graph).split())
 
     assert "invariant along B on the CPU and CUDA, forward and back" in said("peaks")
-    assert "along B in the forward on the CPU and the backward on the CPU." in said(
-        "pooled"
-    )
+    assert "along B on the CPU, " in said("pooled")
+    assert "along A on the CPU and CUDA, in the forward." in said("sums")
     assert "invariant" not in said("mean")
 
 

@@ -62,19 +62,19 @@ def invariance(graph: CallGraph, op: Op) -> Verdicts:
 
 def invariance_paragraph(verdicts: Verdicts) -> str:
     """Empty where there is nothing to promise."""
-    places: dict[str, list[str]] = {}
+    devices: dict[tuple[str, ...], list[str]] = {}
     for device, passes in verdicts.items():
-        for which, verdict in passes.items():
-            places.setdefault(verdict, []).append(
-                f"the {which} on {_DEVICE_NAMES[device]}"
+        devices.setdefault(tuple(passes.values()), []).append(_DEVICE_NAMES[device])
+    sentences = []
+    for (forward, backward), names in devices.items():
+        rest = "forward and backward" if backward == forward else "in the forward"
+        if backward not in (forward, NO_SIZE):
+            rest += f", and {backward} in the backward"
+        if forward != NO_SIZE:
+            sentences.append(
+                f"Batch invariant {forward} on {' and '.join(names)}, {rest}."
             )
-    if len(places) == 1 and NO_SIZE not in places:
-        [verdict] = places
-        return f"Batch invariant {verdict} on the CPU and CUDA, forward and backward."
-    places.pop(NO_SIZE, None)
-    return " ".join(
-        f"Batch invariant {v} in {' and '.join(p)}." for v, p in places.items()
-    )
+    return " ".join(sentences)
 
 
 def paragraph(verdicts: Verdicts) -> str:

@@ -10,7 +10,7 @@ from opforge.frontend.composite import table, types
 from opforge.properties.determinism import CallGraph, Pass
 
 
-def describe(
+def describe_invariance(
     checked: CheckedOp, ops: Mapping[str, CheckedOp], graph: CallGraph
 ) -> Iterator[str]:
     """For a composite, the lines of each kernel that it calls."""
