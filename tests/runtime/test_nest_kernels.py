@@ -9,13 +9,13 @@ from opforge.testing.op_under_test import OpUnderTest, ops_under_test
 from opforge.testing.outcomes import Failure
 from support import nest_cases as cases
 from support.described import run
-from support.projects import FIXTURES, assert_identical, load_library, ops_of
+from support.projects import FIXTURES, assert_identical, load_on_demand, ops_of
 from support.simulator import load_simulated
 
 
 @pytest.fixture(scope="module")
 def nests():
-    return load_library("nests")
+    return load_on_demand("nests")
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +105,8 @@ def test_the_check_passes_an_invariant_op(described, name):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda x, y: y * (1 + 1e-7 * (len(x) > 1000)), "along N.*\n.*result 0"),
-        (lambda x, y: y + (x - x.detach()) * len(x), "\n.*the gradient of x"),
+        (lambda x, y: y * (1 + 1e-7 * (len(x) > 1000)), "batch of N.*result 0"),
+        (lambda x, y: y + (x - x.detach()) * len(x), "the gradient of x"),
     ],
 )
 def test_the_check_sees_a_batch_that_matters(described, monkeypatch, spoil, words):

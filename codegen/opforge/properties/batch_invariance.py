@@ -70,8 +70,9 @@ class _Flow:
     def __init__(self, plan: ShapedPlan, target: Target) -> None:
         self._inputs: dict[_Value, list[_Value]] = defaultdict(list)
         self._makers: dict[_Value, list[tuple[ir.Statement, _Around]]] = {}
-        declared = (s.buffer.root for s in ir.find(ir.Declare, *plan.shapes.statements))
-        self._tensors = {buffer.slot: buffer for buffer in declared}
+        declared = ir.find(ir.Declare, *plan.shapes.statements)
+        self._tensors = {s.buffer.slot: s for s in declared}
+        self._note(plan.shapes, ())
         self._note(plan.launches[target].host, ())
 
     def _note(self, block: ir.Block, around: _Around) -> None:
@@ -98,13 +99,15 @@ class _Flow:
 
     def varies(self, axes: Mapping[int, int]) -> bool:
         """`axes` has the batch's axis in each argument that has one, by slot."""
-        given = ((slot, b) for slot, b in self._tensors.items() if slot in axes)
-        batch = _Batch(self, {buffer.shape[axes[slot]] for slot, buffer in given})
+        given = (
+            self._shape(slot)[axes[slot]] for slot in self._tensors if slot in axes
+        )
+        batch = _Batch(self, set(given))
         rows: list[_Value] = [
-            buffer
-            for buffer in self._tensors.values()
-            if buffer.role is ir.Role.RESULT or buffer.is_written
-            if batch.decides(*buffer.shape)
+            each.buffer.root
+            for slot, each in self._tensors.items()
+            if each.buffer.role is ir.Role.RESULT or each.buffer.is_written
+            if batch.decides(*self._shape(slot))
         ]
         return not rows or any(
             batch.orders(*maker)
@@ -120,8 +123,11 @@ class _Flow:
     def later_sizes(self, stride: ir.Read) -> tuple[ir.Expr, ...]:
         """Those whose product is this stride, in a contiguous tensor."""
         assert isinstance(stride.detail, int)
-        tensor = self._tensors.get(stride.position)
-        return tensor.shape[stride.detail + 1 :] if tensor else ()
+        return self._shape(stride.position)[stride.detail + 1 :]
+
+    def _shape(self, slot: int) -> tuple[ir.Expr, ...]:
+        declared = self._tensors[slot]
+        return declared.sizes or declared.buffer.shape
 
 
 class _Batch:

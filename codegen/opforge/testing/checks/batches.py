@@ -149,7 +149,5 @@ def _compare(
     }
     wanted = near([whole for whole, _ in rows.values()])
     if found := mismatch([part for _, part in rows.values()], wanted, list(rows)):
-        message = (
-            f"'{subject.op.name}' gives a row other values alone than along {size}"
-        )
+        message = f"'{subject.op.name}' gives a row other values in a batch of {size}"
         raise reports.failure(subject, message, given, found.text)
