@@ -54,7 +54,7 @@ def invariant_sizes(
     return tuple(name for name, cut in sizes.items() if not varies(cut))
 
 
-def _rounds(statement: ir.Statement) -> bool:
+def rounds(statement: ir.Statement) -> bool:
     """Whether the order of its terms shows in its result."""
     if isinstance(statement, ir.For):
         return any(var.type.is_float for var in statement.carried)
@@ -113,17 +113,18 @@ class _Flow:
             batch.orders(*maker)
             for value in reachable(rows, self._inputs.get)
             for maker in self.makers(value)
-            if _rounds(maker[0])
+            if rounds(maker[0])
         )
 
     def makers(self, value: _Value) -> list[tuple[ir.Statement, _Around]]:
         """The statements that give it its value, each with those around it."""
         return self._makers.get(value, [])
 
-    def later_sizes(self, stride: ir.Read) -> tuple[ir.Expr, ...]:
-        """Those whose product is this stride, in a contiguous tensor."""
+    def later_sizes(self, stride: ir.Read) -> tuple[ir.Expr, ...] | None:
+        """Those whose product is this stride in a contiguous tensor, if known."""
         assert isinstance(stride.detail, int)
-        return self._shape(stride.position)[stride.detail + 1 :]
+        is_known = stride.position in self._tensors
+        return self._shape(stride.position)[stride.detail + 1 :] if is_known else None
 
     def _shape(self, slot: int) -> tuple[ir.Expr, ...]:
         declared = self._tensors[slot]
@@ -158,7 +159,8 @@ class _Batch:
     def _decides(self, value: ir.Expr) -> bool:
         match value:
             case ir.Read(field=ir.Field.STRIDE):
-                return self.decides(*self._flow.later_sizes(value))
+                sizes = self._flow.later_sizes(value)
+                return sizes is None or self.decides(*sizes)
             case ir.Call(builtins.LESS, (ir.Const(0), size)) if size in self._sizes:
                 return False  # A batch that has a row is not empty.
             case ir.Var() if value not in self._known:

@@ -16,7 +16,7 @@ from opforge.compiled import ShapedOp
 from opforge.frontend.inputs import Rule
 from opforge.ir.plans import Cut
 from opforge.ir.programs import Program
-from opforge.properties.batch_invariance import batch_sizes
+from opforge.properties.batch_invariance import batch_sizes, rounds
 from opforge.properties.determinism import Pass
 from opforge.testing import autograd
 from opforge.testing.checks import gradients, reports
@@ -36,6 +36,13 @@ _MOST_WORK = 1 << 24
 _THREADS = 2
 
 
+def has_rows(typing: Typing, device: str) -> bool:
+    """Whether it is said to be batch invariant, and has sums that could spoil that."""
+    bodies = (each.code.body for each in typing.variants if each.code)
+    is_said = bool(typing.subject.invariant_sizes(Pass.FORWARD, device))
+    return is_said and any(rounds(each) for body in bodies for each in ir.walk(body))
+
+
 def check_batch_invariant(typing: Typing, device: str) -> None:
     subject, found = typing.subject, samples.of(typing)
     assert isinstance(subject.checked, ShapedOp)
@@ -45,7 +52,7 @@ def check_batch_invariant(typing: Typing, device: str) -> None:
     has_run = False
     for size in subject.invariant_sizes(Pass.FORWARD, device):
         names = followed * (size in subject.invariant_sizes(Pass.BACKWARD, device))
-        is_large = model.profile is not Profile.CALLED
+        is_large = model.profile is not Profile.CALLED and not has_run
         large = _batches(model.recipe, size) if is_large else ()
         for given in (model.arguments, *large):
             if dimensions := _Placer(model.recipe.variant, given).of(cuts[size]):

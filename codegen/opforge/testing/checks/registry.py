@@ -8,7 +8,6 @@ from itertools import product
 
 import torch
 
-from opforge.properties.determinism import Pass
 from opforge.spec.declarations import Autogen
 from opforge.testing.checks import (
     batches,
@@ -72,15 +71,10 @@ def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]
             "backward": has_gradients,
             "forward_mode": has_gradients,
             "gradcheck": has_gradients and typing.precision == 64,
-            "batch_invariant": _has_rows(typing, device),
+            "batch_invariant": batches.has_rows(typing, device),
             "capped_grid": device == "cuda",
         }
         yield from (Case(typing, device, c) for c in CHECKS if applies.get(c, True))
-
-
-def _has_rows(typing: Typing, device: str) -> bool:
-    sizes = typing.subject.invariant_sizes(Pass.FORWARD, device)
-    return bool(sizes) and _may_have_floats(typing)
 
 
 def _may_have_floats(typing: Typing) -> bool:
