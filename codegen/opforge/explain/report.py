@@ -13,6 +13,7 @@ from opforge.emit.fragments import fragment
 from opforge.emit.rendering import render_plain
 from opforge.explain import residuals, variants
 from opforge.explain.cliffs import find_cliffs, squares
+from opforge.explain.invariance import describe_invariance
 from opforge.explain.work import Work, count_work, listed
 from opforge.frontend.composite import table, types
 from opforge.frontend.composite.context import Program
@@ -196,6 +197,9 @@ class _Report:
 
     def verdicts(self) -> verdicts.Verdicts:
         return verdicts.of(self.graph, [self.checked.op])
+
+    def invariance(self) -> Iterator[str]:
+        return describe_invariance(self.checked, self.ops, self.graph)
 
     def reasons(self) -> list[str]:
         """For those verdicts."""
