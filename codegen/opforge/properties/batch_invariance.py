@@ -145,7 +145,9 @@ class _Batch:
         deciding = [value for outer in host for value in ir.expressions(outer)]
         assert schedule
         if isinstance(rounding, ir.Store):
-            return rounding.is_atomic or schedule.is_binned or self.decides(*deciding)
+            # Other terms that collide are added in order, whoever owns the element.
+            is_merged = not rounding.collides and self.decides(*deciding)
+            return rounding.is_atomic or schedule.is_binned or is_merged
         assert isinstance(rounding, ir.For)
         if rounding.index in schedule.row_loops:
             if not schedule.takes_rows:
