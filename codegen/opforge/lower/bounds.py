@@ -8,9 +8,12 @@ from itertools import count
 
 from opforge import ir
 from opforge.analysis.accesses import entered
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.polynomials import Polynomial
 from opforge.analysis.prover import Facts
+from opforge.analysis.substitution import inline_lets
 from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.ir import builtins
 
 
 def insert_bounds_checks(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
@@ -99,3 +102,40 @@ def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
                 ahead.append(ir.Check(holds, check.message, (worst, size)))
                 inside = inside.after(fits)
     return [*ahead, replace(loop, body=_block(loop.body, inside))]
+
+
+def check_quotients_ahead(stage: ir.Stage) -> list[ir.Statement]:
+    """Checks a subscript such as `k // 8` at the ends of its range, which the host can."""
+    flow = Dataflow(stage)
+    ahead: list[ir.Statement] = []
+
+    def is_moved(check: ir.Statement, loops: list[ir.Range]) -> bool:
+        if not isinstance(check, ir.Check) or len(check.values) != 2:
+            return False
+        subscript, size = check.values
+        bounds = ir.in_range(subscript, ir.ZERO, size)
+        if ir.structural_key(check.condition) != ir.structural_key(bounds):
+            return False
+        match inline_lets(subscript, flow.definitions):
+            case ir.Call(
+                builtins.FLOOR_DIVIDE | builtins.SHIFT_RIGHT as divide, (ir.Var() as at, by)
+            ) if at in flow.ranges and flow.is_host(by, size):
+                for index in flow.ranges[at].start, flow.ranges[at].stop - 1:
+                    end = ir.call(divide, index, by)
+                    holds = ~ir.has_iterations(loops) | ir.in_range(end, ir.ZERO, size)
+                    ahead.append(replace(check, condition=holds, values=(end, size)))
+                return True
+        return False
+
+    def visit(block: ir.Block, loops: list[ir.Range]) -> ir.Block:
+        kept = (
+            replace(each, body=visit(each.body, [*loops, each.range]))
+            if isinstance(each, ir.For) and flow.is_fixed(each.index)
+            else each
+            for each in block.statements
+            if not is_moved(each, loops)
+        )
+        return ir.Block.of(*kept, yields=block.yields)
+
+    body = visit(stage.body, [])
+    return [replace(stage, body=ir.Block((*ahead, *body.statements)))] if ahead else [stage]
