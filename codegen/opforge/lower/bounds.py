@@ -105,7 +105,7 @@ def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
 
 
 def check_quotients_ahead(stage: ir.Stage) -> list[ir.Statement]:
-    """Checks a subscript such as `k // 8` at the ends of its range, which the host can."""
+    """Checks a subscript such as `k // 8` at the ends of its range, on the host."""
     flow = Dataflow(stage)
     ahead: list[ir.Statement] = []
 
@@ -118,7 +118,8 @@ def check_quotients_ahead(stage: ir.Stage) -> list[ir.Statement]:
             return False
         match inline_lets(subscript, flow.definitions):
             case ir.Call(
-                builtins.FLOOR_DIVIDE | builtins.SHIFT_RIGHT as divide, (ir.Var() as at, by)
+                builtins.FLOOR_DIVIDE | builtins.SHIFT_RIGHT as divide,
+                (ir.Var() as at, by),
             ) if at in flow.ranges and flow.is_host(by, size):
                 for index in flow.ranges[at].start, flow.ranges[at].stop - 1:
                     end = ir.call(divide, index, by)
@@ -129,13 +130,19 @@ def check_quotients_ahead(stage: ir.Stage) -> list[ir.Statement]:
 
     def visit(block: ir.Block, loops: list[ir.Range]) -> ir.Block:
         kept = (
-            replace(each, body=visit(each.body, [*loops, each.range]))
-            if isinstance(each, ir.For) and flow.is_fixed(each.index)
-            else each
+            (
+                replace(each, body=visit(each.body, [*loops, each.range]))
+                if isinstance(each, ir.For) and flow.is_fixed(each.index)
+                else each
+            )
             for each in block.statements
             if not is_moved(each, loops)
         )
         return ir.Block.of(*kept, yields=block.yields)
 
     body = visit(stage.body, [])
-    return [replace(stage, body=ir.Block((*ahead, *body.statements)))] if ahead else [stage]
+    return (
+        [replace(stage, body=ir.Block((*ahead, *body.statements)))]
+        if ahead
+        else [stage]
+    )

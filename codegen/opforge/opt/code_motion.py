@@ -28,12 +28,17 @@ def hoist(
     inner = set(ir.definitions(around))
     moved: list[ir.Statement] = []
     for each in ir.within(around):
-        if isinstance(each, ir.Let | ir.Load):
-            if inner.isdisjoint(ir.variables(*ir.expressions(each))) and can_move(each):
-                moved.append(each)
-                inner.remove(each.var)
+        is_ready = inner.isdisjoint(ir.variables(*ir.expressions(each)))
+        if isinstance(each, ir.Let | ir.Load) and is_ready and can_move(each):
+            moved.append(each)
+            inner.remove(each.var)
     rest = ir.rewrite(ir.Block.of(around), lambda s: [] if s in moved else [s])
     return [*moved, *rest.statements]
+
+
+def is_in_range(load: ir.Load, known: Facts) -> bool:
+    pairs = zip(load.subscripts, load.buffer.shape, strict=True)
+    return all(known.proves(ir.in_range(at, ir.ZERO, size)) for at, size in pairs)
 
 
 def hoist_loads(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
@@ -55,9 +60,8 @@ def _hoist_loads(stage: ir.Stage, facts: Facts) -> ir.Stage:
             return False
         used = flow.sources(*each.subscripts)
         around = (s for s in ir.find(ir.For, stage) if s.index in used)
-        known = facts.given(*(c for s in (stage, *around) for c in entered(s)))
-        pairs = zip(each.subscripts, each.buffer.shape, strict=True)
-        return all(known.proves(ir.in_range(at, ir.ZERO, size)) for at, size in pairs)
+        known = facts.given(*entered(stage), *(c for s in around for c in entered(s)))
+        return is_in_range(each, known)
 
     def change(loop: ir.For) -> list[ir.Statement]:
         *moved, rest = hoist(loop, is_safe)

@@ -61,10 +61,9 @@ def share_quotients(version: ir.Version, target: Target) -> ir.Version:
         )
 
         def share(expr: ir.Expr) -> ir.Expr:
-            if isinstance(expr, ir.Call) and expr.builtin in _DIVISIONS:
-                if (key := ir.structural_key(inline_lets(expr, inner))) in shared:
-                    return shared[key]
-            return ir.map_operands(expr, share)
+            divides = isinstance(expr, ir.Call) and expr.builtin in _DIVISIONS
+            key = divides and ir.structural_key(inline_lets(expr, inner))
+            return shared.get(key) or ir.map_operands(expr, share)
 
         results = tuple(ir.Var(f"next_{var.name}", var.type) for var in loop.carried)
         then = clone(ir.map_expressions(loop.body, share))
@@ -111,7 +110,9 @@ def _at(expr: ir.Expr, index: ir.Expr) -> ir.Expr:
 def narrow_fields(version: ir.Version) -> ir.Version:
     """Computes in 32 bits what is shifted or masked down to fit them."""
     fields = _Fields(version.body)
-    if not any(map(fields.is_field, ir.subexpressions(*ir.all_expressions(version.body)))):
+    if not any(
+        map(fields.is_field, ir.subexpressions(*ir.all_expressions(version.body)))
+    ):
         return version
     return replace(version, body=fields.block(version.body))
 

@@ -23,11 +23,14 @@ from opforge.spec.dtypes import DType
 
 # Below this cost, a mispredicted test would take longer than the side that it skips.
 SKIP_ABOVE = 12
+# A tile's masks are those of a border, so they nearly always have a lane.
+_SKIP_IN_TILE = 60
 
 
 def predicate_version(version: ir.Version) -> ir.Version:
     """Also drops what that leaves unused, and records which variables are vectors."""
-    body = predicate(version.body, Uniformity(version.body, ()), SKIP_ABOVE)
+    limit = _SKIP_IN_TILE if version.is_tile else SKIP_ABOVE
+    body = predicate(version.body, Uniformity(version.body, ()), limit)
     body = eliminate_dead_code(body)
     used = replace(version.prologue, yields=tuple(ir.free_variables(body)))
     prologue = ir.Block(eliminate_dead_code(used).statements)

@@ -1,0 +1,258 @@
+"""Register tiles, for the stencils and contractions that arithmetic limits, not memory.
+
+A tile is a further version of a stage, in which a few points along a second axis run
+side by side, and share their operands and masks. Each point adds the same terms in the
+same order as it would alone. So the bits do not depend on which version runs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import filterfalse
+
+from opforge import ir
+from opforge.analysis.accesses import (
+    can_fail,
+    loaded_buffers,
+    loads,
+    sites,
+    stored_buffers,
+    stores,
+)
+from opforge.analysis.cost import block_cost
+from opforge.analysis.prover import Facts
+from opforge.analysis.reuse import VECTOR_LOAD, Reuse, hot_loops
+from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.analysis.uniformity import Uniformity
+from opforge.ir import builtins
+from opforge.ir.builtins import Target
+from opforge.ir.intrinsics import ACROSS, ANY, FILLS, RAMP, UNIT
+from opforge.ir.lanes import is_ramp
+from opforge.ir.remarks import remark
+from opforge.ir.strong_zeros import STRONG_MULTIPLY
+from opforge.loops import guards
+from opforge.loops.unroll_and_jam import unroll_and_jam
+from opforge.opt.code_motion import hoist, is_in_range
+from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.slicing import clone
+from opforge.spec.dtypes import DType
+
+# Copies of a larger body would take long to compile, and run out of registers.
+_MAX_COST = 250
+_MAX_JAMMED_COST = 100
+# The points of a tile, by the totals that each has.
+_POINTS = {1: 4, 2: 2, 3: 2}
+# The terms of a row that one of a GPU's threads takes, at most.
+_TERMS_OF_THREAD = 32
+_LANES_OF_THREAD = 4
+# In a channels-last tensor, this axis has unit stride.
+_CHANNEL_AXIS = 1
+_IMAGE_RANK = 4
+
+
+def create_tiles(stage: ir.Stage, target: Target) -> list[ir.Statement]:
+    """Puts a tile ahead of each version that gains by one. `jam_tiles` finishes it."""
+    if not _is_plain(stage) or (target is Target.CUDA and can_fail(stage)):
+        return [stage]
+    found = (_tile(stage, version, target) for version in stage.versions[:-1])
+    tiles = list(filter(None, found))
+    return [replace(stage, versions=(*tiles, *stage.versions))]
+
+
+def _is_plain(stage: ir.Stage) -> bool:
+    """Whether its points are independent, and each runs counted loops over tensors."""
+    assert stage.schedule
+    return (
+        loaded_buffers(stage).isdisjoint(stored_buffers(stage))
+        and not (stage.schedule.private or stage.schedule.has_barriers)
+        and not any(store.collides or store.is_atomic for store in stores(stage))
+        and not any(load.buffer.limit for load in loads(stage))
+        and not ir.contains(ir.Loop, stage)
+    )
+
+
+def _tile(stage: ir.Stage, plain: ir.Version, target: Target) -> ir.Version | None:
+    if not hot_loops(plain.body) or not _gains(plain, reuse := Reuse(plain)):
+        return None
+    is_cpu = target is Target.SIMD
+    values = _flags(plain.body, reuse) | (_steps(reuse) if is_cpu else {})
+    tests = [v if v.type is DType.bool else ir.equal(v, 1) for v in values]
+    tile = _tidied(replace(plain, body=guards.assume(plain.body, values), is_tile=True))
+    reuse = Reuse(tile)
+    if block_cost(tile.body, trip_count=1) > _MAX_COST or not reuse.loops:
+        return None
+    if is_cpu and not _has_usual_layout(reuse):
+        return None
+
+    totals = max(sum(map(reuse.varies, loop.carried)) for loop in reuse.loops)
+    is_light = all(block_cost(loop.body) <= _MAX_JAMMED_COST for loop in reuse.loops)
+    best = reuse.best_axis() if is_light and totals in _POINTS else None
+    if not best or not (is_cpu or best[1] >= VECTOR_LOAD):
+        return replace(tile, condition=ir.every(tests)) if is_cpu else None
+    axis, points = best[0], _POINTS[totals]
+    tests.append(plain.extents[axis] > points // 2)
+    if not is_cpu:
+        tests.append(ir.Call(FILLS, (_threads(stage, plain) // points,)))
+    remark(f"takes {points} values of {plain.indices[axis].name} at once, in registers")
+    condition = ir.every(tests)
+    return replace(tile, condition=condition, jammed_axis=axis, jammed_points=points)
+
+
+def _gains(plain: ir.Version, reuse: Reuse) -> bool:
+    bounds = [end for r in reuse.flow.ranges.values() for end in (r.start, r.stop)]
+    return (
+        plain.condition is ir.TRUE
+        and plain.jammed_axis is None
+        and (plain.is_regular or plain.kind is ir.VersionKind.ROWS)
+        and not (reuse.flow.is_data(*bounds) or any(map(reuse.varies, bounds)))
+        and reuse.is_throughout()
+        and not reuse.has_lanes_on_taps()
+    )
+
+
+def _threads(stage: ir.Stage, plain: ir.Version) -> ir.Expr:
+    """Roughly, those that a GPU gives a version."""
+    assert stage.schedule
+    points, length = ir.product(plain.extents), stage.schedule.inner_length
+    if plain.kind is ir.VersionKind.ROWS:
+        return points * (length // _TERMS_OF_THREAD + 1)
+    return points // _LANES_OF_THREAD
+
+
+def _tidied(tile: ir.Version) -> ir.Version:
+    """Leaves little under the masks, and puts the tests that lanes share outside."""
+    body = guards.flatten_tests(tile.body)
+    body = ir.rewrite_each(ir.For, body, lambda loop: [guards.sink_additions(loop)])
+    varies = Uniformity(body := eliminate_dead_code(body), ()).varies
+    body = guards.split_guards(body, varies)
+
+    whole = ir.Stage(tile.indices, tile.extents, body)
+    facts = Facts(SymbolicInts.of(ir.Block.of(whole), frozenset(), wraps=False))
+    safe = {
+        site.access.var
+        for site in (() if can_fail(whole) else sites(whole))
+        if isinstance(site.access, ir.Load) and not varies(site.access.var)
+        if is_in_range(site.access, facts.given(*filterfalse(varies, site.conditions)))
+    }
+
+    def unmask(branch: ir.If) -> list[ir.Statement]:
+        is_flat = not any(map(ir.blocks, list(ir.within(branch))[1:]))
+        is_mask = is_flat and varies(branch.condition)
+        return hoist(branch, lambda each: each.var in safe) if is_mask else [branch]
+
+    return replace(tile, body=ir.rewrite_each(ir.If, body, unmask))
+
+
+def _flags(body: ir.Block, reuse: Reuse) -> dict[ir.Var, ir.Expr]:
+    """The host's flags without which there is no work, such as `wants_x`."""
+    tests = (branch.condition for branch in ir.find(ir.If, *reuse.loops))
+    return {
+        flag: ir.TRUE
+        for flag in dict.fromkeys(tests)
+        if isinstance(flag, ir.Var) and reuse.flow.is_host(flag)
+        if not hot_loops(guards.assume(body, {flag: ir.FALSE}))
+    }
+
+
+def _steps(reuse: Reuse) -> dict[ir.Var, ir.Expr]:
+    """The host's integers that must be 1 for lanes to be neighbours: `stride`."""
+    ramps = (at for load in reuse.loads for at in load.subscripts if is_ramp(at))
+    steps = (ir.operands(ramp)[1] for ramp in ramps)
+    return {s: ir.ONE for s in steps if isinstance(s, ir.Var) and reuse.flow.is_host(s)}
+
+
+def _unit_axis(access: ir.Access, reuse: Reuse) -> int | None:
+    """The axis along which its lanes are neighbours, if that is often the dense one."""
+    rank = len(access.subscripts)
+    match [(axis, at) for axis, at in enumerate(access.subscripts) if reuse.varies(at)]:
+        case [(axis, ir.Call(builtin, (_, ir.Const(1))))] if builtin is RAMP:
+            is_channel = axis == _CHANNEL_AXIS and rank >= _IMAGE_RANK
+            return axis if axis == rank - 1 or is_channel else None
+    return None
+
+
+def _has_usual_layout(reuse: Reuse) -> bool:
+    ramped = (load for load in reuse.loads if any(map(is_ramp, load.subscripts)))
+    return all(_unit_axis(load, reuse) is not None for load in ramped)
+
+
+def jam_tiles(stage: ir.Stage, target: Target) -> list[ir.Statement]:
+    """Once they are predicated, so that the copies share their masks."""
+    carrying = (loop for loop in ir.find(ir.For, stage) if loop.carried)
+    only_adds = all(set(loop.combine) == {builtins.ADD} for loop in carrying)
+
+    def finish(tile: ir.Version) -> ir.Version:
+        body, host = tile.body, list(tile.prologue.statements)
+        if target is Target.SIMD:
+            body = _with_unit_strides(tile)
+        if (axis := tile.jammed_axis) is not None:
+            index, count = tile.indices[axis], tile.jammed_points
+            stop = ir.Var(f"{index.name}_count", index.type)
+            host.append(ir.Let(stop, ir.cast(tile.extents[axis], index.type)))
+            whole = ir.Range(index, ir.constant(0, index.type), stop)
+            # A GPU should have all the copies' loads under way at once.
+            keeps = target is Target.SIMD
+            body = unroll_and_jam(
+                body, whole, count, repeats_last=True, keeps_branches=keeps
+            )
+        body = _speculating(body) if only_adds else body
+        vectors = frozenset(Uniformity(body, ()).variables)
+        return replace(tile, prologue=ir.Block.of(*host), body=body, vectors=vectors)
+
+    versions = tuple(finish(v) if v.is_tile else v for v in stage.versions)
+    return [replace(stage, versions=versions)]
+
+
+def _with_unit_strides(tile: ir.Version) -> ir.Block:
+    """Marks the operands' accesses, and those of results that are laid out alike."""
+    reuse = Reuse(tile)
+    axes = {load: _unit_axis(load, reuse) for load in reuse.loads}
+    has_channels = any(
+        at is not None and at < len(s.subscripts) - 1 for s, at in axes.items()
+    )
+    written = {store.buffer for store in stores(*tile.body.statements)}
+
+    def mark(each: ir.Statement) -> list[ir.Statement]:
+        if not isinstance(each, ir.Access) or (axis := _unit_axis(each, reuse)) is None:
+            return [each]
+        is_alike = has_channels == (axis < len(each.subscripts) - 1)
+        if each not in axes and not (each.buffer in written and is_alike):
+            return [each]
+        subscripts = list(each.subscripts)
+        subscripts[axis] = ir.Call(UNIT, ir.operands(subscripts[axis])[:1])
+        return [replace(each, subscripts=tuple(subscripts))]
+
+    return ir.rewrite(tile.body, mark)
+
+
+def _speculating(block: ir.Block) -> ir.Block:
+    """Sums plain products first, and strong ones only if that gives a NaN.
+
+    They differ otherwise in the sign of a zero, which a sum loses.
+    """
+
+    def plain(expr: ir.Expr) -> ir.Expr:
+        expr = ir.map_operands(expr, plain)
+        if isinstance(expr, ir.Call) and expr.builtin is STRONG_MULTIPLY:
+            return replace(expr, builtin=builtins.MULTIPLY)
+        return expr
+
+    def change(each: ir.Statement) -> list[ir.Statement]:
+        whole = ir.Block.of(each, yields=ir.defined(each))
+        every = ir.subexpressions(*ir.all_expressions(whole))
+        called = {expr.builtin for expr in every if isinstance(expr, ir.Call)}
+        is_sum = isinstance(each, ir.For) and each.carried and not stores(each)
+        # The threads of a team must meet the same number of times.
+        if not (
+            is_sum and STRONG_MULTIPLY in called and called.isdisjoint(ACROSS.values())
+        ):
+            return [ir.map_blocks(each, _speculating)]
+        tried = clone(ir.map_expressions(whole, plain))
+        floats = (total for total in tried.yields if total.type.is_float)
+        has_nan = ir.disjunction(ir.call(builtins.IS_NAN, total) for total in floats)
+        kept = ir.Block((), tried.yields)
+        again = ir.If(ir.Call(ANY, (has_nan,)), clone(whole), kept, ir.defined(each))
+        return [*tried.statements, again]
+
+    statements = (new for each in block.statements for new in change(each))
+    return ir.Block.of(*statements, yields=block.yields)
