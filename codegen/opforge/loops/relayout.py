@@ -13,6 +13,7 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.accesses import has_loop, loads, sites, stores
 from opforge.analysis.dataflow import Dataflow
+from opforge.ir.intrinsics import SAME_BITS
 from opforge.ir.remarks import names, remark
 from opforge.opt.slicing import clone
 
@@ -91,7 +92,7 @@ def transpose_contracted(stage: ir.Stage) -> list[ir.Statement]:
     copy = ir.Stage(tuple(own.values()), stage.extents, clone(stage.body, own), columns)
     rest = replace(stage, schedule=replace(schedule, takes_rows=takes_rows))
     sides = ir.Block.of(*_transposed(copy, moved)), ir.Block.of(rest)
-    return [ir.If(copies, *sides, ())]
+    return [ir.If(ir.Call(SAME_BITS, (copies,)), *sides, ())]
 
 
 def _transposed(stage: ir.Stage, moved: Mapping[ir.Buffer, int]) -> list[ir.Statement]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import NamedTuple, TypeAlias
 
 from opforge import ir
@@ -69,7 +70,8 @@ class _Axes:
         self._measures: dict[ir.Expr, _Measure] = {}
         self.ranges = {r.index: r for r in self._ranges()}
         self.taps = {index for index, r in self.ranges.items() if _is_short(r)}
-        places = [s for site in own for s in site.access.subscripts]
+        subscripts = (s for site in own for s in site.access.subscripts)
+        places = list(filterfalse(self._is_group, subscripts))
         places += (end for r in self.flow.ranges.values() for end in (r.start, r.stop))
         self.dear = self._dear(*places)
         if reached := {i for i in self.ranges if not self.flow.is_fixed(i)}:
@@ -77,6 +79,14 @@ class _Axes:
             self.dear |= reached & self._dear(*every)
         if len(self.flow.ranges.keys() - self.taps) < 2:
             self.dear = set()  # Nothing would be used twice.
+
+    def _is_group(self, subscript: ir.Expr) -> bool:
+        """A sum's `k // group`, which its lanes share. See `target/packed.py`."""
+        match self._ints.resolved(subscript):
+            case ir.Call(builtins.FLOOR_DIVIDE, (ir.Var() as index, ir.Var() as group)):
+                loop = self.flow.definitions.get(index)
+                return bool(getattr(loop, "combine", ())) and self.flow.is_host(group)
+        return False
 
     def _ranges(self) -> Iterator[ir.Range]:
         for var, source in self.flow.definitions.items():

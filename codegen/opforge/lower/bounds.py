@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 
 from opforge import ir
 from opforge.analysis.accesses import entered
@@ -14,6 +14,8 @@ from opforge.analysis.prover import Facts
 from opforge.analysis.substitution import inline_lets
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
+
+_DIVISIONS = builtins.FLOOR_DIVIDE, builtins.SHIFT_RIGHT
 
 
 def insert_bounds_checks(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
@@ -105,44 +107,46 @@ def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
 
 
 def check_quotients_ahead(stage: ir.Stage) -> list[ir.Statement]:
-    """Checks a subscript such as `k // 8` at the ends of its range, on the host."""
+    """Checks a subscript such as `k // 8` at the ends of its range, as the host can.
+
+    The checks that need no index go along, such as that a divisor is not zero.
+    """
     flow = Dataflow(stage)
-    ahead: list[ir.Statement] = []
+    moved: dict[ir.Check, list[ir.Check]] = {}
 
-    def is_moved(check: ir.Statement, loops: list[ir.Range]) -> bool:
-        if not isinstance(check, ir.Check) or len(check.values) != 2:
-            return False
-        subscript, size = check.values
-        bounds = ir.in_range(subscript, ir.ZERO, size)
-        if ir.structural_key(check.condition) != ir.structural_key(bounds):
-            return False
-        match inline_lets(subscript, flow.definitions):
-            case ir.Call(
-                builtins.FLOOR_DIVIDE | builtins.SHIFT_RIGHT as divide,
-                (ir.Var() as at, by),
-            ) if at in flow.ranges and flow.is_host(by, size):
-                for index in flow.ranges[at].start, flow.ranges[at].stop - 1:
-                    end = ir.call(divide, index, by)
-                    holds = ~ir.has_iterations(loops) | ir.in_range(end, ir.ZERO, size)
-                    ahead.append(replace(check, condition=holds, values=(end, size)))
-                return True
-        return False
+    def visit(block: ir.Block, loops: list[ir.Range]) -> None:
+        for each in block.statements:
+            if isinstance(each, ir.For) and flow.is_fixed(each.index):
+                visit(each.body, [*loops, each.range])
+            elif isinstance(each, ir.Check) and (own := _for_host(each, flow)):
+                is_skipped = ~ir.has_iterations(loops)
+                moved[each] = [
+                    replace(c, condition=is_skipped | c.condition) for c in own
+                ]
 
-    def visit(block: ir.Block, loops: list[ir.Range]) -> ir.Block:
-        kept = (
-            (
-                replace(each, body=visit(each.body, [*loops, each.range]))
-                if isinstance(each, ir.For) and flow.is_fixed(each.index)
-                else each
-            )
-            for each in block.statements
-            if not is_moved(each, loops)
-        )
-        return ir.Block.of(*kept, yields=block.yields)
+    visit(stage.body, [])
+    if all(len(own) == 1 for own in moved.values()):
+        return [stage]
+    rest = ir.rewrite_each(ir.Check, stage.body, lambda s: [] if s in moved else [s])
+    body = ir.Block.of(*chain(*moved.values()), *rest.statements)
+    return [replace(stage, body=body)]
 
-    body = visit(stage.body, [])
-    return (
-        [replace(stage, body=ir.Block((*ahead, *body.statements)))]
-        if ahead
-        else [stage]
-    )
+
+def _for_host(check: ir.Check, flow: Dataflow) -> list[ir.Check]:
+    """Checks that read no index, and hold if it holds at all of them."""
+    if flow.is_host(*ir.expressions(check)):
+        return [check]
+    match [inline_lets(value, flow.definitions) for value in check.values]:
+        case [ir.Call(divide, (ir.Var() as index, by)), size] if divide in _DIVISIONS:
+            bounds = ir.in_range(check.values[0], ir.ZERO, size)
+            is_bound = ir.structural_key(check.condition) == ir.structural_key(bounds)
+            if is_bound and flow.is_fixed(index) and flow.is_host(by, size):
+                loop = flow.ranges[index]
+                ends = (ir.call(divide, at, by) for at in (loop.start, loop.stop - 1))
+                return [
+                    ir.Check(
+                        ir.in_range(end, ir.ZERO, size), check.message, (end, size)
+                    )
+                    for end in ends
+                ]
+    return []

@@ -81,7 +81,8 @@ def _tile(stage: ir.Stage, plain: ir.Version, target: Target) -> ir.Version | No
     reuse = Reuse(tile)
     if block_cost(tile.body, trip_count=1) > _MAX_COST or not reuse.loops:
         return None
-    if is_cpu and not _has_usual_layout(reuse):
+    ramped = (load for load in reuse.loads if any(map(is_ramp, load.subscripts)))
+    if None in (_dense_axis(load, reuse, any_step=not is_cpu) for load in ramped):
         return None
 
     totals = max(sum(map(reuse.varies, loop.carried)) for loop in reuse.loops)
@@ -161,19 +162,17 @@ def _steps(reuse: Reuse) -> dict[ir.Var, ir.Expr]:
     return {s: ir.ONE for s in steps if isinstance(s, ir.Var) and reuse.flow.is_host(s)}
 
 
-def _unit_axis(access: ir.Access, reuse: Reuse) -> int | None:
+def _dense_axis(
+    access: ir.Access, reuse: Reuse, *, any_step: bool = False
+) -> int | None:
     """The axis along which its lanes are neighbours, if that is often the dense one."""
     rank = len(access.subscripts)
     match [(axis, at) for axis, at in enumerate(access.subscripts) if reuse.varies(at)]:
-        case [(axis, ir.Call(builtin, (_, ir.Const(1))))] if builtin is RAMP:
+        case [(axis, ir.Call(builtin, (_, step)))] if builtin is RAMP:
             is_channel = axis == _CHANNEL_AXIS and rank >= _IMAGE_RANK
-            return axis if axis == rank - 1 or is_channel else None
+            is_dense = axis == rank - 1 or is_channel
+            return axis if is_dense and (any_step or ir.is_number(step, 1)) else None
     return None
-
-
-def _has_usual_layout(reuse: Reuse) -> bool:
-    ramped = (load for load in reuse.loads if any(map(is_ramp, load.subscripts)))
-    return all(_unit_axis(load, reuse) is not None for load in ramped)
 
 
 def jam_tiles(stage: ir.Stage, target: Target) -> list[ir.Statement]:
@@ -206,14 +205,17 @@ def jam_tiles(stage: ir.Stage, target: Target) -> list[ir.Statement]:
 def _with_unit_strides(tile: ir.Version) -> ir.Block:
     """Marks the operands' accesses, and those of results that are laid out alike."""
     reuse = Reuse(tile)
-    axes = {load: _unit_axis(load, reuse) for load in reuse.loads}
+    axes = {load: _dense_axis(load, reuse) for load in reuse.loads}
     has_channels = any(
         at is not None and at < len(s.subscripts) - 1 for s, at in axes.items()
     )
     written = {store.buffer for store in stores(*tile.body.statements)}
 
     def mark(each: ir.Statement) -> list[ir.Statement]:
-        if not isinstance(each, ir.Access) or (axis := _unit_axis(each, reuse)) is None:
+        if (
+            not isinstance(each, ir.Access)
+            or (axis := _dense_axis(each, reuse)) is None
+        ):
             return [each]
         is_alike = has_channels == (axis < len(each.subscripts) - 1)
         if each not in axes and not (each.buffer in written and is_alike):
