@@ -34,17 +34,18 @@ from opforge.loops.fuse import fuse_reductions
 from opforge.loops.online_softmax import fuse_peak_and_mass, unfuse_within_chunks
 from opforge.loops.pack import pack_tables
 from opforge.loops.pin import pin_loops
+from opforge.loops.relayout import transpose_contracted, transpose_weights
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
 from opforge.loops.row_sums import sum_tables_by_rows
-from opforge.loops.transpose import transpose_operands
 from opforge.lower import dynamic_shapes, in_place, init_elision
 from opforge.lower.axis_tables import separate_checks, tabulate_axes
-from opforge.lower.bounds import insert_bounds_checks
+from opforge.lower.bounds import check_quotients_ahead, insert_bounds_checks
 from opforge.lower.definite_init import ensure_initialized
 from opforge.lower.hoist_checks import hoist_checks, hoist_checks_above_writes
 from opforge.lower.partition import hoist_invariants, partition
 from opforge.lower.shape_function import Symbols, extract_shape_function
+from opforge.opt.code_motion import hoist_loads
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.factor_sums import factor_sums
 from opforge.opt.licm import hoist_uniform_code
@@ -72,11 +73,14 @@ from opforge.target.kept_rows import keep_rows, rereads_rows, version_kept_rows
 from opforge.target.launch_info import describe_launch
 from opforge.target.lower_reductions import lower_reductions
 from opforge.target.narrow_indices import bound_indices, narrow_indices
+from opforge.target.packed import narrow_fields, share_quotients
 from opforge.target.predicate import predicate, predicate_version
 from opforge.target.prefetch import prefetch_indexed_rows
 from opforge.target.raw_copies import mark_raw_copies
 from opforge.target.register_pressure import serialize_lanes
+from opforge.target.register_tiles import create_tiles, jam_tiles
 from opforge.target.row_prefetch import prefetch_long_rows, prefetch_next_rows
+from opforge.target.searches import order_searches
 from opforge.target.speculation import speculate
 from opforge.target.version_loops import version_loops
 
@@ -152,6 +156,7 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
         initial_state = InitialState(fresh, written[0], in_place.IS_IN_PLACE)
     can_overwrite = host.run(in_place.overwrite_target, op, program)
     host.on_bodies(merge_tails)
+    host.on_stages(check_quotients_ahead)
     host.on_stages(hoist_invariants)
     host.on_bodies(factor_sums)
     host.run(fuse_reductions)
@@ -225,8 +230,10 @@ def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
         return [replace(stage, schedule=schedule)]
 
     host.on_stages(choose_vector_axes)
+    host.run(hoist_loads, sizes)
     if not op.is_rare:
-        host.on_stages(transpose_operands, frozenset(op.layouts))
+        host.on_stages(transpose_contracted)
+        host.on_stages(transpose_weights, frozenset(op.layouts))
         host.on_stages(multiply_by_reciprocals)
     unsplit = host.code
     if not op.is_rare:
@@ -244,11 +251,16 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.run(allocate_scratch)
     host.on_stages(vectorize.create_versions)
     host.on_stages(version_kept_rows)
+    host.on_versions(_ALL, order_searches)
     host.on_versions(_ALL, lower_reductions)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_cpu)
+    host.on_stages(create_tiles, Target.SIMD)
     host.on_versions(_VECTORIZED, narrow_indices)
+    host.on_versions(_VECTORIZED, share_quotients, Target.SIMD)
+    host.on_versions(_VECTORIZED, narrow_fields)
     host.on_versions(_VECTORIZED, predicate_version)
+    host.on_stages(jam_tiles, Target.SIMD)
     host.on_versions(_VECTORIZED, version_loops, Target.SIMD)
     host.on_versions(_VECTORIZED, prefetch_indexed_rows)
     host.on_stages(prefetch_next_rows, Target.SIMD)
@@ -262,14 +274,19 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_stages(vectorize.create_versions)
     host.on_stages(version_kept_rows)
     host.on_versions(_ALL, tolerate_faults, initial=state)
+    host.on_versions(_ALL, order_searches)
     host.on_versions(_ALL, lower_reductions)
     host.on_versions(_ROWS, relax_extremes)
     host.on_versions(_ROWS, vectorize.elect_leader)
     host.on_stages(insert_barriers)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_gpu)
+    host.on_stages(create_tiles, Target.CUDA)
     host.on_versions(_VECTORIZED, narrow_indices)
+    host.on_versions(_VECTORIZED, share_quotients, Target.CUDA)
+    host.on_versions(_VECTORIZED, narrow_fields)
     host.on_versions(_VECTORIZED, predicate_version)
+    host.on_stages(jam_tiles, Target.CUDA)
     host.on_versions(_ROWS, version_loops, Target.CUDA)
     host.on_versions(_VECTORIZED, serialize_lanes)
     host.on_stages(prefetch_next_rows, Target.CUDA)

@@ -33,6 +33,7 @@ pytestmark = [
         "sized",
         "integers",
         "numbers",
+        "tiles",
         "written",
         "adamw",
     ],

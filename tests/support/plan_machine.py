@@ -177,10 +177,12 @@ class VersionMachine(Bounded):
 
     def _apply(self, builtin, values, dtype):
         match builtin:
-            case intrinsics.INDICES | intrinsics.DENSE:
+            case intrinsics.INDICES | intrinsics.DENSE | intrinsics.UNIT:
                 return values[0] + self._lane
             case intrinsics.RAMP:
                 return values[0] + values[1] * self._lane
+            case intrinsics.LAST_INDEX:
+                return values[0] + self._width - 1
             case intrinsics.TAIL:
                 return self._lane in self._existing
         if self._is_speculating:

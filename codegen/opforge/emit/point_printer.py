@@ -35,7 +35,10 @@ class PointPrinter(Printer):
         self._on_host, used = False, ir.free_variables(block)
         for axis, index in enumerate(version.indices):
             if index in used:
-                yield f"const {self._declaration(index)} = point[{axis}];"
+                # A GPU numbers the tiles, and a CPU's walk takes long steps.
+                is_scaled = axis == version.jammed_axis and self._target is Target.CUDA
+                scale = f" * {version.jammed_points}" * is_scaled
+                yield f"const {self._declaration(index)} = point[{axis}]{scale};"
         yield from self._statements(block)
         self._on_host = True
 

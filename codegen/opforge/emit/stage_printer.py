@@ -9,6 +9,7 @@ from opforge.emit import cpp, summaries
 from opforge.emit.generics import FunctionTemplate
 from opforge.emit.point_printer import PointPrinter, combiner
 from opforge.ir.builtins import Target
+from opforge.ir.intrinsics import UNIT
 from opforge.ir.naming import describe
 from opforge.ir.plans import Launches, PartialUpcast
 
@@ -164,7 +165,7 @@ class StagePrinter(PointPrinter):
         assert stage.schedule
         bound = self._sizes(*stage.schedule.index_bound)
         yield cpp.call("stage.narrow", bound, *map(self._name, used)) + ";"
-        general = (v for v in offers if v.condition is ir.TRUE)
+        general = (v for v in offers if v.condition is ir.TRUE and not v.is_tile)
         pairs = cpp.braced(*(cpp.braced(_label(v), v.is_regular) for v in general))
         stride = self._bare(stage.schedule.row_stride).text
         choice = cpp.call("stage.choose", pairs, row_stride=stride)
@@ -174,6 +175,7 @@ class StagePrinter(PointPrinter):
             if version.condition is not ir.TRUE:
                 tests.append(self._expr(version.condition).text)
             tests += self._dense_tests(version) if _is_unrolled(version) else ()
+            tests += dict.fromkeys(self._unit_tests(version))
             yield f"if ({' && '.join(tests)}) {{"
             yield from [*self._run(version), "} else"]
         yield from ["{", *self._run(fallback), "}"]
@@ -182,6 +184,12 @@ class StagePrinter(PointPrinter):
         is_cuda = self._target is Target.CUDA
         test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
         return [test.format(self._name(b), axis) for b, axis in version.dense or ()]
+
+    def _unit_tests(self, version: ir.Version) -> Iterator[str]:
+        for each in (s for s in ir.walk(version.body) if isinstance(s, ir.Access)):
+            for axis, subscript in enumerate(each.subscripts):
+                if isinstance(subscript, ir.Call) and subscript.builtin is UNIT:
+                    yield f"{self._name(each.buffer)}.strides[{axis}] == 1"
 
     def _run(self, version: ir.Version) -> Iterator[str]:
         is_cuda = self._target is Target.CUDA

@@ -20,6 +20,20 @@ INDICES = Builtin(
 )
 """The index of each lane of a loop, given that of the first."""
 
+LAST_INDEX = Builtin(
+    "last_index",
+    1,
+    Domain.INTEGERS,
+    lambda first: first,
+    spelt("({0} + of::kLanes<Tile> - 1)", cuda="lanes.index({0}, Tile::kLanes - 1)"),
+)
+"""That of the last lane, which may lie past the loop's end."""
+
+BITS_RIGHT = in_runtime(
+    "bits_right", 2, Domain.INTEGERS, builtins.SHIFT_RIGHT.reference
+)
+"""A shift by less than the type's width, which needs no test."""
+
 TAIL = Builtin(
     "tail",
     1,
@@ -35,6 +49,22 @@ RAMP = in_runtime("ramp", 2, Domain.INTEGERS, lambda first, step: first)
 
 DENSE = in_runtime("dense", 1, Domain.INTEGERS, lambda first: first)
 """A ramp of step 1, along an axis whose stride a specialized loop knows to be 1."""
+
+UNIT = in_runtime("unit", 1, Domain.INTEGERS, lambda first: first)
+"""The same, in a version that runs only if that stride is 1."""
+
+SAME_BITS = Builtin("same_bits", 1, Domain.BITS, bool, spelt("bool({0})"))
+"""Its operand, as the test of a branch whose sides give the same bits."""
+
+FILLS = Builtin(
+    "fills",
+    1,
+    Domain.INTEGERS,
+    lambda threads: True,
+    spelt("stage.is_filled_by({0})"),
+    is_predicate=True,
+)
+"""Whether so many threads keep a GPU busy."""
 
 KEY = in_runtime("key", 2, Domain.INTEGERS, lambda key, later: key)
 """A subscript from an index tensor. The access also prefetches the row `later`."""
@@ -160,7 +190,7 @@ CONCRETE = in_runtime("concrete", 1, Domain.ANY, lambda x: x)
 UNLESS_SYMBOLIC = in_runtime("unless_symbolic", 1, Domain.ANY, lambda x: x)
 """A size, or zero while it is traced as a symbol. The program gains no guard."""
 
-SPREADS = frozenset({INDICES, TAIL, RAMP, DENSE})
+SPREADS = frozenset({INDICES, TAIL, RAMP, DENSE, UNIT})
 """These differ between elements, whatever their operands."""
 
 COLLAPSES = frozenset({ANY, CONCRETE, UNLESS_SYMBOLIC, *ACROSS.values()})

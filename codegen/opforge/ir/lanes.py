@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 from opforge import ir
-from opforge.ir.intrinsics import COLLAPSES, DENSE, RAMP, SPREADS
+from opforge.ir.intrinsics import COLLAPSES, DENSE, RAMP, SPREADS, UNIT
 
 _DECIDED = COLLAPSES | SPREADS
 
@@ -28,7 +28,7 @@ class Varying:
 
 def is_ramp(subscript: ir.Expr) -> bool:
     """Whether it rises by the same step from each lane to the next."""
-    return isinstance(subscript, ir.Call) and subscript.builtin in (RAMP, DENSE)
+    return isinstance(subscript, ir.Call) and subscript.builtin in (RAMP, DENSE, UNIT)
 
 
 def is_vector_loop(statement: ir.Statement) -> bool:

@@ -419,6 +419,8 @@ class Version:
     """Once it is predicated, the variables that have a value for each lane."""
     is_regular: bool = True
     """Whether all lanes step evenly through memory."""
+    is_tile: bool = False
+    """See `target/register_tiles.py`."""
     jammed_axis: int | None = None
     jammed_points: int = 1
     """How many points along that axis the body takes at once."""

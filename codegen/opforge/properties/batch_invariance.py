@@ -17,7 +17,7 @@ from opforge.compiled import ShapedOp
 from opforge.graphs import reachable
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
-from opforge.ir.intrinsics import SPREADS_CHUNKS
+from opforge.ir.intrinsics import SAME_BITS, SPREADS_CHUNKS
 from opforge.ir.plans import Cut, ShapedPlan
 
 _Value: TypeAlias = ir.Var | ir.Buffer
@@ -165,6 +165,8 @@ class _Batch:
                 return sizes is None or self.decides(*sizes)
             case ir.Call(builtins.LESS, (ir.Const(0), size)) if size in self._sizes:
                 return False  # A batch that has a row is not empty.
+            case ir.Call(builtin) if builtin is SAME_BITS:
+                return False
             case ir.Var() if value not in self._known:
                 self._known[value] = False
                 self._known[value] = self.decides(*self._sources(value))

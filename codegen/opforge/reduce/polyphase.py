@@ -25,6 +25,7 @@ from opforge.analysis.substitution import inline_lets
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 from opforge.ir.remarks import remark
+from opforge.lower.init_elision import Fill
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone_stage
 from opforge.reduce.paths import Guard, Layer, flatten, reduce_over
@@ -47,19 +48,42 @@ def gather_windows(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     stored = (s for s in sites(*body.statements) if isinstance(s.access, ir.Store))
     found = {site.access: site for site in stored}
 
+    absorbed: set[ir.Statement] = set()
+
     def change(stage: ir.Stage) -> list[ir.Statement]:
         match stores(stage):
             case [store] if store.combine and not can_fail(stage):
                 if store.buffer.root not in loaded_buffers(stage):
-                    return _gathered(ints, facts, stage, found[store]) or [stage]
+                    filling = _filling(found[store], stage)
+                    new = _gathered(ints, facts, stage, found[store], filling)
+                    absorbed.update(filter(filling.__contains__, ir.within(*new or ())))
+                    return new or [stage]
         return [stage]
 
-    return ir.map_stages(body, change)
+    changed = ir.map_stages(body, change).statements
+    return ir.Block.of(*(each for each in changed if each not in absorbed))
+
+
+def _filling(site: Site, stage: ir.Stage) -> dict[ir.Statement, ir.Const]:
+    """The stage that has just set all of the store's tensor to a number, if one has."""
+    buffer, step = site.access.buffer, site.path[0]
+    for each in reversed(step.before if step.statement is stage else ()):
+        if any(s.access.buffer.root is buffer.root for s in sites(each)):
+            match Fill.of(each):
+                case Fill(filled, ir.Const() as start) if filled is buffer:
+                    return {each: start}
+            break
+    return {}
 
 
 def _gathered(
-    ints: SymbolicInts, facts: Facts, stage: ir.Stage, site: Site
+    ints: SymbolicInts,
+    facts: Facts,
+    stage: ir.Stage,
+    site: Site,
+    filling: dict[ir.Statement, ir.Const],
 ) -> list[ir.Statement] | None:
+    """A gather that reaches every element takes the place of `filling` too."""
     flow, store, loops = Dataflow(stage), site.access, site.ranges[:]
     loops = [loop for loop in loops if loop.index in flow.ranges]
     inner = [s for s in ir.within(stage) if isinstance(s, ir.For | ir.Loop)]
@@ -93,14 +117,22 @@ def _gathered(
     if not is_inside and any(isinstance(layer, Guard) for layer in path):
         return None
     assert isinstance(store, ir.Store)
-    gather = _gather(ints, store, path, windows, is_inside)
+    is_whole = is_inside and all(
+        axis in windows
+        or (at in flow.ranges and ints.value(flow.ranges[at].stop) == ints.value(size))
+        for axis, (at, size) in enumerate(zip(store.subscripts, shape, strict=True))
+    )
+    filling = filling if is_whole else {}
+    gather = _gather(ints, store, path, windows, is_inside, *filling.values())
     # An element tries every tap, which is wasteful where the windows are few and long.
     suits = ir.every(
-        (w.stride > 0) & (w.inner.stop > 0) & (w.inner.stop // 8 < w.outer.stop)
-        for w in windows.values()
+        (w.stride > 0)
+        & (w.stride // 2 < ir.maximum(shape[axis], w.inner.stop))
+        & ((w.inner.stop > 0) & (w.inner.stop // 8 < w.outer.stop))
+        for axis, w in windows.items()
     )
     remark(f"each element of {store.buffer.name} sums the taps that reach it")
-    return [ir.If(suits, gather, ir.Block.of(stage), ())]
+    return [ir.If(suits, gather, ir.Block.of(*filling, stage), ())]
 
 
 def _window(ints: SymbolicInts, flow: Dataflow, subscript: ir.Expr) -> _Window | None:
@@ -132,8 +164,12 @@ def _gather(
     path: Sequence[Layer],
     windows: dict[int, _Window],
     is_inside: bool,
+    start: ir.Expr | None = None,
 ) -> ir.Block:
-    """`is_inside` says that no term of the store lies outside its tensor."""
+    """`is_inside` says that no term of the store lies outside its tensor.
+
+    The places are then the tensor's own. With `start`, it has no values yet.
+    """
     host, point, element = ir.Builder(), ir.Builder(), list(store.subscripts)
     loops = [layer for layer in path if isinstance(layer, ir.Range)]
     own = {r.index for w in windows.values() for r in (w.outer, w.inner)}
@@ -144,14 +180,22 @@ def _gather(
         outer, inner, stride = window.outer, window.inner, window.stride
         name = inner.index.name
         taps = host.bind(ir.ceil_divide(inner.stop, stride), f"{name}_taps")
-        places = host.bind(outer.stop + taps - 1, f"{outer.index.name}_places")
-        place, tap = ir.index(f"{outer.index.name}_place"), ir.index(f"{name}_tap")
+        offset, own_name = host.bind(window.offset, "offset"), outer.index.name
+        first: ir.Expr = ir.ZERO
+        places = outer.stop + taps - 1
+        if is_inside:
+            first = host.bind(-offset // stride, f"{own_name}_first")
+            skipped = ir.ZERO if ir.is_number(stride, 1) else -offset % stride
+            places = ir.ceil_divide(store.buffer.shape[axis] + skipped, stride)
+        number, tap = ir.index(f"{own_name}_place"), ir.index(f"{name}_tap")
         phase: ir.Expr = ir.ZERO
         if not ir.is_number(stride, 1):
-            phases = host.bind(ir.minimum(stride, inner.stop), f"{name}_phases")
+            phases = stride if start else ir.minimum(stride, inner.stop)
+            phases = host.bind(phases, f"{name}_phases")
             axes.append(ir.Range(phase := ir.index(f"{name}_phase"), ir.ZERO, phases))
-        axes.append(ir.Range(place, ir.ZERO, places))
-        at = place * stride + phase + host.bind(window.offset, "offset")
+        axes.append(ir.Range(number, ir.ZERO, host.bind(places, f"{own_name}_places")))
+        place = point.bind(number + first, "place")
+        at = place * stride + phase + offset
         element[axis] = point.bind(at, "element")
         positions[ints.value(store.subscripts[axis])] = element[axis]
         if is_inside:
@@ -182,6 +226,9 @@ def _gather(
     total = reduce_over([*layers, *rest], store.value, store.combine)
     total = ir.rewrite(total, positioned)
     added = replace(store, subscripts=tuple(element), value=total.yields[0])
+    if start:
+        value = ir.call(store.combine, start, added.value)
+        added = replace(added, value=value, combine=None)
     body = *point.statements, *ir.when(ir.every(tests), *total.statements, added)
     stage = clone_stage(ir.Stage.over(axes, eliminate_dead_code(ir.Block(body))))
     return ir.Block.of(*host.statements, stage)

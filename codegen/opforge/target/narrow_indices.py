@@ -89,6 +89,12 @@ class _Narrowing:
             start, stop = self._bound(loop.start), self._bound(loop.stop)
             stop = stop or (self._host(loop.stop) if is_stage else None)
             self._bounds[loop.index] = start and stop and start + stop + 1
+        if isinstance(statement, ir.For) and (index := self._bounds[statement.index]):
+            for var in statement.carried:  # A search remembers one of the indices.
+                first, later = ir.incoming(statement, var)
+                is_choice = isinstance(later, ir.Select)
+                if is_choice and ir.operands(later)[1:] == (statement.index, var):
+                    self._bounds[var] = (a := self._bound(first)) and a + index
         for inner in (inner for block in blocks for inner in block.statements):
             self._visit(inner)
         own = () if is_stage else ir.expressions(statement)
@@ -167,8 +173,11 @@ class _Narrowing:
                 new = replace(new, subscripts=tuple(map(_unwidened, at)))
             case ir.Check(values=values):
                 new = replace(new, values=tuple(map(_unwidened, values)))
-            case ir.For(index, start, stop) if self._is_narrow(index):
-                new = replace(new, start=_unwidened(start), stop=_unwidened(stop))
+            case ir.For(index, start, stop, body, _, own) if self._is_narrow(index):
+                body = replace(body, yields=tuple(map(self._given, own, body.yields)))
+                new = replace(new, initial=tuple(map(self._given, own, new.initial)))
+                start, stop = _unwidened(start), _unwidened(stop)
+                new = replace(new, start=start, stop=stop, body=body)
             case ir.If(condition, then, otherwise, results):
                 a, b = (
                     replace(side, yields=tuple(map(self._given, results, side.yields)))

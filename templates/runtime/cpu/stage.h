@@ -5,6 +5,7 @@
 #include "runtime/cpu/accumulate.h"
 #include "runtime/cpu/confined.h"
 #include "runtime/cpu/kept.h"
+#include "runtime/cpu/masked.h"
 #include "runtime/cpu/sequences.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/cpu/whole.h"

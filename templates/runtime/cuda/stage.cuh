@@ -194,6 +194,27 @@ class Stage : public Nest {
                  typename Own::Mapping(*this, launch), reporter(), body);
   }
 
+  // For a body that takes several points along an axis at once, and so needs more registers.
+  struct Jam {
+    int axis, points;
+  };
+  template <int kVersion, class Body>
+  void run(const Body& body, Jam jam) const {
+    if (points() == 0) return;
+    using Own = Point<kAxes, T, kVersion>;
+    Nest tiles = *this;
+    tiles.extents[jam.axis] = divide_up(extents[jam.axis], jam.points);
+    const cuda::Launch launch = cuda::plan_launch(tiles, kVersion, limits_);
+    cuda::launch(call, cuda::stage_kernel<Own, /*kBlocks=*/2, Body>,
+                 {launch.blocks, launch.threads}, typename Own::Mapping(tiles, launch), reporter(),
+                 body);
+  }
+
+  // Two blocks on each multiprocessor of a large GPU, or all the blocks that are allowed.
+  bool is_filled_by(int64_t threads) const {
+    return threads >= std::min<int64_t>(limits_.max_blocks, 256) * cuda::kThreads;
+  }
+
   // Whether one instruction can move any packet along an axis that starts at a multiple of its
   // length.
   template <DType kType, int kRank>
