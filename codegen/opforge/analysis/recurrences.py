@@ -22,12 +22,11 @@ from typing import NamedTuple, TypeAlias
 from opforge import ir
 from opforge.analysis.accesses import Site, accesses, sites, stored_buffers
 from opforge.analysis.dataflow import Dataflow
-from opforge.analysis.loop_nests import is_sequential
 from opforge.analysis.value_numbers import ValueNumbers
 from opforge.graphs import reachable
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
-from opforge.ir.remarks import remark
+from opforge.ir.strong_zeros import STRONG_DIVIDE
 from opforge.spec.dtypes import DType, promote
 
 
@@ -101,12 +100,6 @@ def find_recurrences(loop: ir.For) -> dict[State, Recurrence]:
     return found
 
 
-def remark_on_scans(code: ir.Block) -> None:
-    loops = ir.find(ir.For, *code.statements)
-    if any(loop.is_scan and is_sequential(loop) for loop in loops):
-        remark("a scan runs its passes in order, as a range does")
-
-
 class _Form(NamedTuple):
     """How a value depends on one carried value."""
 
@@ -136,6 +129,7 @@ _REPLACED = _Form(Family.KEPT, resets=True)
 _LINEAR = {Family.KEPT, Family.SUM, Family.PRODUCT, Family.AFFINE}
 _COMMUTATIVE = {
     **{"+": Family.SUM, "*": Family.PRODUCT, "logaddexp": Family.LOGADDEXP},
+    **{"strong_multiply": Family.PRODUCT, "scaled": Family.PRODUCT},
     **{"max": Family.MAX, "first_max": Family.MAX},
     **{"min": Family.MIN, "first_min": Family.MIN},
     **{"&": Family.AND, "|": Family.OR, "^": Family.XOR},
@@ -175,7 +169,9 @@ def _family(builtin: Builtin, reads: list[bool]) -> Family | Obstacle:
             return Family.AFFINE
         case builtins.SUBTRACT, [is_first, _]:
             return Family.SUM if is_first else Family.AFFINE
-        case (builtins.NEGATE, _) | (builtins.DIVIDE, [True, False]):
+        case builtins.NEGATE, _:
+            return Family.PRODUCT
+        case _, [True, False] if builtin in (builtins.DIVIDE, STRONG_DIVIDE):
             return Family.PRODUCT
     is_idempotent = builtin in builtins.EXTREMES
     return (

@@ -32,7 +32,7 @@ class Uniformity(Varying):
                 if self.varies(statement.value):
                     self._varying.add(statement.var)
                 continue
-            is_loop = isinstance(statement, ir.Loop | ir.For)
+            is_loop = isinstance(statement, ir.Loop | ir.For | ir.Relay)
             if is_loop:
                 self._learns_from(statement)
             while True:
@@ -51,6 +51,8 @@ class Uniformity(Varying):
         match statement:
             case ir.Load(var, _, subscripts):
                 return [var] if any(map(self.varies, subscripts)) else []
+            case ir.Prefix() | ir.Relay():
+                return ir.defined(statement)
             case ir.For(index, start) if self.varies(start):
                 return index, *statement.carried
             case ir.If(test) | ir.For(stop=test):

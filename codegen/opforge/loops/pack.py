@@ -15,21 +15,31 @@ from opforge.analysis.accesses import accesses
 _MANY = 6
 
 
-def pack_tables(host: ir.Block) -> ir.Block | None:
-    """Such tables have one shape, and the same stages read and write them."""
-    made = [s for s in host.statements if isinstance(s, ir.Declare)]
-    if len(made := [s for s in made if s.buffer.role is ir.Role.SCRATCH]) < _MANY:
-        return None
-    stages, uses = ir.find(ir.Stage, *host.statements), defaultdict(set)
-    for stage in stages:
-        for access in accesses(stage):
-            uses[access.buffer].add((stage, type(access)))
+def private_tables(host: ir.Block) -> list[ir.Declare]:
+    """The scratch that only the stages' loads and stores know the layout of."""
     outside = ir.map_stages(host, lambda _: []).statements
+    stages = ir.find(ir.Stage, *host.statements)
     kept = {access.buffer for access in accesses(*outside)}
     kept.update(b for s in ir.find(ir.Routine, *outside) for b in s.buffers)
     kept.update(b for s in stages if s.schedule for b in s.schedule.private)
+    return [
+        each
+        for each in ir.find(ir.Declare, *outside)
+        if each.buffer.role is ir.Role.SCRATCH
+        if each.buffer not in kept and not each.buffer.limit
+    ]
+
+
+def pack_tables(host: ir.Block) -> ir.Block | None:
+    """Such tables have one shape, and the same stages read and write them."""
+    if len(made := private_tables(host)) < _MANY:
+        return None
+    uses = defaultdict(set)
+    for stage in ir.find(ir.Stage, *host.statements):
+        for access in accesses(stage):
+            uses[access.buffer].add((stage, type(access)))
     alike: dict[Hashable, list[ir.Buffer]] = defaultdict(list)
-    for each in (s for s in made if s.buffer not in kept and not s.buffer.limit):
+    for each in made:
         shape = tuple(map(ir.structural_key, each.sizes))
         alike[shape, each.buffer.type, frozenset(uses[each.buffer])].append(each.buffer)
 

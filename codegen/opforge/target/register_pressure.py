@@ -30,7 +30,9 @@ def serialize_lanes(version: ir.Version) -> ir.Version:
             if is_run:
                 statements += serialize(list(group))
             else:
-                statements += (ir.map_blocks(s, visit) for s in group)
+                statements += (
+                    s if type(s) is ir.Relay else ir.map_blocks(s, visit) for s in group
+                )
         return ir.Block(tuple(statements), block.yields)
 
     def serialize(run: list[ir.Statement]) -> Iterator[ir.Statement]:

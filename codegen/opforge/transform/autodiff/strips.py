@@ -21,7 +21,7 @@ from opforge import ir
 from opforge.analysis.accesses import loaded_buffers, loads, stored_buffers
 from opforge.analysis.loop_nests import is_sequential, perfect_nest
 from opforge.ir import builtins
-from opforge.ir.intrinsics import CLAMP, WORKSPACE
+from opforge.ir.intrinsics import WORKSPACE
 from opforge.loops.expansion import Slice, at, copy, cut_body
 from opforge.loops.materialize import Table
 from opforge.opt.anf import plain_name
@@ -165,17 +165,18 @@ class Strips:
             return [*kept, *self._copy(arrays, slot, is_saved=True)]
 
         host.statements += self._copy(self._entries)
-        if self._is_ragged:
-            slot = ir.maximum((loop.start - self._origin) >> self._bits, 0)
-            host.statements += save(ir.minimum(slot, slots - 1), loop.initial)
-        position, step = ir.index("position"), self._strip
-        is_due = ir.equal(position & ((ir.ONE << self._bits) - 1), 0)
-        saves = ir.when(is_due, *save(position >> self._bits, loop.carried))
-        enter = ir.Let(loop.index, self._origin + position)
-        body = replace(plain, statements=(enter, *saves, *plain.statements))
-        needed = ir.Call(CLAMP, (((slots - 1) << self._bits) + 1, self._length))
-        start, stop = self._among(host, self._origin, needed)
-        host.emit(replace(loop, index=position, start=start, stop=stop, body=body))
+        slot, position, step = ir.index("strip"), ir.index("position"), self._strip
+        running = tuple(replace(var) for var in loop.carried)
+        with host.block() as statements:
+            statements += save(slot, running)
+            start, stop = self._strip_at(host, slot)
+            enter = ir.Let(loop.index, self._origin + position)
+            body = replace(plain, statements=(enter, *plain.statements))
+            run = replace(loop, index=position, start=start, stop=stop, body=body)
+            host.emit(replace(run, initial=running))
+        each = ir.For(slot, ir.ZERO, slots - 1, ir.Block((*statements,), loop.carried))
+        host.emit(replace(each, carried=running, initial=loop.initial))
+        host.statements += save(slots - 1, running)
 
         with host.block() as statements:
             statements += self._place_strip()
@@ -196,6 +197,14 @@ class Strips:
         outer = ir.For(self._turn, ir.ZERO, self._count, body)
         host.emit(replace(outer, carried=inner.carried, initial=inner.initial))
         return host.statements
+
+    def _strip_at(self, builder: ir.Builder, slot: ir.Var) -> tuple[ir.Expr, ir.Expr]:
+        """A point's iterations in a strip, counted from the origin."""
+        low, high = self._among(builder, self._origin, self._length)
+        first = builder.bind(slot * (ir.ONE << self._bits), "strip_start")
+        ends = ir.maximum(first, low), ir.minimum(first + self._strip.room, high)
+        start, stop = map(builder.bind, ends, ("start", "stop"))
+        return start, stop
 
     def _place_strip(self) -> list[ir.Let]:
         skipped = (self._count - 1 - self._turn) << self._bits
