@@ -1,6 +1,7 @@
 """Kernels with long sequential loops, and calls of them for the interpreter."""
 
 import math
+import random
 from itertools import accumulate
 
 import pytest
@@ -9,6 +10,8 @@ from opforge import ir
 from opforge.ir.kernel_interpreter import Array
 from support.gradients import dot, random_like, run, slope
 from support.kernels import kernel_op
+from support.random_writer import RandomWriter
+from support.scan_kernels import in_rows
 
 STATE_SPACE = """\
 u: T[Bt, Dm, L]
@@ -109,3 +112,39 @@ def allocated(machine, host):
     made = ir.find(ir.Declare | ir.Allocate, *host.statements)
     sizes = {each.buffer: each.sizes for each in made if each.sizes}
     return sum(math.prod(machine.block(ir.Block((), own))) for own in sizes.values())
+
+
+def random_sequence(seed):
+    """A body for `scan_kernels.compare_with_python`, whose loop walks rows of `m`."""
+    return _Writer(random.Random(seed)).body()
+
+
+class _Writer(RandomWriter):
+    def update(self, h, inputs, is_scan):
+        a = self.pick("y[t]", "0.5", "self[i]", "-1")
+        b = self.pick("m[i, t]", "m[i, t] * y[t]", *(f"{g} - y[t]" for g in inputs))
+        updates = [
+            *(f"{h} += {b}", f"{h} *= {a}", f"{h} = {a} * {h} + {b}", f"{h} = {b}"),
+            *(f"{h} = {b} - {h} / 2", f"{h} += {a} * ({b} - {h})"),
+            *(f"{h} = max({h}, {b})", f"{h} = min({b}, {h})"),
+            f"{h} = {b} if y[t] < 0 else {h} * {a}",
+        ]
+        if not is_scan:
+            updates += f"{h} = abs({h}) - {b}", f"{h} = {b} if {b} > f else g / 2"
+        return self.pick("", "", "if t % 2: ", "if y[t] > -0.7: ") + self.pick(*updates)
+
+    def body(self):
+        kind = self.pick("scan", "scan", "range")
+        bounds = self.pick("M", "M", "M", "1, M", "n, M", "M - 1, -1, -1", "n + 3")
+        over = self.pick("{}({})", "reversed({}({}))").format(kind, bounds)
+        names = ["f", "g", "h"][: self.pick(1, 2, 3)]
+        steps = [self.update(h, names[:at], kind == "scan") for at, h in enumerate(names)]
+        steps.append(self.pick("", "if t != n: ") + f"rows[i, t] = {' + '.join(names)}")
+        steps += self.pick([], [], [f"result[i, 3] += {names[-1]} * m[i, t]"])
+        self.draw.shuffle(steps)
+        first = self.pick("self[i]", "sum(m[i, j] for j in range(M))")
+        lines = [f"f, g, h = {first}, 0.5, -1.0", f"for t in {over}:"]
+        lines += (f"  {step}" for step in steps)
+        lines.append("result[i, 0], result[i, 1] = f, g + h")
+        total = "result[i, 2] = sum(rows[i, j] * (j + 1) for j in range(M))"
+        return f"rows: T[N, M] = 0\n{in_rows(';'.join(lines))}for i in grid(N):\n  {total}\n"

@@ -1,4 +1,4 @@
-"""Induction variables: how far a loop's integers move from one iteration to the next."""
+"""Induction variables: how far a loop's integers move with each iteration."""
 
 from __future__ import annotations
 
@@ -51,31 +51,52 @@ class Steps:
         """The same value, in terms of what the code around the loop has."""
         return from_outside(value, self._definitions) if self.of(value) == 0 else None
 
-    def always_passes(self, block: ir.Block | None = None) -> ir.Expr | None:
-        """Whether no check fails, if the first and the last iteration can tell."""
+    def always_passes(self) -> ir.Expr | None:
+        """A condition under which no check fails, from the loop's two ends alone."""
+        return self._passes(self._loop.body, self._loop.start, self._loop.stop - 1)
+
+    def _passes(self, block: ir.Block, first: ir.Expr, last: ir.Expr) -> ir.Expr | None:
         found: list[ir.Expr | None] = []
-        for each in filter(can_fail, (block or self._loop.body).statements):
+        for each in filter(can_fail, block.statements):
             if isinstance(each, ir.Check):
                 parts = ir.implied(each.condition, True)
-                found += (self._at_both_ends(*part) for part in parts)
+                found += (self._holds(*part, first, last) for part in parts)
             elif isinstance(each, ir.If):
-                test = self.outside(each.condition)
-                a, b = map(self.always_passes, ir.blocks(each))
-                found.append(test and a and b and ir.select(test, a, b))
+                found.append(self._passes_if(each.condition, each.then, first, last))
+                found.append(self._passes_if(~each.condition, each.otherwise, first, last))
             else:
                 return None
         return ir.every(filter(None, found)) if all(found) else None
 
-    def _at_both_ends(self, condition: ir.Expr, holds: bool) -> ir.Expr | None:
+    def _passes_if(
+        self, test: ir.Expr, block: ir.Block, first: ir.Expr, last: ir.Expr
+    ) -> ir.Expr | None:
+        """A test such as `t > 0` spares the block an end of the loop."""
+        if not can_fail(*block.statements):
+            return ir.TRUE
+        is_skipped = ir.negation(self.outside(test) or ir.TRUE)
+        if not self.outside(test) and (ends := self._at(test, first, last)):
+            first = ir.select(ends[0], first, first + 1)
+            last = ir.select(ends[1], last, last - 1)
+            is_skipped = last < first
+        passes = self._passes(block, first, last)
+        return passes and is_skipped | passes
+
+    def _holds(
+        self, condition: ir.Expr, holds: bool, first: ir.Expr, last: ir.Expr
+    ) -> ir.Expr | None:
         """A comparison of what moves by one at most changes its answer only once."""
-        loop, wanted = self._loop, condition if holds else ~condition
+        wanted = condition if holds else ~condition
         if self.of(condition) == 0:
             return self.outside(wanted)
         is_order = isinstance(condition, ir.Call) and condition.builtin in _ORDERS
         steps = map(self.of, ir.operands(condition))
         if not is_order or not all(step in (-1, 0, 1) for step in steps):
             return None
-        if not (own := from_outside(wanted, self._definitions, loop.index)):
-            return None
-        ends = loop.start, loop.stop - 1
-        return ir.every(ir.with_values(own, {loop.index: end}) for end in ends)
+        return ir.every(ends) if (ends := self._at(wanted, first, last)) else None
+
+    def _at(self, value: ir.Expr, *indices: ir.Expr) -> list[ir.Expr]:
+        """In some iterations, if it follows from the index alone."""
+        index = self._loop.index
+        own = from_outside(value, self._definitions, index)
+        return [ir.with_values(own, {index: at}) for at in indices] if own else []

@@ -5,7 +5,7 @@
                                        and run the chunk from there
 
 A value whose update reads another carried value takes one more stage of the first kind.
-The chunks follow from the scan's length and stride, and never from the number of points.
+The chunks follow from the scan's length and stride, never from the number of points.
 """
 
 from __future__ import annotations
@@ -48,7 +48,9 @@ def map_single_launches(host: ir.Block, change: Change) -> ir.Block:
             return [ir.map_blocks(each, lambda side: map_single_launches(side, change))]
         return change(each) if isinstance(each, ir.Stage) else [each]
 
-    return ir.Block.of(*(n for s in host.statements for n in visit(s)), yields=host.yields)
+    return ir.Block.of(
+        *(n for s in host.statements for n in visit(s)), yields=host.yields
+    )
 
 
 def long_scans(stage: ir.Stage) -> dict[ir.Statement, Anatomy]:
@@ -59,7 +61,11 @@ def long_scans(stage: ir.Stage) -> dict[ir.Statement, Anatomy]:
             continue
         length = ir.trip_count(loop)
         is_short = isinstance(length, ir.Const) and length.value < _SHORT
-        if is_short or not Dataflow(stage).is_fixed(loop.index) or not (own := dissect(loop)):
+        if (
+            is_short
+            or not Dataflow(stage).is_fixed(loop.index)
+            or not (own := dissect(loop))
+        ):
             continue
         if all(cycle.update and cycle.depth <= _MAX_DEPTH for cycle in own.cycles):
             found[loop] = own
@@ -100,8 +106,12 @@ def isolate_scans(stage: ir.Stage) -> list[ir.Statement]:
         tables.append(Table.over(ir.ranges(stage), f"{var.name}_between", var.type))
         return tables[-1]
 
-    bodies = [eliminate_dead_code(ir.Block.of(*p)) for p in cut_body(parts, written, table)]
-    stages = (clone_stage(replace(stage, body=body)) for body in bodies if body.statements)
+    bodies = [
+        eliminate_dead_code(ir.Block.of(*p)) for p in cut_body(parts, written, table)
+    ]
+    stages = (
+        clone_stage(replace(stage, body=body)) for body in bodies if body.statements
+    )
     launches = [launch for each in stages for launch in collapse_grids(each)]
     return [*(ir.declare(each.buffer) for each in tables), *launches]
 
@@ -112,7 +122,9 @@ def split_scan(stage: ir.Stage) -> list[ir.Statement]:
     if len(scans) != 1 or len(_parts(stage)) > 1:
         return [stage]
     [(loop, anatomy)] = scans.items()
-    remark(f"cuts a long scan over {anatomy.loop.index.name} into chunks that run side by side")
+    remark(
+        f"cuts a long scan over {anatomy.loop.index.name} into chunks"
+    )
     at, body = stage.body.statements.index(loop), stage.body.statements
     return _Chunks(stage, body[:at], anatomy, body[at + 1 :]).launches()
 
@@ -133,57 +145,79 @@ class _Chunks:
         length = host.bind(ir.trip_count(self.loop), "length")
         given = length, ir.cast(is_dense or ir.FALSE, length.type)
         self.count = host.bind(ir.Call(SCAN_CHUNKS, given), "chunks")
-        step = ir.select((is_dense or ir.FALSE) & (length >= _LONG), ir.integer(_STEP), ir.ONE)
+        step = ir.select(
+            (is_dense or ir.FALSE) & (length >= _LONG), ir.integer(_STEP), ir.ONE
+        )
         steps = {self.loop.index: host.bind(step, "chunk_step")}
         self.nest = ChunkedNest(host, [self.loop], self.count, steps)
         self.chunk, self.earlier = ir.index("chunk"), ir.index("earlier")
-        self.tables = {cycle: list(self._tables(cycle)) for cycle in self.anatomy.cycles}
+        self.tables = {
+            cycle: list(self._tables(cycle)) for cycle in self.anatomy.cycles
+        }
 
     def _tables(self, cycle: Cycle) -> Iterator[ir.Buffer | None]:
         """For the term, the scale and the reset of each chunk but the last."""
         [var], update = cycle.variables, _update(cycle)
         shape = self.count - 1, *self.stage.extents
-        for name, part in ("terms", var), ("scales", update.scale), ("resets", update.resets):
-            table = part and ir.scratch(f"{var.name}_{name}", part.type, shape)
-            self.host.statements += map(ir.declare, filter(None, [table]))
+        parts = {"terms": var, "scales": update.scale, "resets": update.resets}
+        for name, part in parts.items():
+            table = ir.scratch(f"{var.name}_{name}", part.type, shape) if part else None
+            self.host.statements += [ir.declare(table)] if table else []
             yield table
 
     def launches(self) -> list[ir.Statement]:
         cycles = self.anatomy.cycles
         depths = sorted({cycle.depth for cycle in cycles})
-        reducing = [self._stage(self.count - 1, *self._reduce(depth)) for depth in depths]
+        reducing = [
+            self._stage(self.count - 1, *self._reduce(depth)) for depth in depths
+        ]
         entering, initial = self._enter(cycles)
         *bounds, own = self._own_chunk(initial)
-        after = ir.when(ir.equal(self.chunk, self.count - 1), *self.after) if self.after else []
+        after = (
+            ir.when(ir.equal(self.chunk, self.count - 1), *self.after)
+            if self.after
+            else []
+        )
         last = self._stage(self.count, *entering, *bounds, own, *after)
         return [*self.host.statements, *ir.when(self.count > 1, *reducing), last]
 
     def _own_chunk(self, initial: dict[ir.Var, ir.Expr]) -> list[ir.Statement]:
         *bounds, own = self.nest.chunk(self.chunk).statements
         assert isinstance(own, ir.For)
-        return [*bounds, replace(own, initial=tuple(initial[var] for var in own.carried))]
+        return [
+            *bounds,
+            replace(own, initial=tuple(initial[var] for var in own.carried)),
+        ]
 
-    def _enter(self, cycles: Sequence[Cycle]) -> tuple[list[ir.Statement], dict[ir.Var, ir.Expr]]:
-        """The values with which a chunk starts: another scan, over the chunks before."""
+    def _enter(
+        self, cycles: Sequence[Cycle]
+    ) -> tuple[list[ir.Statement], dict[ir.Var, ir.Expr]]:
+        """What a chunk starts with: another scan, over the chunks before it."""
         body, element = ir.Builder(), (self.earlier, *self.stage.indices)
         entering = {v: replace(v) for cycle in cycles for v in cycle.variables}
         yields = []
         for cycle, old in zip(cycles, entering.values(), strict=True):
-            loads = [t and ir.Load.of(t, element) for t in self.tables[cycle]]
+            loads = [ir.Load.of(t, element) if t else None for t in self.tables[cycle]]
             body.statements += filter(None, loads)
-            term, scale, resets = (load and load.var for load in loads)
+            term, scale, resets = (load.var if load else None for load in loads)
             assert term
             yields.append(apply_update(_update(cycle).way, old, term, scale, resets))
         first = tuple(ir.incoming(self.loop, var)[0] for var in entering)
         block = ir.Block.of(*body.statements, yields=yields)
         loop = ir.For(self.earlier, ir.ZERO, self.chunk, block, is_scan=True)
-        return [replace(loop, carried=tuple(entering.values()), initial=first)], {**entering}
+        return [replace(loop, carried=tuple(entering.values()), initial=first)], {
+            **entering
+        }
 
     def _reduce(self, depth: int) -> list[ir.Statement]:
         """A chunk's term is what it makes of the identity."""
         cycles = self.anatomy.cycles
-        entering, initial = self._enter([cycle for cycle in cycles if cycle.depth < depth])
-        unknown = {c.variables[0]: _update(c).identity for c in cycles if c.depth >= depth}
+        entering, initial = self._enter(
+            [cycle for cycle in cycles if cycle.depth < depth]
+        )
+        unknown = {
+            c.variables[0]: _update(c).identity for c in cycles if c.depth >= depth
+        }
         *bounds, own = self._own_chunk(initial | unknown)
         assert isinstance(own, ir.For)
         body, kept = [*ir.without(ir.Store, *own.body.statements)], []
@@ -192,11 +226,16 @@ class _Chunks:
             update, (terms, *others) = _update(cycle), self.tables[cycle]
             body += update.factors
             kept.append((terms, cycle.variables[0]))
-            ways, parts = (builtins.MULTIPLY, builtins.MAX), (update.scale, update.resets)
+            ways, parts = (builtins.MULTIPLY, builtins.MAX), (
+                update.scale,
+                update.resets,
+            )
             for table, way, part in zip(others, ways, parts, strict=True):
                 if table and part:
                     kept.append((table, total := ir.Var(table.name[:-1], part.type)))
-                    totals[total] = ir.identity(way, part.type), ir.Call(way, (total, part))
+                    totals[total] = ir.identity(way, part.type), ir.Call(
+                        way, (total, part)
+                    )
         yields = *own.body.yields, *(new for _, new in totals.values())
         own = replace(
             own,
@@ -223,6 +262,7 @@ class _Chunks:
             vector_axes=tuple(twins[axis] for axis in self.schedule.vector_axes),
             row_loops=frozenset(twins[index] for index in rows if index in twins),
             is_shareable=False,
+            is_split=True,
             inner_length=length // self.count if is_cut else length,
         )
         return replace(new, schedule=schedule)

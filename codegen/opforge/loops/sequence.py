@@ -108,7 +108,7 @@ def _has_own_elements(loop: ir.For) -> bool:
 
 
 def _flatten(branch: ir.Statement) -> list[ir.Statement]:
-    """If-conversion. Each statement that is not arithmetic keeps a branch of its own."""
+    """If-conversion. What is not arithmetic keeps a branch of its own."""
     if not isinstance(branch, ir.If) or not branch.results:
         return [branch]
     flat = ir.Builder()
@@ -126,7 +126,7 @@ def _flatten(branch: ir.Statement) -> list[ir.Statement]:
 
 def _bind_inputs(loop: ir.For) -> ir.For:
     """Moves what does not wait for a recurrence out of that one's expressions."""
-    body, waiting = ir.Builder(), {}
+    body, waiting = ir.Builder(), dict[ir.Var, set[ir.Var]]()
     for cycle in _Graph(loop).cycles():
         own = {*cycle.variables, *ir.definitions(*cycle.step.statements)}
         waiting |= dict.fromkeys(own, own)
@@ -192,9 +192,13 @@ class _Graph:
             if each in done:
                 return
             if isinstance(each, Cycle):
-                inputs = (v for v in ir.free_variables(each.step) if v not in each.variables)
+                inputs = (
+                    v for v in ir.free_variables(each.step) if v not in each.variables
+                )
                 reads = list(inputs)
-                early = reachable(reads, lambda v: () if v in owners else self._edges.get(v))
+                early = reachable(
+                    reads, lambda v: () if v in owners else self._edges.get(v)
+                )
                 for statement in self._statements:
                     if any(var in early for var in ir.defined(statement)):
                         place(statement)
@@ -207,7 +211,9 @@ class _Graph:
         for statement in (*self._statements, *cycles):
             place(statement)
         effects = [s for s in self._statements if stores(s)]
-        return tuple(done) if _keeps_stores_last(effects, done, self._statements) else None
+        return (
+            tuple(done) if _keeps_stores_last(effects, done, self._statements) else None
+        )
 
 
 def _keeps_stores_last(
@@ -222,71 +228,3 @@ def _keeps_stores_last(
         for each in effects
         for earlier in old[: old.index(each)]
     )
-
-
-def carry_accumulations(loop: ir.For) -> tuple[ir.For, list[ir.Statement]]:
-    """Keeps `total[d] += x` in a variable. Gives the loop, and what must follow it."""
-    steps, after = Steps(loop), ir.Builder()
-    totals: dict[ir.Store, ir.Var] = {}
-    for found in _accumulated(loop):
-        moved = [_after_the_loop(site, steps) for site in found]
-        for site, place in zip(found, moved, strict=True) if all(moved) else ():
-            store = site.access
-            assert place and isinstance(store, ir.Store)
-            total = totals[store] = ir.Var(f"{store.buffer.name}_part", store.value.type)
-            last = replace(store, subscripts=place[1], value=total)
-            after.statements += ir.when((loop.start < loop.stop) & place[0], last)
-
-    def identity(store: ir.Store) -> ir.Expr:
-        assert store.combine
-        return ir.identity(store.combine, store.value.type)
-
-    def take_terms(block: ir.Block) -> tuple[ir.Block, dict[ir.Store, ir.Expr]]:
-        kept, terms = [], {}
-        for each in block.statements:
-            if isinstance(each, ir.Store) and each in totals:
-                terms[each] = each.value
-                continue
-            if isinstance(each, ir.If):
-                (a, first), (b, second) = map(take_terms, ir.blocks(each))
-                new = {s: ir.Var("term", s.value.type) for s in first | second}
-                a, b = (
-                    replace(side, yields=(*side.yields, *(own.get(s, identity(s)) for s in new)))
-                    for side, own in ((a, first), (b, second))
-                )
-                each = ir.If(each.condition, a, b, (*each.results, *new.values()))
-                terms.update(new)
-            kept.append(each)
-        return ir.Block(tuple(kept), block.yields), terms
-
-    if not totals:
-        return loop, []
-    body, terms = take_terms(loop.body)
-    added = (ir.Call(s.combine, (v, terms[s])) for s, v in totals.items() if s.combine)
-    body = replace(body, yields=(*body.yields, *added))
-    carried = (*loop.carried, *totals.values())
-    initial = (*loop.initial, *map(identity, totals))
-    return replace(loop, body=body, carried=carried, initial=initial), after.statements
-
-
-def _accumulated(loop: ir.For) -> Iterator[list[Site]]:
-    """The accesses to each buffer that is only accumulated into, in one way."""
-    own: dict[ir.Buffer, list[Site]] = defaultdict(list)
-    for site in sites(*loop.body.statements):
-        own[site.access.buffer.root].append(site)
-    for found in own.values():
-        ways = {getattr(site.access, "combine", None) for site in found}
-        if len(ways) == 1 and None not in ways:
-            yield found
-
-
-def _after_the_loop(site: Site, steps: Steps) -> tuple[ir.Expr, tuple[ir.Expr, ...]] | None:
-    """The condition and the element of a store, if all iterations agree on them."""
-    guards = []
-    for step in site.path[:-1]:
-        if not isinstance(branch := step.statement, ir.If):
-            return None
-        guards.append(~branch.condition if step.side else branch.condition)
-    values = [steps.outside(value) for value in (ir.every(guards), *site.access.subscripts)]
-    condition, *element = (value for value in values if value) if all(values) else [None]
-    return condition and (condition, tuple(filter(None, element)))

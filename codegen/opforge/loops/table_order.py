@@ -1,6 +1,6 @@
 """Orders the axes of a pass's own tables as those of the tensors beside them.
 
-A tape has its iterations first, so that neighbouring points touch neighbouring elements.
+A tape has its iterations first, so that neighbouring points have adjacent elements.
 Where lanes run along the iterations instead, those must be the dense axis.
 """
 
@@ -56,6 +56,8 @@ def _orders(stage: ir.Stage, rows: frozenset[ir.Var]) -> dict[ir.Buffer, list[in
 
     def order(access: ir.Access) -> list[int]:
         is_last = [bool(flow.sources(s) & trailing) for s in access.subscripts]
-        return sorted(range(len(is_last)), key=lambda a: (is_last[a], a == walked[access]))
+        return sorted(
+            range(len(is_last)), key=lambda a: (is_last[a], a == walked[access])
+        )
 
     return {a.buffer: order(a) for a in walked if a.buffer.role is ir.Role.SCRATCH}

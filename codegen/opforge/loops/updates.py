@@ -46,7 +46,11 @@ class Update:
 
 
 def apply_update(
-    way: Builtin, old: ir.Expr, term: ir.Expr, scale: ir.Expr | None, resets: ir.Expr | None
+    way: Builtin,
+    old: ir.Expr,
+    term: ir.Expr,
+    scale: ir.Expr | None,
+    resets: ir.Expr | None,
 ) -> ir.Expr:
     scaled = ir.Call(SCALED, (scale, old)) if scale else old
     new = old if way is KEEP else ir.Call(way, (scaled, term))
@@ -55,7 +59,9 @@ def apply_update(
 
 def find_update(var: ir.Var, step: ir.Block) -> Update | None:
     """`step` has only `Let`s, and yields the next value of `var`."""
-    once = ir.For(ir.index("once"), ir.ZERO, ir.ONE, step, carried=(var,), initial=(var,))
+    once = ir.For(
+        ir.index("once"), ir.ZERO, ir.ONE, step, carried=(var,), initial=(var,)
+    )
     try:
         family = find_recurrences(once)[var].family
     except NotAssociative:
@@ -65,11 +71,15 @@ def find_update(var: ir.Var, step: ir.Block) -> Update | None:
     if not all(new.is_float and old.is_float for new, old in casts):
         return None
     # A zero in the chain rule outlasts an infinite factor, as that of a scale does.
-    is_strong = any(isinstance(e, ir.Call) and e.builtin in STRONG.values() for e in every)
+    is_strong = any(
+        isinstance(e, ir.Call) and e.builtin in STRONG.values() for e in every
+    )
     family = Family.AFFINE if is_strong and family is Family.PRODUCT else family
     way = _WAYS[family]
     way = _FOR_BOOLS.get(way, way) if var.type is DType.bool else way
-    identity = ir.constant(_IDENTITIES.get(way, builtins.identity(way, var.type)), var.type)
+    identity = ir.constant(
+        _IDENTITIES.get(way, builtins.identity(way, var.type)), var.type
+    )
 
     factors = _Factors(var, has_scale=family is Family.AFFINE)
     for let in ir.find(ir.Let, *step.statements):
@@ -89,7 +99,9 @@ class _Factors:
     def __init__(self, var: ir.Var, has_scale: bool) -> None:
         self.builder, self._has_scale = ir.Builder(), has_scale
         one = ir.constant(1, var.type) if has_scale else None
-        self._known: dict[ir.Expr, tuple[ir.Expr | None, ir.Expr]] = {var: (one, ir.TRUE)}
+        self._known: dict[ir.Expr, tuple[ir.Expr | None, ir.Expr]] = {
+            var: (one, ir.TRUE)
+        }
 
     def define(self, let: ir.Let) -> None:
         (slope, reads), bind, name = self.of(let.value), self.builder.bind, let.var.name

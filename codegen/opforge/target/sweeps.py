@@ -28,8 +28,14 @@ from opforge.analysis.vector_axes import stride
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import ACROSS, FIRST_LANE, LAST_LANE
 from opforge.ir.remarks import Slowdown, names, remark
-from opforge.loops.scans import isolate_scans, long_scans, map_single_launches, split_scan
-from opforge.loops.sequence import Anatomy, Cycle, carry_accumulations, dissect
+from opforge.loops.scans import (
+    isolate_scans,
+    long_scans,
+    map_single_launches,
+    split_scan,
+)
+from opforge.loops.sequence import Anatomy, Cycle, dissect
+from opforge.loops.accumulations import carry_accumulations
 from opforge.opt.slicing import clone
 
 # A shorter loop would leave most lanes idle.
@@ -62,7 +68,7 @@ def _is_free(stage: ir.Stage) -> bool:
 
 
 def prepare_sequences(host: ir.Block, target: Target) -> ir.Block:
-    """Frees the loops that can sweep from accumulations, and long scans from the rest."""
+    """Keeps totals in variables, and gives long scans stages of their own."""
 
     def carry(loop: ir.For) -> list[ir.Statement]:
         if not is_sequential(loop) or not (loop.is_scan or target is Target.CUDA):
@@ -170,7 +176,7 @@ def _with_sweeps(
 
     for kind, relays in ("a tree", False), ("turns", True):
         if own := [a.loop.index for a in anatomies if bool(_relayed(a)) == relays]:
-            remark(f"where {names(own)} is dense, lanes run along it and pass values in {kind}")
+            remark(f"lanes along {names(own)}, if dense, hand on values in {kind}")
     team = min(_largest_team(anatomy, target) for anatomy in anatomies)
     is_wide = any(held_values(ir.Block.of(loop)) > _MANY_VALUES for loop in sweeps)
     others = plain.row_loops.difference(inside)
@@ -233,7 +239,7 @@ def _sweep(anatomy: Anatomy) -> ir.Block:
             finals[var] = ir.Call(update.way, (ir.incoming(loop, var)[0], total))
             body.emit(ir.Let(var, handed[var]))
         else:
-            body.statements += *update.term.statements, *update.factors
+            body.statements += update.term.statements + update.factors
             parts = update.identity, update.term.yields[0], update.scale, update.resets
             body.emit(ir.Prefix(var, handed[var], update.way, *parts))
 

@@ -6,12 +6,12 @@
 namespace of {
 
 // The ways in which a scan combines two values, besides those of reductions.
-#define OF_WAY(Name, ...)                                    \
-  struct Name {                                              \
-    template <class V>                                       \
+#define OF_WAY(Name, ...)                                     \
+  struct Name {                                               \
+    template <class V>                                        \
     OF_INLINE V operator()(V a, [[maybe_unused]] V b) const { \
-      return __VA_ARGS__;                                    \
-    }                                                        \
+      return __VA_ARGS__;                                     \
+    }                                                         \
   }
 OF_WAY(Keep, a);
 OF_WAY(LogAddExp, of::logaddexp(a, b));

@@ -111,8 +111,8 @@ __device__ __forceinline__ auto last_lane(const Point& point, Lanes<Index, T, kI
 // The value with which each lane's iteration starts, given that of the team's first.
 template <bool kDescends, class Point, class Index, class T, bool kIsWhole, class Way, class U,
           class Terms, class Scales, class Resets>
-__device__ __forceinline__ Vec<U, T> prefix(const Point& point, Lanes<Index, T, kIsWhole> lanes, Way,
-                                            U identity, U first, const Terms& terms,
+__device__ __forceinline__ Vec<U, T> prefix(const Point& point, Lanes<Index, T, kIsWhole> lanes,
+                                            Way, U identity, U first, const Terms& terms,
                                             const Scales& scales, const Resets& resets) {
   using Own = Update<Way, U, decltype(scales[0]), decltype(resets[0])>;
   const Own idle = Own::idle(identity);
