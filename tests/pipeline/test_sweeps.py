@@ -7,11 +7,12 @@ import pytest
 
 from opforge import ir
 from opforge.ir.builtins import Target
+from opforge.ir.printer import to_text
 from support.as_python import as_python
 from support.gradients import derived_ops
 from support.kernels import FAILED, planned
 from support.scan_kernels import arguments_from, compare_with_python, op_of
-from support.sequence_kernels import assert_gradients, random_sequence, tensors
+from support.sequence_kernels import assert_gradients, floats, random_sequence, tensors
 
 COUNT = int(os.environ.get("OPFORGE_TEST_KERNELS", "16"))
 ROWS = "x: T[B, L]\nresult: T[B, L]\nfor b in grid(B):\n  h = 0.0\n"
@@ -65,3 +66,42 @@ def test_a_backward_scans_in_chunks_and_has_its_tape_along_the_rows(tmp_path):
         made = ir.find(ir.Allocate, *plan.launches[target].host.statements)
         [tape] = (each for each in made if each.buffer.name == "h_tape")
         assert [size.name for size in tape.sizes] == ["B", "L"]
+
+
+SHARED = {
+    "a parameter": (
+        "x: T[B, D, L]\nw: T[D]\nresult: T[B, D, L]\nfor b, d in grid(B, D):\n"
+        "  h = 0.0\n  for t in scan(L):\n"
+        "    if x[b, d, t] > 0: h += w[d] * (x[b, d, t] - h)\n    result[b, d, t] = h",
+        [(2, 2, 5), (2,)],
+    ),
+    "a gate for all rows, and two elements of each": (
+        "x: T[B, L + 1]\nw: T[L]\nresult: T[B, L]\nfor b in grid(B):\n"
+        "  h = 0.0\n  for t in reversed(scan(L)):\n"
+        "    h = w[t] * h + x[b, t + 1] - (x[b, t - 1] if t else 0)\n    result[b, t] = h",
+        [(2, 6), (5,)],
+    ),
+    "a value from the top": (
+        "x: T[B, D, L]\nw: T[()]\nresult: T[B, D, L]\nrate = sigmoid(w[()])\n"
+        "for b, d in grid(B, D):\n  h = 0.0\n  for t in scan(L):\n"
+        "    h = rate * h + x[b, d, t]\n    result[b, d, t] = h",
+        [(2, 2, 5), ()],
+    ),
+    "a row's own length": (
+        "x: T[B, L]\nw: T[()]\nresult: T[B, L] = 0\nfor b in grid(B):\n"
+        "  h = 0.0\n  for t in scan(5 - i64(x[b, 0] > 0)):\n"
+        "    h = w[()] * h + x[b, t]\n    result[b, t] = h",
+        [(3, 5), ()],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_a_reverse_scan_stays_parallel_where_gradients_are_shared(tmp_path, name):
+    (body, shapes), draw = SHARED[name], random.Random(0)
+    ops = derived_ops(tmp_path, tensors(body, "x", "w"))
+    assert_gradients(ops, floats(draw, *shapes), draw)
+    [plan] = ops.backward.plans.values()
+    for stage in ir.find(ir.Stage, *plan.launches[Target.CUDA].host.statements):
+        scans = {s.index for s in ir.find(ir.For, stage) if s.is_scan and s.carried}
+        assert scans <= stage.schedule.row_loops, to_text(stage.body)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opforge import ir
-from opforge.analysis.accesses import can_fail
+from opforge.analysis.accesses import accesses, can_fail
 from opforge.analysis.substitution import from_outside
 from opforge.ir import builtins
 
@@ -46,6 +46,12 @@ class Steps:
             case ir.Load(_, buffer, subscripts) if buffer.is_read_only:
                 return 0 if all(self.of(each) == 0 for each in subscripts) else None
         return None
+
+    def direction(self) -> int:
+        """-1 if the loop mostly walks down the op's own tensors, and otherwise 1."""
+        own = (a for a in accesses(self._loop) if a.buffer.role is not ir.Role.SCRATCH)
+        steps = (self.of(at) or 0 for access in own for at in access.subscripts)
+        return -1 if sum(steps) < 0 else 1
 
     def outside(self, value: ir.Expr) -> ir.Expr | None:
         """The same value, in terms of what the code around the loop has."""

@@ -24,7 +24,7 @@ def accumulated(loop: ir.For) -> Iterator[list[Site]]:
 
 
 def take_terms(
-    block: ir.Block, taken: Collection[ir.Store]
+    block: ir.Block, taken: Collection[ir.Access]
 ) -> tuple[ir.Block, dict[ir.Store, ir.Expr]]:
     """The block without them, and the term of each, which is the identity if it has none."""
     kept, terms = [], dict[ir.Store, ir.Expr]()
@@ -50,7 +50,7 @@ def _identity(store: ir.Store) -> ir.Expr:
     return ir.identity(store.combine, store.value.type)
 
 
-def carry_totals(
+def _carry_totals(
     loop: ir.For, taken: Sequence[ir.Store]
 ) -> tuple[ir.For, dict[ir.Store, ir.Var]]:
     """The loop with a variable in place of each store, which ends as its total."""
@@ -77,7 +77,7 @@ def carry_accumulations(loop: ir.For) -> tuple[ir.For, list[ir.Statement]]:
         if not guard
     }
     body = ir.rewrite(loop.body, lambda s: [s, flags[s]] if s in flags else [s])
-    loop, totals = carry_totals(replace(loop, body=body), [*elements, *flags.values()])
+    loop, totals = _carry_totals(replace(loop, body=body), [*elements, *flags.values()])
     after: list[ir.Statement] = []
     for store, element in elements.items():
         guard = guards[store]

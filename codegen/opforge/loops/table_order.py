@@ -1,63 +1,74 @@
 """Orders the axes of a pass's own tables as those of the tensors beside them.
 
 A tape has its iterations first, so that neighbouring points have adjacent elements.
-Where lanes run along the iterations instead, those must be the dense axis.
+Where lanes run along the iterations instead, those must be the dense axis, and must lie
+in the direction in which the loop walks its tensors.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.analysis.accesses import accesses
 from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.steps import Steps
 from opforge.loops.pack import private_tables
 
-_Item = TypeVar("_Item")
+
+@dataclass(frozen=True)
+class _Layout:
+    order: list[int]
+    flipped: int | None
+
+    def permute(self, values: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+        return tuple(values[axis] for axis in self.order)
+
+    def element(self, access: ir.Access) -> tuple[ir.Expr, ...]:
+        at = list(access.subscripts)
+        if (axis := self.flipped) is not None:
+            at[axis] = access.buffer.shape[axis] - 1 - at[axis]
+        return self.permute(at)
 
 
 def order_tables(host: ir.Block) -> ir.Block | None:
-    orders: dict[ir.Buffer, list[int]] = {}
-    for stage in ir.find(ir.Stage, *host.statements):
-        if stage.schedule and stage.schedule.sweeps:
-            orders |= _orders(stage, stage.schedule.row_loops)
-    if not orders:
+    stages = ir.find(ir.Stage, *host.statements)
+    if not (layouts := dict(pair for stage in stages for pair in _layouts(stage))):
         return None
-
-    def turned(items: tuple[_Item, ...], table: ir.Buffer) -> tuple[_Item, ...]:
-        return tuple(items[axis] for axis in orders[table])
-
-    own = (each.buffer for each in private_tables(host) if each.buffer in orders)
-    new = {table: replace(table, shape=turned(table.shape, table)) for table in own}
+    own = (each.buffer for each in private_tables(host) if each.buffer in layouts)
+    new = {old: replace(old, shape=layouts[old].permute(old.shape)) for old in own}
 
     def change(each: ir.Statement) -> list[ir.Statement]:
         if not isinstance(each, ir.Declare | ir.Access) or each.buffer not in new:
             return [each]
-        old = each.buffer
+        table, layout = new[each.buffer], layouts[each.buffer]
         if isinstance(each, ir.Declare):
-            return [replace(each, buffer=new[old], sizes=turned(each.sizes, old))]
-        return [replace(each, buffer=new[old], subscripts=turned(each.subscripts, old))]
+            return [replace(each, buffer=table, sizes=layout.permute(each.sizes))]
+        return [replace(each, buffer=table, subscripts=layout.element(each))]
 
     return ir.rewrite(host, change)
 
 
-def _orders(stage: ir.Stage, rows: frozenset[ir.Var]) -> dict[ir.Buffer, list[int]]:
+def _layouts(stage: ir.Stage) -> Iterator[tuple[ir.Buffer, _Layout]]:
     """In `T[*A, N, *Z]`, either `N` or `Z` may be dense, so `z` stays after `n`."""
+    if not (stage.schedule and stage.schedule.sweeps):
+        return
     flow, trailing = Dataflow(stage), set[ir.Var]()
-    walked: dict[ir.Access, int] = {}
-    for access in accesses(stage):
-        for axis, subscript in enumerate(access.subscripts):
-            if flow.sources(subscript) & rows:
-                walked[access] = axis
-    for access, axis in walked.items():
-        if access.buffer.role is not ir.Role.SCRATCH:
-            trailing |= flow.sources(*access.subscripts[axis + 1 :])
-
-    def order(access: ir.Access) -> list[int]:
-        is_last = [bool(flow.sources(s) & trailing) for s in access.subscripts]
-        return sorted(
-            range(len(is_last)), key=lambda a: (is_last[a], a == walked[access])
-        )
-
-    return {a.buffer: order(a) for a in walked if a.buffer.role is ir.Role.SCRATCH}
+    walked: dict[ir.Access, tuple[int, bool]] = {}
+    for loop in ir.find(ir.For, stage):
+        if loop.index not in stage.schedule.row_loops or loop.order is ir.Order.ANY:
+            continue
+        steps = Steps(loop)
+        direction = steps.direction()
+        for access in accesses(loop):
+            for axis, step in enumerate(map(steps.of, access.subscripts)):
+                if step and access.buffer.role is ir.Role.SCRATCH:
+                    walked[access] = axis, step * direction < 0
+                elif step:
+                    trailing |= flow.sources(*access.subscripts[axis + 1 :])
+    for access, (axis, is_against) in walked.items():
+        is_last = [bool(flow.sources(at) & trailing) for at in access.subscripts]
+        ranks = [(last, each == axis) for each, last in enumerate(is_last)]
+        order = sorted(range(len(ranks)), key=ranks.__getitem__)
+        yield access.buffer, _Layout(order, axis if is_against else None)

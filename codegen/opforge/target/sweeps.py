@@ -221,7 +221,7 @@ def _sweep(anatomy: Anatomy) -> ir.Block:
     totals, relayed = dict[ir.Var, ir.Const](), _relayed(anatomy)
     finals: dict[ir.Var, ir.Expr] = {**handed}
     # Lanes rise with the addresses, so a loop that walks down starts at its last lane.
-    descends = _descends(loop)
+    descends = Steps(loop).direction() < 0
     index = replace(loop.index) if descends else loop.index
     if descends:
         body.emit(ir.Let(loop.index, loop.start + (loop.stop - 1 - index)))
@@ -257,9 +257,3 @@ def _sweep(anatomy: Anatomy) -> ir.Block:
     )
     results = [ir.Let(replace(var), value) for var, value in finals.items()]
     return clone(ir.Block.of(swept, *results, yields=(let.var for let in results)))
-
-
-def _descends(loop: ir.For) -> bool:
-    steps = Steps(loop)
-    every = (subscript for access in accesses(loop) for subscript in access.subscripts)
-    return sum(steps.of(subscript) or 0 for subscript in every) < 0

@@ -7,19 +7,32 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import Site
+from opforge.analysis.loop_nests import is_sequential
 from opforge.analysis.substitution import from_outside
 from opforge.loops.expansion import at
 from opforge.loops.materialize import Table
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
+from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.overwrites import Overwrites
 
 STACK_DEPTH = 32
 """Bisection needs an entry for each bit of a loop's length."""
 
 
+def stored_states(body: ir.Block) -> set[ir.Buffer]:
+    """The tensors in which loops store what they carry. Saving one may spare a loop."""
+    return {
+        each.buffer
+        for loop in ir.find(ir.For, *body.statements)
+        for each in loop.body.statements
+        if isinstance(each, ir.Store) and is_sequential(loop)
+        if each.value in (*loop.carried, *loop.body.yields)
+    }
+
+
 def load_from_result(
-    op: Op, overwrites: Overwrites, loop: ir.For, var: ir.Var
+    code: NormalForm, overwrites: Overwrites, loop: ir.For, var: ir.Var
 ) -> ir.Statement | None:
     """What defines `var` in an iteration, if the loop stores it for good and exactly.
 
@@ -31,16 +44,24 @@ def load_from_result(
         element = [from_outside(n, inner, loop.index) for n in store.subscripts]
         if store.value not in (var, last) or None in element:
             continue
-        if _rounds(op, store.buffer) or not _lasts(overwrites, overwrites.sites[store]):
+        if _rounds(code.op, store.buffer) or not _lasts(overwrites, overwrites.sites[store]):
             continue
         index = loop.index if store.value is var else loop.index - 1
         moved = [ir.with_values(n, {loop.index: index}) for n in filter(None, element)]
+        source = _as_saved(code, store.buffer)
         if store.value is var:
-            return ir.Load(var, store.buffer, tuple(moved))
-        load = ir.Load.of(store.buffer, moved, f"last_{var.name}")
+            return ir.Load(var, source, tuple(moved))
+        load = ir.Load.of(source, moved, f"last_{var.name}")
         sides = ir.Block.of(load, yields=[load.var]), ir.Block.of(yields=[first])
         return ir.If(loop.index > loop.start, *sides, (var,))
     return None
+
+
+def _as_saved(code: NormalForm, buffer: ir.Buffer) -> ir.Buffer:
+    """The residual that holds a whole tensor, or else that tensor, made again."""
+    given = (each.buffer for each in ir.find(ir.Declare, *code.host))
+    saved = (b for b in given if b.is_residual and b.name == f"saved_{buffer.name}")
+    return next((b for b in saved if b.shape == buffer.shape), buffer)
 
 
 def _rounds(op: Op, buffer: ir.Buffer) -> bool:

@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from opforge import ir
 from opforge.analysis.accesses import loaded_buffers, loads, stored_buffers
-from opforge.analysis.loop_nests import Nest, is_sequential
+from opforge.analysis.loop_nests import Nest, is_sequential, perfect_nest
 from opforge.ir import builtins
 from opforge.loops.materialize import Table
 from opforge.opt.anf import plain_name
@@ -28,6 +28,7 @@ from opforge.transform.autodiff.activity import Active
 from opforge.transform.autodiff.carried import STACK_DEPTH, bisect, load_from_result
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.overwrites import Copy, Overwrites
+from opforge.transform.autodiff.scan_sums import recurrences
 from opforge.transform.autodiff.shadows import Shadows
 from opforge.transform.autodiff.strips import Strips, choose_strips
 
@@ -223,7 +224,7 @@ class _ReverseMode:
             # A tape also shows the scheduler that the segments' gradients are apart.
             is_packed = loop.carried and self._tapes.segment(nest)
             for var in loop.carried:
-                load = load_from_result(self._code.op, self._overwrites, loop, var)
+                load = load_from_result(self._code, self._overwrites, loop, var)
                 tapes = own.tapes if own else self._tapes
                 if (is_packed or not load) and (tape := tapes.make(var, nest)):
                     scope.scans[var] = self.tapes[var] = tape
@@ -318,8 +319,11 @@ class _ReverseMode:
 
     def _reverse_for(self, loop: ir.For, seeds: _Seeds, scope: _Scope) -> None:
         nest = (*scope.nest, loop)
+        is_top = not scope.nest and recurrences(loop)
+        if is_top and all(map(self._tapes.trip_count, perfect_nest(loop))):
+            return self._reverse_rows(perfect_nest(loop), scope)
         for strips in (s for s in self._strips.values() if s.nest[:1] == (loop,)):
-            return self._reverse_in_waves(strips, scope)
+            return self._reverse_rows(strips.nest, scope)
         if not is_sequential(loop):
             body, outer = self._reverse_block(loop.body, seeds, nest)
             return self._emit_parallel(loop, body, outer, scope)
@@ -373,14 +377,23 @@ class _ReverseMode:
         self._builder.statements += before
         return {depth: (ir.ZERO, after)}
 
-    def _reverse_in_waves(self, strips: Strips, scope: _Scope) -> None:
-        """Reverses the grids around a loop that has checkpoints."""
-        nest, whole, self._tapes = strips.nest, self._tapes, strips.tapes
+    def _reverse_rows(self, nest: tuple[ir.For, ...], scope: _Scope) -> None:
+        """Reverses the grids around a recurrence, which is too dear to run twice.
+
+        So each point leaves its terms for the variables outside, to be summed later.
+        """
+        whole = self._tapes
+        strips = next((s for s in self._strips.values() if s.nest == nest), None)
+        self._tapes = strips.tapes if strips else whole
         body, outer = self._reverse_block(nest[-1].body, (), nest)
         self._tapes = whole
         kept = [whole.table(f"d_{plain_name(v)}_kept", v.type, (), nest) for v in outer]
         body += map(Table.store, kept, outer.values())
-        self._builder.statements += strips.launches(body, self._adjoints.values())
+        self._builder.statements += (
+            strips.launches(body, self._adjoints.values())
+            if strips
+            else ir.nest([grid.range for grid in nest], *body)
+        )
         totals = tuple(ir.Var("term", var.type) for var in outer)
         terms = ir.Block.of(*map(Table.load, kept, totals), yields=totals)
         for loop in reversed(nest[1:]):
