@@ -36,7 +36,9 @@ def test_a_random_sequence_has_the_gradients_of_its_values(tmp_path, seed):
 def handovers(plan, target):
     """For each stage, the ways in which its lanes get their values."""
     stages = ir.find(ir.Stage, *plan.launches[target].host.statements)
-    bodies = ([s for v in stage.versions for s in v.body.statements] for stage in stages)
+    bodies = (
+        [s for v in stage.versions for s in v.body.statements] for stage in stages
+    )
     return [{type(s) for s in ir.find(ir.Handover, *body)} for body in bodies]
 
 
@@ -78,7 +80,8 @@ SHARED = {
     "a gate for all rows, and two elements of each": (
         "x: T[B, L + 1]\nw: T[L]\nresult: T[B, L]\nfor b in grid(B):\n"
         "  h = 0.0\n  for t in reversed(scan(L)):\n"
-        "    h = w[t] * h + x[b, t + 1] - (x[b, t - 1] if t else 0)\n    result[b, t] = h",
+        "    h = w[t] * h + x[b, t + 1] - (x[b, t - 1] if t else 0)\n"
+        "    result[b, t] = h",
         [(2, 6), (5,)],
     ),
     "a value from the top": (

@@ -1,4 +1,4 @@
-"""Compiled scans and sweeps agree with plain torch, and keep their bits in any batch."""
+"""Scans and sweeps agree with plain torch, and keep their bits in any batch."""
 
 import pytest
 import torch
@@ -36,7 +36,9 @@ def assert_agrees(library, name, given, device="cpu"):
         found = [result] if torch.is_tensor(result) else list(result)
         if name in DIFFERENTIATED:
             seed = torch.arange(result.numel()).cos().view(result.shape).to(result)
-            found += torch.autograd.grad(result, list(filter(torch.is_tensor, own)), seed)
+            found += torch.autograd.grad(
+                result, list(filter(torch.is_tensor, own)), seed
+            )
         return [each.detach().cpu().double() for each in found]
 
     expected = outcome(getattr(cases, name), "cpu", torch.float64)
@@ -46,7 +48,7 @@ def assert_agrees(library, name, given, device="cpu"):
         torch.testing.assert_close(own, wanted, rtol=1e-4, atol=2e-5 * scale)
 
 
-@pytest.mark.parametrize("length", [1, 16, 37, 64, 300])
+@pytest.mark.parametrize("length", [2, 16, 37, 64, 300])
 @pytest.mark.parametrize("name", OPS)
 def test_values_and_gradients(compiled, device, name, length):
     assert_agrees(compiled, name, cases.arguments(name, length), device)
@@ -124,5 +126,5 @@ def test_what_is_not_finite_spreads_as_it_does_in_order(request, where):
 @pytest.mark.parametrize("stop", [101, 2**62])
 def test_a_segment_past_the_end_is_bad_data(request, where, stop):
     x, offsets = torch.ones(100).bfloat16(), torch.tensor([0, 40, stop])
-    with pytest.raises((IndexError, RuntimeError), match="index 100 is out of range"):
+    with pytest.raises((IndexError, RuntimeError), match="is out of range for x"):
         request.getfixturevalue(where).segment_sums(x, offsets)

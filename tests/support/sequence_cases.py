@@ -1,5 +1,7 @@
 """The ops of the fixture `sequences`, as loops over plain torch."""
 
+from itertools import pairwise
+
 import torch
 
 
@@ -31,7 +33,7 @@ def running(x, done):
 
 def segment_sums(x, offsets):
     result = torch.zeros_like(x)
-    for start, stop in zip(offsets[:-1], offsets[1:], strict=True):
+    for start, stop in pairwise(offsets):
         result[start:stop] = x[start:stop].double().cumsum(0)
     return result
 

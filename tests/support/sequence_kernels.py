@@ -138,7 +138,9 @@ class _Writer(RandomWriter):
         bounds = self.pick("M", "M", "M", "1, M", "n, M", "M - 1, -1, -1", "n + 3")
         over = self.pick("{}({})", "reversed({}({}))").format(kind, bounds)
         names = ["f", "g", "h"][: self.pick(1, 2, 3)]
-        steps = [self.update(h, names[:at], kind == "scan") for at, h in enumerate(names)]
+        steps = [
+            self.update(h, names[:at], kind == "scan") for at, h in enumerate(names)
+        ]
         steps.append(self.pick("", "if t != n: ") + f"rows[i, t] = {' + '.join(names)}")
         steps += self.pick([], [], [f"result[i, 3] += {names[-1]} * m[i, t]"])
         self.draw.shuffle(steps)
@@ -147,4 +149,5 @@ class _Writer(RandomWriter):
         lines += (f"  {step}" for step in steps)
         lines.append("result[i, 0], result[i, 1] = f, g + h")
         total = "result[i, 2] = sum(rows[i, j] * (j + 1) for j in range(M))"
-        return f"rows: T[N, M] = 0\n{in_rows(';'.join(lines))}for i in grid(N):\n  {total}\n"
+        loop = in_rows(";".join(lines))
+        return f"rows: T[N, M] = 0\n{loop}for i in grid(N):\n  {total}\n"

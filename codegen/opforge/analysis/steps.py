@@ -69,7 +69,9 @@ class Steps:
                 found += (self._holds(*part, first, last) for part in parts)
             elif isinstance(each, ir.If):
                 found.append(self._passes_if(each.condition, each.then, first, last))
-                found.append(self._passes_if(~each.condition, each.otherwise, first, last))
+                found.append(
+                    self._passes_if(~each.condition, each.otherwise, first, last)
+                )
             else:
                 return None
         return ir.every(filter(None, found)) if all(found) else None

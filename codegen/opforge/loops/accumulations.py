@@ -26,7 +26,7 @@ def accumulated(loop: ir.For) -> Iterator[list[Site]]:
 def take_terms(
     block: ir.Block, taken: Collection[ir.Access]
 ) -> tuple[ir.Block, dict[ir.Store, ir.Expr]]:
-    """The block without them, and the term of each, which is the identity if it has none."""
+    """The block without them, and each one's term, or the identity if it has none."""
     kept, terms = [], dict[ir.Store, ir.Expr]()
     for each in block.statements:
         if isinstance(each, ir.Store) and each in taken:
@@ -39,7 +39,9 @@ def take_terms(
                 replace(b, yields=(*b.yields, *(own.get(s, _identity(s)) for s in new)))
                 for b, own in sides
             )
-            each = ir.If(each.condition, then, otherwise, (*each.results, *new.values()))
+            each = ir.If(
+                each.condition, then, otherwise, (*each.results, *new.values())
+            )
             terms.update(new)
         kept.append(each)
     return ir.Block(tuple(kept), block.yields), terms
@@ -58,7 +60,10 @@ def _carry_totals(
     totals = {s: ir.Var(f"{s.buffer.name}_part", s.value.type) for s in taken}
     added = (ir.Call(s.combine, (totals[s], terms[s])) for s in taken if s.combine)
     body = replace(body, yields=(*body.yields, *added))
-    carried, initial = loop.carried + (*totals.values(),), (*loop.initial, *map(_identity, taken))
+    carried, initial = (*loop.carried, *totals.values()), (
+        *loop.initial,
+        *map(_identity, taken),
+    )
     return replace(loop, body=body, carried=carried, initial=initial), totals
 
 
@@ -67,8 +72,12 @@ def carry_accumulations(loop: ir.For) -> tuple[ir.For, list[ir.Statement]]:
     steps, elements, guards = Steps(loop), {}, {}
     for found in accumulated(loop):
         if all(steps.outside(at) for site in found for at in site.access.subscripts):
-            for store, site in zip(ir.find(ir.Store, *(s.access for s in found)), found, strict=True):
-                elements[store] = tuple(filter(None, map(steps.outside, store.subscripts)))
+            for store, site in zip(
+                ir.find(ir.Store, *(s.access for s in found)), found, strict=True
+            ):
+                elements[store] = tuple(
+                    filter(None, map(steps.outside, store.subscripts))
+                )
                 guards[store] = steps.outside(ir.every(_guards(site)))
     # Where only some iterations accumulate, a flag tells whether any has.
     flags = {
@@ -82,7 +91,9 @@ def carry_accumulations(loop: ir.For) -> tuple[ir.For, list[ir.Statement]]:
     for store, element in elements.items():
         guard = guards[store]
         has_terms = (loop.start < loop.stop) & guard if guard else totals[flags[store]]
-        after += ir.when(has_terms, replace(store, subscripts=element, value=totals[store]))
+        after += ir.when(
+            has_terms, replace(store, subscripts=element, value=totals[store])
+        )
     return loop, after
 
 

@@ -122,9 +122,7 @@ def split_scan(stage: ir.Stage) -> list[ir.Statement]:
     if len(scans) != 1 or len(_parts(stage)) > 1:
         return [stage]
     [(loop, anatomy)] = scans.items()
-    remark(
-        f"cuts a long scan over {anatomy.loop.index.name} into chunks"
-    )
+    remark(f"cuts a long scan over {anatomy.loop.index.name} into chunks")
     at, body = stage.body.statements.index(loop), stage.body.statements
     return _Chunks(stage, body[:at], anatomy, body[at + 1 :]).launches()
 

@@ -7,20 +7,17 @@ iteration before. The loads and `exp` can run ahead for many iterations at once,
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from opforge import ir
 from opforge.analysis.accesses import (
-    Site,
     accesses,
     can_fail,
     early_loads,
     loads,
-    sites,
     stored_buffers,
     stores,
 )

@@ -28,6 +28,7 @@ from opforge.analysis.vector_axes import stride
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import ACROSS, FIRST_LANE, LAST_LANE
 from opforge.ir.remarks import Slowdown, names, remark
+from opforge.loops.accumulations import carry_accumulations
 from opforge.loops.scans import (
     isolate_scans,
     long_scans,
@@ -35,7 +36,6 @@ from opforge.loops.scans import (
     split_scan,
 )
 from opforge.loops.sequence import Anatomy, Cycle, dissect
-from opforge.loops.accumulations import carry_accumulations
 from opforge.opt.slicing import clone
 
 # A shorter loop would leave most lanes idle.
@@ -166,7 +166,9 @@ def _with_sweeps(
 ) -> ir.Schedule:
     flow, inside = Dataflow(stage), ir.definitions(*sweeps)
     anatomies = list(filter(None, map(dissect, sweeps)))
-    assumed = ir.integer(_ASSUMED_LENGTH) if target is Target.CUDA else plain.inner_length
+    assumed = (
+        ir.integer(_ASSUMED_LENGTH) if target is Target.CUDA else plain.inner_length
+    )
     lengths = (ir.trip_count(s) if flow.is_fixed(s.index) else assumed for s in sweeps)
     length = reduce(ir.maximum, {ir.structural_key(n): n for n in lengths}.values())
     walked = dict.fromkeys(pair for loop in sweeps for pair in _dense_axes(loop))
@@ -189,7 +191,9 @@ def _with_sweeps(
         sweeps=ir.Sweeps(max(team, 8) if is_wide else team, has_one_lane=is_wide),
         inner_length=length,
         row_stride=ir.ONE,
-        repeats=ir.maximum(plain.inner_length * plain.repeats // ir.maximum(length, 1), 1),
+        repeats=ir.maximum(
+            plain.inner_length * plain.repeats // ir.maximum(length, 1), 1
+        ),
     )
 
 
@@ -233,9 +237,13 @@ def _sweep(anatomy: Anatomy) -> ir.Block:
         if not update:
             first = tuple(handed[var] for var in each.variables)
             body.emit(ir.Relay(each.variables, first, clone(each.step)))
-        elif update.way in ACROSS and not (each.is_read or update.scale or update.resets):
+        elif update.way in ACROSS and not (
+            each.is_read or update.scale or update.resets
+        ):
             # Each lane keeps a total of its own, as in a reduction.
-            totals[var], total = update.identity, ir.Call(ACROSS[update.way], (handed[var],))
+            totals[var], total = update.identity, ir.Call(
+                ACROSS[update.way], (handed[var],)
+            )
             finals[var] = ir.Call(update.way, (ir.incoming(loop, var)[0], total))
             body.emit(ir.Let(var, handed[var]))
         else:
@@ -245,7 +253,9 @@ def _sweep(anatomy: Anatomy) -> ir.Block:
 
     last = FIRST_LANE if descends else LAST_LANE
     ends = {var: ir.incoming(loop, var) for var in loop.carried}
-    yields = (new if v in totals else ir.Call(last, (new,)) for v, (_, new) in ends.items())
+    yields = (
+        new if v in totals else ir.Call(last, (new,)) for v, (_, new) in ends.items()
+    )
     swept = replace(
         loop,
         index=index,

@@ -61,7 +61,7 @@ struct Update {
 
   OF_INLINE Update after(Update earlier) const {
     earlier.term = (*this)(earlier.term);
-    if constexpr (kIsPresent<Scale>) earlier.scale = Product()(earlier.scale, scale);
+    if constexpr (kIsPresent<Scale>) earlier.scale = scaled(scale, earlier.scale);
     if constexpr (kIsPresent<Resets>) earlier.resets = earlier.resets | resets;
     return earlier;
   }

@@ -44,7 +44,9 @@ def load_from_result(
         element = [from_outside(n, inner, loop.index) for n in store.subscripts]
         if store.value not in (var, last) or None in element:
             continue
-        if _rounds(code.op, store.buffer) or not _lasts(overwrites, overwrites.sites[store]):
+        if _rounds(code.op, store.buffer) or not _lasts(
+            overwrites, overwrites.sites[store]
+        ):
             continue
         index = loop.index if store.value is var else loop.index - 1
         moved = [ir.with_values(n, {loop.index: index}) for n in filter(None, element)]

@@ -1,4 +1,4 @@
-"""Takes the sums that would tie its points or its iterations together out of a reverse scan.
+"""Takes the sums that tie points or iterations together out of a reverse scan.
 
 Gathering such a sum would run the loop again for each element, and mostly in order.
 
@@ -18,8 +18,8 @@ from opforge.analysis.accesses import Site, loaded_buffers, sites
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.dependence import never_meet
 from opforge.analysis.loop_nests import is_sequential, perfect_nest
-from opforge.analysis.substitution import from_outside, inline_lets
 from opforge.analysis.steps import Steps
+from opforge.analysis.substitution import from_outside, inline_lets
 from opforge.ir.builtins import ADD
 from opforge.loops.accumulations import accumulated, carry_accumulations, take_terms
 from opforge.opt.cse import simplify
@@ -58,13 +58,17 @@ class _Sums:
         for each in self._nest[-1].body.statements:
             if isinstance(each, ir.For) and each in loops:
                 loop, totals = carry_accumulations(self._without_meeting_terms(each))
-                body.statements += loop, *totals
+                body.statements += [loop, *totals]
             else:
                 body.emit(each)
         point = replace(self._nest[-1], body=ir.Block.of(*body.statements))
         point = self._tabulate(point, self._shared_totals(point), self._nest)
         own = ir.nest([grid.range for grid in self._nest], *point.body.statements)
-        return [*self._tapes.declared, *own, *self._after] if self._after else [self._stage]
+        return (
+            [*self._tapes.declared, *own, *self._after]
+            if self._after
+            else [self._stage]
+        )
 
     def _without_meeting_terms(self, loop: ir.For) -> ir.For:
         if not loop.is_scan or not self._tapes.trip_count(loop):
@@ -79,7 +83,9 @@ class _Sums:
             for site in own
         ]
         start, stop = (inline_lets(end, self._inner) for end in (loop.start, loop.stop))
-        return self._tabulate(loop, chosen, (*self._nest, replace(loop, start=start, stop=stop)))
+        return self._tabulate(
+            loop, chosen, (*self._nest, replace(loop, start=start, stop=stop))
+        )
 
     def _shared_totals(self, point: ir.For) -> list[Site]:
         """The additions that several points make to one element, after their loops."""
@@ -88,7 +94,9 @@ class _Sums:
 
         def is_shared(site: Site) -> bool:
             read = flow.sources(*ir.expressions(site.access))
-            return not read.isdisjoint(carried) and not indices <= {*site.access.subscripts}
+            return not read.isdisjoint(carried) and not indices <= {
+                *site.access.subscripts
+            }
 
         movable = (own for own in accumulated(point) if self._can_move(own))
         return [site for own in movable for site in own if is_shared(site)]
@@ -120,10 +128,14 @@ class _Sums:
             exists = ir.every(ir.in_range(at, ir.ZERO, size) for at, size in axes)
             added = table.load(var), replace(store, subscripts=element, value=var)
             self._after += _rising(loops, ir.when(exists, *added))
-        return replace(loop, body=ir.Block.of(*body.statements, *kept, yields=body.yields))
+        return replace(
+            loop, body=ir.Block.of(*body.statements, *kept, yields=body.yields)
+        )
 
 
-def _rising(loops: Sequence[ir.For], body: list[ir.Statement]) -> tuple[ir.Statement, ...]:
+def _rising(
+    loops: Sequence[ir.For], body: list[ir.Statement]
+) -> tuple[ir.Statement, ...]:
     """A nest of grids, of which the last walks up its tensors, as vectors do."""
     *outer, last = (loop.range for loop in loops)
     if Steps(last.loop(*body)).direction() < 0:
