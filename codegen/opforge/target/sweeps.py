@@ -42,7 +42,7 @@ from opforge.opt.slicing import clone
 _SHORT = 16
 # The threads that exchange values without shared memory.
 _SQUAD = 32
-# What a GPU's launcher is told of a length that data decides.
+# What a launcher is told of a length that data decides. A guess would follow the batch.
 _ASSUMED_LENGTH = 512
 # Every thread of a team goes through every turn of a relay. So the team is smaller for
 # a costly recurrence, down to the two threads that fill a sector.
@@ -166,9 +166,7 @@ def _with_sweeps(
 ) -> ir.Schedule:
     flow, inside = Dataflow(stage), ir.definitions(*sweeps)
     anatomies = list(filter(None, map(dissect, sweeps)))
-    assumed = (
-        ir.integer(_ASSUMED_LENGTH) if target is Target.CUDA else plain.inner_length
-    )
+    assumed = ir.integer(_ASSUMED_LENGTH)
     lengths = (ir.trip_count(s) if flow.is_fixed(s.index) else assumed for s in sweeps)
     length = reduce(ir.maximum, {ir.structural_key(n): n for n in lengths}.values())
     walked = dict.fromkeys(pair for loop in sweeps for pair in _dense_axes(loop))
