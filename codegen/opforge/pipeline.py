@@ -21,7 +21,6 @@ from opforge import ir
 from opforge.analysis import accesses
 from opforge.analysis.accesses import can_fail, stores
 from opforge.analysis.cost import block_cost
-from opforge.analysis.recurrences import remark_on_scans
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.analysis.uniformity import Uniformity
 from opforge.analysis.vector_axes import choose_schedule
@@ -38,6 +37,7 @@ from opforge.loops.relayout import transpose_contracted, transpose_weights
 from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
 from opforge.loops.row_sums import sum_tables_by_rows
+from opforge.loops.table_order import order_tables
 from opforge.lower import dynamic_shapes, in_place, init_elision
 from opforge.lower.axis_tables import separate_checks, tabulate_axes
 from opforge.lower.bounds import check_quotients_ahead, insert_bounds_checks
@@ -61,7 +61,7 @@ from opforge.reduce.sampled import sink_channels
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.forms import masked_schema
-from opforge.target import pointwise, vectorize
+from opforge.target import pointwise, sweeps, vectorize
 from opforge.target.allocate import allocate_scratch, promote_to_shared_memory
 from opforge.target.barriers import insert_barriers
 from opforge.target.broadcast_index import version_broadcast_index
@@ -94,8 +94,6 @@ _SHARED = "cpu and cuda"
 def plan_shaped(op: Op, program: Program) -> ShapedPlan:
     host, sizes = _Host.start(op, program, _SHARED), program.sizes
     host.run(partition)
-    with recording("remark_on_scans", host.remarks):
-        remark_on_scans(host.code)
 
     shapes = host.fork("shape function")
     shapes.run(extract_shape_function, sizes)
@@ -162,7 +160,6 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     host.run(fuse_reductions)
     host.run(init_elision.skip_overwritten_fills, sizes)
     host.on_stages(init_elision.delegate_fill)
-    host.on_stages(sum_tables_by_rows)
     return _Optimized(host, program, widened, initial_state, can_overwrite)
 
 
@@ -221,14 +218,22 @@ def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
     sizes = given.program.sizes
     if not host.op.is_rare:
         host.on_stages(coalesce_loops)
+        host.run(sweeps.prepare_sequences, target)
     op, ints = host.op, SymbolicInts.of(host.code, sizes, wraps=True)
 
+    def choose(stage: ir.Stage) -> ir.Schedule:
+        return choose_schedule(ints, stage, frozenset(op.layouts), target)
+
     def choose_vector_axes(stage: ir.Stage) -> list[ir.Statement]:
-        schedule = choose_schedule(ints, stage, frozenset(op.layouts), target)
+        schedule = choose(stage)
         if op.is_rare:  # The scalar version alone compiles several times faster.
             schedule = replace(schedule, vector_axes=(), row_loops=frozenset())
         return [replace(stage, schedule=schedule)]
 
+    if not op.is_rare:
+        host.run(sweeps.schedule_sequences, choose, target)
+        host.run(order_tables)
+    host.on_stages(sum_tables_by_rows)
     host.on_stages(choose_vector_axes)
     host.run(hoist_loads, sizes)
     if not op.is_rare:
@@ -251,6 +256,7 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.run(allocate_scratch)
     host.on_stages(vectorize.create_versions)
     host.on_stages(version_kept_rows)
+    host.on_versions(_ROWS, sweeps.lower_sweeps)
     host.on_versions(_ALL, order_searches)
     host.on_versions(_ALL, lower_reductions)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
@@ -273,6 +279,7 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.run(allocate_scratch)
     host.on_stages(vectorize.create_versions)
     host.on_stages(version_kept_rows)
+    host.on_versions(_ROWS, sweeps.lower_sweeps)
     host.on_versions(_ALL, tolerate_faults, initial=state)
     host.on_versions(_ALL, order_searches)
     host.on_versions(_ALL, lower_reductions)
@@ -400,7 +407,8 @@ class _Optimized:
 
     def schedule(self, host: _Host, target: Target) -> None:
         """Most bodies come through both back ends unchanged, and are scheduled once."""
-        if _stages(host.code) != _stages(self.host.code):
+        stages = _stages(host.code)
+        if stages != _stages(self.host.code) or sweeps.has_recurrences(*stages):
             _schedule(host, self, target)
         elif self._scheduled:
             code, remarks = self._scheduled

@@ -218,7 +218,7 @@ def test_the_partial_sums_of_a_few_points_are_not_large(explained):
     many = " + ".join(f"sum(x[b, u] * {k} for u in range(L))" for k in range(2, 20))
     body = f"x: T[B, L]\nresult: T[B]\nfor b in grid(B):\n    result[b] = {many}"
     sections = explained(body)
-    assert "18 of total_parts" in sections["Work on cuda"]
+    assert "[18 * B * chunks]: total_parts" in sections["Work on cuda"]
     assert sections["Slow schedules"] == "  none"
 
 

@@ -13,12 +13,14 @@ from opforge.ir.builtins import Target, identity
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.lanes import Varying, is_vector_loop
 from opforge.ir.strong_zeros import STRONG
+from opforge.loops.updates import apply_update
 
 NARROW_LIMIT = 2**30
 MAX_ITERATIONS = 3000
 
 PLAIN = {intrinsics.SPECULATIVE[strong]: plain for plain, strong in STRONG.items()}
 COMBINED = {across: combine for combine, across in intrinsics.ACROSS.items()}
+ENDS = {intrinsics.FIRST_LANE: 0, intrinsics.LAST_LANE: -1}
 
 
 class TooLong(Exception):
@@ -107,6 +109,8 @@ class VersionMachine(Bounded):
                     super()._statement(statement)
             case ir.For() if is_vector_loop(statement):
                 self._vector_loop(statement)
+            case ir.Prefix() | ir.Relay():
+                self._hand_over(statement)
             case ir.ForEachLane(body, results):
                 self.block(body)
                 for let in body.statements:
@@ -139,11 +143,28 @@ class VersionMachine(Bounded):
     def _vector_loop(self, loop):
         start, stop = self._integers((loop.start, loop.stop))
         self._assign(loop.carried, [self._evaluate(each) for each in loop.initial])
-        for first in self._shuffled(range(start, stop, self._width)):
+        firsts, self._sweep = range(start, stop, self._width), loop.sweep
+        for first in firsts[:: loop.sweep] if loop.sweep else self._shuffled(firsts):
             self._values[loop.index] = first
             self._existing = range(min(self._width, stop - first))
             self._assign(loop.carried, self.block(loop.body))
         self._existing = None
+
+    def _hand_over(self, statement):
+        """The lanes that do not exist get the first one's values."""
+        variables = ir.defined(statement)
+        if isinstance(statement, ir.Prefix):
+            parts = statement.term, statement.scale, statement.resets
+            new = apply_update(statement.way, statement.var, *parts)
+            first, step = [statement.first], ir.Block.of(yields=[new])
+        else:
+            first, step = statement.first, statement.body
+        values = [self._evaluate(each) for each in first]
+        starts = [values] * self._width
+        for lane in self._lanes(self._existing[:: self._sweep]):
+            self._assign(variables, values)
+            starts[lane], values = values, list(self.block(step))
+        self._assign(variables, [Vector(own) for own in zip(*starts, strict=True)])
 
     def _shuffled(self, indices):
         is_long = indices[MAX_ITERATIONS:]
@@ -168,6 +189,8 @@ class VersionMachine(Bounded):
             return value[self._lane] if type(value) is Vector else value
         if type(expr) is ir.Call and expr.builtin is intrinsics.ANY:
             return any(self._in_each_lane(*expr.operands))
+        if type(expr) is ir.Call and expr.builtin in ENDS:
+            return self._in_each_lane(*expr.operands)[self._existing[ENDS[expr.builtin]]]
         if type(expr) is ir.Call and expr.builtin in COMBINED:
             combine, terms = COMBINED[expr.builtin], self._in_each_lane(*expr.operands)
             return functools.reduce(
@@ -355,6 +378,8 @@ class PlanMachine(VersionMachine):
 
     def _evaluate(self, expr):
         match expr:
+            case ir.Call(intrinsics.SCAN_CHUNKS):
+                return self._draw.choice([1, 2, 3])
             case ir.Call(intrinsics.SPREADS_CHUNKS):
                 return self._draw.random() < 0.6
             case ir.Call(intrinsics.ADJOINS, (_, inner, length)):

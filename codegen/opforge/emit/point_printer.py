@@ -11,7 +11,7 @@ from opforge.emit.generics import FunctionTemplate
 from opforge.emit.printer import ATOM, LOGIC, Code, Printer
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
-from opforge.ir.intrinsics import COLLAPSES, COMBINERS
+from opforge.ir.intrinsics import COLLAPSES, COMBINERS, SCAN_WAYS
 from opforge.ir.lanes import Varying, is_ramp, is_vector_loop
 from opforge.ir.philox import PHILOX
 from opforge.spec.dtypes import DType
@@ -24,6 +24,7 @@ class PointPrinter(Printer):
         super().__init__(template, target, Varying())
         self._messages: dict[str, str] = {}
         self._lane_locals: set[ir.Var] = set()
+        self._direction = ""
         self._in_lanes = False
 
     def _vector(self, scalar: str) -> str:
@@ -52,6 +53,15 @@ class PointPrinter(Printer):
                 yield self._load(statement)
             case ir.Store():
                 yield self._store(statement)
+            case ir.Prefix(var, first, way, identity, term, scale, resets):
+                parts = (term, scale, resets)
+                update = (self._whole(x, True) if x else "of::Absent()" for x in parts)
+                start = f"of::{SCAN_WAYS[way]}()", *self._wholes(identity, first)
+                prefix = f"of::prefix<{self._direction}>"
+                value = cpp.call(prefix, "point", "lanes", *start, *update)
+                yield f"const {self._declaration(var)} = {value};"
+            case ir.Relay():
+                yield from self._relay(statement)
             case ir.Barrier():
                 yield "point.barrier();"
             case ir.ForEachLane():
@@ -77,6 +87,9 @@ class PointPrinter(Printer):
         is_inner = self._version.kind is ir.VersionKind.ROWS
         bounds = self._wholes(loop.start, loop.stop) if is_inner else ()
         vectors = cpp.call("point.lanes", *bounds)
+        if loop.sweep:
+            self._direction = f"/*kDescends=*/{cpp.literal(loop.sweep < 0)}"
+            vectors = cpp.call(f"of::sweep<{self._direction}, Tile>", "point", *bounds)
         if loop.specialization is ir.Specialization.BROAD:
             each = "template each</*kMayBeBroad=*/true>"
             yield f"{vectors}.{each}(is_dense, [&](const auto lanes) {{"
@@ -92,6 +105,23 @@ class PointPrinter(Printer):
         yield from self._iteration(loop)
         self._in_lanes = outer
         yield "}" if loop.specialization is ir.Specialization.NONE else "});"
+
+    def _relay(self, relay: ir.Relay) -> Iterator[str]:
+        yield from (f"{self._declaration(var)};" for var in relay.results)
+        lets, scalar = ir.find(ir.Let, *relay.body.statements), self._template.type
+        self._lane_locals = {let.var for let in lets}
+        with self._scope():
+            nexts = {v: self._names.fresh(f"next_{v.name}") for v in relay.results}
+            step = ", ".join(["int lane", *(f"{scalar(v)}& {nexts[v]}" for v in nexts)])
+            yield f"of::relay<{self._direction}>(point, lanes, [&]({step}) {{"
+            for let in lets:
+                value = self._expr(let.value).text
+                yield f"const {scalar(let.var)} {self._name(let.var)} = {value};"
+            for name, new in zip(nexts.values(), relay.body.yields, strict=True):
+                yield f"{name} = {self._expr(new).text};"
+        self._lane_locals = set()
+        pairs = zip(map(self._name, nexts), self._wholes(*relay.first), strict=True)
+        yield f"}}, {', '.join(cpp.call('of::relayed', *pair) for pair in pairs)});"
 
     def _for_each_lane(self, loop: ir.ForEachLane) -> Iterator[str]:
         yield from (f"{self._declaration(var)};" for var in loop.results)

@@ -137,8 +137,12 @@ class StagePrinter(PointPrinter):
             given = cpp.arguments(given, can_fail=launch.can_fail)
         else:
             tile, given = dtype, cpp.arguments(given, cost=launch.cost)
-        yield f"using Tile = of::Tile<{tile}>;"
+        sweeps = schedule.sweeps if self._target is Target.CUDA else None
+        tile = f"of::Swept<of::Tile<{tile}>>" if sweeps else f"of::Tile<{tile}>"
+        yield f"using Tile = {tile};"
         yield f"of::Stage<{len(stage.indices)}, Tile> stage({given});"
+        if sweeps:
+            yield f"stage.largest_team = {sweeps.largest_team};"
         if launch.raises_alarm:
             yield "stage.spoil_on_fault();"
         if launch.keeps_target:

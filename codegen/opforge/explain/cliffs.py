@@ -93,7 +93,8 @@ def _as_written(program: Program, planned: ir.For | ir.Loop) -> ir.For | None:
         first, second = ({a.buffer.name for a in accesses(s)} for s in (loop, planned))
         return len(first ^ second)
 
-    name = planned.index.name if isinstance(planned, ir.For) else None
+    name = planned.index.name if isinstance(planned, ir.For) else ""
+    name = name.removesuffix("_first")  # As the index of a loop with lanes is called.
     loops = ir.find(ir.For, *program.body.statements)
     return min((s for s in loops if s.index.name == name), key=difference, default=None)
 

@@ -238,7 +238,7 @@ class Counts:
                 is_down = isinstance(step, ir.Const) and step.value < 0
                 count = (start - stop) // -step if is_down else (stop - start) // step
                 return self._bounds(count, is_upper)
-            case intrinsics.CHUNKS, _:
+            case intrinsics.CHUNKS | intrinsics.SCAN_CHUNKS, _:
                 return [_CHUNKS]
             case intrinsics.CHUNK_START, (_, _, count):
                 return self._bounds(count, True) if is_upper else [ZERO]

@@ -40,6 +40,7 @@ class Nest:
         if _block_of(loop) or (
             isinstance(loop, ir.For)
             and (loop.order is ir.Order.LANES or counts.is_cut(loop))
+            and not ir.contains(ir.Relay, loop)
         ):
             return replace(self, parallel=(self.parallel * trips).leading())
         in_order = (*self.in_order, loop) if trips.symbols() else self.in_order
@@ -157,6 +158,9 @@ def _nests(stage: ir.Stage, counts: Counts, is_split: bool) -> tuple[Nest, ...]:
                 yield (inside := nest.around(statement, counts))
             for inner in ir.blocks(statement):
                 yield from within(inner, inside)
+                # The other side of a sweep's test runs only on bad data.
+                if any(isinstance(s, ir.For) and s.sweep for s in inner.statements):
+                    break
 
     def size(nest: Nest) -> tuple[object, ...]:
         factors = [factor for _, factor in nest.total.terms], len(nest.total.symbols())

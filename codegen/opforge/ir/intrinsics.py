@@ -149,6 +149,28 @@ CLAMP = Builtin(
 )
 """For the host: a value between zero and a limit. The prover knows no more of it."""
 
+SCAN_CHUNKS = in_runtime("scan_chunks", 2, Domain.INTEGERS, lambda *_: 1)
+"""The pieces to cut a scan into, given its length and whether lanes run along it."""
+
+SCALED = in_runtime("scaled", 2, Domain.NUMBERS, lambda by, x: x if x == 0 else by * x)
+"""A product in which a zero second factor stays zero, though the first has overflowed."""
+
+KEEP = in_runtime("keep", 2, Domain.ANY, lambda old, _: old)
+"""The way of a scan that only keeps or replaces its value. Nothing calls it."""
+
+SCAN_WAYS = {
+    **COMBINERS,
+    **{KEEP: "Keep", builtins.LOGADDEXP: "LogAddExp"},
+    **{builtins.AND: "BitAnd", builtins.OR: "BitOr", builtins.XOR: "BitXor"},
+}
+"""The runtime's names for the ways in which a scan combines."""
+
+FIRST_LANE, LAST_LANE = (
+    Builtin(name, 1, Domain.ANY, lambda x: x, spelt(f"of::{name}(point, lanes, {{0}})"))
+    for name in ("first_lane", "last_lane")
+)
+"""Of those that exist in an iteration of a sweep, in all the threads of its team."""
+
 WORKSPACE = in_runtime("workspace", 1, Domain.INTEGERS, lambda elements: elements)
 """The elements that tapes may take: so many, or as many as are not worth saving."""
 
@@ -193,5 +215,7 @@ UNLESS_SYMBOLIC = in_runtime("unless_symbolic", 1, Domain.ANY, lambda x: x)
 SPREADS = frozenset({INDICES, TAIL, RAMP, DENSE, UNIT})
 """These differ between elements, whatever their operands."""
 
-COLLAPSES = frozenset({ANY, CONCRETE, UNLESS_SYMBOLIC, *ACROSS.values()})
+COLLAPSES = frozenset(
+    {ANY, CONCRETE, UNLESS_SYMBOLIC, FIRST_LANE, LAST_LANE, *ACROSS.values()}
+)
 """These never do."""

@@ -304,6 +304,8 @@ class For:
 
     `analysis/recurrences.py` finds how, from the body as it then stands.
     """
+    sweep: int = 0
+    """Whether its vectors run in rising (1) or falling (-1) order, as a team's do too."""
 
     @property
     def is_grid(self) -> bool:
@@ -336,6 +338,31 @@ class ForEachLane:
 
 
 @node
+class Prefix:
+    """In a sweep, the value that each lane starts with, given that of the first.
+
+    Each lane's update is as in `loops/updates.py`, and they are combined in a tree.
+    """
+
+    var: Var
+    first: Expr
+    way: Builtin
+    identity: Expr
+    term: Expr
+    scale: Expr | None
+    resets: Expr | None
+
+
+@node
+class Relay:
+    """The same in order. `body` has only `Let`s, and yields the next lane's `results`."""
+
+    results: tuple[Var, ...]
+    first: tuple[Expr, ...]
+    body: Block
+
+
+@node
 class Barrier:
     """The threads that share a point wait here, and then see each other's stores."""
 
@@ -348,6 +375,14 @@ class Speculate:
     """
 
     body: Block
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    """How a GPU runs a stage whose row loops carry values. See `target/sweeps.py`."""
+
+    largest_team: int
+    has_one_lane: bool
 
 
 @dataclass(frozen=True)
@@ -374,6 +409,7 @@ class Schedule:
     """Whether the iterations of inner loops may go to different threads."""
     has_barriers: bool = False
     """Whether the threads that share a point must wait for each other's stores."""
+    sweeps: Sweeps | None = None
     is_binned: bool = False
     """Whether its one store goes through shared memory. See `reduce/privatize.py`."""
     private: tuple[Buffer, ...] = ()
@@ -502,7 +538,10 @@ class Routine:
 
 Access: TypeAlias = Load | Store
 Launch: TypeAlias = Stage | Invert | Routine
-Lowered: TypeAlias = Allocate | Prefetch | LookAhead | ForEachLane | Speculate | Barrier
+Handover: TypeAlias = Prefix | Relay
+Lowered: TypeAlias = (
+    Allocate | Prefetch | LookAhead | ForEachLane | Speculate | Barrier | Handover
+)
 """The statements that only the passes in `target/` make."""
 Statement: TypeAlias = (
     Let | Check | If | Loop | Invoke | Declare | For | Access | Launch | Lowered

@@ -77,6 +77,7 @@ class Printer:
             case ir.For(index, start, stop, body, order):
                 is_scan = statement.is_scan and order is ir.Order.SEQUENTIAL
                 kind = "scan" if is_scan else _LOOPS[order]
+                kind = (kind, "rising_lanes", "falling_lanes")[statement.sweep]
                 header = f"for {self._index(index)} in {kind}"
                 header += f"({self._list(start, stop)}){self._carried(statement)}"
                 if statement.specialization is not ir.Specialization.NONE:
@@ -115,6 +116,13 @@ class Printer:
                 yield from self._suite(f"{self._assigning(results)}for each lane", body)
             case ir.Speculate(body):
                 yield from self._suite("speculate", body)
+            case ir.Prefix(var, first, way, _, term, scale, resets):
+                parts = {"first": first, "term": term, "scale": scale, "resets": resets}
+                given = (f"{name}={self.expr(x)}" for name, x in parts.items() if x)
+                yield f"{self._typed(var)} = prefix({way}, {', '.join(given)})"
+            case ir.Relay(results, first, body):
+                header = f"{self._assigning(results)}relay({self._list(*first)})"
+                yield from self._suite(header, body)
             case ir.Barrier():
                 yield "barrier"
             case _:

@@ -143,11 +143,18 @@ class _Verifier:
                     self.block(body, ())
                     self._use(*results)
                 self._visible.update(dict.fromkeys(results))
+            case ir.Prefix(var, first, _, identity, term, scale):
+                for value in first, identity, term, scale or term:
+                    self._expect("a part of the update", value, var.type)
+            case ir.Relay(results, first, body):
+                self._match("first value", first, results)
+                self._define(*results)
+                self._inner(body, results)
             case ir.Speculate(body):
                 self._inner(body, ())
             case _:
                 assert_never(statement)
-        if not isinstance(statement, ir.Loop | ir.For | ir.ForEachLane):
+        if not isinstance(statement, ir.Loop | ir.For | ir.ForEachLane | ir.Relay):
             self._define(*ir.defined(statement))
 
     def _inner(self, block: ir.Block, results: Sequence[ir.Expr], *own: ir.Var) -> None:

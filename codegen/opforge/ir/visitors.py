@@ -59,6 +59,10 @@ _FIELDS = _Table(
         ir.LookAhead: _Fields(("subscripts", "ownership"), defines="var"),
         ir.ForEachLane: _Fields(holds=("body",), defines="results"),
         ir.Speculate: _Fields(holds=("body",)),
+        ir.Prefix: _Fields(
+            ("first", "identity", "term", "scale", "resets"), defines="var"
+        ),
+        ir.Relay: _Fields(("first",), ("body",), "results"),
     }
 )
 _EXPRESSIONS = frozenset({Var, Const, Call, Cast, Select, ir.Read, ir.Undefined})

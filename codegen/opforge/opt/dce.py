@@ -104,6 +104,8 @@ class _Liveness:
                 return self._branch(statement)
             case ir.For() | ir.Loop():
                 return [self._loop(statement)]
+            case ir.Relay(results, _, body):
+                return [replace(statement, body=self.block(body, [True] * len(results)))]
             case ir.Stage(body=body):
                 return [replace(statement, body=self.block(body, []))]
             case (

@@ -42,7 +42,7 @@ _MAX_COST = 400
 
 def rereads_rows(stage: ir.Stage) -> bool:
     schedule = stage.schedule
-    if not schedule or schedule.has_barriers or schedule.private:
+    if not schedule or schedule.has_barriers or schedule.private or schedule.sweeps:
         return False
     rows = [s for s in ir.find(ir.For, stage) if s.index in schedule.row_loops]
     read = [root for loop in rows for root in loaded_buffers(loop)]

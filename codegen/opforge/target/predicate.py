@@ -16,7 +16,7 @@ from opforge import ir
 from opforge.analysis.accesses import has_loop
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
-from opforge.ir.intrinsics import ANY, TAIL
+from opforge.ir.intrinsics import ANY, FIRST_LANE, LAST_LANE, TAIL
 from opforge.ir.naming import describe
 from opforge.opt.dce import eliminate_dead_code
 from opforge.spec.dtypes import DType
@@ -78,7 +78,12 @@ class _Predication:
     def _lanes(self, loop: ir.For) -> ir.For:
         tail = ir.Var("exists", DType.bool)
         body = replace(self, tail=tail).block(loop.body, tail)
-        yields = map(partial(ir.select, tail), body.yields, loop.carried)
+        yields = (
+            new
+            if isinstance(new, ir.Call) and new.builtin in (FIRST_LANE, LAST_LANE)
+            else ir.select(tail, new, old)
+            for new, old in zip(body.yields, loop.carried, strict=True)
+        )
         first = ir.Let(tail, ir.Call(TAIL, (loop.index,)))
         return replace(loop, body=ir.Block.of(first, *body.statements, yields=yields))
 

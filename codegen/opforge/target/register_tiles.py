@@ -65,6 +65,7 @@ def _is_plain(stage: ir.Stage) -> bool:
     return (
         loaded_buffers(stage).isdisjoint(stored_buffers(stage))
         and not (stage.schedule.private or stage.schedule.has_barriers)
+        and not stage.schedule.sweeps
         and not any(store.collides or store.is_atomic for store in stores(stage))
         and not any(load.buffer.limit for load in loads(stage))
         and not ir.contains(ir.Loop, stage)

@@ -76,6 +76,8 @@ def vectorize_axes_on_cpu(stage: ir.Stage) -> list[ir.Statement]:
 def has_one_lane(stage: ir.Stage) -> bool:
     """Between barriers, a team waits for its slowest thread, so each does little."""
     assert stage.schedule
+    if stage.schedule.sweeps:
+        return stage.schedule.sweeps.has_one_lane
     rows = (s for s in ir.find(ir.For, stage) if s.index in stage.schedule.row_loops)
     is_heavy = any(block_cost(loop.body) >= _HEAVY_ROW for loop in rows)
     return stage.schedule.has_barriers and is_heavy

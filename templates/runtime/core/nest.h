@@ -99,6 +99,8 @@ struct Nest {
   std::optional<bool> takes_rows;
   // Whether a point has so much to do in turn that it should have all the threads it can use.
   bool has_wide_teams = false;
+  // A limit on a GPU's teams, which a sweep relies on. A power of two.
+  int largest_team = 1 << 30;
   bool is_narrow = false;
   // Among the tensors that the versions with lanes use.
   int64_t largest_span = 0;

@@ -108,7 +108,8 @@ Launch plan_launch(const Nest& nest, int version, const Limits& limits) {
   if (version == kRows) {
     const int64_t vectors = divide_up(nest.inner_length, nest.width);
     int team = 1;
-    for (; team < kThreads && team < vectors; team *= 2, ++launch.team_bits) {
+    const int largest = std::min(kThreads, nest.largest_team);
+    for (; team < largest && team < vectors; team *= 2, ++launch.team_bits) {
       const bool fills_sectors = team >= 8;
       const bool fills_device =
           nest.takes_rows ? !nest.has_wide_teams : launch.points * team >= kManyThreads;

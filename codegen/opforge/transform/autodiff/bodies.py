@@ -19,6 +19,7 @@ from opforge.transform.autodiff.lattice_sums import defer_lattice_sums
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.output_mask import apply_output_mask
 from opforge.transform.autodiff.parameter_sums import sum_parameters
+from opforge.transform.autodiff.scan_sums import separate_scan_sums
 from opforge.transform.autodiff.shadows import Shadows, declare_shadow
 from opforge.transform.autodiff.store_merging import merge_stores
 from opforge.transform.autodiff.vjp import vjp
@@ -86,6 +87,7 @@ def finish(
     if not op.is_rare:
         work.run(sum_parameters, code)
         work.run(defer_lattice_sums, code)
+        work.run(separate_scan_sums, code)
         work.update("distribute_loops", distribute_loops(replace(code, work=work.code)))
         work.run(split_wavefronts, code)
         work.run(colour_shadows, code)

@@ -28,6 +28,7 @@ from opforge.analysis.substitution import from_outside
 from opforge.ir import builtins, trip_counts
 from opforge.spec.limits import MAX_AXES
 from opforge.transform.autodiff import shadows
+from opforge.transform.autodiff.carried import stored_states
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.overwrites import Overwrites
 from opforge.transform.autodiff.winners import Searches
@@ -84,7 +85,8 @@ class _Candidates:
             if each.buffer not in parts and not each.buffer.base
             if self._inner.keys().isdisjoint(ir.variables(*ir.expressions(each)))
         ]
-        if loaded_buffers(*code.source.body.statements).isdisjoint(
+        states = stored_states(code.source.body)
+        if (loaded_buffers(*code.source.body.statements) | states).isdisjoint(
             s.buffer for s in own
         ):
             return
@@ -93,7 +95,8 @@ class _Candidates:
         )
         for each in own:
             reads = [load for load in every if load.buffer.name == each.buffer.name]
-            if reads and not any(map(overwrites.clobbering_store, reads)):
+            is_wanted = reads or each.buffer in states
+            if is_wanted and not any(map(overwrites.clobbering_store, reads)):
                 yield self._whole(each)
 
     def _whole(self, declared: ir.Declare) -> Residual:
