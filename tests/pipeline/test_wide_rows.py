@@ -42,8 +42,8 @@ def calls(block, name):
     return [e for e in every if isinstance(e, ir.Call) and e.builtin.name == name]
 
 
-def plan_of(folder, body):
-    head = "x: T[B, N]\nresult: T[B, N]\nfor b in grid(B):\n"
+def plan_of(folder, body, start=""):
+    head = f"x: T[B, N]\nresult: T[B, N]{start}\nfor b in grid(B):\n"
     lines = "".join(f"  {line}\n" for line in body.split(";"))
     return planned(folder, kernel_op(head + lines, "f(Tensor x) -> Tensor", "{T: f32}"))
 
@@ -88,6 +88,22 @@ def test_a_long_row_has_one_phase_for_all_its_statistics(name):
     assert has_one_pass(stages) and len(stages) == 2
 
 
+def test_two_softmaxes_share_one_pass(tmp_path):
+    body = (
+        "p = max(x[b, n] for n in range(N));"
+        "q = max(-x[b, n] for n in range(N));"
+        "u = sum(exp(x[b, n] - p) for n in range(N));"
+        "v = sum(exp((-x[b, n] - q) / 2) for n in range(N));"
+        "for n in grid(N): result[b, n] = u + 3 * v"
+    )
+    program, plan, _ = plan_of(tmp_path, body)
+    _, merging = plan.launches[Target.CUDA].stages
+    assert merging.body.statements[0].combine.count(ir.MASS) == 2
+    for seed in range(4):
+        given = [Array.of((1, 7), [0.5, -3.0, 2.0, 2.5, -1.0, 4.0, -2.0])]
+        assert assert_agrees(program, plan, given, random.Random(seed))
+
+
 def test_a_mass_stays_in_a_loop_that_is_needed_anyway(tmp_path):
     body = (
         "m = max(x[b, n] for n in range(N));"
@@ -96,6 +112,40 @@ def test_a_mass_stays_in_a_loop_that_is_needed_anyway(tmp_path):
         "for n in grid(N): result[b, n] = mean"
     )
     assert not has_one_pass(plan_of(tmp_path, body)[1].launches[Target.CUDA].stages)
+
+
+@pytest.mark.parametrize(
+    ("row", "is_filled_first"),
+    [
+        ("for n in grid(N): result[b, n] += x[b, n]", False),
+        ("if b != 1:;  for n in grid(N): result[b, n] = x[b, n]", False),
+        ("for n in range(1, N): result[b, n] += x[b, n]", True),
+        ("for n in grid(N):;  if n != b: result[b, n] += x[b, n]", True),
+    ],
+)
+def test_a_point_that_skips_its_row_fills_it(tmp_path, row, is_filled_first):
+    body = f"if b == 2: continue;{row}"
+    program, plan, _ = plan_of(tmp_path, body, start=" = 3")
+    host = plan.launches[Target.CUDA].host
+    assert ir.contains(ir.Routine, *host.statements) == is_filled_first
+    given = [Array.of((4, 3), map(float, range(12)))]
+    found = assert_agrees(program, plan, given, random.Random(0))
+    assert found["result"].flat()[6:9] == [3, 3, 3]
+
+
+def test_a_norms_backward_has_one_loop_of_sums():
+    [version] = kept_versions(stages_of("_standardized_derived_backward"))
+    assert len(calls(version.body, "Sum")) == 3
+    assert sum(bool(s.carried) for s in ir.find(ir.For, *version.body.statements)) == 1
+
+
+@pytest.mark.parametrize("target", [Target.SIMD, Target.CUDA])
+def test_a_row_that_is_not_kept_is_fetched_ahead(target):
+    """A CPU asks for the next point's, and a GPU's team for its own."""
+    *_, rows, _ = stages_of("standardized", target)[0].versions
+    [request] = ir.find(ir.Prefetch, *rows.body.statements)
+    assert request.buffer.name == "x"
+    assert request.index is (rows.indices[-1] if target is Target.SIMD else None)
 
 
 @pytest.mark.parametrize("total", [1e-44, 1e-39, 3.0, 3e38, 0.0, math.inf])

@@ -69,11 +69,13 @@ def random_kernel(seed):
     default = draw.choice(["", ", default=-inf", ", default=0"])
     value = draw.choice([f"{rise} / mass"] * 2 + [f"{score} - peak - log(mass)"])
     mass = f"mass = sum({rise} {over})"
+    other = f" + sum(exp(({score} - peak) * 0.25) {over})"
+    more = draw.choice(["", other, " + sum(x[b, n] for n in range(N))"])
     lines = [
         f"peak = max(({score} {over}){default})",
         f"peak = {guard}",
         *draw.choice([[mass], [mass], ["mass = 1.0", "if b != 1:", f"  {mass}"]]),
-        f"total[b] = mass{draw.choice(['', '', ' + sum(x[b, n] for n in range(N))'])}",
+        f"total[b] = mass{more}",
         "for n in grid(N):",
         f"  result[b, n] = {value}{f' if {mask} else 0' * bool(mask)}",
     ]

@@ -12,10 +12,11 @@ for each term, and a row of one chunk keeps the bits of the body as written.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
+from typing import NamedTuple, TypeAlias
 
 from opforge import ir
 from opforge.analysis.dataflow import Dataflow
@@ -27,59 +28,84 @@ from opforge.loops.fuse import has_same_range
 from opforge.opt.slicing import clone
 
 _RATES = {FUNCTIONS["exp"]: 1.0, FUNCTIONS["exp2"]: math.log(2)}
+# A row that is known to be no longer than this is never cut.
+_SHORT = 255
 
-_Scales = list[tuple[Builtin, ir.Expr]]
+_Scales: TypeAlias = list[tuple[Builtin, ir.Expr]]
 """What a value is multiplied or divided by, in turn."""
 
 
+class _Value(NamedTuple):
+    """One of those that a reduction carries."""
+
+    way: Builtin
+    total: ir.Var
+    term: ir.Expr
+
+
+def _values(loop: ir.For) -> list[_Value]:
+    return list(map(_Value, loop.combine, loop.carried, loop.body.yields))
+
+
+def _reduction(loop: ir.Range, body: ir.Block, values: list[_Value]) -> ir.For:
+    ways, totals, terms = zip(*values, strict=True)
+    return ir.reduction(loop, replace(body, yields=terms), totals, *ways)
+
+
 def fuse_peak_and_mass(stage: ir.Stage) -> list[ir.Statement]:
+    """Only where a loop has nothing but masses, since that loop then goes."""
     assert stage.schedule
     every = walk_with_nests(stage.body)
     loops = [s for s, nest in every if isinstance(s, ir.For) and s.combine and not nest]
     if not stage.schedule.is_shareable or not any(MAX in s.combine for s in loops):
         return [stage]
     matcher = _Matcher(stage)
-    fused: dict[ir.Var, list[ir.Statement]] = {}
-    for first, second in combinations(loops, 2):
-        if first.index not in fused and (softmax := matcher.match(first, second)):
-            fused[first.index], fused[second.index] = softmax.fused()
+    fused: dict[ir.Var, Sequence[ir.Statement]] = {}
+    for search, adding in combinations(loops, 2):
+        if search.index in fused or not (found := matcher.match(search, adding)):
+            continue
+        remark(f"finds {names(adding.carried)} in the pass for a long row's peak")
+        values, inside = _values(search), ir.Builder()
+        fused[adding.index] = [softmax.join(values, inside) for softmax in found]
+        body = ir.Block.of(*search.body.statements, *inside.statements)
+        fused[search.index] = [_reduction(search.range, body, values)]
     body = ir.rewrite_each(ir.For, stage.body, lambda s: fused.get(s.index, [s]))
     return [replace(stage, body=body)]
 
 
 def unfuse_within_chunks(stage: ir.Stage) -> list[ir.Statement]:
-    """The loops that merge the chunks stay as they are."""
+    """The loops that merge the chunks, whose terms are variables, stay as they are."""
     assert stage.schedule
-    rows, is_split = set(stage.schedule.row_loops), stage.schedule.is_split
+    rows = set(stage.schedule.row_loops)
 
     def unfuse(loop: ir.For) -> list[ir.Statement]:
         if loop.combine[-1:] != (ir.MASS,) or type(loop.body.yields[-1]) is ir.Var:
             return [loop]
-        cut = -1 - (loop.combine[-2] is ir.RATE)
-        terms, totals = loop.body.yields, loop.carried
-        peak, mass, index = totals[cut - 1], totals[-1], replace(loop.index)
-        if is_split:
-            remark(f"finds {names([peak, mass])} of a long row in one pass")
+        searches, rates, masses = list[_Value](), list[ir.Let](), list[_Value]()
+        for way, total, term in _values(loop):
+            if way is ir.MASS:
+                masses.append(_Value(ADD, total, _shifted(term, searches[-1].total)))
+            elif way is ir.RATE:
+                rates.append(ir.Let(total, term))
+            else:
+                searches.append(_Value(way, total, term))
+        index, second = replace(loop.index), _reduction(loop.range, loop.body, masses)
         rows.update([index] if loop.index in rows else [])
-
-        def shifted(expr: ir.Expr) -> ir.Expr:
-            match expr:
-                case ir.Call(builtin, (a, b)) if builtin is SUBTRACT and a is b:
-                    return a - peak
-            return ir.map_operands(expr, shifted)
-
-        search = replace(loop.body, yields=terms[:cut])
-        added = replace(loop.body, yields=(shifted(terms[-1]),))
-        again = ir.Range(index, loop.start, loop.stop)
-        return [
-            ir.reduction(loop.range, search, totals[:cut], *loop.combine[:cut]),
-            *map(ir.Let, totals[cut:-1], terms[cut:-1]),
-            ir.reduction(again, clone(added, {loop.index: index}), [mass], ADD),
-        ]
+        again = clone(second.body, {loop.index: index})
+        first = _reduction(loop.range, loop.body, searches)
+        return [first, *rates, replace(second, index=index, body=again)]
 
     body = ir.rewrite_each(ir.For, stage.body, unfuse)
     schedule = replace(stage.schedule, row_loops=frozenset(rows))
     return [replace(stage, body=body, schedule=schedule)]
+
+
+def _shifted(term: ir.Expr, peak: ir.Var) -> ir.Expr:
+    """With `x - peak` for `x - x`."""
+    match term:
+        case ir.Call(builtin, (a, b)) if builtin is SUBTRACT and a is b:
+            return a - peak
+    return ir.map_operands(term, lambda inner: _shifted(inner, peak))
 
 
 def _scaled(value: ir.Expr, scales: _Scales) -> ir.Expr:
@@ -90,41 +116,36 @@ def _scaled(value: ir.Expr, scales: _Scales) -> ir.Expr:
 class _Softmax:
     """`sum(exp((x * before - shift) * after) if mask)`, beside `max(x if mask)`."""
 
-    search: ir.For
-    place: int
-    """That of the peak among the values of the search."""
-    total: ir.Var
+    search: _Value
+    mass: ir.Var
     mask: ir.Expr
     exp: Builtin
     before: _Scales
     shift: ir.Expr
     after: _Scales
 
-    def fused(self) -> tuple[list[ir.Statement], list[ir.Statement]]:
-        """What replaces each of the two loops."""
-        loop, dtype, inside = self.search, self.total.type, ir.Builder()
-        values = list(zip(loop.combine, loop.carried, loop.body.yields, strict=True))
-        _, peak, x = values[self.place]
-        if self.before or ir.WINNER in loop.combine:
+    def join(self, values: list[_Value], inside: ir.Builder) -> ir.Let:
+        """Adds to the values of the search's loop, and gives what replaces the sum."""
+        (_, peak, x), dtype = self.search, self.mass.type
+        at = [value.total for value in values].index(peak)
+        if self.before or any(v.way in ir.FOLLOWERS for v in values[at + 1 : at + 2]):
             peak, lowest = replace(peak), ir.identity(MAX, dtype)
             x = ir.select(self.mask, _scaled(x, self.before), lowest)
         else:
-            del values[self.place]
-        values.append((MAX, peak, x := inside.bind(x, "score")))
+            del values[at]
+        values.append(_Value(MAX, peak, x := inside.bind(x, "score")))
         rate = _scaled(ir.constant(_RATES[self.exp], dtype), self.after)
         if not ir.is_number(rate, 1):
-            values.append((ir.RATE, ir.Var("rate", dtype), rate))
+            values.append(_Value(ir.RATE, ir.Var("rate", dtype), rate))
         # Each element is a row of its own, and so its own peak.
         rise = ir.Call(self.exp, (_scaled(ir.Call(SUBTRACT, (x, x)), self.after),))
-        term, mass = ir.select(self.mask, rise, ir.identity(ADD, dtype)), self.total
-        values.append((ir.MASS, own := replace(mass), term))
+        term = ir.select(self.mask, rise, ir.identity(ADD, dtype))
+        values.append(_Value(ir.MASS, own := replace(self.mass), term))
 
-        ways, totals, terms = zip(*values, strict=True)
-        body = ir.Block((*loop.body.statements, *inside.statements), terms)
-        value = own if self.shift is peak else ir.rescale(own, peak, self.shift, rate)
+        mass = own if self.shift is peak else ir.rescale(own, peak, self.shift, rate)
         if self.before:  # The winner's own term is NaN unless the shift is finite.
-            value = ir.select(ir.equal(own, 0), own, value + (self.shift - self.shift))
-        return [ir.reduction(loop.range, body, totals, *ways)], [ir.Let(mass, value)]
+            mass = ir.select(ir.equal(own, 0), own, mass + (self.shift - self.shift))
+        return ir.Let(self.mass, mass)
 
 
 class _Matcher:
@@ -132,39 +153,39 @@ class _Matcher:
         self._flow = Dataflow(stage)
         self._number = ValueNumbers(*stage.body.statements).of
 
-    def match(self, search: ir.For, adding: ir.For) -> _Softmax | None:
-        """Only a sum that has its loop to itself gains, since that loop goes."""
-        if adding.combine != (ADD,) or ir.contains(ir.Effect, search, adding):
-            return None
+    def match(self, search: ir.For, adding: ir.For) -> list[_Softmax]:
+        """One for each value of the second loop, or none."""
+        length = ir.trip_count(search)
+        is_short = isinstance(length, ir.Const) and length.value <= _SHORT
+        if is_short or ir.contains(ir.Effect, search, adding):
+            return []
         if not (has_same_range(search, adding) and self._flow.is_fixed(search.index)):
-            return None
-        return next(self._matches(search, adding), None)
+            return []
+        found = [next(self._matches(search, each), None) for each in _values(adding)]
+        return list(filter(None, found)) if all(found) else []
 
-    def _matches(self, search: ir.For, adding: ir.For) -> Iterator[_Softmax]:
-        mask, term = self._unmasked(adding.body.yields[0], 0)
-        if not (isinstance(term, ir.Call) and term.builtin in _RATES):
+    def _matches(self, search: ir.For, added: _Value) -> Iterator[_Softmax]:
+        mask, term = self._unmasked(added.term, 0)
+        if added.way is not ADD or type(term) is not ir.Call:
             return
         difference, after = self._unscaled(term.operands[0], search)
-        if not (isinstance(difference, ir.Call) and difference.builtin is SUBTRACT):
+        is_shifted = type(difference) is ir.Call and difference.builtin is SUBTRACT
+        if term.builtin not in _RATES or not is_shifted:
             return
-        (x, shift), [total] = difference.operands, adding.carried
-        unshifted, before = self._unscaled(shift, search)
+        x, shift = ir.operands(difference)
+        unscaled, before = self._unscaled(shift, search)
         is_falling = all(isinstance(by, ir.Const) and by.value > 0 for _, by in after)
-        if before and not is_falling:
-            return
-        for at, peak in enumerate(search.carried):
-            searched = search.body.yields[at]
-            own, inner = self._unmasked(searched, -math.inf)
-            own, inner = (ir.TRUE, searched) if mask is ir.TRUE else (own, inner)
+        for each in _values(search) if is_falling or not before else ():
+            own, inner = self._unmasked(each.term, -math.inf)
+            own, inner = (ir.TRUE, each.term) if mask is ir.TRUE else (own, inner)
             if (
-                search.combine[at] is MAX
-                and self._is_peak(unshifted, peak, is_falling)
+                each.way is MAX
+                and self._is_peak(unscaled, each.total, is_falling)
                 and self._number(own) == self._number(mask)
                 and self._number(_scaled(inner, before)) == self._number(x)
             ):
-                shift = _scaled(unshifted, before)
-                exp = term.builtin
-                yield _Softmax(search, at, total, own, exp, before, shift, after)
+                shift, exp = _scaled(unscaled, before), term.builtin
+                yield _Softmax(each, added.total, own, exp, before, shift, after)
 
     def _is_peak(self, shift: ir.Expr, peak: ir.Var, is_falling: bool) -> bool:
         """Or else a constant, as in `0 if isinf(m) else m`.

@@ -79,7 +79,39 @@ def fuse_fills(
             return [_with_stores(user, fill.buffer, partial(_fold_start, fill.value))]
         return None
 
-    return _elide_fills(body, absorb)
+    def complete(filling: ir.Statement, fill: Fill, user: ir.Stage) -> _Replacement:
+        completed = _filling_skipped_rows(user, fill)
+        return absorb(filling, fill, completed) if completed else None
+
+    return _elide_fills(_elide_fills(body, absorb), complete)
+
+
+def _filling_skipped_rows(stage: ir.Stage, fill: Fill) -> ir.Stage | None:
+    """A point that skips its row, as for an ignored target, fills it instead."""
+    buffer, value = fill.buffer, fill.value
+    site, *others = _sites(stage, buffer)
+    at, rows = site.access.subscripts, site.ranges[len(stage.indices) :]
+    if others or len(rows) != 1 or site.access.buffer is not buffer:
+        return None
+    axes = {(r.index, r.stop) for r in site.ranges if ir.is_number(r.start, 0)}
+    is_whole = axes == set(zip(at, buffer.shape, strict=True)) and len(axes) == len(at)
+    if not is_whole or not isinstance(value, ir.Const):
+        return None
+    [row] = rows
+
+    def complete(block: ir.Block) -> ir.Block:
+        if any(_sites(each, buffer) for each in block.statements):
+            return ir.Block(tuple(map(in_branch, block.statements)), block.yields)
+        own = ir.Range(replace(row.index), ir.ZERO, row.stop)
+        element = tuple(own.index if index is row.index else index for index in at)
+        filling = ir.nest([own], ir.Store(buffer, element, value, is_safe=True))
+        return ir.Block(block.statements + filling, block.yields)
+
+    def in_branch(each: ir.Statement) -> ir.Statement:
+        is_around = isinstance(each, ir.If) and each in site.around
+        return ir.map_blocks(each, complete) if is_around else each
+
+    return replace(stage, body=complete(stage.body))
 
 
 def skip_overwritten_fills(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:

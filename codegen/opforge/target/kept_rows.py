@@ -68,7 +68,8 @@ def keep_rows(
         body, kept = _keeping(whole, flatten(body), target, widened)
         if not kept or can_fail(*prologue.statements):
             return [stage]
-        remark(f"keeps {names(kept)} on the chip, for a row that fits", target=target)
+        listed = names(kept).replace("kept_", "")
+        remark(f"keeps {listed} on the chip, for a row that fits", target=target)
         assert stage.schedule
         fits = ir.equal(stage.schedule.chunks, 1) & ir.Call(CAN_KEEP, kept[0].shape)
         rooms = (ir.Allocate(buffer, buffer.shape) for buffer in kept)

@@ -16,7 +16,8 @@ struct Slot : Lanes<Index, T, /*kIsWhole=*/true> {
 
 template <DType kType, class T>
 struct Kept {
-  Fetched<kType, T> slots[kSlots];
+  // With no value, a slot that is skipped would hold its registers throughout the kernel.
+  Fetched<kType, T> slots[kSlots] = {};
 };
 
 // Whether each thread's share of a row is whole vectors, and no more of them than it can keep.
