@@ -222,6 +222,12 @@ def test_the_partial_sums_of_a_few_points_are_not_large(explained):
     assert sections["Slow schedules"] == "  none"
 
 
+def test_a_derived_kernel_gets_advice_that_the_author_can_follow(explained):
+    slow = explained(STEPS, order=1)["Slow schedules"]
+    assert re.search(r"forward: each iteration .*\n +to avoid it, put the loop", slow)
+    assert re.search(r"backward.*: each iteration .*\n +to avoid it, state the", slow)
+
+
 def test_work_that_needs_every_pair_is_marked_and_gets_no_advice(explained):
     sections = explained(rows(each("sum(abs(x[b, u] - x[b, t]) for u in range(L))")))
     assert "B * L**2 in parallel  [quadratic in L]" in sections["Work on cuda"]

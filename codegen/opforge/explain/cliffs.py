@@ -48,6 +48,12 @@ def find_cliffs(
     yield from _large(program, work, is_derived=bool(forwards))
 
 
+def for_derived(slowdown: Slowdown) -> Slowdown:
+    """The author wrote no line of a derived kernel, and can change only its forward."""
+    advice = f"{_OWN_GRADIENT}; or, if the forward does the same, {slowdown.advice}"
+    return Slowdown(slowdown.reason, advice)
+
+
 def squares(launch: Launch, work: Work) -> Iterator[tuple[Formula, Symbol]]:
     """The sizes in which a launch's work is quadratic, though no tensor is."""
     for total in launch.totals:
