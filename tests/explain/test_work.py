@@ -228,6 +228,22 @@ def test_a_derived_kernel_gets_advice_that_the_author_can_follow(explained):
     assert re.search(r"backward.*: each iteration .*\n +to avoid it, state the", slow)
 
 
+def test_a_backward_in_strips_counts_as_a_whole(explained):
+    body = """
+    x: T[B, L]
+    result: T[B]
+    for b in grid(B):
+        p, q, r = 0, 0, 0
+        for t in range(L):
+            p, q, r = tanh(q + x[b, t]), tanh(r * p), tanh(p + q * r)
+        result[b] = p
+    """
+    sections = explained(body, order=1)
+    work, slow = sections["Work on cuda"], sections["Slow schedules"]
+    assert "grad_x in strips: B in parallel, L in order" in work
+    assert "quadratic" not in slow and "is a launch" not in slow
+
+
 def test_work_that_needs_every_pair_is_marked_and_gets_no_advice(explained):
     sections = explained(rows(each("sum(abs(x[b, u] - x[b, t]) for u in range(L))")))
     assert "B * L**2 in parallel  [quadratic in L]" in sections["Work on cuda"]

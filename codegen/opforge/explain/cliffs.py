@@ -169,7 +169,9 @@ def _large(program: Program, work: Work, is_derived: bool) -> Iterator[Slowdown]
         parts = (part for part in total.parts() if part.degree(Kind.SIZE) >= rank)
         if any(all(_outgrows(part, size) for size in needed) for part in parts):
             names = listed(space.name for space in spaces)
-            reason = f"large: {total} elements, which can dwarf the arguments, in {names}"
+            reason = (
+                f"large: {total} elements, which can dwarf the arguments, in {names}"
+            )
             yield Slowdown(reason, _to_shrink(spaces[0], is_derived))
 
 

@@ -234,6 +234,8 @@ class Counts:
                 return self._bounds(a, True) if is_upper else [ZERO]
             case builtin, (_, b) if builtin in _REMAINDERS:
                 return self._bounds(b, True) if is_upper else [ZERO]
+            case intrinsics.CLAMP, (_, limit):  # A strip counts as the whole loop.
+                return self._bounds(limit, True) if is_upper else [ZERO]
             case builtin, (start, stop, step) if builtin is TRIP_COUNT:
                 is_down = isinstance(step, ir.Const) and step.value < 0
                 count = (start - stop) // -step if is_down else (stop - start) // step

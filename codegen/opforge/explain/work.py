@@ -18,6 +18,7 @@ from opforge.explain.counts import Counts
 from opforge.explain.growth import GIVEN, ONE, Formula, Kind
 from opforge.ir.plans import Launches
 from opforge.ir.programs import Program
+from opforge.lower.partition import fits_workspace
 
 _NAMED = 4
 
@@ -113,14 +114,16 @@ def _launches(host: ir.Block, counts: Counts) -> Iterator[Launch]:
     for statement, around in walk_with_nests(host):
         if not isinstance(statement, ir.Launch):
             continue
-        repeats = reduce(operator.mul, map(counts.trips, around), ONE).leading()
+        own = [loop for loop in around if not fits_workspace(loop, host)]
+        repeats = reduce(operator.mul, map(counts.trips, own), ONE).leading()
         if isinstance(statement, ir.Stage):
             version = _most_parallel(statement)
             body = ir.Block(version.prologue.statements + version.body.statements)
             stage = ir.Stage(version.indices, version.extents, body)
             is_split = bool(statement.schedule and statement.schedule.is_split)
             nests = _nests(stage, counts.of_stage(stage), is_split)
-            yield Launch(_action(statement), nests, repeats, statement)
+            action = _action(statement) + " in strips" * (own != [*around])
+            yield Launch(action, nests, repeats, statement)
         else:
             is_routine = isinstance(statement, ir.Routine)
             for buffer in _buffers(statement)[: 1 if is_routine else None]:

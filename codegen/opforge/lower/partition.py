@@ -8,6 +8,7 @@ from opforge import ir
 from opforge.analysis.accesses import accesses, can_fail, loaded_buffers, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.ir.builtins import Target
+from opforge.ir.intrinsics import WORKSPACE
 from opforge.ir.remarks import Slowdown, remark
 from opforge.loops.reorder import collapse_grids
 from opforge.lower import dynamic_shapes
@@ -40,7 +41,19 @@ def _remark_on_host(host: ir.Block) -> None:
         elif isinstance(statement, ir.For | ir.Loop) and ir.find(ir.Stage, statement):
             choice = "the host runs a loop around some of the stages"
             remark(choice, target=Target.SIMD)
-            remark(choice, _MANY_LAUNCHES, Target.CUDA)
+            slowdown = None if fits_workspace(statement, host) else _MANY_LAUNCHES
+            remark(choice, slowdown, Target.CUDA)
+
+
+def fits_workspace(loop: ir.For | ir.Loop, host: ir.Block) -> bool:
+    """Whether a host's loop is over strips of work, as large as the tapes allow."""
+    definitions = ir.definitions(*host.statements)
+    values = [loop.stop] if isinstance(loop, ir.For) else []
+    for value in values:
+        lets = (definitions.pop(var, None) for var in ir.variables(value))
+        values += (let.value for let in lets if isinstance(let, ir.Let))
+    calls = (each for each in ir.subexpressions(*values) if isinstance(each, ir.Call))
+    return any(call.builtin is WORKSPACE for call in calls)
 
 
 def _is_local_array(declared: ir.Declare) -> bool:
