@@ -12,7 +12,7 @@ from opforge.emit import package, verdicts
 from opforge.emit.fragments import fragment
 from opforge.emit.rendering import render_plain
 from opforge.explain import residuals, variants
-from opforge.explain.cliffs import find_cliffs, squares
+from opforge.explain.cliffs import find_cliffs, for_derived, squares
 from opforge.explain.invariance import describe_invariance
 from opforge.explain.work import Work, count_work, listed
 from opforge.frontend.composite import table, types
@@ -152,9 +152,17 @@ class _Report:
 
     def slowdowns(self) -> Iterator[tuple[str, str, Slowdown]]:
         for device, parts in self.schedules().items():
+            derived = tuple(
+                label
+                for label, checked in self._shaped(device)
+                if checked.op not in self.library.ops
+                if label.startswith(Pass.BACKWARD.value)
+            )
             for label, remarks in parts:
                 said = (each.slowdown for each in remarks if isinstance(each, Remark))
-                yield from ((device, label, slow) for slow in filter(None, said))
+                for slow in filter(None, said):
+                    is_derived = label.startswith(derived)
+                    yield device, label, for_derived(slow) if is_derived else slow
             yield from ((device, *cliff) for cliff in self._cliffs(device))
 
     def callees(self, checked: CheckedOp) -> list[CheckedOp] | None:
