@@ -71,8 +71,12 @@ def split_reductions(stage: ir.Stage) -> list[ir.Statement]:
         if nest and not is_short and not _is_window(stage, nest, flow):
             nests[loop] = nest
     reduces = any(loop.combine for loop in nests)
-    is_guarded = any(loop not in stage.body.statements for loop in nests)
-    if not (stage.schedule and stage.schedule.is_shareable and (reduces or is_guarded)):
+    # A plain row is long enough for a team, and is one of many.
+    is_wide = any(
+        len(nest) > 1 or loop not in stage.body.statements
+        for loop, nest in nests.items()
+    )
+    if not (stage.schedule and stage.schedule.is_shareable and (reduces or is_wide)):
         return [stage]
     if reduces:
         remark("cuts a few long reductions into chunks, added in order")

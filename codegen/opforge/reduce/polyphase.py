@@ -98,10 +98,10 @@ def _gathered(
         elif subscript not in flow.ranges and not flow.is_host(subscript):
             return None
     used = [v for s in store.subscripts for v in flow.sources(s)]
-    # The solver does as well with a window in an inner loop that steps by one.
-    is_hard = any(
-        w.inner.index in stage.indices or not ir.is_number(w.stride, 1)
-        for w in windows.values()
+    # The solver does as well with windows that step by one, alone or in inner loops.
+    sliding = sum(w.inner.index in stage.indices for w in windows.values())
+    is_hard = sliding > 1 or not all(
+        ir.is_number(w.stride, 1) for w in windows.values()
     )
     if not is_hard or len(used) > min(len(set(used)), MAX_AXES):
         return None
@@ -175,7 +175,15 @@ def _gather(
     own = {r.index for w in windows.values() for r in (w.outer, w.inner)}
     axes = [loop for loop in loops if loop.index in element]
     layers: list[Layer] = [r for r in loops if r not in axes and r.index not in own]
-    tests, positions = [], {}
+    # The store leaves the guards behind, and one of them may have kept it in range.
+    is_guarded = any(isinstance(layer, Guard) for layer in path)
+    tests = [
+        ir.in_range(element[axis], ir.ZERO, size)
+        for axis, size in enumerate(store.buffer.shape if is_guarded else ())
+        if axis not in windows and not store.buffer.groups[axis]
+        if not any(r.index is element[axis] and r.stop is size for r in axes)
+    ]
+    positions = {}
     for axis, window in windows.items():
         outer, inner, stride = window.outer, window.inner, window.stride
         name = inner.index.name
