@@ -11,8 +11,10 @@ from opforge import ir
 from opforge.compiled import ShapedOp
 from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
+from opforge.spec.dtypes import DType
 from support import nest_cases as cases
-from support.kernels import FAILED, as_arrays, assert_agrees, planned
+from support.gradients import residuals
+from support.kernels import FAILED, as_arrays, assert_agrees, kernel_op, planned
 from support.passes import verified
 from support.plan_machine import PlanMachine
 from support.projects import FIXTURES, ops_of
@@ -75,8 +77,12 @@ def test_every_plan_gives_torchs_gradients(name):
     expected = torch.autograd.grad(result, inputs, seed)
     backward = checked_ops()[f"_{name}_derived_backward"]
     [(program, plan)] = backward.plans.items()
+    arrays = as_arrays([*given, seed, *flags])
+    if forward := backward.kernel.forward:
+        # The interpreter's floats are doubles.
+        wide = (replace(v, types={"T": DType.f64}) for v in forward.variants)
+        arrays += residuals(replace(forward, variants=tuple(wide)), arrays)
     for _ in range(3):
-        arrays = as_arrays([*given, seed, *flags])
         found = assert_agrees(program, plan, arrays, draw, steps=40_000).values()
         assert sorted(x for array in found for x in array.flat()) == pytest.approx(
             sorted(x for each in expected for x in each.flatten().tolist()), abs=1e-4
@@ -120,6 +126,26 @@ def test_the_backward_of_a_lattice_keeps_its_batch_and_its_rows(name):
 def test_the_backward_of_a_strided_window_needs_no_table():
     for launches in plan_of("_depthwise_derived_backward").launches.values():
         assert any("sums the taps" in each.choice for each in launches.remarks)
+
+
+def test_a_guard_still_keeps_a_window_in_range(tmp_path):
+    body = """\
+x: T[C, N]
+result: T[C - 1, 2 * N + 1] = 0
+for c, i, u in grid(C, N, 3):
+    if c < C - 1:
+        result[c, 2 * i + u] += x[c, i]
+"""
+    program, plan, _ = planned(tmp_path, kernel_op(body, "f(Tensor x) -> Tensor"))
+    given = as_arrays([torch.tensor([[1, 2], [3, 4]])])
+    found = assert_agrees(program, plan, given, random.Random(0))
+    assert found["result"].flat() == [1, 1, 3, 2, 2]
+
+
+def test_a_group_norm_has_no_check_and_no_fallback():
+    for name in "group_norm", "_group_norm_derived_backward":
+        host = plan_of(name).launches[Target.CUDA].host.statements
+        assert not ir.contains(ir.Check | ir.Invert, *host)
 
 
 def test_a_gain_is_summed_without_a_pass_of_its_own():

@@ -9,13 +9,13 @@ from opforge.testing.op_under_test import OpUnderTest, ops_under_test
 from opforge.testing.outcomes import Failure
 from support import nest_cases as cases
 from support.described import run
-from support.projects import FIXTURES, assert_identical, load_on_demand, ops_of
+from support.projects import FIXTURES, assert_identical, load_library, ops_of
 from support.simulator import load_simulated
 
 
 @pytest.fixture(scope="module")
 def nests():
-    return load_on_demand("nests")
+    return load_library("nests")
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,13 @@ def test_a_simulated_row_has_the_same_bits_alone(simulated, rows, length):
 @pytest.mark.parametrize("name", ["align", "farthest"])
 def test_simulated_teams_wait_for_each_other(simulated, name, size):
     assert_agrees(simulated, name, cases.arguments(name, size))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("side", [3, 40])
+def test_simulated_groups_in_either_layout(simulated, layout, side):
+    x = torch.randn(2, 12, side, side + 1).contiguous(memory_format=layout)
+    assert_agrees(simulated, "group_norm", (x, 2, torch.randn(12)))
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,11 @@ class _Window:
     stride: ir.Expr
     offset: ir.Expr
 
+    @property
+    def is_tile(self) -> bool:
+        """Whether each window starts where the last one ends."""
+        return self.stride is self.inner.stop
+
 
 def gather_windows(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     ints = SymbolicInts.of(body, sizes, wraps=True)
@@ -124,6 +129,10 @@ def _gathered(
     )
     filling = filling if is_whole else {}
     gather = _gather(ints, store, path, windows, is_inside, *filling.values())
+    remark(f"each element of {store.buffer.name} sums the taps that reach it")
+    if all(w.is_tile for w in windows.values()):
+        has_terms = ir.every(w.stride > 0 for w in windows.values())
+        return [ir.If(has_terms, gather, ir.Block.of(*filling), ())]
     # An element tries every tap, which is wasteful where the windows are few and long.
     suits = ir.every(
         (w.stride > 0)
@@ -131,7 +140,6 @@ def _gathered(
         & ((w.inner.stop > 0) & (w.inner.stop // 8 < w.outer.stop))
         for axis, w in windows.items()
     )
-    remark(f"each element of {store.buffer.name} sums the taps that reach it")
     return [ir.If(suits, gather, ir.Block.of(*filling, stage), ())]
 
 
@@ -187,7 +195,8 @@ def _gather(
     for axis, window in windows.items():
         outer, inner, stride = window.outer, window.inner, window.stride
         name = inner.index.name
-        taps = host.bind(ir.ceil_divide(inner.stop, stride), f"{name}_taps")
+        taps = ir.ONE if window.is_tile else ir.ceil_divide(inner.stop, stride)
+        taps = host.bind(taps, f"{name}_taps")
         offset, own_name = host.bind(window.offset, "offset"), outer.index.name
         first: ir.Expr = ir.ZERO
         places = outer.stop + taps - 1
