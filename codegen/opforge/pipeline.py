@@ -28,6 +28,7 @@ from opforge.ir.builtins import Target
 from opforge.ir.plans import Launches, PointwisePlan, PointwisePlans, ShapedPlan
 from opforge.ir.programs import Derivatives, Kernel, Program
 from opforge.ir.remarks import Remark, recording
+from opforge.loops.channels import spread_channels
 from opforge.loops.coalesce import coalesce_loops
 from opforge.loops.fuse import fuse_reductions
 from opforge.loops.online_softmax import fuse_peak_and_mass, unfuse_within_chunks
@@ -49,6 +50,7 @@ from opforge.opt.code_motion import hoist_loads
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.factor_sums import factor_sums
 from opforge.opt.licm import hoist_uniform_code
+from opforge.opt.nest_invariants import hoist_from_nests
 from opforge.opt.reciprocals import multiply_by_reciprocals
 from opforge.opt.tail_merge import merge_tails
 from opforge.passes import PassManager
@@ -217,6 +219,8 @@ def _remark_on_writes(host: _Host, is_direct: bool) -> None:
 def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
     sizes = given.program.sizes
     if not host.op.is_rare:
+        if host.op.layouts:
+            host.on_stages(spread_channels)
         host.on_stages(coalesce_loops)
         host.run(sweeps.prepare_sequences, target)
     op, ints = host.op, SymbolicInts.of(host.code, sizes, wraps=True)
@@ -235,6 +239,7 @@ def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
         host.run(order_tables)
     host.on_stages(sum_tables_by_rows)
     host.on_stages(choose_vector_axes)
+    host.on_stages(hoist_from_nests)
     host.run(hoist_loads, sizes)
     if not op.is_rare:
         host.on_stages(transpose_contracted)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 from opforge import ir
 from opforge.analysis.polynomials import Atom, Polynomial
@@ -121,6 +122,11 @@ class SymbolicInts:
                 return self._atom(("select", expr.type), operands, meaning)
             case ir.Call(trip_counts.TRIP_COUNT, bounds) if self._fits(*operands[:2]):
                 return self.value(trip_counts.unguarded(*bounds))
+            case ir.Call(builtins.ADD, (a, b)) if not self._fits(*operands) and (
+                size := self._grouped_size(a, b) or self._grouped_size(b, a)
+            ):
+                meaning = Meaning(True, Polynomial(), size - 1)
+                return self._atom(builtins.ADD, operands, meaning)
             case ir.Call(builtin) if expr.type is DType.i64:
                 return self._integer(builtin, operands)
             case ir.Call(builtin, inner):
@@ -153,6 +159,35 @@ class SymbolicInts:
             bounded = builtin is builtins.MODULO and self._small(operands[1])
             meaning = Meaning(is_small or bounded, None, None, builtin, operands)
         return self._atom(builtin, operands, meaning)
+
+    def _grouped_size(self, start: ir.Expr, member: ir.Expr) -> Polynomial | None:
+        """`C`, for `g * D + d` over `grid(G, D)`, where one count is `C //` the other."""
+        product = self.resolved(start)
+        if getattr(product, "builtin", None) is not builtins.MULTIPLY:
+            return None
+        for group, length in permutations(ir.operands(product)):
+            counts = self._count(group), self._count(member)
+            if counts[1] != self.value(length):
+                continue
+            for count, other in permutations(counts):
+                if count and other and count.lone_atom:
+                    meaning = self.meanings[count.lone_atom]
+                    if meaning.operation is builtins.FLOOR_DIVIDE:
+                        size, divisor = meaning.operands
+                        if divisor == other and self._small(size):
+                            return size
+        return None
+
+    def _count(self, index: ir.Expr) -> Polynomial | None:
+        """The iterations of the loop that has an index from zero, if it has any."""
+        loop = self.definitions.get(index) if isinstance(index, ir.Var) else None
+        for each in ir.ranges(loop) if loop else ():
+            if each.index is index and ir.is_number(each.start, 0):
+                stop = self.resolved(each.stop)
+                if isinstance(stop, ir.Select) and ir.is_number(stop.otherwise, 0):
+                    stop = stop.then
+                return self.value(stop)
+        return None
 
     def _variable(self, var: ir.Var) -> Polynomial:
         zero, own = Polynomial(), (var, var in self._primed)

@@ -39,7 +39,22 @@ def _factored(loop: ir.For, before: list[ir.Statement]) -> list[ir.Statement]:
     if len(awaited) != 1:
         return [loop]
     [factor], [total] = awaited, loop.carried
+    if ir.contains(ir.Effect, loop) or not (plain := _without(factor, loop)):
+        return [loop]
+    own = replace(total)
+    product = ir.Call(STRONG_MULTIPLY, (factor, own))
+    return [replace(plain, carried=(own,)), ir.Let(total, product)]
+
+
+def _without(factor: ir.Var, loop: ir.For) -> ir.For | None:
+    """The sum, or the nest of sums, with each term divided by the factor."""
     _, scaled = split_dependent(loop.body.statements, lambda _: False, [factor])
+    match scaled:
+        case [ir.For(combine=loop.combine, carried=loop.body.yields) as inner]:
+            if not (plain := _without(factor, inner)):
+                return None
+            own = (plain if each is inner else each for each in loop.body.statements)
+            return replace(loop, body=ir.Block.of(*own, yields=loop.body.yields))
     values = {let.var: let.value for let in scaled if isinstance(let, ir.Let)}
     varying = {factor, *ir.definitions(*scaled)}
 
@@ -59,9 +74,6 @@ def _factored(loop: ir.For, before: list[ir.Statement]) -> list[ir.Statement]:
             ir.Call(term.builtin, parts) if len(parts) == term.builtin.arity else None
         )
 
-    if ir.contains(ir.Effect, loop) or not (term := divided(loop.body.yields[0])):
-        return [loop]
-    body = eliminate_dead_code(replace(loop.body, yields=(term,)))
-    own = replace(total)
-    product = ir.Call(STRONG_MULTIPLY, (factor, own))
-    return [replace(loop, body=body, carried=(own,)), ir.Let(total, product)]
+    if not (term := divided(loop.body.yields[0])):
+        return None
+    return replace(loop, body=eliminate_dead_code(replace(loop.body, yields=(term,))))
