@@ -119,6 +119,11 @@ for n in grid(N):
         (STEPS, "", "writes result: N in parallel, in each of L launches\n"),
         (HALVING.format("h > 1 and tries < k"), ", int k", "parallel, k in order\n"),
         (HALVING.format("h > 1"), "", "N in parallel, len(h) in order\n"),
+        (
+            rows(RECURRENCE.format("h + x[b, t]").replace("range", "scan")),
+            "",
+            "writes result: B * L in parallel\n",
+        ),
         (IMAGES, "", "writes result: C * H * N * W in parallel\n"),
         (IMAGES, "", "workspace f32[C * chunks]: total_parts\n"),
         (PICKED, ", Tensor offsets", "writes result: S * len(t) in parallel\n"),
@@ -139,6 +144,15 @@ for n in grid(N):
     result[n] = max({} for m in range(M))
 """
 TABLE = "gaps: T[N, M]\nfor n, m in grid(N, M):\n    gaps[n, m] = x[n] - y[m]"
+CHANNELS = """
+x: T[B, C, L]
+result: T[B, C, L]
+for b, c in grid(B, C):
+    h = 0
+    for t in {}(L):
+        h = 0.5 * h + x[b, c, t]
+        result[b, c, t] = h
+"""
 WINDOW = """
 x: T[N]
 y: T[M]
@@ -168,6 +182,11 @@ for n in grid(N):
             rows(each("x[b, t] / sum(x[b, u] for u in range(L))")),
             r"quadratic: the work is B \* L\*\*2\n.*reduction over u once",
             rows("total = sum(x[b, u] for u in range(L))", each("x[b, t] / total")),
+        ),
+        (
+            CHANNELS.format("range"),
+            r"serial: B \* C threads each take L steps.*\n.*over t with scan\(\)",
+            CHANNELS.format("scan"),
         ),
         (
             PAIRS.format(TABLE, "gaps[n, m]"),

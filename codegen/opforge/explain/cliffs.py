@@ -25,6 +25,7 @@ from opforge.ir.remarks import Slowdown
 # A workspace of this many times the elements of every tensor is large.
 _LARGE = 16
 _OWN_GRADIENT = "state the gradient in derivatives.yaml, with a kernel of its own"
+_WITH_SCAN = "with scan()"
 _AS_FORWARD = f"make the forward's loop parallel; or {_OWN_GRADIENT}"
 
 
@@ -34,8 +35,10 @@ def find_cliffs(
     """`forwards` has the work of the op that the kernel is derived from, if it is."""
     for launch in work.launches:
         for nest in launch.nests:
-            if _is_serial(program, launch, nest, target):
-                advice = _AS_FORWARD if forwards else _to_share(program, nest)
+            if not nest.in_order:
+                continue
+            advice = _AS_FORWARD if forwards else _to_share(program, nest)
+            if _is_serial(program, launch, nest, target, advice.endswith(_WITH_SCAN)):
                 yield Slowdown(f"serial: {_threads(nest)}", advice)
         for total, symbol in squares(launch, work):
             reason = f"quadratic: the work is {total}"
@@ -64,8 +67,13 @@ def squares(launch: Launch, work: Work) -> Iterator[tuple[Formula, Symbol]]:
                 yield total, symbol
 
 
-def _is_serial(program: Program, launch: Launch, nest: Nest, target: Target) -> bool:
-    """A GPU needs more of the sizes in parallel than in order, and a CPU needs one."""
+def _is_serial(
+    program: Program, launch: Launch, nest: Nest, target: Target, can_scan: bool
+) -> bool:
+    """A GPU needs more of the sizes in parallel than in order, and a CPU needs one.
+
+    A scan is worth advising at one size more, as for a batch of channels.
+    """
     # The loops that a schedule adds, over chunks or over an element's terms, are short.
     is_own = bool(nest.in_order and _as_written(program, nest.in_order[0]))
     in_order = nest.serial.degree(Kind.SIZE, *[Kind.LENGTH] * is_own)
@@ -80,7 +88,10 @@ def _is_serial(program: Program, launch: Launch, nest: Nest, target: Target) -> 
     # A group may have no axes, so all of them together count as one size.
     groups = {g.count.name for b in program.buffers for g in b.groups if g}
     extra = sum(size.name in groups for size in nest.parallel.symbols(Kind.SIZE)) - 1
-    return not is_one_thread and nest.parallel.degree() - max(extra, 0) <= in_order
+    return (
+        not is_one_thread
+        and nest.parallel.degree() - max(extra, 0) <= in_order + can_scan
+    )
 
 
 def _threads(nest: Nest) -> str:
@@ -126,7 +137,10 @@ def _better_loop(loop: ir.For) -> str | None:
         return None
     if not carried:
         return "with grid(), if no two iterations store one element"
-    return "with scan()" if stores(loop) else "as a reduction, such as sum()"
+    flow, read = Dataflow(loop), loaded_buffers(loop)
+    if any(s.buffer.root in read and flow.is_data(*s.subscripts) for s in stores(loop)):
+        return None  # No scan is regrouped around elements that data picks.
+    return _WITH_SCAN if stores(loop) else "as a reduction, such as sum()"
 
 
 def _to_stop_repeating(program: Program, size: Symbol) -> Iterator[str]:

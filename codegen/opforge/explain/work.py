@@ -18,7 +18,7 @@ from opforge.explain.counts import Counts
 from opforge.explain.growth import GIVEN, ONE, Formula, Kind
 from opforge.ir.plans import Launches
 from opforge.ir.programs import Program
-from opforge.lower.partition import fits_workspace
+from opforge.lower.partition import is_over_strips
 
 _NAMED = 4
 
@@ -114,7 +114,7 @@ def _launches(host: ir.Block, counts: Counts) -> Iterator[Launch]:
     for statement, around in walk_with_nests(host):
         if not isinstance(statement, ir.Launch):
             continue
-        own = [loop for loop in around if not fits_workspace(loop, host)]
+        own = [loop for loop in around if not is_over_strips(loop)]
         repeats = reduce(operator.mul, map(counts.trips, own), ONE).leading()
         if isinstance(statement, ir.Stage):
             version = _most_parallel(statement)
@@ -148,6 +148,7 @@ def _nests(stage: ir.Stage, counts: Counts, is_split: bool) -> tuple[Nest, ...]:
     """Without those that another exceeds, both in all and in what runs in order."""
     # The loops that are cut count as whole, so those over their chunks do not count.
     chunk = stage.indices[:is_split]
+    counts.enter(ir.ranges(stage)[:is_split])
     blocks = set(map(_block_of, ir.find(ir.Loop, stage)))
     point = Nest(counts.enter(ir.ranges(stage)[is_split:]).brief())
 

@@ -8,7 +8,7 @@ from opforge import ir
 from opforge.analysis.accesses import accesses, can_fail, loaded_buffers, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.ir.builtins import Target
-from opforge.ir.intrinsics import WORKSPACE
+from opforge.ir.intrinsics import CLAMP
 from opforge.ir.remarks import Slowdown, remark
 from opforge.loops.reorder import collapse_grids
 from opforge.lower import dynamic_shapes
@@ -32,6 +32,8 @@ def partition(body: ir.Block) -> ir.Block:
 
 
 def _remark_on_host(host: ir.Block) -> None:
+    loops = (s for s in ir.find(ir.For, *host.statements) if ir.contains(ir.Stage, s))
+    strips = {loop.index for loop in loops if is_over_strips(loop)}
     for statement in ir.walk(ir.map_stages(host, lambda _: [_ANY_STAGE])):
         if isinstance(statement, ir.Load):
             remark(f"the host reads a size back: {statement.var.name}")
@@ -41,19 +43,15 @@ def _remark_on_host(host: ir.Block) -> None:
         elif isinstance(statement, ir.For | ir.Loop) and ir.find(ir.Stage, statement):
             choice = "the host runs a loop around some of the stages"
             remark(choice, target=Target.SIMD)
-            slowdown = None if fits_workspace(statement, host) else _MANY_LAUNCHES
-            remark(choice, slowdown, Target.CUDA)
+            is_large = isinstance(statement, ir.For) and statement.index in strips
+            remark(choice, None if is_large else _MANY_LAUNCHES, Target.CUDA)
 
 
-def fits_workspace(loop: ir.For | ir.Loop, host: ir.Block) -> bool:
-    """Whether a host's loop is over strips of work, as large as the tapes allow."""
-    definitions = ir.definitions(*host.statements)
-    values = [loop.stop] if isinstance(loop, ir.For) else []
-    for value in values:
-        lets = (definitions.pop(var, None) for var in ir.variables(value))
-        values += (let.value for let in lets if isinstance(let, ir.Let))
-    calls = (each for each in ir.subexpressions(*values) if isinstance(each, ir.Call))
-    return any(call.builtin is WORKSPACE for call in calls)
+def is_over_strips(loop: ir.For | ir.Loop) -> bool:
+    """Whether a host's loop moves a tape's window, so that its launches are large."""
+    every = ir.subexpressions(*ir.all_expressions(loop.body))
+    windows = [e for e in every if isinstance(e, ir.Call) and e.builtin is CLAMP]
+    return isinstance(loop, ir.For) and loop.index in Dataflow(loop).sources(*windows)
 
 
 def _is_local_array(declared: ir.Declare) -> bool:
