@@ -194,6 +194,22 @@ def batches(device: str) -> Iterator[Row]:
     yield from (row("tables", 0, None), row("indices", None, 0), row("both", 0, 0))
 
 
+def small_calls(device: str) -> Iterator[Row]:
+    work = Work(device, rows=8, count=3, width=4)
+    for name, inputs in {
+        "index_select": lambda: (work.table(), 0, work.index()),
+        "index_add": lambda: (work.table(), 0, work.index(), work.source()),
+    }.items():
+        yield Row(
+            f"{name}, a few elements",
+            getattr(opforge_ops, name),
+            getattr(torch, name),
+            inputs,
+            Target(0.9),
+            compilable=False,
+        )
+
+
 def untargeted(device: str) -> Iterator[Row]:
     large = usual_work(device)
     for dtype in ("f32", "bf16"):
@@ -210,3 +226,5 @@ def rows(device: str) -> Iterator[Row]:
         speedup = TARGETS[device].get(row.name)
         yield replace(row, target=Target(speedup) if speedup else None)
     yield from batches(device)
+    if device == "cpu":
+        yield from small_calls(device)

@@ -111,7 +111,7 @@ def small_call_rows() -> Iterator[Row]:
             opforge_ops.digamma,
             torch.digamma,
             partial(inputs, requires_grad),
-            Target(1 / 1.5),
+            Target(0.9),
             compilable=False,
         )
 

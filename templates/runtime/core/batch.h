@@ -19,13 +19,10 @@ constexpr int64_t kMaxBatch = 65535;
 
 // Host code runs member 0, and its copies still stand for the whole batch.
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
-constexpr bool kIsDevice = true;
 OF_INLINE uint32_t running_member() { return blockIdx.y; }
 #elif defined(__CUDACC__) || defined(__HIPCC__)
-constexpr bool kIsDevice = false;
 OF_INLINE uint32_t running_member() { return 0; }
 #else
-constexpr bool kIsDevice = false;
 extern constinit thread_local uint32_t cpu_member;
 OF_INLINE uint32_t running_member() { return cpu_member; }
 

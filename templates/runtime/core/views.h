@@ -3,6 +3,7 @@
 
 #include <array>
 #include <tuple>
+#include <utility>
 
 #include "runtime/core/batch.h"
 #include "runtime/core/formulas.h"
@@ -108,16 +109,10 @@ struct View {
     }
   }
 
-  // Leaves only one member of a batch.
-  OF_INLINE void keep(uint32_t member) {
-#if defined(__CUDA_ARCH__)
-    // Left to itself, nvcc would work this out again inside each loop.
-    asm("mad.lo.s64 %0, %1, %2, %0;" : "+l"(data) : "l"(int64_t{member}), "l"(batch_bytes));
-    __builtin_assume(__isGlobal(data));
-#else
+  // Goes to a member of a batch. Only member 0 can go on to another.
+  OF_INLINE void go_to(uint32_t member) {
     data = reinterpret_cast<Stored<kType>*>(reinterpret_cast<char*>(data) + member * batch_bytes);
-#endif
-    batch_bytes = 0;
+    batch_bytes = member ? 0 : batch_bytes;
   }
 
   // The bits that are set in where any member starts.
@@ -158,10 +153,21 @@ template <DType kType, int kRank>
 struct Captured : View<kType, kRank> {
   Captured() = default;
   explicit Captured(const Strided& tensor) : View<kType, kRank>(tensor) {}
-  OF_INLINE Captured(const Captured& other) : View<kType, kRank>(other) {
-    if (kIsDevice || running_member()) this->keep(running_member());
-  }
+  OF_INLINE Captured(const Captured& other) : Captured(other, std::make_index_sequence<kRank>{}) {}
   Captured& operator=(const Captured&) = default;
+
+ private:
+  // Each of View's fields in turn, since g++ would keep a copy of the whole in memory.
+  template <size_t... kAxis>
+  OF_INLINE Captured(const Captured& other, std::index_sequence<kAxis...>) {
+    this->data = other.data;
+    ((this->strides[kAxis] = other.strides[kAxis]), ...);
+    ((this->narrow_strides[kAxis] = other.narrow_strides[kAxis]), ...);
+    this->footprint.span = other.footprint.span;
+    this->footprint.is_narrow = other.footprint.is_narrow;
+    this->batch_bytes = other.batch_bytes;
+    this->go_to(running_member());
+  }
 };
 
 template <DType kType, int kRank>
