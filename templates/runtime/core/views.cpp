@@ -26,8 +26,8 @@ Strided allocate(const Call& call, int number, DType dtype, int rank, const int6
         "a temporary would have too many elements");
   }
   const int64_t bytes = count * size_of(dtype);
-  // Each member's is aligned for the widest access.
-  if (call.batch > 1) tensor.batch_bytes = divide_up(bytes, 16) * 16;
+  // Each member's starts a cache line, as a call's own does.
+  if (call.batch > 1) tensor.batch_bytes = divide_up(bytes, 64) * 64;
   tensor.data = call.tensors->scratch(number, (call.batch - 1) * tensor.batch_bytes + bytes);
   return tensor;
 }
