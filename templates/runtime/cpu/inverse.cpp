@@ -57,13 +57,12 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
       std::clamp<int64_t>(count / std::max<int64_t>(pitch, 2048), 1, at::get_num_threads());
   const int64_t length = divide_up(count, pieces);
   // Zeroed counts, and then the two tables.
-  const int64_t room = keys.highs || order.highs ? count : divide_up(count, 2);
+  const int64_t room = keys.is_wide || order.is_wide ? count : divide_up(count, 2);
   auto* places = static_cast<int64_t*>(
       call.tensors->scratch(0, (pieces * pitch + 2 * room) * sizeof(int64_t)));
   std::fill_n(places, pieces * pitch, 0);
   const auto moved = [&](Table table, int number) {
     table.data = reinterpret_cast<int32_t*>(places + pieces * pitch + number * room);
-    if (table.highs) table.highs = table.data + count;
     return table;
   };
   const Table sorted_keys = moved(keys, 0), sorted_order = moved(order, 1);

@@ -100,8 +100,9 @@ class Stage : public Nest {
       : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
-    // Tiny members would have mostly partial vectors. With no inner loop, the bits are the same.
-    if (call.batch > 1 && cost <= kLightCost && inner_length == 1 && points() <= 2 * width)
+    // Tiny members would have only partial vectors. With no inner loop, the bits are the same.
+    if (call.batch > 1 && cost <= kLightCost && inner_length == 1 && points() <= 2 * width &&
+        std::ranges::all_of(extents, extents + axes, [&](int64_t n) { return n < width; }))
       return kScalar;
     return best(offers, row_stride, cost <= kLightCost || adds_in_order ? kLightWeights : kWeights);
   }

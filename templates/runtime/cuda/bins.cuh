@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kBinThreads)
     bin_kernel(const typename Point::Mapping mapping, Reporter reporter, View<kType, 3> table,
                const BinLayout layout, Combine combine, const Body of_batch) {
   const Body body = of_batch;
-  table.keep(running_member());
+  table.go_to(running_member());
   using U = Loaded<kType>;
   // A thread loads this many terms before it needs the first.
   constexpr int kAhead = 4;

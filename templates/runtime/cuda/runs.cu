@@ -215,7 +215,7 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
                int64_t elements) {
   const int64_t count = keys.footprint.span;
   if (count == 0 || elements == 0) return;
-  if (keys.highs || order.highs || call.batch > 1 || !cuda::Limits::current().allows_32bit)
+  if (keys.is_wide || order.is_wide || call.batch > 1 || !cuda::Limits::current().allows_32bit)
     sort_wide(call, keys, order, elements);
   else if (count <= kFewKeys)
     return rank_few(call, keys, order, firsts, lasts, elements);
