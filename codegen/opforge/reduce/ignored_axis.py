@@ -12,9 +12,10 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.accesses import Site, loaded_buffers, stored_buffers, stores
 from opforge.analysis.dataflow import Dataflow
+from opforge.loops.sink import split_with_tests
 from opforge.lower import bounds
 from opforge.opt.dce import eliminate_dead_code
-from opforge.opt.slicing import clone_stage, slice_values, split_invariant
+from opforge.opt.slicing import clone_stage, slice_values
 from opforge.reduce.scatter_to_gather import Gather
 
 # More totals than this would not stay in registers.
@@ -72,7 +73,7 @@ def reduce_ignored_axis(
             case [ir.If(test, then, ir.Block(()), ())] if flow.is_host(test):
                 return ir.when(test, *summed(then))
         terms = eliminate_dead_code(_terms(block, sums))
-        ahead, rest = split_invariant(terms, axis.index)
+        ahead, rest = split_with_tests(terms, axis.index)
         loop = ir.reduction(axis, ir.Block(tuple(rest), terms.yields), totals, *ways)
         return [*ahead, loop, *updates]
 

@@ -29,8 +29,8 @@ from opforge.ir.intrinsics import SHARES
 from opforge.ir.remarks import names, remark
 from opforge.loops.reorder import serialize
 from opforge.loops.reroll import reroll_stores
+from opforge.loops.sink import split_with_tests
 from opforge.loops.split import split
-from opforge.opt.slicing import split_invariant
 from opforge.reduce.replacement import clone_scatter
 
 # Fewer dense channels than this would leave most of a CPU's lanes idle.
@@ -104,7 +104,7 @@ def sink_channels(stage: ir.Stage) -> list[ir.Statement]:
         return [stage]
     if not (axis := _channels(flow, stage)) or not _is_plain(flow, stage):
         return [stage]
-    ahead, rest = split_invariant(stage.body, axis.index)
+    ahead, rest = split_with_tests(stage.body, axis.index)
     shared = (var for each in ahead for var in ir.defined(each) if var.type.is_int)
     if not any(map(flow.is_sampled, shared)):
         return [stage]
@@ -149,7 +149,7 @@ def scatter_in_lanes(
         width = host.bind(ir.ceil_divide(axis.stop, threads), "slice_width")
         slices = host.bind(ir.ceil_divide(axis.stop, width), "slices")
         outer.append(ir.Range(ir.index("slice"), ir.ZERO, slices))
-        ahead, rest = split_invariant(ir.Block.of(*work), axis.index)
+        ahead, rest = split_with_tests(ir.Block.of(*work), axis.index)
         work = [*ahead, *ir.nest([split(point, axis, outer[-1].index, width)], *rest)]
         repeats *= width
         buffer, at = sums[0].buffer, sums[0].subscripts

@@ -29,11 +29,30 @@ template <DType kType, int kRank, class Combine, class Index, class T, class Whe
 OF_INLINE void store(InTurn<kType, kRank, Combine> target, Lanes<Index, T> lanes, Where where,
                      Vec<Loaded<kType>, T> value, Subscripts... subscripts) {
   const Place<T, kScatters<Subscripts...>> place(target.view.strides, subscripts...);
-  Loaded<kType> terms[kLanes<T>];
-  value.store(terms);
+  alignas(kRegisterBytes) Loaded<kType> terms[kLanes<T>];
+  spill(value, terms);
   Stored<kType>* const data = target.view.data;
-  one_by_one(lanes, place, where,
-             [&](int lane, int64_t at) { data[at] = Combine()(data[at], terms[lane]); });
+  const auto add = [&](int64_t lane, int64_t at) __attribute__((always_inline)) {
+    data[at] = Combine()(data[at], terms[lane]);
+  };
+  if constexpr (kScatters<Subscripts...>) {
+    alignas(kRegisterBytes) int32_t offsets[kLanes<T>];
+    spill_offsets(place, Vec<bool, T>(true), offsets);
+    constexpr uint32_t kAll = (1 << kGroup<T>)-1;
+    uint32_t bits = bits_taking_part(lanes, where);
+    for (int64_t first = 0; bits; first += kGroup<T>, bits >>= kGroup<T>) {
+      if ((bits & kAll) == kAll) {
+        OF_REPEAT(i, kGroup<T>, add(first + i, offsets[first + i]));
+        continue;
+      }
+      for (uint32_t own = bits & kAll; own; own &= own - 1) {
+        const int64_t lane = first + std::countr_zero(own);
+        add(lane, offsets[lane]);
+      }
+    }
+  } else {
+    one_by_one(lanes, place, where, add);
+  }
 }
 
 // The chunks to sum terms in, each with its own copy of the elements. Zero if that does not pay.
