@@ -101,3 +101,37 @@ for i, j in grid(N, M):
     draw = random.Random(0)
     given = Array.of([3], [0] * 3), Array.of([2], [2, 3]), Array.of([3, 2], range(6))
     assert assert_agrees(program, plan, [*given, 0, 0], draw) not in (None, FAILED)
+
+
+def assert_agrees_often(program, plan):
+    draw = random.Random(1)
+    calls = (random_arguments(draw) for _ in range(16))
+    outcomes = [assert_agrees(program, plan, call, draw) for call in calls]
+    assert sum(outcome not in (None, FAILED) for outcome in outcomes) >= 6
+
+
+def test_the_coordinates_of_picked_points_share_a_sort(tmp_path):
+    body = """result: f64[N, 3] = 0
+for i, j in grid(N, M):
+  for at in (self[i], m[i, j]):
+    for c in (2, 0, 1):
+      result[at, c] += y[j] * c - at"""
+    program, plan, _ = planned(tmp_path, kernel_op(DECLARATIONS + body))
+    assert sorts(plan) == 1
+    assert_agrees_often(program, plan)
+
+
+def test_a_few_terms_within_a_point_need_no_sort(tmp_path):
+    body = """result: f64[N, M] = 0
+for i in grid(N):
+  total = sum(m[i, j] for j in range(M))
+  for j in grid(M):
+    result[i, m[i, j]] += total - j
+  for j in grid(M):
+    result[i, j] += y[j]"""
+    program, plan, _ = planned(tmp_path, kernel_op(DECLARATIONS + body))
+    branches = ir.find(ir.If, *plan.launches[Target.CUDA].host.statements)
+    [short] = (s for s in branches if getattr(s.condition, "name", "") == "is_short")
+    assert len(ir.find(ir.Stage, *short.then.statements)) == 1
+    assert not ir.contains(ir.Routine, *short.then.statements)
+    assert_agrees_often(program, plan)

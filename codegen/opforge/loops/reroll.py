@@ -133,7 +133,10 @@ class _Taps:
         return ir.nest(loops, *ahead, *ir.when(test, *self._statements, store))
 
     def _kinds(self, column: Sequence[ir.Expr]) -> tuple[int, ...]:
-        """Numbers the distinct values, from zero."""
+        """Numbers the distinct values, from zero. Constants go in rising order."""
+        constants = [each.value for each in column if isinstance(each, ir.Const)]
+        if len(constants) == len(column) and column[0].type.is_int:
+            return tuple(map(sorted(set(constants)).index, constants))
         numbers = self._numbers.all(column)
         return tuple(map(list(dict.fromkeys(numbers)).index, numbers))
 

@@ -9,6 +9,7 @@ positions at a time, and loops over the channels inside.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from opforge import ir
@@ -40,11 +41,12 @@ _MANY_CHANNELS = 16
 def gather_taps(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
     """Makes the taps of each sum one store, where a GPU will be able to list its keys.
 
+    The coordinates of a point that data picks, `t[at, 0]` to `t[at, 2]`, count as taps.
     If an argument decides whether data bounds the loops around them, as a sampling
     ratio may, the calls in which it does not get a stage of their own.
     """
     flow = Dataflow(stage)
-    taps = [site for own in _sampled_sums(stage) for site in own]
+    taps = [site for own in _tapped_sums(flow, stage) for site in own]
     loose = {r for site in taps for r in site.ranges if not flow.is_fixed(r.index)}
     fixed: dict[ir.Var, ir.Expr] = {}
     tests: list[ir.Expr] = []
@@ -61,26 +63,40 @@ def gather_taps(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
     rolled = stage
     if fixed:
         rolled = clone_scatter(replace(stage, body=ir.substitute(stage.body, fixed)))
-    for at in range(len(_sampled_sums(stage))):
-        rolled = reroll_stores(rolled, _sampled_sums(rolled)[at]) or rolled
+    for buffer in dict.fromkeys(site.access.buffer for site in taps):
+        own = [site for site in sites(rolled) if site.access.buffer is buffer]
+        rolled = reroll_stores(rolled, own) or rolled
     if not fixed:
         return [rolled]
     return [ir.If(ir.every(tests), ir.Block.of(rolled), ir.Block.of(stage), ())]
 
 
-def _sampled_sums(stage: ir.Stage) -> list[list[Site]]:
-    """The stores into each tensor that only gets floats added at sampled positions."""
-    flow, found = Dataflow(stage), []
+def _sums(stage: ir.Stage) -> Iterator[list[Site]]:
+    """The stores into each tensor that collides, and only gets floats added."""
     for buffer in dict.fromkeys(s.buffer for s in stores(stage) if s.collides):
         own = [s for s in sites(stage) if s.access.buffer.root is buffer.root]
         if buffer.type.is_float and all(
             isinstance(store := site.access, ir.Store)
             and (store.buffer, store.combine) == (buffer, builtins.ADD)
-            and any(map(flow.is_sampled, store.subscripts))
             for site in own
         ):
-            found.append(own)
-    return found
+            yield own
+
+
+def _is_sampled(flow: Dataflow, own: list[Site]) -> bool:
+    return all(any(map(flow.is_sampled, site.access.subscripts)) for site in own)
+
+
+def _tapped_sums(flow: Dataflow, stage: ir.Stage) -> Iterator[list[Site]]:
+    for own in _sums(stage):
+        elements = [site.access.subscripts for site in own]
+        has_coordinates = all(flow.is_data(*at) for at in elements) and any(
+            all(isinstance(each, ir.Const) for each in column)
+            and len(set(map(ir.structural_key, column))) > 1
+            for column in zip(*elements, strict=True)
+        )
+        if has_coordinates or _is_sampled(flow, own):
+            yield own
 
 
 def _is_plain(flow: Dataflow, stage: ir.Stage) -> bool:
@@ -123,7 +139,8 @@ def scatter_in_lanes(
     """
     stage = clone_scatter(whole)
     flow, axes = Dataflow(stage), ir.ranges(stage)
-    sums = stores(*(site.access for own in _sampled_sums(stage) for site in own))
+    sampled = (own for own in _sums(stage) if _is_sampled(flow, own))
+    sums = stores(*(site.access for own in sampled for site in own))
     colliding = {index for store in stores(stage) for index in store.collides}
     taps = [r for r in axes if r.index in colliding and isinstance(r.stop, ir.Const)]
     points = [r for r in axes if r.index in colliding and r not in taps]

@@ -7,6 +7,7 @@ gives a loop fixed bounds where it can. The first of these that applies is then 
 |----------------------------------------------------------|------------------|
 | One term a point into few elements, which the call tells | `privatize`      |
 | Of integers, or `max` or `min`                           | atomics          |
+| Of a few terms, which collide only within a point        | `owner_computes` |
 | With a key for each term, and few terms for each element | `fixed_point`    |
 | With keys that can be listed ahead                       | `sort_reduce`    |
 | A sum that the stage's own points collide in             | `fixed_point`    |
@@ -19,13 +20,15 @@ in order as the CPU does.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from opforge import ir
-from opforge.analysis.accesses import loaded_buffers, stored_buffers, stores
+from opforge.analysis.accesses import loaded_buffers, sites, stored_buffers, stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.prover import Facts
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
+from opforge.ir.intrinsics import TERMS_IN_TURN
 from opforge.ir.remarks import names, remark
 from opforge.loops.reorder import drop_unused_axes, serialize
 from opforge.opt.slicing import clone_stage
@@ -173,7 +176,14 @@ class _Reproducible:
             remark(f"accumulates into {buffers} by atomics, whose order cannot matter")
         bins = privatize_on_gpu(self.host, stage) if free else None
         is_reached &= runs & (~bins.applies if bins else ir.TRUE)
-        launches = self._order_floats(_make_atomic(stage, exact), is_reached)
+        rest = _make_atomic(stage, exact)
+        is_short = self.host.bind(_has_few_own_terms(rest), "is_short")
+        launches = self._order_floats(rest, is_reached & ~is_short)
+        if is_short is not ir.FALSE:
+            remark("where a point has few terms, adds them in order instead")
+            own = clone_scatter(rest)
+            own = serialize(own, owner_computes.colliding_indices(own))
+            launches = [ir.If(is_short, ir.Block.of(own), ir.Block.of(*launches), ())]
         if bins:
             sides = ir.Block.of(*bins.launches), ir.Block.of(*launches)
             launches = [ir.If(bins.applies, *sides, ())]
@@ -199,6 +209,21 @@ class _Reproducible:
         where = "where an element has few terms, each with its own key, "
         quick = ir.Block.of(*_finish(clone_scatter(whole), [], where))
         return [ir.If(is_sparse, quick, ir.Block.of(*launches), ())]
+
+
+def _has_few_own_terms(stage: ir.Stage) -> ir.Expr:
+    """Whether no two points collide, and each has too few terms to sort them."""
+    flow, colliding = Dataflow(stage), owner_computes.colliding_indices(stage)
+    if not _only_accumulated(stage) or not colliding.isdisjoint(stage.indices):
+        return ir.FALSE
+    if not all(map(flow.is_fixed, colliding)):
+        return ir.FALSE
+    counts = (
+        ir.product(ir.trip_count(r) for r in site.ranges if r.index in colliding)
+        for site in sites(stage)
+        if isinstance(site.access, ir.Store) and site.access.collides
+    )
+    return ir.Call(TERMS_IN_TURN, (reduce(ir.maximum, counts),)) > 0
 
 
 def _has_short_runs(

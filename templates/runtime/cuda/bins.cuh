@@ -27,6 +27,9 @@ inline int64_t row_bin_chunks(int64_t rows, int64_t terms, int64_t elements, int
   return std::clamp<int64_t>(terms / std::max<int64_t>(8 * elements, 1024), 1, most);
 }
 
+// Each addition waits for memory, but so few take no longer than the launches of a sort.
+inline int64_t terms_in_turn(int64_t terms) { return terms <= 32; }
+
 namespace cuda {
 
 // A table has a row for each row of the points, or one for them all. In that it has, for each
