@@ -398,6 +398,8 @@ class PlanMachine(VersionMachine):
                 )
             case ir.Call(intrinsics.ROW_BIN_CHUNKS, (_, _, elements, _)):
                 return self._draw.choice([0, 1, 2]) * (self._evaluate(elements) > 0)
+            case ir.Call(intrinsics.TERMS_IN_TURN):
+                return self._draw.choice([0, 0, 1])
             case ir.Call(intrinsics.OWNER_LISTS, (keys, row, _, _)):
                 owners = min(self._draw.choice([0, 0, 2, 3]), self._evaluate(keys))
                 return owners * (self._evaluate(row) > 0)

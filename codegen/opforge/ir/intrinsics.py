@@ -198,6 +198,9 @@ ROW_BIN_CHUNKS = in_runtime("row_bin_chunks", 4, Domain.INTEGERS, lambda *_: 0)
 OWNER_LISTS = in_runtime("owner_lists", 4, Domain.INTEGERS, lambda *_: 0)
 """How many threads get a list of their terms. See runtime/cpu/accumulate.h."""
 
+TERMS_IN_TURN = in_runtime("terms_in_turn", 1, Domain.INTEGERS, lambda _: 0)
+"""Positive if a GPU's thread should add so many colliding terms one after another."""
+
 
 def _binade(x: float) -> float:
     return math.ldexp(0.5, math.frexp(x)[1]) if math.isfinite(x) else x
