@@ -38,7 +38,7 @@ def sections(folder, name):
         ("scatters", "rows", "Synchronisations on cuda", "^  none$"),
         ("sized", "raster", "Synchronisations on cuda", "raster waits for 2 sizes"),
         ("sized", "repeat", "Synchronisations on cuda", "backward: torch.repeat_inter"),
-        ("sized", "runs", "Slow schedules", "in no grid runs on one thread"),
+        ("sized", "runs", "Slow schedules", "cuda, forward: serial: N steps run"),
         ("shaped", "drift", "Slow schedules", "each iteration of a loop"),
         ("shaped", "drift", "Slow schedules", "to avoid it, put the loop inside"),
         ("shaped", "drift", "Schedule on cpu", r"fills result  \[delegate_fill\]"),
