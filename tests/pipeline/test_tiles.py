@@ -82,7 +82,7 @@ def test_gradients_in_tiles_keep_their_strong_zeros(tiles_run, name, has_infinit
 @pytest.mark.parametrize(
     ("name", "on_cpu", "on_gpu"),
     [
-        ("stencil", ["i", "i"], ["i"]),
+        ("stencil", ["i", "i"], ["i", "i"]),
         ("products", ["n", "n"], ["n", "n"]),
         ("unpacked_products", ["m"], ["m"]),
         ("nearest", [], []),

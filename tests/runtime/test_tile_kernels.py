@@ -33,7 +33,7 @@ def assert_agrees(library, name, given, device="cpu"):
 
 def check_stencils(library, channels_last, device="cpu"):
     for shape, size, stride, padding in [
-        ((2, 12, 19, 37), 3, 1, 1),
+        ((2, 16, 19, 37), 3, 1, 1),
         ((1, 40, 9, 14), 5, 1, 3),
         ((1, 5, 13, 70), 4, 2, 1),
     ]:
@@ -43,7 +43,14 @@ def check_stencils(library, channels_last, device="cpu"):
 
 
 def check_contractions(library, device="cpu"):
-    for n, m, d in (70, 75, 5), (3, 40, 32), (37, 33, 130), (1, 1, 9), (6, 5, 0):
+    for n, m, d in (
+        (70, 75, 5),
+        (130, 136, 8),
+        (3, 40, 32),
+        (37, 33, 130),
+        (1, 1, 9),
+        (6, 5, 0),
+    ):
         given = torch.randn(n, d), torch.randn(m, d)
         if d:
             assert_agrees(library, "products", given, device)
@@ -63,7 +70,7 @@ def check_searches(library, device="cpu"):
 def check_bits(library, device="cpu"):
     """One row is too few for a tile, or for a transposed copy."""
     for d in 7, 32, 33, 200:
-        x, y = torch.randn(67, d, device=device), torch.randn(90, d, device=device)
+        x, y = torch.randn(67, d, device=device), torch.randn(88, d, device=device)
         assert_identical(library.products(x, y)[66:], library.products(x[66:], y))
     x, *rest = (torch.as_tensor(a).to(device) for a in cases.packed(7, 90, 300, 32)[:3])
     whole, last = (library.unpacked_products(rows, *rest, 32) for rows in (x, x[6:]))
@@ -95,6 +102,12 @@ def test_on_the_simulator(simulated, check):
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_stencils_on_the_simulator(simulated, channels_last):
     check_stencils(simulated, channels_last)
+
+
+def test_a_stencil_that_is_written_out_on_the_simulator(simulated):
+    x = torch.randn(9, 150, dtype=torch.float64)
+    for view in x, x[:3, 1:4], x.T:
+        assert_agrees(simulated, "laplacian", [view])
 
 
 def test_what_a_border_leaves_out_does_not_reach_a_sum(tiles, device):

@@ -45,13 +45,19 @@ class Reuse:
 
     def is_throughout(self) -> bool:
         """Whether each operand ignores an index or slides, so memory is no limit."""
-        if not all(loop.carried for loop in self.loops):
-            tests = (branch.condition for branch in ir.find(ir.If, *self.loops))
-            return any(map(self.varies, tests))
-        return bool(self.loads) and all(
+        return not all(loop.carried for loop in self.loops) or all(
             self._indices(*load.subscripts) < self._moving
             or any(len(self._indices(at)) > 1 for at in load.subscripts)
             for load in self.loads
+        )
+
+    def has_masks(self) -> bool:
+        return any(self.varies(s.condition) for s in ir.find(ir.If, *self.loops))
+
+    def has_border(self, index: ir.Var) -> bool:
+        tests = (branch.condition for branch in ir.find(ir.If, *self.loops))
+        return any(
+            index in self._indices(t) and not self.flow.is_data(t) for t in tests
         )
 
     def has_lanes_on_taps(self) -> bool:
@@ -73,7 +79,7 @@ class Reuse:
             if both & lanes and both - lanes
         )
 
-    def best_axis(self) -> tuple[int, int] | None:
+    def best_axis(self) -> tuple[int | None, int]:
         """The axis to jam, and the vector work that its copies share."""
         version, flow = self._version, self.flow
         bounds = (end for r in flow.ranges.values() for end in (r.start, r.stop))
@@ -107,4 +113,4 @@ class Reuse:
             for axis, index in enumerate(version.indices)
             if axis != version.axis and index in self._moving - barred
         ]
-        return (abs(max(ranked)[2]), max(ranked)[0]) if ranked else None
+        return (abs(max(ranked)[2]), max(ranked)[0]) if ranked else (None, 0)

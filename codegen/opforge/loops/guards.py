@@ -135,10 +135,10 @@ def _conjuncts(condition: ir.Expr, tests: Mapping[ir.Var, ir.Let]) -> list[ir.Ex
     return [part if holds else ~part for part, holds in parts]
 
 
-def dissolve(branch: ir.If, *, keeps_inner: bool) -> list[ir.Statement]:
+def dissolve(branch: ir.If) -> list[ir.Statement]:
     """Runs both sides, and confines their accesses and checks by the condition.
 
-    With `keeps_inner`, a plain branch inside takes the condition on, and stays.
+    A plain branch inside takes the condition on, and stays.
     """
 
     def confine(each: ir.Statement, test: ir.Expr) -> ir.Statement:
@@ -147,7 +147,7 @@ def dissolve(branch: ir.If, *, keeps_inner: bool) -> list[ir.Statement]:
                 return replace(each, where=each.where & test)
             case ir.Check():
                 return replace(each, condition=ir.select(test, each.condition, ir.TRUE))
-            case ir.If(otherwise=ir.Block(())) if keeps_inner and not has_loop(each):
+            case ir.If(otherwise=ir.Block(())) if not has_loop(each):
                 return replace(each, condition=each.condition & test)
         return ir.map_blocks(each, lambda block: confined(block, test))
 

@@ -41,29 +41,26 @@ def unroll_and_jam(
     count: int = COPIES,
     *,
     repeats_last: bool = False,
-    keeps_branches: bool = True,
 ) -> ir.Block:
     """The body for `count` values of the index, from the one that it is given.
 
     Its reductions must have been lowered, and the index may decide no loop's bounds.
     Copies past the axis's end store nothing. With `repeats_last` they compute the last
-    value again, so that their loads need no test. Without `keeps_branches`, a branch
-    that the index decides becomes predicates.
+    value again, so that their loads need no test. Their inner loops are then
+    unswitched too, so that in the interior they share their branches.
     """
     flow = Dataflow(axis.loop(*body.statements))
 
     def open_up(branch: ir.If) -> list[ir.Statement]:
-        stays = keeps_branches and not has_loop(branch)
-        if stays or axis.index not in flow.sources(branch.condition):
-            return [branch]
-        return dissolve(branch, keeps_inner=keeps_branches)
+        is_own = axis.index in flow.sources(branch.condition)
+        return dissolve(branch) if is_own and has_loop(branch) else [branch]
 
     def part(loop: ir.For) -> list[ir.Statement]:
         is_inner = loop.carried and not has_loop(*loop.body.statements)
         return [unswitch(loop) if is_inner else loop]
 
     body = ir.rewrite_each(ir.If, body, open_up)
-    if repeats_last and keeps_branches:
+    if repeats_last:
         body = ir.rewrite_each(ir.For, body, part)
     return _Jam(body, axis, count, repeats_last).whole()
 
@@ -87,6 +84,9 @@ class _Jam:
         )
         return ir.Block.of(*indices, *self._block(self._body, ()).statements)
 
+    def _is_shared(self, *values: ir.Expr) -> bool:
+        return self._dependent.isdisjoint(ir.variables(*values))
+
     def _each(self, value: ir.Expr) -> list[ir.Expr]:
         return [ir.with_values(value, copy) for copy in self._copies]
 
@@ -108,7 +108,7 @@ class _Jam:
         own = ir.defined(statement)
         new = tuple(ir.variables(*self._repeat(own, own)))
         match statement:
-            case ir.If(test) if self._dependent.isdisjoint(ir.variables(test)):
+            case ir.If(test) if self._is_shared(test):
                 a, b = (self._block(side, own) for side in ir.blocks(statement))
                 yield ir.If(test, a, b, new)
             case ir.If(test) if has_loop(statement):  # `unswitch` has made it.
@@ -127,6 +127,11 @@ class _Jam:
                 yield loop
             case _ if self._dependent.isdisjoint(ir.free_variables(statement)):
                 yield statement
+            case ir.Load(var, _, at, where) if self._is_shared(*at):
+                one = replace(var)  # Where a copy's predicate fails, any value will do.
+                is_wanted = ir.disjunction(self._each(where))
+                yield replace(statement, var=one, where=is_wanted)
+                yield from (ir.Let(copy[var], one) for copy in self._copies)
             case _:
                 yield from self._copied(statement)
 

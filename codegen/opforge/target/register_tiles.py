@@ -7,12 +7,17 @@ same order as it would alone. So the bits do not depend on which version runs.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
+from typing import TypeAlias
 
 from opforge import ir
 from opforge.analysis.accesses import (
+    accesses,
     can_fail,
+    has_loop,
     loaded_buffers,
     loads,
     sites,
@@ -24,10 +29,11 @@ from opforge.analysis.prover import Facts
 from opforge.analysis.reuse import VECTOR_LOAD, Reuse, hot_loops
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.analysis.uniformity import Uniformity
+from opforge.analysis.vector_axes import stride
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import ACROSS, ANY, FILLS, RAMP, UNIT
-from opforge.ir.lanes import is_ramp
+from opforge.ir.lanes import is_ramp, is_vector_loop
 from opforge.ir.remarks import remark
 from opforge.ir.strong_zeros import STRONG_MULTIPLY
 from opforge.loops import guards
@@ -36,6 +42,8 @@ from opforge.opt.code_motion import hoist, is_in_range
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
 from opforge.spec.dtypes import DType
+
+_Values: TypeAlias = dict[ir.Var, ir.Expr]
 
 # Copies of a larger body would take long to compile, and run out of registers.
 _MAX_COST = 250
@@ -77,9 +85,7 @@ def _tile(stage: ir.Stage, plain: ir.Version, target: Target) -> ir.Version | No
         return None
     is_cpu = target is Target.SIMD
     values = _flags(plain.body, reuse) | (_steps(reuse) if is_cpu else {})
-    tests = [v if v.type is DType.bool else ir.equal(v, 1) for v in values]
-    tile = _tidied(replace(plain, body=guards.assume(plain.body, values), is_tile=True))
-    reuse = Reuse(tile)
+    reuse = Reuse(tile := _specialized(plain, values))
     if block_cost(tile.body, trip_count=1) > _MAX_COST or not reuse.loops:
         return None
     ramped = (load for load in reuse.loads if any(map(is_ramp, load.subscripts)))
@@ -87,16 +93,51 @@ def _tile(stage: ir.Stage, plain: ir.Version, target: Target) -> ir.Version | No
         return None
 
     totals = max(sum(map(reuse.varies, loop.carried)) for loop in reuse.loops)
+    axis, shared = reuse.best_axis()
     is_light = all(block_cost(loop.body) <= _MAX_JAMMED_COST for loop in reuse.loops)
-    best = reuse.best_axis() if is_light and totals in _POINTS else None
-    if not best or not (is_cpu or best[1] >= VECTOR_LOAD):
-        return replace(tile, condition=ir.every(tests)) if is_cpu else None
-    axis, points = best[0], _POINTS[totals]
-    tests.append(plain.extents[axis] > points // 2)
-    if not is_cpu:
-        tests.append(ir.Call(FILLS, (_threads(stage, plain) // points,)))
-    remark(f"takes {points} values of {plain.indices[axis].name} at once, in registers")
-    condition = ir.every(tests)
+    can_jam = is_light and totals in _POINTS
+    if is_cpu:
+        gains = totals or reuse.has_masks()
+        return _jammed(tile, axis if can_jam else None, totals) if gains else None
+    if can_jam and shared >= VECTOR_LOAD:
+        fills = ir.Call(FILLS, (_threads(stage, plain) // _POINTS[totals],))
+        return _jammed(replace(tile, condition=tile.condition & fills), axis, totals)
+    if not reuse.has_masks():
+        vectors = {load for load in reuse.loads if reuse.varies(load.var)}
+        return (
+            tile if vectors and vectors == _packet_loads(tile, reuse).keys() else None
+        )
+    # With few taps in one row, memory is the limit, and lanes move more at a time.
+    has_rows = axis is not None and reuse.has_border(plain.indices[axis])
+    if plain.axis is None or not (totals or has_rows):
+        return None
+    tile = _without_lanes(stage, plain.indices[plain.axis], values)
+    return _jammed(tile, axis if can_jam or not totals else None, totals or 1)
+
+
+def _without_lanes(stage: ir.Stage, dense: ir.Var, values: _Values) -> ir.Version:
+    """A GPU's masks take more instructions than a stencil's arithmetic.
+
+    So a thread has one column. Its neighbours have the next, and their loads coalesce.
+    """
+    assert stage.schedule
+    tile, guide = _specialized(stage.versions[-1], values), stage.schedule.guides[-1]
+    is_dense = (
+        stride(guide.buffer, guide.axes[dense]) < 2 if dense in guide.axes else ir.FALSE
+    )
+    condition = tile.condition & is_dense & (ir.product(stage.extents) < 2**31)
+    body = tile.body
+    if not has_loop(stage):  # Then all the taps are under way at once.
+        body = ir.rewrite_each(ir.If, body, guards.dissolve)
+    return replace(tile, kind=ir.VersionKind.POINTS, body=body, condition=condition)
+
+
+def _jammed(tile: ir.Version, axis: int | None, totals: int) -> ir.Version:
+    if axis is None:
+        return tile
+    points = _POINTS[totals]
+    remark(f"takes {points} values of {tile.indices[axis].name} at once, in registers")
+    condition = tile.condition & (tile.extents[axis] > points // 2)
     return replace(tile, condition=condition, jammed_axis=axis, jammed_points=points)
 
 
@@ -121,9 +162,11 @@ def _threads(stage: ir.Stage, plain: ir.Version) -> ir.Expr:
     return points // _LANES_OF_THREAD
 
 
-def _tidied(tile: ir.Version) -> ir.Version:
+def _specialized(plain: ir.Version, values: _Values) -> ir.Version:
     """Leaves little under the masks, and puts the tests that lanes share outside."""
-    body = guards.flatten_tests(tile.body)
+    tests = (v if v.type is DType.bool else ir.equal(v, 1) for v in values)
+    tile = replace(plain, condition=ir.every(tests), is_tile=True)
+    body = guards.flatten_tests(guards.assume(plain.body, values))
     body = ir.rewrite_each(ir.For, body, lambda loop: [guards.sink_additions(loop)])
     varies = Uniformity(body := eliminate_dead_code(body), ()).varies
     body = guards.split_guards(body, varies)
@@ -145,7 +188,7 @@ def _tidied(tile: ir.Version) -> ir.Version:
     return replace(tile, body=ir.rewrite_each(ir.If, body, unmask))
 
 
-def _flags(body: ir.Block, reuse: Reuse) -> dict[ir.Var, ir.Expr]:
+def _flags(body: ir.Block, reuse: Reuse) -> _Values:
     """The host's flags without which there is no work, such as `wants_x`."""
     tests = (branch.condition for branch in ir.find(ir.If, *reuse.loops))
     return {
@@ -156,7 +199,7 @@ def _flags(body: ir.Block, reuse: Reuse) -> dict[ir.Var, ir.Expr]:
     }
 
 
-def _steps(reuse: Reuse) -> dict[ir.Var, ir.Expr]:
+def _steps(reuse: Reuse) -> _Values:
     """The host's integers that must be 1 for lanes to be neighbours: `stride`."""
     ramps = (at for load in reuse.loads for at in load.subscripts if is_ramp(at))
     steps = (ir.operands(ramp)[1] for ramp in ramps)
@@ -182,20 +225,16 @@ def jam_tiles(stage: ir.Stage, target: Target) -> list[ir.Statement]:
     only_adds = all(set(loop.combine) == {builtins.ADD} for loop in carrying)
 
     def finish(tile: ir.Version) -> ir.Version:
-        body, host = tile.body, list(tile.prologue.statements)
-        if target is Target.SIMD:
-            body = _with_unit_strides(tile)
+        find = _unit_accesses if target is Target.SIMD else _packet_loads
+        body = _with_unit_strides(tile.body, find(tile, Reuse(tile)))
+        host = list(tile.prologue.statements)
         if (axis := tile.jammed_axis) is not None:
             index, count = tile.indices[axis], tile.jammed_points
             stop = ir.Var(f"{index.name}_count", index.type)
             host.append(ir.Let(stop, ir.cast(tile.extents[axis], index.type)))
             whole = ir.Range(index, ir.constant(0, index.type), stop)
-            # A GPU should have all the copies' loads under way at once.
-            keeps = target is Target.SIMD
-            body = unroll_and_jam(
-                body, whole, count, repeats_last=True, keeps_branches=keeps
-            )
-        body = _speculating(body) if only_adds else body
+            body = unroll_and_jam(body, whole, count, repeats_last=True)
+        body = _speculating(body, has_lanes=bool(tile.vectors)) if only_adds else body
         vectors = frozenset(Uniformity(body, ()).variables)
         return replace(tile, prologue=ir.Block.of(*host), body=body, vectors=vectors)
 
@@ -203,32 +242,43 @@ def jam_tiles(stage: ir.Stage, target: Target) -> list[ir.Statement]:
     return [replace(stage, versions=versions)]
 
 
-def _with_unit_strides(tile: ir.Version) -> ir.Block:
-    """Marks the operands' accesses, and those of results that are laid out alike."""
-    reuse = Reuse(tile)
-    axes = {load: _dense_axis(load, reuse) for load in reuse.loads}
-    has_channels = any(
-        at is not None and at < len(s.subscripts) - 1 for s, at in axes.items()
-    )
-    written = {store.buffer for store in stores(*tile.body.statements)}
+def _unit_accesses(tile: ir.Version, reuse: Reuse) -> dict[ir.Access, int]:
+    """For a CPU: the operands' loads, and the accesses to results laid out alike."""
+    every = ((s, _dense_axis(s, reuse)) for s in accesses(*tile.body.statements))
+    axes = {each: axis for each, axis in every if axis is not None}
+    is_last = {each: axis == len(each.subscripts) - 1 for each, axis in axes.items()}
+    has_rows = all(is_last.get(load, True) for load in reuse.loads)
+    written = stored_buffers(*tile.body.statements)
+    return {
+        each: axis
+        for each, axis in axes.items()
+        if each in reuse.loads or (each.buffer in written and is_last[each] == has_rows)
+    }
 
+
+def _packet_loads(tile: ir.Version, reuse: Reuse) -> dict[ir.Access, int]:
+    """For a GPU: those without a mask, whose subscript is the lanes' own axis."""
+    own = [s.index for s in ir.find(ir.For, *tile.body.statements) if is_vector_loop(s)]
+    return {
+        load: axis
+        for load in (reuse.loads if tile.kind is ir.VersionKind.AXIS else ())
+        if (axis := _dense_axis(load, reuse)) is not None
+        if ir.operands(load.subscripts[axis])[0] in own and not reuse.varies(load.where)
+    }
+
+
+def _with_unit_strides(body: ir.Block, axes: Mapping[ir.Access, int]) -> ir.Block:
     def mark(each: ir.Statement) -> list[ir.Statement]:
-        if (
-            not isinstance(each, ir.Access)
-            or (axis := _dense_axis(each, reuse)) is None
-        ):
+        if not isinstance(each, ir.Access) or each not in axes:
             return [each]
-        is_alike = has_channels == (axis < len(each.subscripts) - 1)
-        if each not in axes and not (each.buffer in written and is_alike):
-            return [each]
-        subscripts = list(each.subscripts)
+        subscripts, axis = list(each.subscripts), axes[each]
         subscripts[axis] = ir.Call(UNIT, ir.operands(subscripts[axis])[:1])
         return [replace(each, subscripts=tuple(subscripts))]
 
-    return ir.rewrite(tile.body, mark)
+    return ir.rewrite(body, mark)
 
 
-def _speculating(block: ir.Block) -> ir.Block:
+def _speculating(block: ir.Block, *, has_lanes: bool) -> ir.Block:
     """Sums plain products first, and strong ones only if that gives a NaN.
 
     They differ otherwise in the sign of a zero, which a sum loses.
@@ -249,12 +299,13 @@ def _speculating(block: ir.Block) -> ir.Block:
         if not (
             is_sum and STRONG_MULTIPLY in called and called.isdisjoint(ACROSS.values())
         ):
-            return [ir.map_blocks(each, _speculating)]
+            return [ir.map_blocks(each, partial(_speculating, has_lanes=has_lanes))]
         tried = clone(ir.map_expressions(whole, plain))
         floats = (total for total in tried.yields if total.type.is_float)
         has_nan = ir.disjunction(ir.call(builtins.IS_NAN, total) for total in floats)
         kept = ir.Block((), tried.yields)
-        again = ir.If(ir.Call(ANY, (has_nan,)), clone(whole), kept, ir.defined(each))
+        has_nan = ir.Call(ANY, (has_nan,)) if has_lanes else has_nan
+        again = ir.If(has_nan, clone(whole), kept, ir.defined(each))
         return [*tried.statements, again]
 
     statements = (new for each in block.statements for new in change(each))
