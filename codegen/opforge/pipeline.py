@@ -88,7 +88,7 @@ from opforge.target.version_loops import version_loops
 
 _P = ParamSpec("_P")
 _ALL, _ROWS = tuple(ir.VersionKind), (ir.VersionKind.ROWS,)
-_VECTORIZED = (ir.VersionKind.AXIS, ir.VersionKind.ROWS)
+_VECTORIZED = (ir.VersionKind.AXIS, ir.VersionKind.ROWS, ir.VersionKind.POINTS)
 _PHASES = {Target.SIMD: "cpu", Target.CUDA: "cuda", Target.TENSOR: "tensor ops"}
 _SHARED = "cpu and cuda"
 

@@ -155,7 +155,9 @@ class PointPrinter(Printer):
                 value = f"of::widened({value})"  # See lower/index_widths.py.
             return f"const auto {self._name(var)} = {value};"
         value = cpp.call(f"{view}.get", *at)
-        if not ir.known(load.where):
+        if self._in_cuda_kernel and self._version.is_tile:
+            value = cpp.call("of::get_near", view, *self._wholes(load.where), *at)
+        elif not ir.known(load.where):
             value = f"{self._expr(load.where).within(LOGIC)} ? {value} : 0"
         return f"const {self._declaration(var)} = {value};"
 

@@ -175,7 +175,8 @@ class StagePrinter(PointPrinter):
         choice = cpp.call("stage.choose", pairs, row_stride=stride)
         yield f"const int version = {choice};"
         for version in offers:
-            tests = [f"version == {_label(version)}"]
+            stands_in = version.kind is ir.VersionKind.POINTS
+            tests = ["version >= 0" if stands_in else f"version == {_label(version)}"]
             if version.condition is not ir.TRUE:
                 tests.append(self._expr(version.condition).text)
             tests += self._dense_tests(version) if _is_unrolled(version) else ()
@@ -190,10 +191,14 @@ class StagePrinter(PointPrinter):
         return [test.format(self._name(b), axis) for b, axis in version.dense or ()]
 
     def _unit_tests(self, version: ir.Version) -> Iterator[str]:
+        if version.is_tile and self._target is Target.CUDA:
+            yield "stage.largest_span <= INT32_MAX"
         for each in (s for s in ir.walk(version.body) if isinstance(s, ir.Access)):
             for axis, subscript in enumerate(each.subscripts):
                 if isinstance(subscript, ir.Call) and subscript.builtin is UNIT:
-                    yield f"{self._name(each.buffer)}.strides[{axis}] == 1"
+                    view, is_cuda = self._name(each.buffer), self._target is Target.CUDA
+                    packets = cpp.call("stage.has_packets", view, axis, _label(version))
+                    yield packets if is_cuda else f"{view}.strides[{axis}] == 1"
 
     def _run(self, version: ir.Version) -> Iterator[str]:
         is_cuda = self._target is Target.CUDA
@@ -248,4 +253,6 @@ def _is_unrolled(version: ir.Version) -> bool:
 def _label(version: ir.Version) -> str:
     if version.kind is ir.VersionKind.AXIS:
         return str(version.axis)
+    if version.kind is ir.VersionKind.POINTS:
+        return "of::kPoints"
     return "of::kRows" if version.kind is ir.VersionKind.ROWS else "of::kScalar"

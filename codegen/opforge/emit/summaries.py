@@ -31,7 +31,7 @@ def of_version(version: ir.Version, target: Target) -> str:
     body, indices = version.body.statements, version.indices
     loops = (s.index for s in ir.find(ir.For, *body) if is_vector_loop(s))
     along = ", ".join(dict.fromkeys(i.name.removesuffix("_first") for i in loops))
-    text = f"Vectorized along {along}"
+    text = f"Vectorized along {along}" if along else "With no lanes"
     if version.kind is ir.VersionKind.ROWS and target is Target.CUDA:
         text += ", which a team of threads shares"
     if version.jammed_axis is not None:

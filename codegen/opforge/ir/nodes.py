@@ -437,6 +437,8 @@ class VersionKind(Enum):
     """Vectorized along one of the stage's axes."""
     ROWS = auto()
     """With the row loops vectorized. On a GPU, a team of threads shares each point."""
+    POINTS = auto()
+    """With no lanes, but with 32-bit indices. It stands in for one along an axis."""
 
 
 @node

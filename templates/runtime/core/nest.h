@@ -12,6 +12,7 @@ namespace of {
 // A version is the axis that its lanes run along, or one of these.
 constexpr int kScalar = -1;
 constexpr int kRows = -2;
+constexpr int kPoints = -3;
 
 // Each back end defines the next two. See Note [The order of a sum] in opforge's loops/rfactor.py.
 //

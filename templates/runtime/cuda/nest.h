@@ -39,7 +39,10 @@ struct Lanes {
   OF_INLINE int32_t offset(int lane) const {
     return lane % T::kPacket * (kIsWhole ? 1 : spacing) + lane / T::kPacket * gap;
   }
-  OF_INLINE Index index(Index from, int lane) const { return from + offset(lane); }
+  // The mask changes nothing, but lets a compiler fold `index / 8` and `index % 8`.
+  OF_INLINE Index index(Index from, int lane) const {
+    return (kIsWhole ? from & -T::kPacket : from) + offset(lane);
+  }
   OF_INLINE bool has(int lane) const {
     return kIsWhole || (lane == 0 && !kMayHaveNoLanes<T>) || offset(lane) < left;
   }

@@ -14,6 +14,7 @@
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/sequences.cuh"
 #include "runtime/cuda/speculation.cuh"
+#include "runtime/cuda/tiles.cuh"
 
 namespace of {
 
@@ -224,6 +225,13 @@ class Stage : public Nest {
     for (int each = 0; each < kRank; ++each)
       holds &= each == axis ? view.strides[each] == 1 : view.strides[each] % Packet::kLanes == 0;
     return holds;
+  }
+
+  // Whether lanes along the stage's axis `along` come in whole packets of a tensor's `axis`.
+  template <DType kType, int kRank>
+  bool has_packets(const View<kType, kRank>& view, int axis, int along) const {
+    const bool is_spaced = !is_aligned || strides[along] > 1;
+    return !is_spaced && extents[along] % T::kPacket == 0 && is_packed(view, axis);
   }
 
   // For the version with rows, and a dense matrix that has a row for each point.
