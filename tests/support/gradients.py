@@ -90,7 +90,11 @@ class Interpreted(kernel_interpreter.ShapedMachine):
 
 
 def assert_saves(primal, arguments, draw):
-    """Each back end's plan stores the residuals that the interpreter does."""
+    """Each back end's plan stores the residuals that the interpreter does.
+
+    It also gives the same results in a call that does not save.
+    """
+    run(primal, arguments, draw)
     forward, plans = primal.planned
     expected = values(residuals(forward, arguments))
     for target in Target.SIMD, Target.CUDA:

@@ -7,8 +7,12 @@ import random
 import pytest
 
 from opforge import ir
+from opforge.ir import builtins
 from opforge.ir.builtins import Target
+from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
+from opforge.ir.programs import IS_SAVING
+from opforge.spec.dtypes import DType
 from support.gradients import Kink, assert_differentiates, derived_ops, run
 from support.search_kernels import random_search, search_op
 
@@ -126,6 +130,16 @@ CASES = {
         ],
         {"result": 2},
     ),
+    "a result that is what a loop carries": (
+        [
+            ROWS,
+            "  h = 0.5",
+            "  for n in range(N):",
+            "    h = h * w[n] + x[b, n]",
+            "    result[b, n] = h",
+        ],
+        {"result": 2},
+    ),
     "no table that is overwritten": (
         [
             "cell: T[N] = w",
@@ -165,6 +179,86 @@ def test_the_backward_goes_straight_to_a_saved_winner(tmp_path, name):
     ops = first_order(tmp_path, search_op("for b, j in grid(B, N):", *lines))
     assert list(saved(ops).values()) == [2]
     assert "c" not in loops(ops)
+
+
+WINDOW = (
+    "for b, j in grid(B, N):",
+    "  result[b, j] = max(x[b, (j + c) % N] for c in range(k))",
+)
+
+
+def test_a_window_s_winner_is_saved_in_32_bits(tmp_path):
+    ops = first_order(tmp_path, search_op(*WINDOW))
+    [program] = ops.backward.plans
+    assert [b.type for b in program.buffers if b.is_residual] == [DType.i32]
+    assert_right(ops)
+    x, w, ids, _ = arguments(random.Random(0))
+    winners = Array.of(x.shape, [0] * x.size)
+    with pytest.raises(
+        CheckFailed, match="a window of 2147483648 elements is too long"
+    ):
+        run(ops.backward, [x, w, ids, 2**31, x, True, False, winners])
+
+
+def carried_integers(ops, target, side):
+    """The dtypes in the vector versions of a stage that saves (0), or does not (1)."""
+    [plan] = ops.primal.plans.values()
+    branches = ir.find(ir.If, *plan.launches[target].host.statements)
+    [branch] = (each for each in branches if each.condition is IS_SAVING)
+    stage = ir.find(ir.Stage, *ir.blocks(branch)[side].statements)[0]
+    vectorized = (s for each in stage.versions[:-1] for s in each.body.statements)
+    found = {var.type for loop in ir.find(ir.For, *vectorized) for var in loop.carried}
+    return {dtype for dtype in found if dtype.is_int}
+
+
+@pytest.mark.parametrize("name", ["max", "a window", "by hand"])
+def test_winners_are_narrow_and_found_only_to_be_saved(tmp_path, name):
+    lines = (f"  {line}" for line in (*SEARCHES[name], "result[b, j] = best"))
+    ops = first_order(tmp_path, search_op("for b, j in grid(B, N):", *lines))
+    for target in Target.SIMD, Target.CUDA:
+        assert DType.i32 in carried_integers(ops, target, 0)
+        assert not carried_integers(ops, target, 1)
+    assert_right(ops)
+
+
+def test_a_row_s_gradient_is_not_scattered_with_that_of_its_winners(tmp_path):
+    lines = (
+        ROWS,
+        "  total = sum(x[b, c] ** 2 for c in range(N))",
+        FILL("x[b, argmax(x[b, c] * (n - 1.5) for c in range(N))] / total"),
+    )
+    ops = first_order(tmp_path, search_op(*lines))
+    [plan] = ops.backward.plans.values()
+    assert "fills grad_x" not in [r.choice for r in plan.launches[Target.CUDA].remarks]
+    assert_right(ops)
+
+
+LARGEST = "for b, n in grid(B, N): top[b, ids[n]] = max(top[b, ids[n]], {})".format
+ACCUMULATED = {
+    "from a constant": (["top: T[B, N] = 0", LARGEST("x[b, n]")], True),
+    "from a tensor": (["top: T[B, N] = x", LARGEST("w[n]")], True),
+    "twice": (["top: T[B, N] = 0", LARGEST("x[b, n]"), LARGEST("w[n]")], True),
+    "of terms that may round": (["top: T[B, N] = 0", LARGEST("x[b, n] * w[n]")], False),
+    "after a product": (
+        [
+            "top: T[B, N] = x",
+            "for b, n in grid(B, N): top[b, ids[n]] *= w[n]",
+            LARGEST("x[b, n]"),
+        ],
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ACCUMULATED)
+def test_an_accumulated_extreme_is_not_sought_again(tmp_path, name):
+    lines, is_exact = ACCUMULATED[name]
+    derive = derived_ops if name == "from a tensor" else first_order
+    ops = derive(tmp_path, search_op(*lines, ROWS, FILL("sin(top[b, n])")))
+    [program] = ops.backward.plans
+    ways = [store.combine for store in ir.find(ir.Store, *program.body.statements)]
+    assert ways.count(builtins.MAX) == "".join(lines).count("max(") - is_exact
+    assert_right(ops)
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
@@ -226,3 +320,24 @@ def test_the_variants_of_a_static_size_save_alike_or_not_at_all(
     ops = first_order(tmp_path, search_op(*lines) + f"  static: {{N: [{size}, any]}}\n")
     programs = [variant.program for variant in ops.backward.kernel.variants]
     assert sum(b.is_residual for each in programs for b in each.buffers) == expected
+
+
+def test_a_gradient_is_laid_out_as_the_seed_where_its_input_may_not_be_saved(tmp_path):
+    text = search_op(ROWS, FILL("x[b, n] * w[n]")) + "  layout: {result: x}\n"
+    assert first_order(tmp_path, text).backward.op.layouts == {"grad_x": "grad_result"}
+
+
+def test_a_sum_at_a_winner_that_a_loop_carries_may_use_the_runner_up(tmp_path):
+    lines = (
+        ROWS,
+        FILL("0"),
+        "for b, j in grid(B, N):",
+        "  first, second = 0, 0",
+        "  for c in range(N):",
+        "    if x[b, c] * w[j] > x[b, first] * w[j]: first, second = c, first",
+        "  result[b, first] += x[b, second]",
+    )
+    text = search_op(*lines).replace("ops:", "grad_order: 0\nops:", 1)
+    ops, draw = derived_ops(tmp_path, text), random.Random(0)
+    for _ in range(6):
+        run(ops.primal, arguments(draw), draw)

@@ -12,6 +12,7 @@ from opforge import ir
 from opforge.analysis.accesses import has_loop, loaded_buffers, stored_buffers
 from opforge.analysis.dataflow import Dataflow
 from opforge.loops.materialize import Table, follows_one_index
+from opforge.opt.cse import rename_definitions
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
 from opforge.reduce.paths import Guard, Layer, reduce_over
@@ -38,8 +39,12 @@ class Terms:
                 elif layer.index not in at.solved:
                     layers.append(layer)
                 layers += self._reload(self.flow.definitions[layer.index], around)
-            elif isinstance(layer, Guard) or self._recomputes(layer, around, loops):
+            elif isinstance(layer, Guard):
                 layers.append(layer)
+            elif self._recomputes(layer, around, loops):
+                # What a loop carries is known only once it has ended.
+                carried = layer.carried if isinstance(layer, ir.For | ir.Loop) else ()
+                layers.append(rename_definitions(layer, at.known.keys() & carried))
             else:
                 layers += self._reload(layer, around)
         code = reduce_over(layers, store.value, store.combine)

@@ -108,6 +108,10 @@ def derive_kernels(
     )
     unsaved: dict[Derived, list[ShapedVariant]] = {}
     """Each kernel's variants, as they are with no residuals."""
+    factors = frozenset(gradients if flags else ())
+    """The inputs that are saved only if a gradient that needs them is wanted."""
+    for code in map(body, {variant.program for variant in native}):
+        factors -= {b.name for b in code.inputs if not is_polynomial(code.work, b)}
 
     def derive(role: Derived, takes: Sequence[Names], gives: Names) -> None:
         name = _fresh(f"_{op.schema.name}_derived_{role}", set(taken))
@@ -135,7 +139,8 @@ def derive_kernels(
             types = {name: dtype.compute for name, dtype in v.types.items()}
             variants.append(ShapedVariant(types, v.choices, program(v.program, True)))
         unsaved[role] = variants
-        own = replace(own, layouts=_layouts(op, takes, gives, _tensors_read(variants)))
+        kept_whole = _tensors_read(variants).difference(() if own.is_rare else factors)
+        own = replace(own, layouts=_layouts(op, takes, gives, kept_whole))
         kernels[role] = ShapedKernel(own, tuple(variants))
         if last:  # What a variant saves is its own, so no other can serve it.
             loading = (
@@ -152,9 +157,7 @@ def derive_kernels(
         derive(Derived.CURVATURE, [along, across], of_outputs)
 
     reads = _tensors_read(v for each in unsaved.values() for v in each)
-    factors = reads.intersection(gradients if flags else ())
-    for code in map(body, {variant.program for variant in native}):
-        factors -= {b.name for b in code.inputs if not is_polynomial(code.work, b)}
+    factors &= reads
     if saved:  # A backward that is given none runs the forward, with its checks.
         checked = {name for v in floating for name in _cannot_be_zeros(v.program)}
         reads, factors = reads | checked, factors - checked
@@ -259,7 +262,10 @@ def _private_op(
 def _layouts(
     primal: Op, takes: Sequence[Names], gives: Names, read: Collection[str]
 ) -> Names:
-    """Where a result is laid out as an argument, so are the derivatives of both."""
+    """Where a result is laid out as an argument, so are the derivatives of both.
+
+    An argument that is not among `read` may come without its strides.
+    """
     given = {old: new for names in takes for old, new in names.items()}
     layouts: dict[str, str] = {}
     for result, like in primal.layouts.items():

@@ -7,7 +7,7 @@ adding. Points of a grid overwrite one active element only with a constant.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opforge import ir
@@ -55,8 +55,10 @@ class NormalForm:
     """Such as "tangent of backward", for observers."""
     data_sizes: frozenset[ir.Var] = frozenset()
     """The sizes that the primal kernel computes from data. The seeds have them."""
-    searches: Searches = field(default_factory=dict)
+    searches: Searches = field(default_factory=Searches)
     """Those of the source."""
+    copies: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)
+    """For some tables of its own, the tensor that ends with the same values."""
 
     @property
     def whole(self) -> ir.Block:
@@ -87,7 +89,7 @@ def normalize(
     """Prepares to differentiate the named results by the named arguments."""
     work = PassManager.start(op, program, "autodiff")
     work.run(_count_early_exit_loops)
-    searches: Searches = {}
+    searches = Searches()
     ends = _floats(work.code, inputs), _floats(work.code, outputs)
     work.run(replay_winners, find_active(work.code, *ends), searches)
     work.run(shadows.demote_results)
@@ -110,9 +112,12 @@ def normalize(
         work.run(anf.flatten)
         active = find_active(work.code, xs, ys)
     refuse_active_while(work.code, active)
-    work.run(_reduce_by_adding, active, Tapes(work.code, program))
+    copies: dict[ir.Buffer, ir.Buffer] = {}
+    work.run(extremes.lower_to_sums, active, Tapes(work.code, program), copies)
+    work.run(_reduce_by_adding, find_active(work.code, xs, ys))
     work.run(_hoist_input_loads, xs)
-    return NormalForm(op, program, tuple(host), work.code, xs, ys, searches=searches)
+    code = NormalForm(op, program, tuple(host), work.code, xs, ys)
+    return replace(code, searches=searches, copies=copies)
 
 
 def _floats(body: ir.Block, names: Collection[str]) -> tuple[ir.Buffer, ...]:
@@ -184,10 +189,10 @@ def _drop_data_checks(work: ir.Block) -> ir.Block:
     return ir.rewrite(work, kept)
 
 
-def _reduce_by_adding(work: ir.Block, active: Active, tapes: Tapes) -> ir.Block:
-    """Extremes become sums, and products sequential, so as not to divide by a zero.
+def _reduce_by_adding(work: ir.Block, active: Active) -> ir.Block:
+    """Products become sequential, so as not to divide by a zero.
 
-    Any other accumulation becomes a load and a store, and the loops along which it
+    Any accumulation but a sum becomes a load and a store, and the loops along which it
     collides become sequential.
     """
     accumulated: set[ir.Statement] = set()
@@ -209,7 +214,7 @@ def _reduce_by_adding(work: ir.Block, active: Active, tapes: Tapes) -> ir.Block:
                     return [replace(each, order=ir.Order.SEQUENTIAL)]
         return [each]
 
-    return anf.flatten(ir.rewrite(extremes.lower_to_sums(work, active, tapes), change))
+    return anf.flatten(ir.rewrite(work, change))
 
 
 def _has_disjoint_slices(loop: ir.For, root: ir.Buffer) -> bool:

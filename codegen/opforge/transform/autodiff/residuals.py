@@ -6,7 +6,7 @@ Note [Residuals]
     computing it, and those loads that it turns out to need decide what is saved.
   - A saved value keeps the derivative of what computed it, through `grad_as`. Second
     derivatives come from the backward that saves nothing.
-  - The forward stays one kernel, so its bits do not depend on whether it saves. The
+  - The forward stays one kernel, so its sums do not depend on whether it saves. The
     residuals are further results, which it stores if the call's `is_saving` is set.
   - They are the backward's last arguments. A call that leaves them out runs the forward
     first, as one does if the caller has overwritten a saved result.
@@ -16,7 +16,7 @@ Note [Residuals]
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -26,8 +26,9 @@ from opforge.analysis.accesses import accesses, loaded_buffers, loads
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.substitution import from_outside
 from opforge.ir import builtins, trip_counts
+from opforge.spec.dtypes import DType
 from opforge.spec.limits import MAX_AXES
-from opforge.transform.autodiff import shadows
+from opforge.transform.autodiff import rules, shadows
 from opforge.transform.autodiff.carried import stored_states
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.overwrites import Overwrites
@@ -46,6 +47,10 @@ class Residual:
     subscripts: tuple[ir.Expr, ...] = ()
     position: int | None = None
     """For a result, its place among the op's."""
+    tables: frozenset[ir.Buffer] = frozenset()
+    """For a whole tensor, those that the backward would load the same values from."""
+    window: ir.Expr | None = None
+    """For a winner that is saved in 32 bits, how many there are to choose from."""
 
     @property
     def whole(self) -> ir.Buffer | None:
@@ -76,33 +81,32 @@ class _Candidates:
         return name
 
     def _tensors(self) -> Iterator[Residual]:
-        """Those that are read only once they have their final values."""
+        """Those whose final values are read, or may be what a loop has carried."""
         code, parts = self._code, {each.buffer.base for each in self._declared}
-        own = [
-            each
+        work = code.work.statements
+        used = loaded_buffers(*work) | stored_states(code.work) | {*code.copies.values()}
+        working = {(b.name, b.slot): b for b in used}
+        own = {
+            each: buffer
             for each in self._declared
             if each.is_authored and each.buffer.role is not ir.Role.ARGUMENT
             if each.buffer not in parts and not each.buffer.base
             if self._inner.keys().isdisjoint(ir.variables(*ir.expressions(each)))
-        ]
-        states = stored_states(code.source.body)
-        if (loaded_buffers(*code.source.body.statements) | states).isdisjoint(
-            s.buffer for s in own
-        ):
+            if (buffer := working.get((each.buffer.name, each.buffer.slot)))
+        }
+        if not own:
             return
-        overwrites, every = Overwrites(code, code.active()), loads(
-            *code.work.statements
-        )
-        for each in own:
-            reads = [load for load in every if load.buffer.name == each.buffer.name]
-            is_wanted = reads or each.buffer in states
-            if is_wanted and not any(map(overwrites.clobbering_store, reads)):
-                yield self._whole(each)
-
-    def _whole(self, declared: ir.Declare) -> Residual:
-        buffer, first = declared.buffer, len(self._code.op.schema.arguments)
-        position = buffer.slot - first if buffer.role is ir.Role.RESULT else None
-        return Residual(_given(buffer, self._name(buffer.name)), declared, (), position)
+        overwrites, every = Overwrites(code, code.active()), loads(*work)
+        first = len(code.op.schema.arguments)
+        for declared, buffer in own.items():
+            reads = (load for load in every if load.buffer is buffer)
+            tables = [table for table, its in code.copies.items() if its is buffer]
+            tables += [] if any(map(overwrites.clobbering_store, reads)) else [buffer]
+            if tables:
+                is_result = declared.buffer.role is ir.Role.RESULT
+                given = _given(declared.buffer, self._name(buffer.name))
+                position = buffer.slot - first if is_result else None
+                yield Residual(given, declared, (), position, frozenset(tables))
 
     def _values(self, block: ir.Block, nest: tuple[ir.For, ...]) -> Iterator[Residual]:
         for each in block.statements:
@@ -163,9 +167,12 @@ class _Candidates:
         )
         alike = (s.buffer.name for s in self._declared if s.buffer.shape == shape)
         like = next((name for name in alike if name in layouts), "")
-        buffer = replace(ir.scratch("", var.type, shape), groups=groups, like=like)
-        subscripts = tuple(at for _, at in axes)
-        return Residual(_given(buffer, self._name(var.name)), var, subscripts)
+        loop, window = self._code.searches.windows.get(var), None
+        if loop and ir.is_number(loop.start, 0):  # They may outweigh the results.
+            window = from_outside(loop.stop, self._inner)
+        plain = ir.scratch("", DType.i32 if window else var.type, shape)
+        buffer = _given(replace(plain, groups=groups, like=like), self._name(var.name))
+        return Residual(buffer, var, tuple(at for _, at in axes), window=window)
 
 
 def _given(buffer: ir.Buffer, name: str) -> ir.Buffer:
@@ -177,7 +184,7 @@ def with_winners(loop: ir.For | ir.Loop, searches: Searches) -> ir.For | ir.Loop
     """The loop as it is, if it is no search or that would cost it an early exit."""
     if isinstance(loop, ir.Loop) or any(s.over for s in ir.find(ir.Loop, loop)):
         return loop
-    return searches.get(loop.index, loop)
+    return searches.loops.get(loop.index, loop)
 
 
 def _is_long(outer: ir.For | ir.Loop) -> bool:
@@ -187,45 +194,68 @@ def _is_long(outer: ir.For | ir.Loop) -> bool:
     return most > _SHORT and (bool(loads(outer)) or ir.contains(ir.Loop, outer))
 
 
-def load_residuals(code: NormalForm, residuals: Sequence[Residual]) -> NormalForm:
-    """The kernel, reading each value from its residual where it would use it."""
+def backward_with(
+    code: NormalForm,
+    residuals: Sequence[Residual],
+    differentiate: Callable[[NormalForm], NormalForm],
+) -> tuple[NormalForm, list[Residual]]:
+    """The backward that loads some of the residuals, and which."""
+    primal = code.passes(map(_declare_given, residuals))
+    primal.run(load_values, residuals, frozenset(ir.definitions(*code.host)))
+    role = "primal with residuals"
+    code = differentiate(
+        replace(code, host=primal.prologue, work=primal.code, role=role)
+    )
+
+    backward = code.passes()
+    backward.run(load_tensors, residuals)
+    backward.run(rules.strip_annotations)
+    read = loaded_buffers(*backward.code.statements)
+    needed = [each for each in residuals if each.buffer in read]
+    unused = {each.buffer for each in residuals} - read
+    host = [s for s in code.host if getattr(s, "buffer", None) not in unused]
+    for length in filter(None, (each.window for each in needed)):
+        message = "a window of {} elements is too long to differentiate"
+        host.append(ir.Check(length < 2**31, message, (length,)))
+    return replace(code, host=tuple(host), work=backward.code), needed
+
+
+def load_values(
+    work: ir.Block, residuals: Sequence[Residual], host: frozenset[ir.Var]
+) -> ir.Block:
+    """Reads each value from its residual, where the kernel would use it."""
     values = {r.source: r for r in residuals if isinstance(r.source, ir.Var)}
-    tensors = {
-        r.source.buffer.name: r for r in residuals if isinstance(r.source, ir.Declare)
-    }
 
     def visit(block: ir.Block, known: Mapping[ir.Var, ir.Expr]) -> ir.Block:
         builder, known = ir.Builder(), dict(known)
-
-        def reload(var: ir.Var, buffer: ir.Buffer, at: tuple[ir.Expr, ...]) -> None:
-            builder.emit(load := ir.Load.of(buffer, at, var.name))
-            known[var] = load.var
-            if var.type.is_float:
-                joined = ir.Call(builtins.GRAD_AS, (load.var, var))
-                known[var] = builder.bind(joined, var.name)
-
         for old in block.statements:
-            inside = partial(
-                visit, known=known | {r.index: r.index for r in ir.ranges(old)}
-            )
+            indices = {loop.index: loop.index for loop in ir.ranges(old)}
+            inside = partial(visit, known=known | indices)
             new = ir.map_statement(old, partial(ir.with_values, values=known), inside)
             builder.emit(new)
-            if isinstance(new, ir.Load) and new.buffer.name in tensors:
-                reload(new.var, tensors[new.buffer.name].buffer, new.subscripts)
-            for each in filter(None, map(values.get, ir.defined(new))):
+            for var in filter(values.__contains__, ir.defined(new)):
+                buffer, at = values[var].buffer, values[var].subscripts
                 # A pass that has copied the loops around it has renamed their indices.
-                if host.union(known).issuperset(ir.variables(*each.subscripts)):
-                    assert isinstance(each.source, ir.Var)
-                    reload(each.source, each.buffer, each.subscripts)
+                if host.union(known).issuperset(ir.variables(*at)):
+                    builder.emit(load := ir.Load.of(buffer, at, var.name))
+                    value = ir.cast(load.var, var.type)
+                    if var.type.is_float:
+                        value = ir.Call(builtins.GRAD_AS, (value, var))
+                    known[var] = builder.bind(value, var.name)
         yields = (ir.with_values(value, known) for value in block.yields)
         return ir.Block.of(*builder.statements, yields=yields)
 
-    host = set(ir.definitions(*code.host))
-    work = code.passes(map(_declare_given, residuals))
-    work.update("load_residuals", visit(code.work, {}))
-    return replace(
-        code, host=work.prologue, work=work.code, role="primal with residuals"
-    )
+    return visit(work, {})
+
+
+def load_tensors(backward: ir.Block, residuals: Sequence[Residual]) -> ir.Block:
+    """Nothing then reads the tensors that were saved, so their stores are dead."""
+    saved = {table: each.buffer for each in residuals for table in each.tables}
+
+    def redirected(load: ir.Load) -> list[ir.Statement]:
+        return [replace(load, buffer=saved.get(load.buffer, load.buffer))]
+
+    return ir.rewrite_each(ir.Load, backward, redirected)
 
 
 def _declare_given(residual: Residual) -> ir.Declare:

@@ -12,7 +12,7 @@ from functools import cache, partial
 from itertools import count
 
 from opforge import ir
-from opforge.analysis.accesses import loaded_buffers, stores
+from opforge.analysis.accesses import stores
 from opforge.analysis.substitution import inline_lets
 from opforge.ir.programs import (
     IS_SAVING,
@@ -24,12 +24,12 @@ from opforge.ir.programs import (
 from opforge.opt.dce import eliminate_dead_code
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
-from opforge.transform.autodiff import rules, shadows
+from opforge.transform.autodiff import shadows
 from opforge.transform.autodiff.normalize import NormalForm
 from opforge.transform.autodiff.residuals import (
     Residual,
+    backward_with,
     find_candidates,
-    load_residuals,
     with_winners,
 )
 from opforge.transform.autodiff.winners import Searches
@@ -90,8 +90,7 @@ def plan_saving(
     def saves(program: Program) -> bool:
         code = normalized(program)
         if candidates := find_candidates(code, taken):
-            whole = differentiate(load_residuals(code, candidates))
-            backward, needed = _only_needed(whole, candidates)
+            backward, needed = backward_with(code, candidates, differentiate)
             if needed:
                 residuals[program], backwards[program] = needed, backward
         return program in residuals
@@ -113,24 +112,13 @@ def plan_saving(
 
     @cache
     def forward(program: Program) -> Program:
-        searches = normalized(program).searches if program in residuals else {}
+        searches = normalized(program).searches if program in residuals else Searches()
         return _store_residuals(kernel.op, program, searches, saving)
 
     own_variants = (replace(v, program=forward(v.program)) for v in kernel.variants)
     return replace(
         saving, forward=ShapedKernel(kernel.op, (*own_variants,), saving.counts)
     )
-
-
-def _only_needed(
-    backward: NormalForm, candidates: Sequence[Residual]
-) -> tuple[NormalForm, list[Residual]]:
-    work = rules.strip_annotations(backward.work)
-    read = loaded_buffers(*work.statements)
-    unused = {each.buffer for each in candidates} - read
-    host = (s for s in backward.host if getattr(s, "buffer", None) not in unused)
-    needed = [each for each in candidates if each.buffer in read]
-    return replace(backward, host=tuple(host), work=work), needed
 
 
 def _shapes(code: NormalForm, residuals: Sequence[Residual]) -> Iterator[Hashable]:
@@ -153,9 +141,8 @@ def _store_residuals(
             continue
         if isinstance(source := each.source, ir.Var):
             buffer = replace(each.buffer, is_read_only=False)
-            stored[source] = ir.Store(
-                buffer, each.subscripts, source, span=op.schema.span
-            )
+            at, value = each.subscripts, ir.cast(source, buffer.type)
+            stored[source] = ir.Store(buffer, at, value, span=op.schema.span)
         else:
             buffer = replace(source.buffer, is_residual=True)
         old = buffer if isinstance(source, ir.Var) else source.buffer

@@ -46,6 +46,10 @@ class Term:
     wins: ir.Expr = ir.TRUE
     """Whether this term has, and not another."""
 
+    @property
+    def loops(self) -> list[ir.Range]:
+        return [loop for step in self.path for loop in ir.ranges(step.statement)]
+
 
 @dataclass(frozen=True)
 class Search:

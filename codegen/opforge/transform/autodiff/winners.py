@@ -10,9 +10,8 @@ not run it. `selections.py` finds the winners of the loops that search by hand.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeAlias
 
 from opforge import ir
 from opforge.analysis.accesses import Step, accesses, loaded_buffers, stored_buffers
@@ -27,12 +26,17 @@ from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Active
 from opforge.transform.autodiff.selections import Search, Term, trace_selections
 
-Searches: TypeAlias = dict[ir.Var, ir.For]
-"""By its index, each loop as it is once it also gives its winners."""
-
 _NO_WINNER = ir.identity(ir.WINNER, DType.i64)
 _WAYS = {builtins.reduction_step(w, DType.f32): w for w in (builtins.MAX, builtins.MIN)}
 """By the step of an unrolled extreme."""
+
+
+@dataclass(frozen=True)
+class Searches:
+    loops: dict[ir.Var, ir.For] = field(default_factory=dict)
+    """By its index, each loop as it is once it also gives its winners."""
+    windows: dict[ir.Var, ir.Range] = field(default_factory=dict)
+    """For each winner in a sliding window, the loop that it is an index of."""
 
 
 def replay_winners(body: ir.Block, active: Active, found: Searches) -> ir.Block:
@@ -58,9 +62,12 @@ class _Replays:
             trace = _trace_extreme if old.combine else trace_selections
             search = trace(old, self._active)
             if search and (replays := self._replays(search)):
-                found[old.index] = loop = search.loop
+                found.loops[old.index] = loop = search.loop
+                every = (term for terms in search.terms.values() for term in terms)
+                for term in filter(self._is_window, every):
+                    found.windows.update((term.winners[r.index], r) for r in term.loops)
                 if not loop.combine:  # It may carry more than what it selects.
-                    loop = replace(loop, body=self.block(loop.body, {}))
+                    loop = replace(loop, body=self.block(loop.body, Searches()))
                 renamed = rename_definitions(loop, set(search.terms))
                 own = dict(zip(loop.carried, ir.defined(renamed), strict=True))
                 return [renamed, *(s for v in replays for s in replays[v](own[v]))]
@@ -86,7 +93,7 @@ class _Replays:
     def _restate(
         self, var: ir.Var, replays: list[ir.Block], found: ir.Var
     ) -> Iterator[ir.Statement]:
-        copies = [clone(self.block(block, {})) for block in replays]
+        copies = [clone(self.block(block, Searches())) for block in replays]
         yield from (each for copy in copies for each in copy.statements)
         winning = rules.add_up([copy.yields[0] for copy in copies])
         yield ir.Let(var, ir.Call(builtins.GRAD_AS, (found, winning)))
@@ -120,8 +127,7 @@ class _Replays:
 
     def _is_window(self, term: Term) -> bool:
         """Whether the loops walk a stretch of an axis that other indices move."""
-        flow, own = self._flow, term.winners.keys()
-        loops = [loop for step in term.path for loop in ir.ranges(step.statement)]
+        flow, own, loops = self._flow, term.winners.keys(), term.loops
         bounds = [end for loop in loops for end in (loop.start, loop.stop)]
         if not loops or flow.is_data(*bounds):
             return False
