@@ -14,6 +14,7 @@ from opforge import ir
 from opforge.graphs import reachable
 from opforge.ir import builtins
 from opforge.ir.intrinsics import ACROSS, INDICES, REST, TIMES
+from opforge.opt.dce import eliminate_dead_code
 from opforge.spec.dtypes import DType
 
 _NONE, _NARROW_NONE = (ir.identity(ir.WINNER, each) for each in (DType.i64, DType.i32))
@@ -23,9 +24,9 @@ _SMALL = 2**30
 
 def narrow_winners(version: ir.Version) -> ir.Version:
     winners = _Winners(version.body)
-    return (
-        replace(version, body=winners.block(version.body)) if winners.twins else version
-    )
+    if not winners.twins:
+        return version
+    return replace(version, body=eliminate_dead_code(winners.block(version.body)))
 
 
 def _choices(value: ir.Expr) -> list[ir.Expr]:
@@ -69,6 +70,8 @@ class _Winners:
         ]
         found = ir.variables(*reachable(carried, linked.get))
         self.twins = {var: ir.Var(var.name, DType.i32) for var in found}
+        self._widened: set[ir.Var] = set()
+        """Those that have been computed from their twins."""
 
     def _fits(self, choice: ir.Expr) -> bool:
         match choice:
@@ -90,7 +93,13 @@ class _Winners:
 
     def block(self, block: ir.Block, narrow: tuple[ir.Var, ...] = ()) -> ir.Block:
         """Its yields go to the variables of `narrow`, if there are any."""
-        statements = map(self._statement, block.statements)
+        statements: list[ir.Statement] = []
+        for each in block.statements:
+            statements.append(self._statement(each))
+            for var in filter(self.twins.__contains__, ir.defined(each)):
+                if isinstance(wide := self._expr(var), ir.Select):
+                    statements.append(ir.Let(var, wide))
+                    self._widened.add(var)
         return ir.Block.of(*statements, yields=self._values(block.yields, narrow))
 
     def _values(
@@ -120,6 +129,8 @@ class _Winners:
     def _expr(self, value: ir.Expr) -> ir.Expr:
         """The same value, in the same type."""
         match value:
+            case ir.Var() if value in self._widened:
+                return value
             case _ if self._can_narrow(value):
                 narrow = self._narrow(value)
                 wide = ir.cast(narrow, DType.i64)
