@@ -341,3 +341,14 @@ def test_a_sum_at_a_winner_that_a_loop_carries_may_use_the_runner_up(tmp_path):
     ops, draw = derived_ops(tmp_path, text), random.Random(0)
     for _ in range(6):
         run(ops.primal, arguments(draw), draw)
+
+
+def test_every_derivative_shares_a_row_among_lanes_and_cuts_a_long_one(tmp_path):
+    ops = derived_ops(tmp_path, search_op(*CASES["row statistics"][0]))
+    for derived in ops.tangent, ops.hessian, ops.curvature:
+        [plan] = derived.plans.values()
+        for target in Target.SIMD, Target.CUDA:
+            stages = ir.find(ir.Stage, *plan.launches[target].host.statements)
+            assert ir.VersionKind.ROWS in [each.kind for each in stages[0].versions]
+            assert any(stage.schedule.is_split for stage in stages)
+    assert_right(ops)

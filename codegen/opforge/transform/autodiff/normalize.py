@@ -55,6 +55,8 @@ class NormalForm:
     """Such as "tangent of backward", for observers."""
     data_sizes: frozenset[ir.Var] = frozenset()
     """The sizes that the primal kernel computes from data. The seeds have them."""
+    are_gradients: bool = False
+    """Whether the outputs are, or are their tangents. Those are only added to."""
     searches: Searches = field(default_factory=Searches)
     """Those of the source."""
     copies: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)
