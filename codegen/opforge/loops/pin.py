@@ -37,6 +37,10 @@ def pin_loops(stage: ir.Stage) -> list[ir.Statement]:
     return [ir.Stage.over(axes, ir.rewrite_each(ir.Store, body, colliding_less))]
 
 
+def has_pinned_loop(stage: ir.Stage) -> bool:
+    return any(map(_pin, ir.find(ir.For, stage)))
+
+
 def _pin(loop: ir.For) -> list[ir.Statement] | None:
     tests = (each.condition for each in ir.find(ir.If, loop))
     values = [value for test in tests for value in _equated(test, loop.index)]
