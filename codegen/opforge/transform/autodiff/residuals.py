@@ -84,7 +84,9 @@ class _Candidates:
         """Those whose final values are read, or may be what a loop has carried."""
         code, parts = self._code, {each.buffer.base for each in self._declared}
         work = code.work.statements
-        used = loaded_buffers(*work) | stored_states(code.work) | {*code.copies.values()}
+        used = (
+            loaded_buffers(*work) | stored_states(code.work) | {*code.copies.values()}
+        )
         working = {(b.name, b.slot): b for b in used}
         own = {
             each: buffer
