@@ -46,6 +46,7 @@ from opforge.lower.definite_init import ensure_initialized
 from opforge.lower.hoist_checks import hoist_checks, hoist_checks_above_writes
 from opforge.lower.partition import hoist_invariants, partition
 from opforge.lower.shape_function import Symbols, extract_shape_function
+from opforge.lower.unsaved_winners import skip_unsaved_winners
 from opforge.opt.code_motion import hoist_loads
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.factor_sums import factor_sums
@@ -75,6 +76,7 @@ from opforge.target.kept_rows import keep_rows, rereads_rows, version_kept_rows
 from opforge.target.launch_info import describe_launch
 from opforge.target.lower_reductions import lower_reductions
 from opforge.target.narrow_indices import bound_indices, narrow_indices
+from opforge.target.narrow_winners import narrow_winners
 from opforge.target.packed import narrow_fields, share_quotients
 from opforge.target.predicate import predicate, predicate_version
 from opforge.target.prefetch import prefetch_indexed_rows
@@ -111,8 +113,7 @@ def plan_shaped(op: Op, program: Program) -> ShapedPlan:
 
     checked = accesses.checked(*host.code.statements)
     host.run(ensure_initialized, sizes)
-    if not op.is_rare:
-        host.run(gather_windows, sizes)
+    host.run(gather_windows, sizes)
     with recording("resolve_collisions", host.remarks):
         bodies = resolve_collisions(host.code, sizes)
 
@@ -162,6 +163,7 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
     host.run(fuse_reductions)
     host.run(init_elision.skip_overwritten_fills, sizes)
     host.on_stages(init_elision.delegate_fill)
+    host.run(skip_unsaved_winners)
     return _Optimized(host, program, widened, initial_state, can_overwrite)
 
 
@@ -218,11 +220,10 @@ def _remark_on_writes(host: _Host, is_direct: bool) -> None:
 
 def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
     sizes = given.program.sizes
-    if not host.op.is_rare:
-        if host.op.layouts:
-            host.on_stages(spread_channels)
-        host.on_stages(coalesce_loops)
-        host.run(sweeps.prepare_sequences, target)
+    if host.op.layouts:
+        host.on_stages(spread_channels)
+    host.on_stages(coalesce_loops)
+    host.run(sweeps.prepare_sequences, target)
     op, ints = host.op, SymbolicInts.of(host.code, sizes, wraps=True)
 
     def choose(stage: ir.Stage) -> ir.Schedule:
@@ -230,28 +231,27 @@ def _schedule(host: _Host, given: _Optimized, target: Target) -> None:
 
     def choose_vector_axes(stage: ir.Stage) -> list[ir.Statement]:
         schedule = choose(stage)
-        if op.is_rare:  # The scalar version alone compiles several times faster.
-            schedule = replace(schedule, vector_axes=(), row_loops=frozenset())
+        grids = (loop.index for loop in ir.find(ir.For, stage) if loop.is_grid)
+        if op.is_rare and not (stage.schedule or schedule.row_loops.isdisjoint(grids)):
+            schedule = replace(schedule, vector_axes=())  # Rows are mostly dense.
         return [replace(stage, schedule=schedule)]
 
-    if not op.is_rare:
-        host.run(sweeps.schedule_sequences, choose, target)
-        host.run(order_tables)
+    host.run(sweeps.schedule_sequences, choose, target)
+    host.run(order_tables)
     host.on_stages(sum_tables_by_rows)
     host.on_stages(choose_vector_axes)
     host.on_stages(hoist_from_nests)
     host.run(hoist_loads, sizes)
-    if not op.is_rare:
-        host.on_stages(transpose_contracted)
-        host.on_stages(transpose_weights, frozenset(op.layouts))
-        host.on_stages(multiply_by_reciprocals)
+    host.on_stages(transpose_contracted)
+    host.on_stages(transpose_weights, frozenset(op.layouts))
+    host.on_stages(multiply_by_reciprocals)
     unsplit = host.code
-    if not op.is_rare:
-        host.on_stages(fuse_peak_and_mass)
-        host.on_stages(split_reductions)
-        host.on_stages(unfuse_within_chunks)
+    host.on_stages(fuse_peak_and_mass)
+    host.on_stages(split_reductions)
+    host.on_stages(unfuse_within_chunks)
     host.on_stages(hoist_invariants)
-    host.run(keep_rows, unsplit, target, given.widened)
+    if not op.is_rare:
+        host.run(keep_rows, unsplit, target, given.widened)
     host.on_stages(bound_indices)
     host.run(eliminate_dead_code)
     host.run(pack_tables)
@@ -266,13 +266,16 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.on_versions(_ALL, lower_reductions)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_cpu)
-    host.on_stages(create_tiles, Target.SIMD)
+    if not host.op.is_rare:
+        host.on_stages(create_tiles, Target.SIMD)
     host.on_versions(_VECTORIZED, narrow_indices)
+    host.on_versions(_VECTORIZED, narrow_winners)
     host.on_versions(_VECTORIZED, share_quotients, Target.SIMD)
     host.on_versions(_VECTORIZED, narrow_fields)
     host.on_versions(_VECTORIZED, predicate_version)
     host.on_stages(jam_tiles, Target.SIMD)
-    host.on_versions(_VECTORIZED, version_loops, Target.SIMD)
+    if not host.op.is_rare:
+        host.on_versions(_VECTORIZED, version_loops, Target.SIMD)
     host.on_versions(_VECTORIZED, prefetch_indexed_rows)
     host.on_stages(prefetch_next_rows, Target.SIMD)
     if not has_upcasts:
@@ -293,13 +296,16 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_stages(insert_barriers)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_gpu)
-    host.on_stages(create_tiles, Target.CUDA)
+    if not host.op.is_rare:
+        host.on_stages(create_tiles, Target.CUDA)
     host.on_versions(_VECTORIZED, narrow_indices)
+    host.on_versions(_VECTORIZED, narrow_winners)
     host.on_versions(_VECTORIZED, share_quotients, Target.CUDA)
     host.on_versions(_VECTORIZED, narrow_fields)
     host.on_versions(_VECTORIZED, predicate_version)
     host.on_stages(jam_tiles, Target.CUDA)
-    host.on_versions(_ROWS, version_loops, Target.CUDA)
+    if not host.op.is_rare:
+        host.on_versions(_ROWS, version_loops, Target.CUDA)
     host.on_versions(_VECTORIZED, serialize_lanes)
     host.on_stages(prefetch_next_rows, Target.CUDA)
     host.on_stages(prefetch_long_rows)

@@ -123,9 +123,11 @@ class _Traffic:
         ]
 
     def guides(self) -> tuple[ir.LayoutGuide, ...]:
-        def volume(access: ir.Access) -> tuple[int, bool]:
+        def volume(access: ir.Access) -> tuple[int, bool, bool]:
+            """Indices would give their values' lanes twice the width."""
             used = self.flow.sources(*access.subscripts) & self.flow.ranges.keys()
-            return len(used), isinstance(access, ir.Store)
+            has_values = access.buffer.type is not DType.i64
+            return len(used), has_values, isinstance(access, ir.Store)
 
         written: list[ir.Access] = [a for a in self._data if isinstance(a, ir.Store)]
         leading = [max(some, key=volume) for some in (self._data, written) if some]

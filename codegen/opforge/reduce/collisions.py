@@ -20,6 +20,7 @@ from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
 from opforge.ir.remarks import names, remark
+from opforge.loops.pin import has_pinned_loop
 from opforge.lower.races import allowed_collisions
 from opforge.reduce.ignored_axis import reduce_ignored_axis
 from opforge.reduce.replacement import replace_stores, surround
@@ -67,6 +68,8 @@ class _Collisions:
     def _convert(self, convert: Callable[[Target], Gather | None]) -> None:
         if gather := convert(Target.CUDA):
             self.gathers[Target.CUDA].append(gather)
+        if has_pinned_loop(self.stage):  # Each point has one term, such as its winner.
+            return
         if gather and not gather.searches and not gather.is_portable:
             gather = convert(Target.SIMD)
         if gather and not gather.searches:

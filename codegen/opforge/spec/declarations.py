@@ -112,7 +112,7 @@ class Op:
     declared: Mapping[str, DType] = field(default_factory=dict)
     """The tensors of a pointwise op that take no part in promotion, by name."""
     is_rare: bool = False
-    """Whether it runs so seldom that compiling quickly matters more than running so."""
+    """Whether it runs too seldom to be worth compiling specialized copies of."""
     unkeyed: Schema | None = None
     """If it draws random numbers, the schema that was declared, which has no key."""
 

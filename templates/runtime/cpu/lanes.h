@@ -358,6 +358,21 @@ OF_INLINE void store_some(Element* target, const Element* staged, uint32_t bits)
 #endif
 }
 
+// Fetches every other one of two vectors' elements, as a window with a stride of two reads them.
+template <class T, class Element>
+OF_INLINE void fetch_evens(Element* staged, const Element* source) {
+  using V = Vec<Element, T>;
+  const auto evens = [&]<int... lane>(int at, std::integer_sequence<int, lane...>)
+                         __attribute__((always_inline)) {
+                           typename V::Part low, high;
+                           std::memcpy(&low, source + 2 * at, sizeof low);
+                           std::memcpy(&high, source + 2 * at + V::kWidth, sizeof high);
+                           low = __builtin_shufflevector(low, high, (2 * lane)...);
+                           std::memcpy(staged + at, &low, sizeof low);
+                         };
+  OF_REPEAT(i, V::kParts, evens(i * V::kWidth, std::make_integer_sequence<int, V::kWidth>()));
+}
+
 // Copies fewer than kLimit elements, in a piece for each bit of their number.
 template <int kLimit, class Element>
 OF_INLINE void copy_few(Element* to, const Element* from, int count) {
@@ -454,6 +469,9 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
         Elements(*source).store(staged);
       else if (place.step == -1 && uint64_t(place.offset - (kLanes<T> - 1)) < starts)
         swapped<kLanes<T> - 1>(Elements::load(source - (kLanes<T> - 1))).store(staged);
+      else if ((std::is_same_v<Ramp<int32_t>, Subscripts> || ...) && place.step == 2 &&
+               place.offset >= 0 && uint64_t(place.offset) + kLanes<T> < starts)
+        fetch_evens<T>(staged, source);
       else
         fetch(staged, view, lanes, place, where);
       source = staged;

@@ -45,6 +45,7 @@ def backward(code: NormalForm, seeds: Names, gradients: Names) -> NormalForm:
     work = code.passes(given.declared)
     work.update("vjp", vjp(replace(code, work=primal), given, results))
     work.run(merge_stores, outputs)
+    code = replace(code, are_gradients=True)
     return replace(code, host=work.prologue, work=work.code, outputs=outputs)
 
 
@@ -84,7 +85,7 @@ def finish(
     ]
     work = code.passes(reads)
     work.run(rules.strip_annotations)
-    if not op.is_rare:
+    if code.are_gradients:
         work.run(sum_parameters, code)
         work.run(defer_lattice_sums, code)
         work.run(separate_scan_sums, code)

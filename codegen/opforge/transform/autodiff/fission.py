@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import partial
+from itertools import islice
 
 from opforge import ir
 from opforge.analysis.accesses import Site, loaded_buffers, sites, stored_buffers
@@ -56,11 +57,11 @@ def distribute_loops(code: NormalForm) -> ir.Block:
 
 
 def _colliding(ints: SymbolicInts, own: list[Site]) -> set[ir.Store]:
-    """One gradient's stores if they collide, but for a deeper one that is alone."""
+    """One gradient's stores if they collide, but for a lone dense one, the deepest."""
     stores = {site.access for site in own if isinstance(site.access, ir.Store)}
     if not all(store.combine for store in stores) or never_meet(ints, own):
         return set()
-    deepest, *rest = sorted(own, key=lambda site: -len(site.loops))
-    is_alone = rest and len(rest[0].loops) < len(deepest.loops)
-    stays = is_alone and never_meet(ints, [deepest])
-    return stores - {deepest.access} if stays else stores
+    depth = max(len(site.loops) for site in own)
+    deepest = (site for site in own if len(site.loops) == depth)
+    apart = list(islice((s.access for s in deepest if never_meet(ints, [s])), 2))
+    return stores - {*apart} if len(apart) == 1 else stores
