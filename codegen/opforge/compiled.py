@@ -35,6 +35,7 @@ class ShapedOp:
     refusal: Refusal | None = None
     saving: ShapedKernel | None = None
     """The same kernel with its residuals, if it has any. The plans are then its."""
+    saving_cuts: Sequence[Cut] = ()
 
     @property
     def op(self) -> Op:

@@ -188,7 +188,10 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[CheckedOp]:
     unstated = programs.environment.library.entry(op).unstated
     with suggesting_formula(op, (t for t in unstated if t.name in kernel.floats)):
         private = [ShapedOp(k, _plans(k), own, cuts(k)) for k, own in derived]
-    return [ShapedOp(kernel, plans, formulas, cuts(kernel), saving=saving), *private]
+    whole = ShapedOp(kernel, plans, formulas, cuts(kernel))
+    if saving:
+        whole = replace(whole, saving=saving, saving_cuts=cuts(saving))
+    return [whole, *private]
 
 
 def _plans(kernel: ShapedKernel, saving: ShapedKernel | None = None) -> ShapedPlans:

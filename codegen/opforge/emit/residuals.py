@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opforge.analysis.sharding import cuts
 from opforge.compiled import ShapedOp
 from opforge.emit.registration import ResidualsView, cut_row
 from opforge.ir.programs import ShapedKernel
@@ -18,7 +17,8 @@ def view(checked: ShapedOp) -> ResidualsView | None:
     given = *counts.results, *range(len(forward.op.schema.results), len(schema.results))
     if not checked.saving:
         return ResidualsView(given, str(schema), is_forward=False)
-    rows = [cut_row(c, len(schema.arguments + schema.results)) for c in cuts(forward)]
+    slots = len(schema.arguments + schema.results)
+    rows = [cut_row(cut, slots) for cut in checked.saving_cuts]
     return ResidualsView(given, str(schema), True, counts.added, counts.values, rows)
 
 
