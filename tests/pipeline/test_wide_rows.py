@@ -78,6 +78,12 @@ def test_a_gpu_loads_a_kept_row_once(name):
     assert "x" in own and len(own) == len(set(own))
 
 
+@pytest.mark.parametrize("target", [Target.SIMD, Target.CUDA])
+@pytest.mark.parametrize("name", ["softmax", "smoothed_loss", "standardized"])
+def test_rows_that_share_nothing_get_no_tile(name, target):
+    assert not any(v.is_tile for s in stages_of(name, target) for v in s.versions)
+
+
 def test_a_cpu_has_no_further_version_for_a_row_that_is_cheap():
     assert not kept_versions(stages_of("standardized", Target.SIMD))
 
