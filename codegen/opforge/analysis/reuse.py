@@ -43,10 +43,14 @@ class Reuse:
     def _indices(self, *values: ir.Expr) -> frozenset[ir.Var]:
         return self.flow.sources(*values).intersection(self.flow.ranges)
 
+    def _around(self, load: ir.Load) -> set[ir.Var]:
+        loops = ir.find(ir.For, *self._version.body.statements)
+        return {*self._version.indices, *(s.index for s in loops if load in loads(s))}
+
     def is_throughout(self) -> bool:
         """Whether each operand ignores an index or slides, so memory is no limit."""
         return not all(loop.carried for loop in self.loops) or all(
-            self._indices(*load.subscripts) < self._moving
+            self._indices(*load.subscripts) < self._moving & self._around(load)
             or any(len(self._indices(at)) > 1 for at in load.subscripts)
             for load in self.loads
         )
