@@ -188,10 +188,10 @@ class Solver:
         block = slice_values(self.steps, [subscript, *ends], indices)
         origin, *reach = block.yields
         low, high = (origin + n * slope for n in (reach if slope > 0 else reach[::-1]))
-        bounds = WindowBounds(windows, self.store.buffer.shape[axis])
+        bounds = WindowBounds(windows, self.store.buffer.shape[axis], self.target)
         marking = bounds.mark(ir.Range(replace(loop.index), low, high + 1))
         marks = ir.Block.of(*block.statements, marking)
-        found.ahead += bounds.launches(marks, self.target)
+        found.ahead += bounds.launches(marks)
 
         start, stop = bounds.load(self.element[axis])
         found.layers += start, stop

@@ -15,12 +15,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import stores
+from opforge.analysis.accesses import has_loop, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.ir.builtins import NOT_EQUAL
 from opforge.ir.intrinsics import BIN_CHUNKS, ROW_BIN_CHUNKS
 from opforge.ir.remarks import remark
+from opforge.loops.reorder import serialize
 from opforge.loops.rfactor import merge_partials
+from opforge.loops.split import split
 from opforge.lower.partition import fill_stage
 from opforge.opt.slicing import clone_stage
 from opforge.reduce.replacement import clone_scatter
@@ -95,12 +97,11 @@ def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
     """For a stage whose stores all accumulate alike, into a tensor that is not read.
 
     Every axis must collide, or a row's sum would depend on how many rows there are.
-    The stage that it gives still collides, within each chunk.
     """
     stage = clone_scatter(stage)
     first, axes = stores(stage)[0], ir.ranges(stage)
     colliding = {index for store in stores(stage) for index in store.collides}
-    if not axes or not colliding.issuperset(stage.indices):
+    if not axes or has_loop(stage) or not colliding.issuperset(stage.indices):
         return None
     (cut, *inner), buffer, combine = axes, first.buffer, first.combine
     assert combine
@@ -110,28 +111,29 @@ def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
     chunks = host.bind(ir.minimum(ir.Call(BIN_CHUNKS, sizes), cut.stop), "chunks")
 
     chunk = ir.Range(ir.index("chunk"), ir.ZERO, chunks)
-    length, step = ir.index("chunk_length"), replace(cut.index)
+    length = ir.index("chunk_length")
     # The padding keeps two threads' copies out of one cache line.
     bins = ir.scratch(f"{buffer.name}_bins", buffer.type, [chunks, elements + 64])
 
     def redirect(store: ir.Store) -> list[ir.Statement]:
         at = chunk.index, ir.linearize(store.subscripts, buffer.shape)
-        collides = store.collides - {cut.index} | {step}
-        return [replace(store, buffer=bins, subscripts=at, collides=collides)]
+        return [replace(store, buffer=bins, subscripts=at)]
 
     work = ir.rewrite_each(ir.Store, stage.body, redirect).statements
-    body = ir.Block.of(
-        ir.Let(cut.index, chunk.index * length + step),
-        *ir.when(cut.index < cut.stop, *work),
-    )
+    point = ir.Builder()
+    nest = ir.nest([split(point, cut, chunk.index, length), *inner], *work)
+    adding = ir.Stage.over([chunk], ir.Block.of(*point.statements, *nest))
+    terms = ir.Schedule(repeats=length * ir.product(axis.stop for axis in inner))
     element, own = ir.axes_over(buffer.shape), replace(chunk, index=ir.index("chunk"))
     place = ir.linearize((axis.index for axis in element), buffer.shape)
+    merging = _merge(first, element, own, ir.Load.of(bins, (own.index, place), "bin"))
+    along = ir.Schedule(vector_axes=merging.indices[-1:], inner_length=chunks)
     launches: list[ir.Statement] = [
         ir.Let(length, ir.ceil_divide(cut.stop, chunks)),
         ir.declare(bins),
         fill_stage(bins, ir.identity(combine, buffer.type)),
-        ir.Stage.over([chunk, ir.Range(step, ir.ZERO, length), *inner], body),
-        _merge(first, element, own, ir.Load.of(bins, (own.index, place), "bin")),
+        replace(serialize(adding, colliding), schedule=terms),
+        replace(merging, schedule=along),
     ]
     return Bins(chunks > 0, launches)
 

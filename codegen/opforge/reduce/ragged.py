@@ -69,12 +69,12 @@ class _Interchange:
         loop, access, axes = self.loop, walked.access, ir.ranges(self.stage)
         count = access.buffer.shape[access.subscripts.index(loop.index)]
         segment = replace(self.segments.index)
-        windows = WindowBounds(replace(self.segments, index=segment), count)
+        windows = WindowBounds(
+            replace(self.segments, index=segment), count, Target.CUDA
+        )
         marking = follow(self.path, *self._check_ends(walked), windows.mark(loop.range))
         marks = eliminate_dead_code(ir.Block.of(*marking))
-        ahead = windows.launches(
-            clone(marks, {self.segments.index: segment}), Target.CUDA
-        )
+        ahead = windows.launches(clone(marks, {self.segments.index: segment}))
 
         start, stop = windows.load(loop.index)
         covering = ir.Range(self.segments.index, start.var, stop.var)

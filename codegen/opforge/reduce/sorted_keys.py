@@ -133,8 +133,10 @@ class Sorts:
             **{loop.index: ir.Let(loop.index, index) for loop, index in pairs},
         }
         value = replace(self.ints, definitions=definitions).value
+        # A stage is only reached if each of its axes has a point.
+        entered = [*key.loops, *ir.ranges(stage)]
         return (
             tuple((value(loop.start), value(loop.stop)) for loop in key.loops),
             tuple((value(axis.key), value(axis.size)) for axis in key.axes),
-            frozenset(value(condition(s)) for s in key.prefix if s not in key.loops),
+            frozenset(value(condition(s)) for s in key.prefix if s not in entered),
         )

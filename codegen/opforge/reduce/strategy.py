@@ -75,20 +75,16 @@ def schedule_scatters_on_cpu(
     """`checked` holds on the host."""
     facts = Facts(SymbolicInts.of(body, sizes, wraps=False)).given(*checked)
 
-    def in_order(stage: ir.Stage) -> list[ir.Statement]:
-        rows = owner_computes.stream_rows(stage)
-        return (scatters(stage) and scatter_in_lanes(stage, rows)) or rows
-
     def change(stage: ir.Stage) -> list[ir.Statement]:
-        free, launches = _only_accumulated(stage), in_order(stage)
+        free, rows = _only_accumulated(stage), owner_computes.stream_rows(stage)
+        launches = (scatters(stage) and scatter_in_lanes(stage, rows)) or rows
         if len(free) < len(stores(stage)) or len({s.buffer for s in free}) != 1:
             return launches
         if len(free) == 1 and not any(s.is_atomic for s in stores(*launches)):
             launches = list_by_owner(facts, stage, launches)
         if bins := privatize_on_cpu(host := ir.Builder(), stage):
-            chunked = ir.map_stages(ir.Block.of(*bins.launches), in_order)
-            choice = ir.If(bins.applies, chunked, ir.Block.of(*launches), ())
-            return [*host.statements, choice]
+            sides = ir.Block.of(*bins.launches), ir.Block.of(*launches)
+            return [*host.statements, ir.If(bins.applies, *sides, ())]
         return launches
 
     return ir.map_stages(body, change)

@@ -15,11 +15,13 @@ from opforge.spec.dtypes import DType
 
 
 class WindowBounds:
-    def __init__(self, windows: ir.Range, items: ir.Expr) -> None:
+    def __init__(self, windows: ir.Range, items: ir.Expr, target: Target) -> None:
         """The windows are numbered from zero."""
-        self._windows, self._items = windows, items
-        self._starts = ir.scratch("window_starts", DType.i64, [items])
-        self._stops = ir.scratch("window_stops", DType.i64, [items])
+        self._windows, self._items, self._target = windows, items, target
+        # A table with a limit has 32-bit entries, but no atomics.
+        limit = windows.stop if target is Target.SIMD else None
+        self._starts = ir.scratch("window_starts", DType.i64, [items], limit)
+        self._stops = ir.scratch("window_stops", DType.i64, [items], limit)
 
     def mark(self, items: ir.Range) -> ir.For:
         """Notes that the current window covers these, where they are in range."""
@@ -31,7 +33,7 @@ class WindowBounds:
             order=ir.Order.ANY,
         )
 
-    def launches(self, body: ir.Block, target: Target) -> list[ir.Statement]:
+    def launches(self, body: ir.Block) -> list[ir.Statement]:
         """Fills the tables. `body` has the `mark` of one window."""
         rows = frozenset(loop.index for loop in ir.find(ir.For, *body.statements))
         length = self._items // self._windows.stop
@@ -40,9 +42,8 @@ class WindowBounds:
         first = ir.Store(self._starts, (item,), self._windows.stop)
         last = ir.Store(self._stops, (item,), ir.ZERO)
         marking = ir.Stage.over([self._windows], body, schedule)
-        if (
-            target is Target.SIMD
-        ):  # It has no atomics, so one thread takes every window.
+        if self._target is Target.SIMD:
+            # It has no atomics, so one thread takes every window.
             body = ir.rewrite_each(
                 ir.Store, body, lambda s: [replace(s, is_atomic=False)]
             )
