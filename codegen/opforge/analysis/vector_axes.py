@@ -146,7 +146,10 @@ class _Traffic:
             )
             moving = [index for index in self._stage.indices if index in used]
             axes |= dict.fromkeys(moving, axis)
-            alone |= dict.fromkeys(moving, axis) if len(moving) == 1 else {}
+            # In `t[b, index[b, e]] += ...`, a step of `b` is a step to another row.
+            is_picked = getattr(access, "collides", None) and flow.is_data(subscript)
+            if len(moving) == 1 and not (is_picked and moving[0] in alone):
+                alone[moving[0]] = axis
         # A sorted term's number reaches every axis, but moves only along the keys'.
         return ir.LayoutGuide(access.buffer, axes | alone)
 

@@ -21,6 +21,7 @@ def private_tables(host: ir.Block) -> list[ir.Declare]:
     stages = ir.find(ir.Stage, *host.statements)
     kept = {access.buffer for access in accesses(*outside)}
     kept.update(b for s in ir.find(ir.Routine, *outside) for b in s.buffers)
+    kept.update(i.keys for s in ir.find(ir.Invert, *outside) for i in s.inverses)
     kept.update(b for s in stages if s.schedule for b in s.schedule.private)
     return [
         each
