@@ -13,7 +13,7 @@ from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.spec.dtypes import DType
 from support import nest_cases as cases
-from support.gradients import residuals
+from support.gradients import assert_differentiates, derived_ops, residuals
 from support.kernels import FAILED, as_arrays, assert_agrees, kernel_op, planned
 from support.passes import verified
 from support.plan_machine import PlanMachine
@@ -121,6 +121,33 @@ def test_a_fault_ends_a_loop_whose_length_is_bad_data(name):
 def test_the_backward_of_a_lattice_keeps_its_batch_and_its_rows(name):
     stages = [s for s in stages_of(f"_{name}_derived_backward") if barriers(s)]
     assert stages and all(len(stage.indices) == 1 for stage in stages)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_shared"),
+    [
+        ("max(j - 1, 0)", "min(j + 1, W - 1)", True),
+        ("(j - 1) % W", "(j + 1) % W", True),
+        ("max(j - 2, 0)", "j", False),
+    ],
+)
+def test_a_border_keeps_the_backward_parallel(tmp_path, left, right, is_shared):
+    body = f"""\
+x: T[B, H, W]
+result: T[B, H, W] = 1
+for b in grid(B):
+    for i in range(1, H):
+        for j in grid(W):
+            near = result[b, i - 1, {left}] * result[b, i - 1, {right}]
+            result[b, i, j] = sin(near + result[b, i - 1, j]) * x[b, i, j]
+"""
+    text = kernel_op(body, "f(Tensor x) -> Tensor", "{T: f64}", "grad_order: 1")
+    ops = derived_ops(tmp_path, text)
+    [plan] = ops.backward.plans.values()
+    assert any(map(barriers, plan.launches[Target.CUDA].stages)) == is_shared
+    for width in 1, 2, 5:
+        given = as_arrays([torch.randn(2, 3, width)])
+        assert_differentiates(ops, given, random.Random(width))
 
 
 def test_the_backward_of_a_strided_window_needs_no_table():

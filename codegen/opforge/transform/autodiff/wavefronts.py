@@ -13,14 +13,15 @@ such that those of one colour never meet.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import pairwise, permutations, product
 
 from opforge import ir
 from opforge.analysis.accesses import Site, loaded_buffers, sites, stored_buffers
 from opforge.analysis.dependence import shared_indices
 from opforge.analysis.loop_nests import is_sequential, perfect_nest
+from opforge.analysis.prover import Facts
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 from opforge.opt.cse import simplify
@@ -103,29 +104,74 @@ def _colours(ints: SymbolicInts, grid: ir.For, own: Sequence[Site]) -> list[list
     return colours if 1 < len(colours) <= _MAX_COPIES else []
 
 
+def _stepped_grids(site: Site) -> Iterator[ir.For]:
+    """The grids around an access that a point runs at each step of a loop."""
+    is_in_point = site.loops and not is_sequential(site.loops[0])
+    for outer, grid in pairwise(site.loops if is_in_point else ()):
+        if is_sequential(outer) and isinstance(grid, ir.For) and grid.is_grid:
+            yield grid
+
+
+def _split_at_borders(work: ir.Block, code: NormalForm) -> ir.Block:
+    """An addition at `max(j - 1, 0)` or `(j - 1) % W` may meet itself.
+
+    One at `j - 1` does not, and nor does another that stands for it at the border.
+    """
+    ints, cases = replace(code, work=work).ints(), {}
+    for site in filter(_adds, sites(*code.host, *work.statements)):
+        if isinstance(site.access, ir.Store) and any(_stepped_grids(site)):
+            facts = Facts(ints).given(*site.conditions)
+            cases[site.access] = _cases(facts, site.access)
+    return ir.rewrite_each(ir.Store, work, lambda store: [cases.get(store, store)])
+
+
+def _cases(facts: Facts, store: ir.Store, axis: int = 0) -> ir.Statement:
+    if axis == len(store.subscripts):
+        return store
+
+    def at(subscript: ir.Expr) -> ir.Block:
+        element = *store.subscripts[:axis], subscript, *store.subscripts[axis + 1 :]
+        return ir.Block.of(_cases(facts, replace(store, subscripts=element), axis + 1))
+
+    match facts.ints.resolved(store.subscripts[axis]):
+        case ir.Call(builtins.MAX | builtins.MIN as way, operands):
+            is_floor = way is builtins.MAX
+            for moving, limit in permutations(operands):
+                high, low = (moving, limit) if is_floor else (limit, moving)
+                if facts.proves(high + 1 >= low):
+                    border = moving + 1 if is_floor else moving - 1
+                    return ir.If(high >= low, at(moving), at(border), ())
+        case ir.Call(builtins.MODULO, (moving, period)):
+            if facts.proves(ir.in_range(moving, -period, period)):
+                return ir.If(moving >= 0, at(moving), at(moving + period), ())
+            if facts.proves(ir.in_range(moving, ir.ZERO, period + period)):
+                return ir.If(moving < period, at(moving), at(moving - period), ())
+    return _cases(facts, store, axis + 1)
+
+
 def colour_shadows(work: ir.Block, code: NormalForm) -> ir.Block | None:
+    work = _split_at_borders(work, code)
     ints = replace(code, work=work).ints()
     every = list(sites(*code.host, *work.statements))
-    zeroed = {
-        each.buffer: each
-        for each in work.statements
-        if isinstance(each, ir.Declare) and each.buffer.role is not ir.Role.RESULT
-        if isinstance(each.start, ir.Const) and each.start.value == 0
+    declared = [each for each in work.statements if isinstance(each, ir.Declare)]
+    own_shadows = {
+        each.buffer
+        for each in declared
+        if each.start and each.buffer.role is not ir.Role.RESULT
+        if all(other.start is not each.buffer for other in declared)
     }
     inside: dict[tuple[ir.For, ir.Buffer], list[Site]] = {}
     for site in every:
         access = site.access
         if access.buffer.base or (getattr(access, "combine", None) and not _adds(site)):
-            zeroed.pop(access.buffer.root, None)
-        is_in_point = site.loops and not is_sequential(site.loops[0])
-        for outer, grid in pairwise(site.loops if is_in_point else ()):
-            if is_sequential(outer) and isinstance(grid, ir.For) and grid.is_grid:
-                inside.setdefault((grid, access.buffer), []).append(site)
+            own_shadows.discard(access.buffer.root)
+        for grid in _stepped_grids(site):
+            inside.setdefault((grid, access.buffer), []).append(site)
 
     copies: dict[ir.Buffer, list[ir.Buffer]] = {}
     chosen: dict[ir.Statement, ir.Buffer] = {}
     for (grid, buffer), own in inside.items():
-        colours = _colours(ints, grid, own) if buffer in zeroed else []
+        colours = _colours(ints, grid, own) if buffer in own_shadows else []
         for at, colour in enumerate(colours[1:]):
             if at == len(more := copies.setdefault(buffer, [])):
                 more.append(replace(buffer, name=f"{buffer.name}_{at + 2}"))
@@ -136,7 +182,7 @@ def colour_shadows(work: ir.Block, code: NormalForm) -> ir.Block | None:
             return [each]
         more = copies[each.buffer]
         if isinstance(each, ir.Declare):
-            return [each, *(replace(each, buffer=copy) for copy in more)]
+            return [each, *(replace(each, buffer=b, start=rules.zero(b)) for b in more)]
         if isinstance(each, ir.Load):
             parts = [ir.Load.of(b, each.subscripts) for b in (each.buffer, *more)]
             return [*parts, ir.Let(each.var, rules.add_up([p.var for p in parts]))]
