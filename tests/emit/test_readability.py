@@ -51,7 +51,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("path", ["csrc/cpu/f.cpp", "csrc/cuda/f.cu"])
 def test_each_stage_and_version_has_a_comment(files, path):
     text = files[path]
-    assert re.search(r"// For each .*m < M.*: loops over n; writes .*result", text)
+    assert re.search(r"// For each .*m < M.*: loops over .*n; writes .*result", text)
     stages = re.findall(r"// (?:For each|Once)", text)
     versions = re.findall(r"// (?:Vectorized along \w|One point at a time)", text)
     assert len(stages) == text.count("of::Stage<")

@@ -54,7 +54,9 @@ def test_a_norm_gets_both_gradients_from_one_pass(tmp_path):
 
 
 def test_a_norms_backward_takes_both_row_sums_in_one_loop(tmp_path):
-    text = kernel_op(NORM, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
+    body = NORM.replace("    r =", "    m = sum(x[b, s, d] for d in range(D))\n    r =")
+    body = body.replace("x[b, s, d] * r", "(x[b, s, d] - m) * r")
+    text = kernel_op(body, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
     [plan] = derived_ops(tmp_path, text).backward.plans.values()
     rows, _ = plan.launches[Target.CUDA].stages[0].versions
     loops = (s for s in ir.walk(rows.body) if isinstance(s, ir.For))
