@@ -142,7 +142,8 @@ class _Writer(RandomWriter):
             self.update(h, names[:at], kind == "scan") for at, h in enumerate(names)
         ]
         steps.append(self.pick("", "if t != n: ") + f"rows[i, t] = {' + '.join(names)}")
-        steps += self.pick([], [], [f"result[i, 3] += {names[-1]} * m[i, t]"])
+        added = f"result[i, 3] += {names[-1]} * m[i, t]"
+        steps += self.pick([], [added], [f"if y[t] > 0: {added}"])
         self.draw.shuffle(steps)
         first = self.pick("self[i]", "sum(m[i, j] for j in range(M))")
         lines = [f"f, g, h = {first}, 0.5, -1.0", f"for t in {over}:"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import islice
 
 from opforge import ir
 from opforge.analysis.accesses import accesses
@@ -47,7 +48,8 @@ def pack_tables(host: ir.Block) -> ir.Block | None:
     places: dict[ir.Buffer, tuple[ir.Buffer, int]] = {}
     for tables in (own for own in alike.values() if len(own) >= _MANY):
         first, count = tables[0], ir.integer(len(tables))
-        name = "_".join(word for word in first.name.split("_") if not word.isdigit())
+        words = ([w for w in t.name.split("_") if not w.isdigit()] for t in tables)
+        name = "_and_".join(islice(dict.fromkeys(map("_".join, words)), 2))
         whole = ir.scratch(name, first.type, (count, *first.shape))
         places |= {table: (whole, at) for at, table in enumerate(tables)}
 

@@ -123,7 +123,10 @@ def _can_sweep(loop: ir.For, target: Target) -> bool:
     length = ir.trip_count(loop)
     if isinstance(length, ir.Const) and length.value < _SHORT:
         return False
-    if not (loop.is_scan or target is Target.CUDA) or not _dense_axes(loop):
+    if not (loop.is_scan or target is Target.CUDA) or not (axes := _dense_axes(loop)):
+        return False
+    # In `T[L, *N]` the batch comes last, and is hardly ever a single point.
+    if not loop.is_scan and all(axis == 0 and b.groups[1:] for b, axis in axes):
         return False
     anatomy = dissect(loop)
     return bool(anatomy and _largest_team(anatomy, target))

@@ -29,19 +29,19 @@ _Primal: TypeAlias = Mapping[ir.Var, ir.Statement]
 def keep_terms_apart(
     tapes: Tapes,
     nest: Sequence[ir.For],
-    backward: ir.For,
+    block: ir.Block,
     gradients: Collection[ir.Buffer],
     wave: Sequence[Window],
     strip: Window,
     is_ragged: bool,
-) -> tuple[list[ir.Statement], list[ir.Statement]]:
-    """What a point runs in place of `backward`, and the grids that follow.
+) -> tuple[list[ir.Statement], ir.Block, list[ir.Statement]]:
+    """What a point runs first, then in place of `block`, and the grids that follow.
 
-    `backward` reverses one strip of a loop. Where that `is_ragged`, a point may skip
-    some of the strip.
+    `block` reverses an iteration of a strip, or what stands ahead of the loop. Where
+    the loop `is_ragged`, a point may skip some of the strip.
     """
     inner, own = ir.definitions(*nest[:1]), defaultdict(list)
-    for site in sites(*backward.body.statements):
+    for site in sites(*block.statements):
         if site.access.buffer in gradients:
             own[site.access.buffer].append(site)
     indices, primal = [each.index for each in wave], inner[strip.index]
@@ -86,8 +86,7 @@ def keep_terms_apart(
         kept = [each for each in wave if each.index in fixed]
         work = *map(Window.enter, kept + time), *_sum(table, summed, target)
         merges += ir.nest([*(each.range for each in kept), *axes, *steps], *work)
-    new = ir.rewrite(backward.body, lambda s: [changed.get(s, s)])
-    return [*zeros, replace(backward, body=new)], merges
+    return zeros, ir.rewrite(block, lambda s: [changed.get(s, s)]), merges
 
 
 def _sum(table: Table, over: Sequence[ir.Range], target: Table) -> list[ir.Statement]:

@@ -234,14 +234,18 @@ class Strips:
         read = loaded_buffers(*body)
         shared = [buffer for buffer in adjoints if buffer.root not in read]
         windows = self._wave, self._strip, self._is_ragged
-        work, merges = keep_terms_apart(self.tapes, self.nest, inner, shared, *windows)
+        position = body.index(outer)
+        (zeros, step, merges), (last_zeros, rest, last_merges) = (
+            keep_terms_apart(self.tapes, self.nest, block, shared, *windows)
+            for block in (inner.body, ir.Block.of(*body[position + 1 :]))
+        )
+        work = *zeros, replace(inner, body=step)
 
         def table(var: ir.Var) -> Table:
             return self._table(self.tapes, f"{plain_name(var)}_between", var.type)
 
         carried = {var: table(var) for var in outer.carried}
         taken = [own.load(var) for var, own in carried.items()]
-        position = body.index(outer)
         parts = (
             [
                 *map(Window.enter, self._wave),
@@ -250,7 +254,7 @@ class Strips:
             ],
             rerun,
             [*taken, *work, *map(Table.store, carried.values(), outer.carried)],
-            [*taken, *body[position + 1 :]],
+            [*taken, *last_zeros, *rest.statements],
         )
         # The parts are numbered as one body, with a mark at the start of each.
         marks = [ir.Check(ir.TRUE, "") for _ in parts]
@@ -267,7 +271,7 @@ class Strips:
         each_strip = *grids[1], *grids[2], *self._place_strip(), *merges
         host.statements += grids[0]
         host.emit(ir.Range(self._turn, ir.ZERO, self._count).loop(*each_strip))
-        host.statements += grids[3]
+        host.statements += [*grids[3], *last_merges]
         whole = tuple(host.statements)
         for wave, extent in reversed(list(zip(self._wave, self._extents, strict=True))):
             waves = ir.Range(
