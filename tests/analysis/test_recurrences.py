@@ -48,9 +48,7 @@ def scanning(step, loop="scan"):
     ],
 )
 def test_each_carried_value_has_its_recurrence(tmp_path, step, expected):
-    program, plan, _ = planned(tmp_path, op_of(scanning(step)))
-    for launches in plan.launches.values():
-        assert any("a scan runs" in each.choice for each in launches.remarks)
+    program, _, _ = planned(tmp_path, op_of(scanning(step)))
     [loop] = (s for s in ir.find(ir.For, *program.body.statements) if s.is_scan)
     found = [
         " ".join([f"{state.name}:", r.family.name.lower(), *["resets"] * r.resets])

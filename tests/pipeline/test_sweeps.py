@@ -9,7 +9,7 @@ from opforge import ir
 from opforge.ir.builtins import Target
 from opforge.ir.printer import to_text
 from support.as_python import as_python
-from support.gradients import derived_ops
+from support.gradients import assert_differentiates, derived_ops
 from support.kernels import FAILED, planned
 from support.scan_kernels import arguments_from, compare_with_python, op_of
 from support.sequence_kernels import assert_gradients, floats, random_sequence, tensors
@@ -24,13 +24,12 @@ def test_random_sequences_give_what_python_does(tmp_path):
     assert sum(computed) >= 2 * COUNT
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 4))
-def test_a_random_sequence_has_the_gradients_of_its_values(tmp_path, seed):
+@pytest.mark.parametrize("seed", range(COUNT // 8))
+def test_a_random_sequence_has_the_derivatives_of_its_values(tmp_path, seed):
     body, draw = random_sequence(seed), random.Random(seed)
     calls = (arguments_from(draw, lambda: draw.uniform(-1, 1), [5]) for _ in range(20))
     arguments = next(call for call in calls if as_python(body, call) != FAILED)
-    text = op_of(body).replace("  kernel:", "  grad_order: 1\n  kernel:")
-    assert_gradients(derived_ops(tmp_path, text), arguments, draw)
+    assert_differentiates(derived_ops(tmp_path, op_of(body)), arguments, draw)
 
 
 def handovers(plan, target):

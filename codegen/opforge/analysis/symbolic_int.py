@@ -161,7 +161,7 @@ class SymbolicInts:
         return self._atom(builtin, operands, meaning)
 
     def _grouped_size(self, start: ir.Expr, member: ir.Expr) -> Polynomial | None:
-        """`C`, for `g * D + d` over `grid(G, D)`, where one count is `C //` the other."""
+        """`C`, for `g * D + d` over `grid(G, D)`, if one count is `C //` another."""
         product = self.resolved(start)
         if getattr(product, "builtin", None) is not builtins.MULTIPLY:
             return None
