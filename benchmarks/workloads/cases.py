@@ -141,10 +141,12 @@ def cases(is_gpu: bool) -> Iterator[Case]:
 
     for n, d in pick([(8, 65536), (12288, 2048)], [(4, 32768)]):
         draw, name = partial(linear_recurrence, n, d), f"linear_recurrence {n}x{d}"
-        yield formula(name, "linear_recurrence", draw, 3 if n > d else 2)
+        op = "linear_recurrence" if n > d else "linear_recurrence_scan"
+        yield formula(name, op, draw, 3 if n > d else 2)
     for n, d in pick([(262144, 192), (16, 262144)], [(8192, 192), (16, 65536)]):
         draw = partial(cumsum, n, d)
-        yield Case(f"cumsum {n}x{d}", "cumsum", draw, 3 if n > d else 2)
+        op = "cumsum" if n > d else "cumsum_scan"
+        yield Case(f"cumsum {n}x{d}", op, draw, 3 if n > d else 2)
     draw = partial(selective_scan, *pick((2, 1536, 1024), (1, 96, 128)))
     yield formula("selective_scan", "selective_scan", draw, 3, peak=8)
     draw = partial(ctc_loss, *pick((400, 32, 1024, 80), (150, 8, 64, 30)))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-cumsum = torch.cumsum
+cumsum = cumsum_scan = torch.cumsum
 max_pool2d_with_indices = torch.ops.aten.max_pool2d_with_indices
 nll_loss2d_forward = torch.ops.aten.nll_loss2d_forward
 
@@ -33,6 +33,9 @@ def linear_recurrence(a: Tensor, x: Tensor) -> Tensor:
         a = a * F.pad(a[..., :-step], (step, 0), value=1.0)
         step *= 2
     return x
+
+
+linear_recurrence_scan = linear_recurrence
 
 
 def selective_scan(

@@ -115,7 +115,9 @@ class _Candidates:
             if isinstance(each, ir.For | ir.Loop) and each.carried:
                 search = with_winners(each, self._code.searches)
                 is_dear = search is not each or _is_long(each)
-                for var in search.carried if is_dear else ():
+                # The counter of a loop with a `break` is no final value.
+                counts = isinstance(search, ir.Loop) and bool(search.over)
+                for var in search.carried[counts:] if is_dear else ():
                     yield from self._value(var, nest, search)
                 if search is not each or isinstance(each, ir.Loop) or each.combine:
                     continue
