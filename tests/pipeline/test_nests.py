@@ -155,6 +155,25 @@ def test_the_backward_of_a_strided_window_needs_no_table():
         assert any("sums the taps" in each.choice for each in launches.remarks)
 
 
+def test_the_weights_of_an_unrolled_stencil_share_one_nest(tmp_path):
+    body = """\
+x: T[C, H, W]
+w: T[C, 2, 2]
+result: T[C, H - 1, W - 1]
+for c, i, j in grid(C, H - 1, W - 1):
+    result[c, i, j] = sum(
+        w[c, u, v] * x[c, i + u, j + v] for u in range(2) for v in range(2)
+    )
+"""
+    schema = "f(Tensor x, Tensor w) -> Tensor"
+    ops = derived_ops(tmp_path, kernel_op(body, schema, "{T: f64}", "grad_order: 1"))
+    [plan] = ops.backward.plans.values()
+    loops = ir.find(ir.For, *plan.launches[Target.CUDA].stages)
+    assert {len(loop.combine) for loop in loops if loop.combine} == {4}
+    given = as_arrays([torch.randn(2, 3, 4), torch.randn(2, 2, 2)])
+    assert_differentiates(ops, given, random.Random(0))
+
+
 def test_a_guard_still_keeps_a_window_in_range(tmp_path):
     body = """\
 x: T[C, N]

@@ -31,6 +31,8 @@ from opforge.loops.split import ChunkedNest
 # the first.
 _STEP = 64
 _FEW = 32
+# Each reduction under an `if` costs all points a phase, though few may reach it.
+_MAX_GUARDED = 6
 # More partial results than this are never stored, though sums then round otherwise.
 _MAX_PARTS = 1 << 28
 
@@ -70,6 +72,9 @@ def split_reductions(stage: ir.Stage) -> list[ir.Statement]:
         nest = separable_nest(loop, flow)
         if nest and not is_short and not _is_window(stage, nest, flow):
             nests[loop] = nest
+    guarded = [s for s in nests if s.combine and s not in stage.body.statements]
+    if len(guarded) > _MAX_GUARDED:
+        nests = {loop: nest for loop, nest in nests.items() if loop not in guarded}
     reduces = any(loop.combine for loop in nests)
     # A plain row is long enough for a team, and is one of many.
     is_wide = any(

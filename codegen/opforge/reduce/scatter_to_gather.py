@@ -7,18 +7,22 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from opforge import ir
-from opforge.analysis.accesses import Site, sites, stores
+from opforge.analysis.accesses import Site, has_loop, sites, stores
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
 from opforge.loops.fuse import fuse_launches
 from opforge.loops.reroll import reroll_stores
 from opforge.lower import bounds
+from opforge.opt.cse import simplify
 from opforge.opt.slicing import slice_steps
 from opforge.reduce.paths import flatten
 from opforge.reduce.preimage import Preimage, Solver
 from opforge.reduce.rematerialize import Terms
 from opforge.reduce.replacement import Replacement
 from opforge.reduce.sorted_maps import SortedMaps
+
+# More totals than this would not stay in registers.
+_MAX_SIDE_BY_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,8 @@ class _Inverse:
         # What a sort leaves lasts only until the next.
         sorting = self.maps.launches()
         body = ir.Block.of(*statements, update)
-        after = [*sorting, ir.Stage(self.element, first.buffer.shape, body)]
+        whole = ir.Stage(self.element, first.buffer.shape, body)
+        after = [*sorting, *_side_by_side(whole, own, totals)]
         return Gather(
             instead,
             ahead,
@@ -110,3 +115,35 @@ class _Inverse:
             is_portable=not sorting and not any(found.windows for found in preimages),
             inverts=bool(sorting or tables),
         )
+
+
+def _side_by_side(
+    whole: ir.Stage, own: list[ir.Store], totals: list[ir.Block]
+) -> list[ir.Statement]:
+    """Gives one point all the elements whose subscripts differ only in constants.
+
+    Those of an unrolled stencil's weights are such. Their sums can then share a nest.
+    """
+    axes = ir.ranges(whole)
+    fixed = [
+        at
+        for at in range(len(axes))
+        if all(isinstance(store.subscripts[at], ir.Const) for store in own)
+    ]
+    places = {tuple(ir.structural_key(s.subscripts[at]) for at in fixed) for s in own}
+    is_summed = all(has_loop(*total.statements) for total in totals)
+    if not (is_summed and 1 < len(places) == len(own) <= _MAX_SIDE_BY_SIDE):
+        return [whole]
+    sums: list[ir.Statement] = []
+    updates: list[ir.Statement] = []
+    for store, total in zip(own, totals, strict=True):
+        given = {axes[at].index: store.subscripts[at] for at in fixed}
+        total = simplify(ir.substitute(total, given))
+        element = tuple(given.get(index, index) for index in whole.indices)
+        tests = (ir.in_range(element[at], ir.ZERO, axes[at].stop) for at in fixed)
+        update = replace(store, subscripts=element, value=total.yields[0])
+        sums += total.statements
+        updates += ir.when(ir.every(tests), update)
+    kept = [axis for at, axis in enumerate(axes) if at not in fixed]
+    has_elements = ir.has_iterations(axes[at] for at in fixed)
+    return ir.when(has_elements, ir.Stage.over(kept, ir.Block.of(*sums, *updates)))
