@@ -112,16 +112,17 @@ def test_a_gpu_scatters_only_the_sound_terms(tmp_path, way, expected):
 
 
 @pytest.mark.parametrize(
-    ("read", "is_shared"),
-    [("m[i, j]", True), ("m[i, M - 1 - j]", False), ("m[i, j] + m[i, 0]", False)],
+    ("read", "waits"),
+    [("m[i, j]", False), ("m[i, M - 1 - j]", True), ("m[i, j] + m[i, 0]", True)],
 )
-def test_a_row_is_shared_if_each_thread_keeps_to_its_elements(
-    tmp_path, read, is_shared
+def test_a_shared_row_has_a_barrier_unless_each_thread_keeps_to_its_elements(
+    tmp_path, read, waits
 ):
     total = f"s = sum({read} for j in range(M));  "
     plan = plan_of(tmp_path, ROWS + total + "for j in grid(M):;    m[i, j] += s")
-    kinds = {v.kind for v in plan.launches[Target.CUDA].stages[-1].versions}
-    assert (ir.VersionKind.ROWS in kinds) == is_shared
+    versions = plan.launches[Target.CUDA].stages[-1].versions
+    shared = [v for v in versions if v.kind is ir.VersionKind.ROWS]
+    assert {ir.contains(ir.Barrier, *v.body.statements) for v in shared} == {waits}
 
 
 @pytest.mark.parametrize(
