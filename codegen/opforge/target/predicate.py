@@ -79,9 +79,11 @@ class _Predication:
         tail = ir.Var("exists", DType.bool)
         body = replace(self, tail=tail).block(loop.body, tail)
         yields = (
-            new
-            if isinstance(new, ir.Call) and new.builtin in (FIRST_LANE, LAST_LANE)
-            else ir.select(tail, new, old)
+            (
+                new
+                if isinstance(new, ir.Call) and new.builtin in (FIRST_LANE, LAST_LANE)
+                else ir.select(tail, new, old)
+            )
             for new, old in zip(body.yields, loop.carried, strict=True)
         )
         first = ir.Let(tail, ir.Call(TAIL, (loop.index,)))

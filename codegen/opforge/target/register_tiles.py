@@ -53,6 +53,7 @@ _POINTS = {1: 4, 2: 2, 3: 2}
 # The terms of a row that one of a GPU's threads takes, at most.
 _TERMS_OF_THREAD = 32
 _LANES_OF_THREAD = 4
+_FEW_TAPS = 4
 # In a channels-last tensor, this axis has unit stride.
 _CHANNEL_AXIS = 1
 _IMAGE_RANK = 4
@@ -112,6 +113,10 @@ def _tile(stage: ir.Stage, plain: ir.Version, target: Target) -> ir.Version | No
     if plain.axis is None or not (totals or has_rows):
         return None
     tile = _without_lanes(stage, plain.indices[plain.axis], values)
+    if not has_rows:
+        assert stage.schedule
+        has_many = stage.schedule.inner_length > _FEW_TAPS
+        tile = replace(tile, condition=tile.condition & has_many)
     return _jammed(tile, axis if can_jam or not totals else None, totals or 1)
 
 
