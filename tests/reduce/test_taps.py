@@ -14,7 +14,7 @@ from support.projects import ops_of
 from support.tap_kernels import random_taps
 
 OPS = {name: op.replace("f32", "f64") for name, op in ops_of("resampling").items()}
-SEPARABLE = ["bilinear", "cubic", "blurred", "mirrored"]
+SEPARABLE = ["bilinear", "cubic", "looped", "blurred", "mirrored"]
 
 
 @pytest.mark.parametrize("first", range(0, 15, 5))

@@ -9,13 +9,14 @@ Stores that data directs are marked too. Those within segments need only a check
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from opforge import ir
-from opforge.analysis.accesses import Site, sites
+from opforge.analysis.accesses import Site, sites, stores
 from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
@@ -32,6 +33,8 @@ def resolve_collisions(
     body: ir.Block, sizes: frozenset[ir.Var]
 ) -> dict[Target, ir.Block]:
     """Mostly the same block for both back ends."""
+    if any(map(_only_passes_on, ir.find(ir.For, *body.statements))):
+        body = ir.rewrite_each(ir.For, body, _without_carries)
     ints = SymbolicInts.of(body, sizes, wraps=True)
     everywhere = list(sites(*body.statements))
     found = {
@@ -42,6 +45,24 @@ def resolve_collisions(
     on_cpu = ir.map_stages(body, lambda stage: found[stage].resolve(Target.SIMD))
     differ = any(each.differs for each in found.values())
     return {Target.SIMD: on_cpu if differ else on_gpu, Target.CUDA: on_gpu}
+
+
+def _only_passes_on(loop: ir.For) -> bool:
+    """Whether it adds to a tensor, and hands on unchanged all that it carries.
+
+    So does the gradient of `total += ...` over taps. A gather would spill that value.
+    """
+    is_unchanged = all(map(operator.is_, loop.carried, loop.body.yields))
+    is_taps = isinstance(ir.trip_count(loop), ir.Const) and not loop.combine
+    carries = bool(loop.carried) and is_unchanged and is_taps and not loop.is_scan
+    return carries and any(store.combine for store in stores(loop))
+
+
+def _without_carries(loop: ir.For) -> list[ir.Statement]:
+    if not _only_passes_on(loop):
+        return [loop]
+    plain = replace(loop, body=ir.Block(loop.body.statements), carried=(), initial=())
+    return [*map(ir.Let, loop.carried, loop.initial), plain]
 
 
 class _Collisions:
