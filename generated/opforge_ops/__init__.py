@@ -241,6 +241,8 @@ def index_select(
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
 
+    Batch invariant along A, Z, E on the CPU and CUDA, in the forward.
+
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
@@ -263,6 +265,8 @@ def index_add(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Batch invariant along A, Z on the CPU, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
@@ -292,6 +296,8 @@ def index_add_(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Batch invariant along A, Z on the CPU, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
@@ -333,6 +339,8 @@ def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Batch invariant along E on the CPU and CUDA, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
@@ -426,6 +434,8 @@ def embedding(
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
 
+    Batch invariant along D, B on the CPU and CUDA, in the forward.
+
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
@@ -463,6 +473,8 @@ def _embedding_backward(
     """The kernel op `_embedding_backward`.
 
     Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+
+    Batch invariant along D on the CPU, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
@@ -536,6 +548,8 @@ def _embedding_bag_sum(
 
     Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
 
+    Batch invariant along D on the CPU and CUDA, in the forward.
+
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_bag_sum_default[_tracing()](
@@ -561,6 +575,8 @@ def _embedding_bag_max(
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
 
+    Batch invariant along D on the CPU and CUDA, in the forward.
+
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_bag_max_default[_tracing()](
@@ -583,6 +599,8 @@ def _add_rows(
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
 
+    Batch invariant along D on the CPU, in the forward.
+
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__add_rows_default[_tracing()](source, from_rows, to_rows, factors, rows)
@@ -597,6 +615,8 @@ def _dot_rows(
     """The kernel op `_dot_rows`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along E on the CPU and CUDA, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
@@ -817,6 +837,8 @@ def upsample_nearest1d(
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
 
+    Batch invariant along N on the CPU and CUDA, in the forward.
+
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
@@ -868,6 +890,8 @@ def upsample_nearest2d(
     """Resizes the last two axes of an (N, C, H, W) tensor, each as `upsample_nearest1d` does.
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
@@ -930,6 +954,8 @@ def upsample_nearest3d(
     does.
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, in the forward.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """

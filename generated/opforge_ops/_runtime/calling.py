@@ -13,6 +13,39 @@ Spelling = tuple[bool, Sequence[str]]
 """Whether `input` means `self`, and the arguments that `out` stands for."""
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, Real)
+# In the order of c10::ScalarType, which saved files depend on.
+_DTYPES = [
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+    "complex32",
+    "complex64",
+    "complex128",
+    "bool",
+    "qint8",
+    "quint8",
+    "qint32",
+    "bfloat16",
+    "quint4x2",
+    "quint2x4",
+    "bits1x8",
+    "bits2x4",
+    "bits4x2",
+    "bits8",
+    "bits16",
+    "float8_e5m2",
+    "float8_e4m3fn",
+    "float8_e5m2fnuz",
+    "float8_e4m3fnuz",
+    "uint16",
+    "uint32",
+    "uint64",
+]
 
 
 def callers(overload: Any) -> dict[bool, Any]:
@@ -32,6 +65,13 @@ def listed(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return value
     return [value] if isinstance(value, _NUMBERS) else value
+
+
+def with_dtypes(result: Any, *places: int) -> Any:
+    """torch.ops gives a ScalarType as its number. Several results need `places`."""
+    if places:
+        return tuple(with_dtypes(y) if i in places else y for i, y in enumerate(result))
+    return result if result is None else getattr(torch, _DTYPES[result])
 
 
 def call_overloaded(

@@ -76,6 +76,10 @@ class Library:
         glue.opforge_set_warn(self._warn)
         self._notify = ctypes.CFUNCTYPE(ctypes.c_bool)(self._register_shardings)
         glue.opforge_set_notify(self._notify)
+        self._is_exporting = ctypes.CFUNCTYPE(ctypes.c_bool)(
+            torch.compiler.is_exporting
+        )
+        glue.opforge_set_is_exporting(self._is_exporting)
         self._take_fault = _text_function(glue.opforge_take_fault)
 
     def _compile_function(

@@ -6,6 +6,7 @@ See Note [Writes in traced programs] in torch/writes.cpp.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,14 +15,22 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from .names import overload_named
 
+Rule = Callable[[Any, Any, Any, Any, Any], Any]
+"""Takes a mode, an overload, the types of the subclasses, and the call's arguments."""
+
 
 def keep_in_place(forms: dict[str, str]) -> None:
     """Has each form traced as its writer. The values say which kind it has."""
     for qualified, kind in forms.items():
-        _register(qualified, kind)
+        register(qualified, FunctionalTensorMode, as_writer(qualified, kind))
 
 
-def _register(qualified: str, kind: str) -> None:
+def register(qualified: str, mode: type, rule: Rule) -> None:
+    with suppress(RuntimeError):  # A reloaded package has its rules already.
+        torch.library.register_torch_dispatch(qualified, mode, rule)
+
+
+def as_writer(qualified: str, kind: str) -> Rule:
     space, _, local = qualified.partition("::")
     name, dot, overload = local.partition(".")
     name = name[:-1] if kind == "inplace" else name
@@ -40,8 +49,7 @@ def _register(qualified: str, kind: str) -> None:
             return results
         return _returned(form, dict(zip(names, args, strict=False)) | kwargs, results)
 
-    with suppress(RuntimeError):  # A reloaded package has its rules already.
-        torch.library.register_torch_dispatch(qualified, FunctionalTensorMode, trace)
+    return trace
 
 
 def _returned(form: Any, given: dict[str, Any], results: Any) -> Any:

@@ -48,6 +48,8 @@ def _strategy(kind: str, qualified: str, call: Any) -> OpStrategy:
         ways = [whole, *_shaped(qualified, given, results)]
     elif kind == "sum":
         ways = [whole, *_sum(tensors["terms"].ndim, given["axes"])]
+    elif "_opforge_key" in given:  # A shard does not know its elements' positions.
+        ways = [whole]
     else:
         ways = [whole, *_pointwise(tensors, results)]
     found = expand_to_full_mesh_op_strategy(

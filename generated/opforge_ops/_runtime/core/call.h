@@ -183,9 +183,18 @@ struct Call {
   bool is_in_place = false;
   // Whether torch has been told to use deterministic algorithms.
   bool is_deterministic = false;
+  // How many calls of a shaped kernel it stands for. See Note [A batch of calls].
+  int64_t batch = 1;
+  // Whether a shaped kernel stores its residuals.
+  bool is_saving = false;
   // With no elements, a call still runs the checks on its scalar arguments.
   int64_t count = 0;
   void* stream = nullptr;
+  // A pointwise call over lists is a chain of its members, which share a dtype and the scalars.
+  const Call* next = nullptr;
+  int member = -1;
+  // Whether such a call stops short of its first store, or on CUDA of its first launch.
+  bool only_checks = false;
   // A shaped kernel has these instead of `dtype`, `results` and `count`. It may put a stand-in
   // here.
   mutable Workspace* tensors = nullptr;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "runtime/core/float8.h"
+#include "runtime/core/philox.h"
 
 namespace of {
 

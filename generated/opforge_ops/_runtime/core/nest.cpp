@@ -16,15 +16,15 @@ Nest::Nest(const Call& call, int axes, const int64_t* given, int width, int64_t 
   for (int axis = 0; axis < axes; ++axis) extents[axis] = std::max<int64_t>(given[axis], 0);
 }
 
-void Nest::follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
+void Nest::follow(uintptr_t address, int element_size, int rank, const int64_t* tensor_strides,
                   const int* moves) {
   for (int axis = 0; axis < axes; ++axis) {
     if (moves[axis] >= 0 && strides[axis] == 0) strides[axis] = tensor_strides[moves[axis]];
   }
-  const int packet = std::min(width, 16 / element_size);
-  is_aligned = is_aligned && reinterpret_cast<uintptr_t>(data) % (packet * element_size) == 0;
+  const int moved = std::min(width, 16 / element_size);
+  is_aligned = is_aligned && address % (moved * element_size) == 0;
   for (int axis = 0; axis < rank; ++axis)
-    is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % packet == 0);
+    is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % moved == 0);
 }
 
 bool Nest::fits(std::initializer_list<int64_t> terms) {
@@ -69,6 +69,10 @@ int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride,
   for (const Offer& offer : offers) {
     if (!offer.is_regular && largest_span > INT32_MAX) continue;
     const bool is_rows = offer.version == kRows;
+    if (is_rows && takes_rows) {
+      if (*takes_rows) return kRows;
+      continue;
+    }
     const int64_t length = is_rows ? inner_length : extents[offer.version];
     double score = double(length) / double(divide_up(length, width) * width);
     if (is_rows) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 
 #include "runtime/core/views.h"
 
@@ -12,6 +13,28 @@ namespace of {
 // A version is the axis that its lanes run along, or one of these.
 constexpr int kScalar = -1;
 constexpr int kRows = -2;
+constexpr int kPoints = -3;
+
+// Each back end defines the next two. See Note [The order of a sum] in opforge's loops/rfactor.py.
+//
+// The pieces to cut one point's `terms` into, whose inner loop has this length. `is_row` says that
+// lanes run along that loop, and `is_shared` that other points read the same operands.
+int64_t chunks(int64_t terms, int64_t length, bool is_row, bool is_shared);
+
+// Whether the chunks should be points of their own. Each of a point's `passes` over its operands is
+// then a launch. Results do not depend on the answer.
+bool spreads_chunks(int64_t points, int64_t chunks, int64_t length, bool is_row, int64_t passes);
+
+template <class Index>
+OF_INLINE Index chunk_start(Index chunk, Index size, Index count) {
+  const int64_t start = int64_t{chunk} * size;
+  return start < count ? Index(start) : count;
+}
+
+// An axis of length 1 has no stride to run on with.
+inline bool adjoins(int64_t outer_stride, int64_t inner_stride, int64_t length) {
+  return length > 1 && outer_stride == length * inner_stride;
+}
 
 struct Offer {
   int version;
@@ -41,7 +64,7 @@ struct Nest {
   // stage, the tensor's axis that it moves along, or -1.
   template <DType kType, int kRank>
   void follow(const View<kType, kRank>& view, std::initializer_list<int> moves) {
-    follow(view.data, size_of(kType), kRank, view.strides, moves.begin());
+    follow(view.address_bits(), size_of(kType), kRank, view.strides, moves.begin());
   }
 
   // The versions with lanes have 32-bit indices. None of those is larger than the sum of `terms`.
@@ -64,6 +87,8 @@ struct Nest {
   int axes;
   // The lanes of a vector.
   int width;
+  // Those of them that one instruction of a GPU moves.
+  int packet = 1;
   int64_t extents[kMaxLoops];
   // In elements. Zero where no tensor has told.
   int64_t strides[kMaxLoops] = {};
@@ -72,6 +97,12 @@ struct Nest {
   int64_t repeats = 1;
   // Roughly, the instructions of one iteration.
   int cost;
+  // Set where the version decides how sums round. The number of points then has no say in that.
+  std::optional<bool> takes_rows;
+  // Whether a point has so much to do in turn that it should have all the threads it can use.
+  bool has_wide_teams = false;
+  // A limit on a GPU's teams, which a sweep relies on. A power of two.
+  int largest_team = 1 << 30;
   bool is_narrow = false;
   // Among the tensors that the versions with lanes use.
   int64_t largest_span = 0;
@@ -80,7 +111,7 @@ struct Nest {
 
  private:
   static bool fits(std::initializer_list<int64_t> terms);
-  void follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
+  void follow(uintptr_t address, int element_size, int rank, const int64_t* tensor_strides,
               const int* moves);
 };
 

@@ -8,22 +8,21 @@ namespace of {
 
 // The narrow versions of a stage see only the low halves of the entries, as a tensor of int32. The
 // high halves follow those in memory, if any entry can need them.
-struct Table : View<i32, 1> {
+struct Table : Captured<i32, 1> {
   Table() = default;
-  Table(const Strided& lows, bool is_wide)
-      : View(lows), highs(is_wide ? data + footprint.span : nullptr) {}
+  Table(const Strided& lows, bool is_wide) : Captured(lows), is_wide(is_wide) {}
 
   using View::get;
   OF_INLINE int64_t get(int64_t at) const {
-    return uint32_t(data[at]) | (highs ? int64_t{highs[at]} << 32 : 0);
+    return uint32_t(data[at]) | (is_wide ? int64_t{data[footprint.span + at]} << 32 : 0);
   }
 
   OF_INLINE void set(int64_t value, int64_t at) const {
     data[at] = int32_t(value);
-    if (highs) highs[at] = int32_t(value >> 32);
+    if (is_wide) data[footprint.span + at] = int32_t(value >> 32);
   }
 
-  int32_t* highs;
+  bool is_wide;
 };
 
 // Its entries are between 0 and `limit`.

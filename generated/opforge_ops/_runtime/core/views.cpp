@@ -3,6 +3,8 @@
 
 namespace of {
 
+constinit thread_local uint32_t cpu_member = 0;
+
 Footprint::Footprint(const Strided& tensor, int rank, int element_size) : span(1), is_narrow(true) {
   bool is_empty = false;
   for (int axis = 0; axis < rank; ++axis) {
@@ -20,10 +22,14 @@ Strided allocate(const Call& call, int number, DType dtype, int rank, const int6
   for (int axis = rank - 1; axis >= 0; --axis) {
     tensor.sizes[axis] = sizes[axis];
     tensor.strides[axis] = count;
-    call.require(!__builtin_mul_overflow(count, sizes[axis], &count) && count < INT64_MAX / 8,
-                 "a temporary would have too many elements");
+    call.require(
+        !__builtin_mul_overflow(count, sizes[axis], &count) && count < INT64_MAX / 16 / call.batch,
+        "a temporary would have too many elements");
   }
-  tensor.data = call.tensors->scratch(number, count * size_of(dtype));
+  const int64_t bytes = count * size_of(dtype);
+  // Each member's starts a cache line, as a call's own does.
+  if (call.batch > 1) tensor.batch_bytes = divide_up(bytes, 64) * 64;
+  tensor.data = call.tensors->scratch(number, (call.batch - 1) * tensor.batch_bytes + bytes);
   return tensor;
 }
 

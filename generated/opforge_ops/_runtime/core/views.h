@@ -4,7 +4,9 @@
 
 #include <array>
 #include <tuple>
+#include <utility>
 
+#include "runtime/core/batch.h"
 #include "runtime/core/formulas.h"
 #include "runtime/core/workspace.h"
 
@@ -95,15 +97,27 @@ struct View {
   // The same in bytes, if the footprint is narrow.
   int32_t narrow_strides[kRank + !kRank];
   Footprint footprint;
+  int64_t batch_bytes = 0;
 
   View() = default;
   explicit View(const Strided& tensor)
-      : data(static_cast<Stored<kType>*>(tensor.data)), footprint(tensor, kRank, size_of(kType)) {
+      : data(static_cast<Stored<kType>*>(tensor.data)),
+        footprint(tensor, kRank, size_of(kType)),
+        batch_bytes(tensor.batch_bytes) {
     for (int axis = 0; axis < kRank; ++axis) {
       strides[axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
       narrow_strides[axis] = int32_t(strides[axis] * size_of(kType));
     }
   }
+
+  // Goes to a member of a batch. Only member 0 can go on to another.
+  OF_INLINE void go_to(uint32_t member) {
+    data = reinterpret_cast<Stored<kType>*>(reinterpret_cast<char*>(data) + member * batch_bytes);
+    batch_bytes = member ? 0 : batch_bytes;
+  }
+
+  // The bits that are set in where any member starts.
+  uintptr_t address_bits() const { return reinterpret_cast<uintptr_t>(data) | batch_bytes; }
 
   // An address, moved along an axis. Only the narrow versions of a stage have 32-bit subscripts.
   OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int32_t count) const {
@@ -135,16 +149,38 @@ struct View {
   }
 };
 
+// A view whose copy is that of the running member. See Note [A batch of calls].
 template <DType kType, int kRank>
-View<kType, kRank> open(const Call& call, int slot) {
-  return View<kType, kRank>(call.tensors->open(slot, kType));
+struct Captured : View<kType, kRank> {
+  Captured() = default;
+  explicit Captured(const Strided& tensor) : View<kType, kRank>(tensor) {}
+  OF_INLINE Captured(const Captured& other) : Captured(other, std::make_index_sequence<kRank>{}) {}
+  Captured& operator=(const Captured&) = default;
+
+ private:
+  // Each of View's fields in turn, since g++ would keep a copy of the whole in memory.
+  template <size_t... kAxis>
+  OF_INLINE Captured(const Captured& other, std::index_sequence<kAxis...>) {
+    this->data = other.data;
+    ((this->strides[kAxis] = other.strides[kAxis]), ...);
+    ((this->narrow_strides[kAxis] = other.narrow_strides[kAxis]), ...);
+    this->footprint.span = other.footprint.span;
+    this->footprint.is_narrow = other.footprint.is_narrow;
+    this->batch_bytes = other.batch_bytes;
+    this->go_to(running_member());
+  }
+};
+
+template <DType kType, int kRank>
+Captured<kType, kRank> open(const Call& call, int slot) {
+  return Captured<kType, kRank>(call.tensors->open(slot, kType));
 }
 
 Strided allocate(const Call& call, int number, DType dtype, int rank, const int64_t* sizes);
 
 template <DType kType, int kRank>
-View<kType, kRank> scratch(const Call& call, int number, std::array<int64_t, kRank> sizes) {
-  return View<kType, kRank>(allocate(call, number, kType, kRank, sizes.data()));
+Captured<kType, kRank> scratch(const Call& call, int number, std::array<int64_t, kRank> sizes) {
+  return Captured<kType, kRank>(allocate(call, number, kType, kRank, sizes.data()));
 }
 
 // The ways in which a reduction combines two values.
@@ -175,12 +211,19 @@ struct Product {
   }
 };
 
+// Of two zeros, these may give either.
 struct Largest {
   template <class T>
   static constexpr T kIdentity = kIsFloat<T> ? T(-kInfinity<T>) : kLowest<T>;
 
   template <class T>
   OF_INLINE T operator()(T a, T b) const {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<T, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+#endif
     return of::max(a, b);
   }
 };
@@ -191,6 +234,12 @@ struct Smallest {
 
   template <class T>
   OF_INLINE T operator()(T a, T b) const {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<T, float>) {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+#endif
     return of::min(a, b);
   }
 };

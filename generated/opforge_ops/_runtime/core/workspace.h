@@ -17,6 +17,8 @@ struct Strided {
   void* data;
   int64_t sizes[kMaxLoops];
   int64_t strides[kMaxLoops];
+  // From one member of a batch to the next. See Note [A batch of calls].
+  int64_t batch_bytes = 0;
 };
 
 // Slots count the op's arguments, then its results, then the body's other tensors.

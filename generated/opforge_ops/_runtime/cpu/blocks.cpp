@@ -87,24 +87,24 @@ class BlockWalk {
   void run(int64_t begin, int64_t end) {
     const int64_t row = iteration_.sizes[0];
     std::fill_n(index_, iteration_.axes, 0);
-    advance(begin);
+    advance(index_, begin);
     while (begin < end) {
       int64_t count = std::min(capacity_, end - begin);
       if (row >= kLongRow) count = std::min(count, row - index_[0]);
       if (count > step_) count &= -step_;
       run_block(count);
-      advance(count);
+      advance(index_, count);
       begin += count;
     }
   }
 
  private:
-  void advance(int64_t count) {
-    index_[0] += count;
-    for (int axis = 0; axis + 1 < iteration_.axes && index_[axis] >= iteration_.sizes[axis];
+  void advance(int64_t* index, int64_t count) const {
+    index[0] += count;
+    for (int axis = 0; axis + 1 < iteration_.axes && index[axis] >= iteration_.sizes[axis];
          ++axis) {
-      index_[axis + 1] += index_[axis] / iteration_.sizes[axis];
-      index_[axis] %= iteration_.sizes[axis];
+      index[axis + 1] += index[axis] / iteration_.sizes[axis];
+      index[axis] %= iteration_.sizes[axis];
     }
   }
 
@@ -133,6 +133,7 @@ class BlockWalk {
   char* load(int i, int64_t count, int64_t padded) {
     // A constant's buffer still holds it from the block before.
     if (iteration_.arguments[i]->rank == 0 && filled_ >= padded) return buffer(i);
+    if (i == iteration_.numbering) return list_positions(i, count, padded);
     char* elements = place(i, count, padded);
     if (elements == staging(i)) {
       transfer(i, count, /*is_load=*/true);
@@ -141,6 +142,27 @@ class BlockWalk {
     }
     if (!is_half(i)) return elements;
     convert(dtype(i), /*is_load=*/true, elements, buffer(i), padded);
+    return buffer(i);
+  }
+
+  // See Note [Positions].
+  char* list_positions(int i, int64_t count, int64_t padded) {
+    using Positions = Vec<int64_t>;
+    int64_t *listed = reinterpret_cast<int64_t*>(buffer(i)), index[kMaxAxes];
+    const int64_t step = iteration_.strides[0][i];
+    Positions ramp;
+    OF_REPEAT(lane, kLanes<int64_t>,
+              ramp.parts[lane / ramp.kWidth][lane % ramp.kWidth] = lane * step);
+    std::copy_n(index_, iteration_.axes, index);
+    for (int64_t done = 0; done < count;) {
+      const int64_t end = std::min(count, done + iteration_.sizes[0] - index[0]);
+      int64_t next = offset(i, index);
+      advance(index, end - done);
+      for (; done + kLanes<int64_t> <= end; done += kLanes<int64_t>, next += kLanes<int64_t> * step)
+        (ramp + next).store(listed + done);
+      for (; done < end; ++done, next += step) listed[done] = next;
+    }
+    std::fill(listed + count, listed + padded, listed[count - 1]);
     return buffer(i);
   }
 
@@ -202,16 +224,22 @@ class BlockWalk {
       const int64_t offset = fault.index * size_of(compute_dtype(dtype(i)));
       values[i] = Shown(dtype(i), static_cast<char*>(data[i]) + offset);
     }
-    fail(call_.op, describe_fault(fault.message, iteration_.inputs, names, values));
+    std::string text = describe_fault(fault.message, iteration_.inputs, names, values);
+    if (call_.member >= 0) text += ", at index " + std::to_string(call_.member) + " of the lists";
+    fail(call_.op, text);
   }
 
   char* address(int i) const {
     const Argument& tensor = *iteration_.arguments[i];
     if (!tensor.data) return reinterpret_cast<char*>(const_cast<unsigned char*>(tensor.constant));
-    int64_t offset = 0;
+    return static_cast<char*>(tensor.data) + offset(i, index_) * size_of(dtype(i));
+  }
+
+  int64_t offset(int i, const int64_t* index) const {
+    int64_t total = 0;
     for (int axis = 0; axis < iteration_.axes; ++axis)
-      offset += index_[axis] * iteration_.strides[axis][i];
-    return static_cast<char*>(tensor.data) + offset * size_of(dtype(i));
+      total += index[axis] * iteration_.strides[axis][i];
+    return total;
   }
 
   DType dtype(int i) const { return dtypes_[i]; }
@@ -237,16 +265,25 @@ class BlockWalk {
 }  // namespace
 
 void run_blocks(const Call& call, const BlockKernel& kernel) {
-  if (call.count == 0) return;
-  const Iteration iteration(call, kernel.input_positions, kernel.inputs, kernel.results);
+  // The threads divide the elements of a chain as if its members lay end to end.
+  int64_t total = 0;
+  for (const Call* member = &call; member; member = member->next) total += member->count;
   const auto pass = [&](bool stores) {
-    at::parallel_for(0, call.count, kernel.grain, [&](int64_t begin, int64_t end) {
-      BlockWalk(call, kernel, iteration, stores).run(begin, end);
+    at::parallel_for(0, total, kernel.grain, [&](int64_t begin, int64_t end) {
+      int64_t start = 0;
+      for (const Call* member = &call; start < end; start += member->count, member = member->next) {
+        const int64_t first = std::max<int64_t>(begin - start, 0);
+        const int64_t last = std::min(end - start, member->count);
+        if (first >= last) continue;
+        const Iteration iteration(*member, kernel.input_positions, kernel.inputs, kernel.results,
+                                  kernel.numbering);
+        BlockWalk(*member, kernel, iteration, stores).run(first, last);
+      }
     });
   };
   // A call that fails must leave the caller's tensors as they were.
   if (kernel.validate && !call.is_fresh) pass(/*stores=*/false);
-  pass(/*stores=*/true);
+  if (!call.only_checks) pass(/*stores=*/true);
 }
 
 }  // namespace of

@@ -33,6 +33,8 @@ struct BlockKernel {
   int64_t grain;
   // Of each input and result, unless they all have the call's.
   const DType* dtypes = nullptr;
+  // See Iteration.
+  int numbering = -1;
 };
 
 void run_blocks(const Call& call, const BlockKernel& kernel);

@@ -33,6 +33,7 @@ Confined::Confined(const Call& call, const Reach& reach)
   const auto [table, whole, rank, axis, keys, keys_rank, may_renumber] = reach;
   if ((table.dtype != f16 && table.dtype != bf16) || (keys.dtype != i32 && keys.dtype != i64))
     return;
+  if (call.batch > 1) return;
   keys_ = real_.open(keys.slot, keys.dtype);
   int64_t count = 1;
   for (int i = 0; i < keys_rank; ++i) count *= distinct(keys_, i);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <numbers>
 
+#include "runtime/cpu/philox.h"
 #include "runtime/cpu/vec_math.h"
 
 namespace of {
@@ -65,6 +66,25 @@ OF_INLINE V horner(V x, const float (&coefficients)[kCount]) {
   return total;
 }
 
+// Adding this rounds a number to an integer, and leaves that in the lowest bits.
+constexpr float kAnchor = 0x1.8p23;
+
+// x * 2**n, rounded once, given n + kAnchor.
+template <class T>
+OF_INLINE Vec<float, T> times_power_of_two(Vec<float, T> x, Vec<float, T> anchored) {
+#if defined(CPU_CAPABILITY_AVX512)
+  const auto n = anchored - kAnchor;
+  OF_REPEAT(i, (Vec<float, T>::kParts),
+            x.parts[i] = _mm512_maskz_scalef_ps(0xffff, x.parts[i], n.parts[i]));
+  return x;
+#else
+  // In two factors, since the power itself may be out of range.
+  const auto biased = anchored.template as<int32_t>() - (std::bit_cast<int32_t>(kAnchor) - 254);
+  const auto half = biased >> 1;
+  return x * (half << 23).template as<float>() * ((biased - half) << 23).template as<float>();
+#endif
+}
+
 // With x = n ln(2) + r, this is 2**n times the Taylor series of exp(r), within 1 ULP.
 template <class U, class T>
 OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
@@ -73,20 +93,13 @@ OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
     return vectorized<&at::vec::Vectorized<U>::exp>(x);
   } else {
     constexpr double kLn2 = std::numbers::ln2;
-    // Adding this rounds a number to an integer, and leaves that in the lowest bits.
-    constexpr U kAnchor = 0x1.8p23;
     // Beyond these the result is 0 or inf. Underflowing to get there would be slow.
     const auto vanishes = x < U(-104);
     x = where(vanishes, V(0), where(x > U(89), V(89), x));
     const V anchored = float_fma(x, V(1 / kLn2), V(kAnchor)), n = anchored - kAnchor;
     const V r = float_fma(n, V(U(kLn2) - kLn2), float_fma(n, V(-kLn2), x));
     const V series = horner(r, {1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1, 1});
-    // In two factors, since 2**n itself may be out of range.
-    const auto biased = anchored.template as<int32_t>() - (std::bit_cast<int32_t>(kAnchor) - 254);
-    const auto half = biased >> 1;
-    const V scaled =
-        series * (half << 23).template as<U>() * ((biased - half) << 23).template as<U>();
-    return where(vanishes, V(0), scaled);
+    return where(vanishes, V(0), times_power_of_two(series, anchored));
   }
 }
 

@@ -217,13 +217,39 @@ OF_INLINE Vec<bool, T> taking_part(Lanes<Index, T>, Vec<bool, T> where) {
   return where;
 }
 
+template <class Index, class T>
+OF_INLINE uint32_t bits_taking_part(Lanes<Index, T> lanes, bool where) {
+  return where ? (uint64_t{1} << lanes.count()) - 1 : 0;
+}
+
+template <class Index, class T>
+OF_INLINE uint32_t bits_taking_part(Lanes<Index, T>, Vec<bool, T> where) {
+  return lane_bits(where);
+}
+
+// Puts the lanes where they can be loaded one by one, which is cheaper than taking each out of
+// its register. A load from the second half of a 64-byte store would wait for that to finish.
+template <class U, class T>
+OF_INLINE void spill(Vec<U, T> value, U (&lanes)[kLanes<T>]) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof value.parts[0] == 64) {
+    auto* halves = reinterpret_cast<__m256i_u*>(lanes);
+    OF_REPEAT(i, (Vec<U, T>::kParts),
+              halves[2 * i] = _mm512_castsi512_si256(__m512i(value.parts[i])),
+              halves[2 * i + 1] = _mm512_extracti64x4_epi64(__m512i(value.parts[i]), 1));
+  } else
+#endif
+    value.store(lanes);
+  asm("" : "+m"(lanes));
+}
+
 // Calls `move(lane, offset)` for each of them. A call to a shared function would cost the
 // vector code around it all its registers, even where it is never made.
 template <class Index, class T, bool kIsScattered, class Where, class Move>
 OF_INLINE void one_by_one(Lanes<Index, T> lanes, const Place<T, kIsScattered>& place, Where where,
                           Move move) {
   int32_t offsets[kLanes<T>];
-  if constexpr (kIsScattered) place.offsets.store(offsets);
+  if constexpr (kIsScattered) spill(place.offsets, offsets);
   const auto move_lane = [&](int lane) __attribute__((always_inline)) {
     move(lane, place.offset + (kIsScattered ? offsets[lane] : lane * place.step));
   };
@@ -236,11 +262,116 @@ OF_INLINE void one_by_one(Lanes<Index, T> lanes, const Place<T, kIsScattered>& p
 }
 
 // Fetches the lanes that take part into an array, whose other elements become zero.
-template <DType kType, int kRank, class Index, class T, bool kIsScattered, class Where>
+template <DType kType, int kRank, class Index, class T, class Where>
 OF_INLINE void fetch(Stored<kType>* staged, const View<kType, kRank>& view, Lanes<Index, T> lanes,
-                     const Place<T, kIsScattered>& place, Where where) {
+                     const Place<T, false>& place, Where where) {
   Vec<Stored<kType>, T>(0).store(staged);
   one_by_one(lanes, place, where, [&](int lane, int64_t at) { staged[lane] = view.data[at]; });
+}
+
+// Scattered lanes are moved in groups of this many, with no test for each.
+template <class T>
+constexpr int kGroup = std::min(kLanes<T> / 2, 8);
+
+// Each lane's offset from the start of the tensor, or zero where a mask rules it out.
+template <class T>
+OF_INLINE void spill_offsets(const Place<T, true>& place, Vec<bool, T> mask,
+                             int32_t (&offsets)[kLanes<T>]) {
+  spill(where(mask, place.offsets + int32_t(place.offset), Vec<int32_t, T>(0)), offsets);
+}
+
+// Many processors' own gathers are slower than this. A lane that is ruled out gets any value.
+template <DType kType, int kRank, class T>
+OF_INLINE Vec<Loaded<kType>, T> gather(const View<kType, kRank>& view, const Place<T, true>& place,
+                                       Vec<bool, T> mask) {
+  alignas(kRegisterBytes) int32_t offsets[kLanes<T>];
+  spill_offsets(place, mask, offsets);
+  const uint32_t bits = lane_bits(mask);
+  using V = Vec<Stored<kType>, T>;
+  V result = 0;
+  if constexpr (size_of(kType) != sizeof(T) || !kHasNativeRegisters) {
+    Stored<kType> staged[kLanes<T>];
+    result.store(staged);
+    for (int64_t first = 0, end = std::bit_width(bits); first < end; first += kGroup<T>)
+      OF_REPEAT(i, kGroup<T>, staged[first + i] = view.data[offsets[first + i]]);
+    return load_dense<kType, T>(staged);
+  } else {
+    // Through memory, a load would wait for many stores.
+    const auto group =
+        [&]<int... lane>(int first, std::integer_sequence<int, lane...>)
+            __attribute__((always_inline)) {
+              Register<Stored<kType>, kGroup<T>> own = {view.data[offsets[first + lane]]...};
+              // Left to itself, g++ loads every offset first, and runs out of registers.
+              asm("" : "+x"(own), "+m"(offsets));
+              return own;
+            };
+    const auto part = [&](int i) __attribute__((always_inline)) {
+      constexpr auto kEach = std::make_integer_sequence<int, kGroup<T>>();
+      if (!(bits >> i * V::kWidth)) return;
+      const auto low = group(i * V::kWidth, kEach);
+      if constexpr (V::kWidth == kGroup<T>)
+        result.parts[i] = low;
+      else
+        result.parts[i] =
+            __builtin_shufflevector(low, group(i * V::kWidth + kGroup<T>, kEach), 0, 1, 2, 3, 4, 5,
+                                    6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    };
+    OF_REPEAT(i, 2, part(i));
+    return result;
+  }
+}
+
+constexpr bool kHasMaskedMoves = kRegisterBytes == 64;
+
+// With those, these move the lanes whose bits are set, and touch no other memory.
+template <class T, class Element>
+OF_INLINE void load_some(Element* staged, const Element* source, uint32_t bits) {
+#if defined(CPU_CAPABILITY_AVX512)
+  using V = Vec<Element, T>;
+  const auto part = [&](int first) __attribute__((always_inline)) {
+    const Element* from = source + first;
+    const uint32_t own = bits >> first;
+    const __m512i loaded = sizeof(Element) == 1   ? _mm512_maskz_loadu_epi8(own, from)
+                           : sizeof(Element) == 2 ? _mm512_maskz_loadu_epi16(own, from)
+                           : sizeof(Element) == 4 ? _mm512_maskz_loadu_epi32(own, from)
+                                                  : _mm512_maskz_loadu_epi64(own, from);
+    std::memcpy(staged + first, &loaded, sizeof(typename V::Part));
+  };
+  OF_REPEAT(i, V::kParts, part(i * V::kWidth));
+#endif
+}
+
+template <class T, class Element>
+OF_INLINE void store_some(Element* target, const Element* staged, uint32_t bits) {
+#if defined(CPU_CAPABILITY_AVX512)
+  using V = Vec<Element, T>;
+  const auto part = [&](int first) __attribute__((always_inline)) {
+    const uint32_t own = bits >> first;
+    if (first > 0 && own == 0) return;
+    __m512i values = {};
+    std::memcpy(&values, staged + first, sizeof(typename V::Part));
+    if constexpr (sizeof(Element) == 1) _mm512_mask_storeu_epi8(target + first, own, values);
+    if constexpr (sizeof(Element) == 2) _mm512_mask_storeu_epi16(target + first, own, values);
+    if constexpr (sizeof(Element) == 4) _mm512_mask_storeu_epi32(target + first, own, values);
+    if constexpr (sizeof(Element) == 8) _mm512_mask_storeu_epi64(target + first, own, values);
+  };
+  OF_REPEAT(i, V::kParts, part(i * V::kWidth));
+#endif
+}
+
+// Fetches every other one of two vectors' elements, as a window with a stride of two reads them.
+template <class T, class Element>
+OF_INLINE void fetch_evens(Element* staged, const Element* source) {
+  using V = Vec<Element, T>;
+  const auto evens = [&]<int... lane>(int at, std::integer_sequence<int, lane...>)
+                         __attribute__((always_inline)) {
+                           typename V::Part low, high;
+                           std::memcpy(&low, source + 2 * at, sizeof low);
+                           std::memcpy(&high, source + 2 * at + V::kWidth, sizeof high);
+                           low = __builtin_shufflevector(low, high, (2 * lane)...);
+                           std::memcpy(staged + at, &low, sizeof low);
+                         };
+  OF_REPEAT(i, V::kParts, evens(i * V::kWidth, std::make_integer_sequence<int, V::kWidth>()));
 }
 
 // Copies fewer than kLimit elements, in a piece for each bit of their number.
@@ -254,6 +385,18 @@ OF_INLINE void copy_few(Element* to, const Element* from, int count) {
     }
     copy_few<kHalf>(to, from, count);
   }
+}
+
+// Whether a native register has any bit set.
+template <class Part>
+OF_INLINE bool has_bits(Part part) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_test_epi32_mask(__m512i(part), __m512i(part));
+#elif defined(CPU_CAPABILITY_AVX2)
+  return !_mm256_testz_si256(__m256i(part), __m256i(part));
+#else
+  return true;
+#endif
 }
 
 // Resampling reads neighbours. Where each register's lanes lie within one vector's reach of its
@@ -270,9 +413,12 @@ OF_INLINE bool load_near(Vec<Loaded<kType>, T>& result, const Stored<kType>* dat
     using Wide = std::conditional_t<kIsFloat<U>, U, Bits>;
     auto picks = place.offsets.template convert<Bits>();
     const int64_t low = place.offset + picks.parts[0][0], high = place.offset + picks.parts[1][0];
-    OF_REPEAT(i, 2, picks.parts[i] -= picks.parts[i][0]);
-    const bool is_inside = (uint64_t(low) < starts) & (uint64_t(high) < starts);
-    if (!is_inside || any(mask & ((picks & -kLanes<T>) != 0))) return false;
+    // One register at a time, so that scattered lanes are soon found out.
+    const auto is_far = [&](int i) __attribute__((always_inline)) {
+      picks.parts[i] -= picks.parts[i][0];
+      return has_bits(picks.parts[i] & mask.parts[i] & -kLanes<T>);
+    };
+    if (is_far(0) || is_far(1) || std::max<uint64_t>(low, high) >= starts) return false;
     Vec<Wide, T> picked;
     const auto pick = [&](int i) __attribute__((always_inline)) {
       const auto window = load_dense<kType, T>(data + (i ? high : low)).template convert<Wide>();
@@ -308,12 +454,9 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
       if (!where) return Loaded<kType>(0);
     }
     Vec<Loaded<kType>, T> result;
-    if (!load_near<kType>(result, view.data, starts, place, taking_part(lanes, where)))
-        [[unlikely]] {
-      Stored<kType> staged[kLanes<T>];
-      fetch(staged, view, lanes, place, where);
-      result = load_dense<kType, T>(staged);
-    }
+    const Vec<bool, T> mask = taking_part(lanes, where);
+    if (!load_near<kType>(result, view.data, starts, place, mask)) [[unlikely]]
+      result = gather(view, place, mask);
     return Vec<Loaded<kType>, T>(result);
   } else {
     // With one load at the end, the value never passes through the stack on the quick path.
@@ -321,10 +464,15 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
     const Stored<kType>* source = view.data + place.offset;
     if (uint64_t(place.offset) >= (place.step == 1 ? starts : 0)) [[unlikely]] {
       using Elements = Vec<Stored<kType>, T>;
-      if (place.step == 0 && uint64_t(place.offset) < uint64_t(view.footprint.span))
+      if (kHasMaskedMoves && place.step == 1)
+        load_some<T>(staged, source, bits_taking_part(lanes, where));
+      else if (place.step == 0 && uint64_t(place.offset) < uint64_t(view.footprint.span))
         Elements(*source).store(staged);
       else if (place.step == -1 && uint64_t(place.offset - (kLanes<T> - 1)) < starts)
         swapped<kLanes<T> - 1>(Elements::load(source - (kLanes<T> - 1))).store(staged);
+      else if ((std::is_same_v<Ramp<int32_t>, Subscripts> || ...) && place.step == 2 &&
+               place.offset >= 0 && uint64_t(place.offset) + kLanes<T> < starts)
+        fetch_evens<T>(staged, source);
       else
         fetch(staged, view, lanes, place, where);
       source = staged;
@@ -350,7 +498,10 @@ OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Wher
   }
   Stored<kType> staged[kLanes<T>];
   store_dense<kType>(value, staged);
-  if constexpr (std::is_same_v<Where, bool>) {
+  if constexpr (kHasMaskedMoves) {
+    if (is_dense)
+      return store_some<T>(view.data + place.offset, staged, bits_taking_part(lanes, where));
+  } else if constexpr (std::is_same_v<Where, bool>) {
     if (is_dense && where)
       return copy_few<kLanes<T>>(view.data + place.offset, staged, lanes.count());
   }

@@ -9,6 +9,8 @@ namespace of {
 
 // Stands for the dtype that a call has promoted to.
 constexpr int kPromoted = -1;
+// For the input that gives each element's position, as an i64. See Note [Positions].
+constexpr int kPosition = -2;
 
 // `kTypes` has the dtype of each input, and then that of each output.
 template <class T, int kInputs, bool kCanFail, int... kTypes>
@@ -17,22 +19,25 @@ class MixedPointwise {
   template <class Body>
   static void run(const Call& call, std::array<int, kInputs> inputs, int64_t grain,
                   const Body& body) {
-    const DType dtypes[] = {(kTypes == kPromoted ? call.dtype : DType(kTypes))...};
+    const DType dtypes[] = {(kTypes == kPromoted ? call.dtype : dtype_of(kTypes))...};
+    int numbering = -1, operand = 0;
+    ((numbering = kTypes == kPosition ? operand : numbering, ++operand), ...);
     BlockKernel::Function validate = nullptr;
     if constexpr (kCanFail) validate = loop<Body, /*kStores=*/false>;
     run_blocks(call, {loop<Body, /*kStores=*/true>, validate, &body, inputs.data(), kInputs,
-                      kOutputs, /*returns_bool=*/false, kLanes<T>, grain, dtypes});
+                      kOutputs, /*returns_bool=*/false, kLanes<T>, grain, dtypes, numbering});
   }
 
  private:
   static constexpr int kOutputs = sizeof...(kTypes) - kInputs;
 
+  static constexpr DType dtype_of(int type) { return type < 0 ? i64 : DType(type); }
+
   // A block holds each operand as what it loads as.
   template <size_t kOperand>
-  using Element =
-      std::tuple_element_t<kOperand,
-                           std::tuple<std::conditional_t<kTypes == kPromoted, T,
-                                                         Loaded<DType(std::max(kTypes, 0))>>...>>;
+  using Element = std::tuple_element_t<
+      kOperand,
+      std::tuple<std::conditional_t<kTypes == kPromoted, T, Loaded<dtype_of(kTypes)>>...>>;
 
   template <class Body, bool kStores>
   [[gnu::flatten]] static void loop(const void* erased, void* const* pointers, int64_t count) {

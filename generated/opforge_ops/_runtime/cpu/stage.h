@@ -3,7 +3,11 @@
 #pragma once
 
 #include "runtime/core/inverse.h"
+#include "runtime/cpu/accumulate.h"
 #include "runtime/cpu/confined.h"
+#include "runtime/cpu/kept.h"
+#include "runtime/cpu/masked.h"
+#include "runtime/cpu/sequences.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/cpu/whole.h"
 
@@ -97,6 +101,10 @@ class Stage : public Nest {
       : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
+    // Tiny members would have only partial vectors. With no inner loop, the bits are the same.
+    if (call.batch > 1 && cost <= kLightCost && inner_length == 1 && points() <= 2 * width &&
+        std::ranges::all_of(extents, extents + axes, [&](int64_t n) { return n < width; }))
+      return kScalar;
     return best(offers, row_stride, cost <= kLightCost || adds_in_order ? kLightWeights : kWeights);
   }
 
@@ -131,7 +139,7 @@ class Stage : public Nest {
 
   template <int kVersion, class Body>
   [[gnu::flatten]] static void visit(const void* erased, Walk& walk, int64_t steps) {
-    // A local copy cannot alias the results, so it stays in registers.
+    // A local copy cannot alias the results, so it stays in registers. It is the running member's.
     const Body body = *static_cast<const Body*>(erased);
     Point<kAxes, T, kVersion> point{walk.op};
     if constexpr (kVersion >= 0) point.stretch = walk.stretch, point.extent = walk.extent;

@@ -58,14 +58,20 @@ void run_walks(const Nest& nest, int version, Jam jam, const void* body, Visit v
     start.carries[inner.axis] = -inner.steps * inner.step;
     start.carries[outer.axis] = outer.step;
   }
-  at::parallel_for(0, steps, 1 + int64_t(kThreadCost / cost), [&](int64_t begin, int64_t end) {
+  const int64_t grain = 1 + int64_t(kThreadCost / cost);
+  at::parallel_for(0, steps * nest.call.batch, grain, [&](int64_t begin, int64_t end) {
     Walk walk = start;
-    for (int64_t i = 0, rest = begin; rest > 0; ++i) {
+    int64_t member = begin < steps ? 0 : begin / steps;
+    for (int64_t i = 0, rest = begin - member * steps; rest > 0; ++i) {
       const Walk::Digit& digit = walk.digits[i];
       walk.at[digit.axis] = rest % digit.steps * digit.step;
       rest /= digit.steps;
     }
-    visit(body, walk, end - begin);
+    // A walk that has taken its last step is back at its start, for the next member.
+    for (; begin < end; begin = ++member * steps) {
+      const AsMember running(member);
+      visit(body, walk, std::min(end, (member + 1) * steps) - begin);
+    }
   });
 }
 
@@ -74,12 +80,19 @@ int64_t shares(int64_t points, int64_t most, int64_t work) {
   return std::max<int64_t>(std::min(at::get_num_threads() / points, most), 1);
 }
 
-int64_t chunks(int64_t points, int64_t length, int64_t stride) {
-  if (points <= 0) return 1;
+int64_t chunks(int64_t terms, int64_t, bool is_row, bool is_shared) {
   // A dense row is cut only to give threads work. A column is cut so that the next columns
   // find its rows still in the cache.
-  if (stride <= 1) return points < 32 && length >= (1 << 16) ? length >> 14 : 1;
-  return length < 1024 ? 1 : std::max<int64_t>(std::min(length >> 7, (1 << 22) / points), 1);
+  if (is_row) return terms < 1 << 16 ? 1 : std::min<int64_t>(terms >> 14, 1 << 14);
+  const int64_t most = is_shared ? std::max<int64_t>(terms >> 14, 32) : 1 << 14;
+  return terms < 1024 ? 1 : std::min({terms >> 7, most, int64_t{1 << 14}});
+}
+
+bool spreads_chunks(int64_t points, int64_t chunks, int64_t, bool is_row, int64_t passes) {
+  const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  if (threads > 1 && points < 4 * threads) return true;
+  // All points then work through one chunk before the next. But a row should stay for its passes.
+  return (!is_row || passes == 1) && points <= (1 << 22) / chunks;
 }
 
 int64_t strips(int64_t rows, int64_t columns) {

@@ -57,9 +57,6 @@ OF_INLINE int64_t if_own(int64_t later, int64_t now, int64_t threads) {
   return owner(later, threads) == owner(now, threads) ? later : now;
 }
 
-// The pieces to cut reductions into. `stride` is that of their loops.
-int64_t chunks(int64_t points, int64_t length, int64_t stride);
-
 // The pieces to cut rows into, each of which sums so many columns for itself. At least one.
 int64_t strips(int64_t rows, int64_t columns);
 

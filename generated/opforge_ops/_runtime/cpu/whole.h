@@ -64,25 +64,4 @@ OF_INLINE void store(const View<kType, kRank>& view, WholeLanes<Index, T> lanes,
   store_dense<kType>(value, view.data + place.offset);
 }
 
-// A gather that fills registers directly. Through memory, a load would wait for many stores.
-template <DType kType, int kRank, class Index, class T, class... Subscripts>
-  requires(kScatters<Subscripts...> && size_of(kType) >= 4)
-OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, WholeLanes<Index, T>,
-                                     bool where, Subscripts... subscripts) {
-  Vec<Loaded<kType>, T> result = 0;
-  const Place<T, true> place(view.strides, subscripts...);
-  if (!where || load_near<kType>(result, view.data, starts_of<T>(view), place, Vec<bool, T>(true)))
-    return result;
-  int32_t offsets[kLanes<T>];
-  place.offsets.store(offsets);
-  const Stored<kType>* data = view.data + place.offset;
-  const auto part = [&]<int... lane>(int first, std::integer_sequence<int, lane...>) {
-    return typename decltype(result)::Part{data[offsets[first + lane]]...};
-  };
-  constexpr int kWidth = decltype(result)::kWidth;
-  OF_REPEAT(i, decltype(result)::kParts,
-            result.parts[i] = part(i * kWidth, std::make_integer_sequence<int, kWidth>()));
-  return result;
-}
-
 }  // namespace of

@@ -3,6 +3,8 @@
 // decide.
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/nest.h"
@@ -16,7 +18,41 @@ struct Term {
   U value = {};
 };
 
+// The chunks to sum each row's terms in. Zero if two copies of its elements do not fit, or if it
+// has too few terms to repay clearing them.
+inline int64_t row_bin_chunks(int64_t rows, int64_t terms, int64_t elements, int64_t element_size) {
+  const int64_t room = cuda::kBinBytes * (cuda::kBinThreads / cuda::kSquad) / 2;
+  if (rows <= 0 || elements <= 0 || elements > room / element_size) return 0;
+  if (terms < std::max<int64_t>(elements / 4, 64)) return 0;
+  const int64_t most = std::max<int64_t>(2048 / rows, 1);
+  return std::clamp<int64_t>(terms / std::max<int64_t>(8 * elements, 1024), 1, most);
+}
+
+// Each addition waits for memory, but so few take no longer than the launches of a sort.
+inline int64_t terms_in_turn(int64_t terms) { return terms <= 32; }
+
 namespace cuda {
+
+// A table has a row for each row of the points, or one for them all. In that it has, for each
+// element, a column for each chunk of those points.
+struct BinLayout {
+  template <DType kType>
+  BinLayout(const View<kType, 3>& table, int64_t points) {
+    // An axis of length 1 has no stride.
+    const int64_t row = table.strides[0] ? table.strides[0] : table.footprint.span;
+    chunks = int(table.strides[1] ? table.strides[1] : row);
+    elements = int(row / chunks);
+    rows = table.footprint.span / row;
+    terms = points / rows;
+    constexpr int kMost = kBinThreads / kSquad;
+    squads = std::min<int>(kMost * kBinBytes / (elements * sizeof(Loaded<kType>)), kMost);
+    if (rows > 1 && terms <= 2 * kBinThreads) squads = 1;
+  }
+
+  // The terms are those of one row.
+  int64_t rows, terms;
+  int elements, chunks, squads;
+};
 
 // Every lane of the squad must call this. Of the lanes that share an element, the first gathers the
 // others' values in order, and alone updates it.
@@ -40,38 +76,43 @@ __device__ __forceinline__ void add_by_squad(U* bins, int elements, Term<U> term
 
 template <class Point, DType kType, class Combine, class Body>
 __global__ void __launch_bounds__(kBinThreads)
-    bin_kernel(const typename Point::Mapping mapping, Reporter reporter, const View<kType, 2> table,
-               int elements, int chunks, Combine combine, const Body body) {
+    bin_kernel(const typename Point::Mapping mapping, Reporter reporter, View<kType, 3> table,
+               const BinLayout layout, Combine combine, const Body of_batch) {
+  const Body body = of_batch;
+  table.go_to(running_member());
   using U = Loaded<kType>;
   // A thread loads this many terms before it needs the first.
-  constexpr int kAhead = 4, kSquads = kBinThreads / kSquad;
-  constexpr int64_t kBatch = kAhead * kBinThreads;
+  constexpr int kAhead = 4;
+  const int elements = layout.elements, threads = blockDim.x;
+  const int64_t batch = kAhead * threads;
   extern __shared__ __align__(8) char memory[];
   U* const bins = reinterpret_cast<U*>(memory);
 
   await_turn();
-  for (int chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
-    for (int at = threadIdx.x; at < kSquads * elements; at += kBinThreads)
+  for (int64_t item = blockIdx.x; item < layout.rows * layout.chunks; item += gridDim.x) {
+    const int64_t row = item / layout.chunks, chunk = item - row * layout.chunks;
+    for (int at = threadIdx.x; at < layout.squads * elements; at += threads)
       bins[at] = Combine::template kIdentity<U>;
     __syncthreads();
     // The chunks take batches in turn.
-    for (uint64_t first = chunk * kBatch; first < mapping.points; first += chunks * kBatch) {
+    const uint64_t start = row * layout.terms, end = start + layout.terms;
+    for (uint64_t first = start + chunk * batch; first < end; first += layout.chunks * batch) {
       Term<U> terms[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        const uint64_t number = first + i * kBinThreads + threadIdx.x;
-        if (number < mapping.points) body(Point{mapping, number, 0, reporter}, terms[i]);
+        const uint64_t number = first + i * threads + threadIdx.x;
+        if (number < end) body(Point{mapping, number, 0, reporter}, terms[i]);
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i)
         add_by_squad(bins + threadIdx.x / kSquad * elements, elements, terms[i], combine);
     }
     __syncthreads();
-    for (int element = threadIdx.x; element < elements; element += kBinThreads) {
+    for (int element = threadIdx.x; element < elements; element += threads) {
       U total = bins[element];
-      for (int squad = 1; squad < kSquads; ++squad)
+      for (int squad = 1; squad < layout.squads; ++squad)
         total = combine(total, bins[squad * elements + element]);
-      table.set(total, element, chunk);
+      table.set(total, row, int64_t{element}, chunk);
     }
     __syncthreads();
   }

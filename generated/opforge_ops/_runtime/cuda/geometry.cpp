@@ -99,6 +99,7 @@ class Planner {
   // Neighbouring threads then cover a tile of both axes, so that no access wastes a sector.
   int transposed_axis() const {
     for (int i = 0; i < it_.inputs; ++i) {
+      if (i == it_.numbering) continue;
       for (int axis = 1; axis < axes_ && it_.strides[0][i] > 1; ++axis) {
         if (it_.strides[axis][i] == 1 && it_.sizes[axis] >= kMinTileAcross) return axis;
       }

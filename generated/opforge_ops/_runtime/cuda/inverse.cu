@@ -61,8 +61,9 @@ __device__ void sort(const Inverse& table) {
 }
 
 // The whole inversion of a large table whose keys are sorted, as those of a resampling are.
-__global__ void invert_sorted(const Inverse table) {
+__global__ void invert_sorted(const Inverse of_batch) {
   cuda::await_turn();
+  const Inverse table = of_batch;
   const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   if (is_shuffled(table, first, step)) table.starts.set(1, table.elements() + 1);
@@ -94,7 +95,9 @@ void invert(const Call& call, std::initializer_list<Inverse> inverses) {
   Batch batch{};
   for (const Inverse& table : inverses) {
     if (!is_small(table)) {
-      cudaMemsetAsync(table.starts.data + table.elements() + 1, 0, sizeof(int32_t), stream);
+      // From the first member's flag to the last's.
+      const size_t bytes = (call.batch - 1) * table.starts.batch_bytes + sizeof(int32_t);
+      cudaMemsetAsync(table.starts.data + table.elements() + 1, 0, bytes, stream);
       const unsigned blocks =
           cuda::grid_size(table.elements() + table.count(), cuda::kThreads, limits);
       cuda::launch(call, invert_sorted, {blocks, cuda::kThreads}, table);

@@ -4,6 +4,7 @@
 
 #include "runtime/cuda/elements.cuh"
 #include "runtime/cuda/nest.h"
+#include "runtime/cuda/philox.cuh"
 
 // A vector, from an expression for its element number `lane`.
 #define OF_LANES(Type, ...) \
@@ -18,13 +19,15 @@ namespace of {
 // holds. A light body waits for memory, so it needs many bytes under way: it takes two packets at
 // once, and is held to few registers, which lets more threads run. Plain maths takes two as well,
 // since it is bound by instructions, and finding a thread's place takes a tenth of them.
-template <DType kType, int kCost, int kValues, bool kHasLoop = false>
+template <DType kType, int kCost, int kValues, bool kHasLoop = false, bool kHasOneLane = false>
 struct Tile {
-  static constexpr int kPacket = size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType);
+  static constexpr int kPacket = kHasOneLane           ? 1
+                                 : size_of(kType) == 1 ? 8
+                                                       : cuda::kVectorBytes / size_of(kType);
   static constexpr bool kIsLight = kValues <= 2 && kCost < (kPacket == 8 ? 20 : 60);
   static constexpr bool kIsMaths =
       !kHasLoop && 0 < kValues && kValues <= 3 && 100 <= kCost && kCost < 200;
-  static constexpr int kLanes = kIsLight || kIsMaths ? 2 * kPacket : kPacket;
+  static constexpr int kLanes = (kIsLight || kIsMaths) && !kHasOneLane ? 2 * kPacket : kPacket;
   // The blocks that should fit on a multiprocessor. Left alone, nvcc takes registers for two.
   static constexpr int kBlocks = kValues <= 1 && kCost < 60 ? 6 : kCost < 300 ? 4 : 2;
 };
@@ -87,10 +90,10 @@ struct Packet {
   static constexpr int kCount = T::kLanes / kLanes;
   using Elements = Pack<Stored<kType>, kLanes>;
   using Pairs = Pack<uint32_t, (kLanes + 1) / 2>;
-  using Word =
-      std::conditional_t<(kBytes == 16), uint4,
-                         std::conditional_t<(kBytes == 8), uint2,
-                                            std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+  using Short = std::conditional_t<kBytes == 2, uint16_t, uint8_t>;
+  using Word = std::conditional_t<
+      (kBytes == 16), uint4,
+      std::conditional_t<(kBytes == 8), uint2, std::conditional_t<kBytes == 4, uint32_t, Short>>>;
 };
 
 }  // namespace cuda
@@ -111,7 +114,7 @@ struct Fetched {
   }
 
   __device__ __forceinline__ U operator[](int lane) const {
-    if constexpr (kType == bf16) {
+    if constexpr (kType == bf16 && Packet::kLanes > 1) {
       const auto pairs = cuda::same_bits<typename Packet::Pairs>(words[lane / Packet::kLanes]);
       const uint32_t pair = pairs.lanes[lane % Packet::kLanes / 2];
       return __uint_as_float(lane % 2 ? pair & 0xffff0000 : pair << 16);
@@ -288,10 +291,11 @@ __device__ __forceinline__ void store(const View<kType, kRank, kIsGlobal>& view,
       *reinterpret_cast<Word*>(address) = value.words[packet];
     } else {
       const int begin = packet * Packet::kLanes;
-      std::conditional_t<kIsHalf<kType>, typename Packet::Pairs, typename Packet::Elements> made;
+      constexpr bool kInPairs = kIsHalf<kType> && Packet::kLanes > 1;
+      std::conditional_t<kInPairs, typename Packet::Pairs, typename Packet::Elements> made;
 #pragma unroll
-      for (int i = 0; i < (kIsHalf<kType> ? Packet::kLanes / 2 : Packet::kLanes); ++i) {
-        if constexpr (kIsHalf<kType>)
+      for (int i = 0; i < (kInPairs ? Packet::kLanes / 2 : Packet::kLanes); ++i) {
+        if constexpr (kInPairs)
           made.lanes[i] = cuda::to_halves<kType>(value[begin + 2 * i], value[begin + 2 * i + 1]);
         else
           made.lanes[i] = packed<kType>(value[begin + i]);

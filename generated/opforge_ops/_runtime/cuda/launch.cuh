@@ -30,17 +30,20 @@ struct Shape {
   size_t shared_bytes = 0;
 };
 
+// The grid's y is the member of a batch, so a kernel must work on a copy of its tensors. See
+// Note [A batch of calls].
 template <class... Parameters, class... Arguments>
 void launch(const Call& call, void (*kernel)(Parameters...), Shape shape,
             const Arguments&... arguments) {
   const auto stream = static_cast<cudaStream_t>(call.stream);
+  const dim3 grid(shape.blocks, unsigned(call.batch));
 #if defined(__HIPCC__)
-  kernel<<<shape.blocks, shape.threads, shape.shared_bytes, stream>>>(arguments...);
+  kernel<<<grid, shape.threads, shape.shared_bytes, stream>>>(arguments...);
 #else
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      shape.blocks, unsigned(shape.threads), shape.shared_bytes, stream, &early, can_start_early()};
+  const cudaLaunchConfig_t config = {grid,   unsigned(shape.threads), shape.shared_bytes, stream,
+                                     &early, can_start_early()};
   cudaLaunchKernelEx(&config, kernel, arguments...);
 #endif
   check_launch(call.op);

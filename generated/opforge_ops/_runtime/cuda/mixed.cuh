@@ -3,6 +3,7 @@
 // written.
 #pragma once
 
+#include "runtime/cuda/philox.cuh"
 #include "runtime/cuda/pointwise.cuh"
 
 namespace of {
@@ -11,6 +12,14 @@ template <class... Each>
 struct Types {};
 
 namespace cuda {
+
+template <class Wanted, class... Each>
+constexpr int index_of() {
+  const bool matches[] = {std::is_same_v<Wanted, Each>..., true};
+  int index = 0;
+  while (!matches[index]) ++index;
+  return index < int(sizeof...(Each)) ? index : -1;
+}
 
 // A tuple for device code, of one pack for each operand.
 template <size_t kNumber, class Value>
@@ -82,6 +91,28 @@ __device__ __forceinline__ Pack<Compute<Storage>, kWidth> load_any(const Operand
   return pack;
 }
 
+// What a thread holds of input `i`. If `kIsWhole`, every tensor is packed and no lane is missing.
+template <class Storage, int kWidth, bool kIsWhole, class Operands, class Index>
+__device__ __forceinline__ auto load_input(const Operands& operands, int i, Index offset,
+                                           Index step, int count) {
+  if constexpr (kIsForDraws<Storage>) {
+    return load_for_draws<Storage>(operands.data[i], operands.constants[i], offset, step, count);
+  } else if constexpr (kIsWhole) {
+    return widen_pack(load_whole<Storage, kWidth>(operands.data[i], offset));
+  } else {
+    return load_any<Storage, kWidth>(operands, i, offset, step, count);
+  }
+}
+
+template <class Storage, int kWidth>
+using Input =
+    std::conditional_t<kIsForDraws<Storage>, DrawInput<Storage>, Pack<Compute<Storage>, kWidth>>;
+
+template <int kWidth, bool kShares, class Value>
+__device__ __forceinline__ Value element(const Pack<Value, kWidth>& pack, int lane) {
+  return pack.lanes[lane];
+}
+
 // `failed` has a bit for each faulty lane. A wide point of an output is always aligned.
 template <class Storage, int kWidth, class Index>
 __device__ __forceinline__ void store_point(const Pack<Compute<Storage>, kWidth>& values,
@@ -95,7 +126,8 @@ __device__ __forceinline__ void store_point(const Pack<Compute<Storage>, kWidth>
     pack.lanes[lane] = Storage(failed >> lane & 1 ? kNan<Compute<Storage>> : values.lanes[lane]);
   const unsigned skipped = ~0u << count | (keeps ? failed : 0);
   if (skipped == ~0u << kWidth) {
-    *reinterpret_cast<Pack<Storage, kWidth>*>(at) = pack;
+    // Given `at`, nvcc loses the alignment in some kernels, and stores each lane apart.
+    reinterpret_cast<Pack<Storage, kWidth>*>(data)[offset / kWidth] = pack;
     return;
   }
 #pragma unroll
@@ -129,13 +161,20 @@ template <class... In, class... Out, int kWritten, bool kCanFail, bool kIsHeavy>
 struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy> {
   static constexpr int kInputs = sizeof...(In), kOutputs = sizeof...(Out),
                        kOperands = kInputs + kOutputs;
+  // The inputs for random numbers, or -1.
+  static constexpr int kKey = cuda::index_of<RandomKey, In...>(),
+                       kPosition = cuda::index_of<Position, In...>();
+  // A point of the widest tensor is one vector.
+  static constexpr int kLargest =
+      std::max({(cuda::kIsForDraws<In> ? 1 : int(sizeof(In)))..., int(sizeof(Out))...});
+  static constexpr int kWide = cuda::kVectorBytes / kLargest;
   using Operands = cuda::MixedOperands<kInputs, kOutputs>;
   using FaultContext = cuda::FaultContext<kInputs>;
 
   template <class Body>
   static void run(const Call& call, std::array<int, kInputs> inputs, const Body& body) {
     if (call.count == 0) return;
-    const Iteration iteration(call, inputs.data(), kInputs, kOutputs);
+    const Iteration iteration(call, inputs.data(), kInputs, kOutputs, kPosition);
     cuda::Limits limits = cuda::Limits::current();
     limits.allows_32bit = limits.allows_32bit && !kIsHeavy;
     Operands operands{};
@@ -156,8 +195,9 @@ struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy>
         iteration, sizes, kLargest, limits, [&](const cuda::Geometry& geometry) {
           std::copy_n(geometry.data, kOperands, operands.data);
           std::copy_n(geometry.is_packed, kOperands, operands.is_packed);
-          operands.are_inputs_packed =
-              !std::count(geometry.is_packed, geometry.is_packed + kInputs, false);
+          operands.are_inputs_packed = true;
+          for (int i = 0; i < kInputs; ++i)
+            operands.are_inputs_packed &= geometry.is_packed[i] || i == kKey || i == kPosition;
           const auto launch = [&](auto indexer, auto width) {
             const unsigned blocks = cuda::grid_size(geometry.points, cuda::kThreads, limits);
             cuda::mixed_kernel<MixedPointwise, decltype(width)::value>
@@ -184,30 +224,28 @@ struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy>
     using namespace cuda;
     const auto place = indexer.locate(point);
     if (place.count == 0) return;
-    Bundle<Member<kIn, Pack<Compute<In>, kWidth>>...> inputs;
+    Bundle<Member<kIn, Input<In, kWidth>>...> inputs;
     // With no branch between them, the loads are in flight together.
     if (operands.are_inputs_packed && place.count == kWidth) {
-      ((member<kIn>(inputs) =
-            widen_pack(load_whole<In, kWidth>(operands.data[kIn], place.offsets[kIn]))),
+      ((member<kIn>(inputs) = load_input<In, kWidth, true>(operands, kIn, place.offsets[kIn],
+                                                           indexer.step(kIn), kWidth)),
        ...);
     } else {
-      ((member<kIn>(inputs) = load_any<In, kWidth>(operands, kIn, place.offsets[kIn],
-                                                   indexer.step(kIn), place.count)),
+      ((member<kIn>(inputs) = load_input<In, kWidth, false>(operands, kIn, place.offsets[kIn],
+                                                            indexer.step(kIn), place.count)),
        ...);
     }
 
     Bundle<Member<kOut, Pack<Compute<Out>, kWidth>>...> outputs;
-    unsigned failed = 0;
-#pragma unroll(kIsHeavy ? 1 : kWidth)
-    for (int lane = 0; lane < kWidth; ++lane) {
-      const Status status =
-          body(member<kIn>(inputs).lanes[lane]..., member<kOut>(outputs).lanes[lane]...);
-      if (kCanFail && status.failed) {
-        const Shown values[kInputs + 1] = {Shown(member<kIn>(inputs).lanes[lane])...};
-        reporter.template report<kInputs>(status.message, values, names);
-        failed |= 1u << lane;
-      }
-    }
+    constexpr bool kMayShare = kPosition >= 0 && kWidth > 1 && !kIsHeavy;
+    bool shares = false;
+    if constexpr (kMayShare)
+      shares = operands.is_packed[kPosition] && indexer.step(kKey) == 0 && place.count == kWidth;
+    const std::index_sequence<kIn...> in;
+    const std::index_sequence<kOut...> out;
+    const unsigned failed =
+        shares ? apply<kWidth, kMayShare>(inputs, outputs, reporter, names, body, in, out)
+               : apply<kWidth, false>(inputs, outputs, reporter, names, body, in, out);
     (store_point<Out, kWidth>(member<kOut>(outputs), operands.data[kInputs + kOut],
                               place.offsets[kInputs + kOut], place.count, failed,
                               operands.keeps[kOut]),
@@ -215,9 +253,29 @@ struct MixedPointwise<Types<In...>, Types<Out...>, kWritten, kCanFail, kIsHeavy>
   }
 
  private:
-  // A point of the widest tensor is one vector.
-  static constexpr int kLargest = std::max({int(sizeof(In))..., int(sizeof(Out))...});
-  static constexpr int kWide = cuda::kVectorBytes / kLargest;
+  // Runs the body for each lane, and returns a bit for each that failed.
+  template <int kWidth, bool kShares, class Inputs, class Outputs, class Body, size_t... kIn,
+            size_t... kOut>
+  __device__ __forceinline__ static unsigned apply(Inputs& inputs, Outputs& outputs,
+                                                   cuda::Reporter& reporter,
+                                                   const char* const* names, const Body& body,
+                                                   std::index_sequence<kIn...>,
+                                                   std::index_sequence<kOut...>) {
+    using namespace cuda;
+    unsigned failed = 0;
+#pragma unroll(kIsHeavy ? 1 : kWidth)
+    for (int lane = 0; lane < kWidth; ++lane) {
+      const Status status = body(element<kWidth, kShares>(member<kIn>(inputs), lane)...,
+                                 member<kOut>(outputs).lanes[lane]...);
+      if (kCanFail && status.failed) {
+        const Shown values[kInputs + 1] = {
+            Shown(element<kWidth, kShares>(member<kIn>(inputs), lane))...};
+        reporter.template report<kInputs>(status.message, values, names);
+        failed |= 1u << lane;
+      }
+    }
+    return failed;
+  }
 
   template <int kValue>
   using Int = std::integral_constant<int, kValue>;

@@ -34,11 +34,22 @@ bool would_thrash(const Nest& nest, std::initializer_list<Offer> offers) {
 
 }  // namespace
 
-int64_t chunks(int64_t points, int64_t length, int64_t stride) {
-  if (points <= 0) return 1;
-  if (stride <= 1)
-    return points >= 512 || length < (1 << 14) ? 1 : std::min(length >> 12, 2048 / points);
-  return length < 256 ? 1 : std::clamp<int64_t>(4 * kManyThreads / points, 1, length >> 4);
+int64_t chunks(int64_t terms, int64_t length, bool is_row, bool is_shared) {
+  if (is_row) {
+    // A team takes about eight iterations. A short inner loop counts as one, with its small team.
+    const int64_t rows = terms / std::max<int64_t>(length, 1);
+    const int64_t wanted = length < 1024 ? rows / 8 : terms >> (rows > 1 ? 13 : 14);
+    return std::clamp<int64_t>(wanted, 1, length < 1024 ? 1 << 14 : 1 << 11);
+  }
+  // Each thread has a chunk. They grow longer as they grow many, sooner if terms cost no traffic.
+  const int64_t most =
+      is_shared ? std::max<int64_t>(terms >> 11, 32) : std::max<int64_t>(terms >> 8, 1 << 11);
+  return terms < 256 ? 1 : std::min({terms >> 5, most, int64_t{1 << 15}});
+}
+
+bool spreads_chunks(int64_t points, int64_t, int64_t length, bool is_row, int64_t) {
+  const int64_t team = std::clamp<int64_t>(length / 32, 8, cuda::kThreads);
+  return points < (is_row ? kManyThreads / 2 / team : 2 * kManyThreads);
 }
 
 int64_t strips(int64_t rows, int64_t columns) {
@@ -71,6 +82,8 @@ int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_
   CostWeights weights = kWeights;
   // Few points leave the device idle unless each has a team, even one that gathers.
   if (nest.points() < kManyThreads / 2) weights.gathered_row = weights.row;
+  if (nest.has_wide_teams && !nest.takes_rows && nest.points() < kManyThreads / 32)
+    judged.takes_rows = nest.inner_length > nest.width;
   const int version = limits.allows_32bit ? judged.best(offers, row_stride, weights) : kScalar;
   if (version >= 0 && would_thrash(nest, offers)) return kScalar;
   return version == kScalar || plan_launch(nest, version, limits).points <= INT32_MAX ? version
@@ -79,9 +92,12 @@ int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_
 
 Launch plan_launch(const Nest& nest, int version, const Limits& limits) {
   Launch launch{.points = 1, .threads = kThreads};
+  // Where a row happens to start must not decide which lane adds which term.
+  const bool has_aligned_rows =
+      nest.takes_rows ? nest.inner_length % nest.packet == 0 : nest.is_aligned;
   launch.is_spaced =
       version >= 0 ? nest.is_dense(version) && !(nest.is_aligned && nest.strides[version] <= 1)
-                   : !nest.is_aligned;
+                   : !has_aligned_rows;
   int order[kMaxLoops];
   nest.order(order);
   for (int i = 0; i < nest.axes; ++i) {
@@ -93,8 +109,11 @@ Launch plan_launch(const Nest& nest, int version, const Limits& limits) {
   if (version == kRows) {
     const int64_t vectors = divide_up(nest.inner_length, nest.width);
     int team = 1;
-    for (; team < kThreads && team < vectors; team *= 2, ++launch.team_bits) {
-      const bool fills_sectors = team >= 8, fills_device = launch.points * team >= kManyThreads;
+    const int largest = std::min(kThreads, nest.largest_team);
+    for (; team < largest && team < vectors; team *= 2, ++launch.team_bits) {
+      const bool fills_sectors = team >= 8;
+      const bool fills_device =
+          nest.takes_rows ? !nest.has_wide_teams : launch.points * team >= kManyThreads;
       if (fills_sectors && fills_device && team * kIterationsOfRow >= vectors) break;
     }
     if (team > kSquad) launch.threads = team;

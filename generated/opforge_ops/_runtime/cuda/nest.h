@@ -10,9 +10,6 @@
 
 namespace of {
 
-// The pieces to cut reductions into. `stride` is that of their loops.
-int64_t chunks(int64_t points, int64_t length, int64_t stride);
-
 // The pieces to cut rows into, each of which sums so many columns for itself. At least one.
 int64_t strips(int64_t rows, int64_t columns);
 
@@ -21,6 +18,10 @@ int64_t levels(int64_t terms);
 
 // The chunks to sum terms in, each with its own copy of the elements. Zero if those do not fit.
 int64_t bin_chunks(int64_t terms, int64_t elements, int64_t element_size);
+
+// Whether a thread may make an iteration that is wholly past the end of its loop.
+template <class T>
+constexpr bool kMayHaveNoLanes = false;
 
 // One iteration of a loop that runs as lanes. `T` gives their number, and how many make a packet,
 // which one instruction can move. Between a thread's packets lie those of its neighbours.
@@ -39,8 +40,13 @@ struct Lanes {
   OF_INLINE int32_t offset(int lane) const {
     return lane % T::kPacket * (kIsWhole ? 1 : spacing) + lane / T::kPacket * gap;
   }
-  OF_INLINE Index index(Index from, int lane) const { return from + offset(lane); }
-  OF_INLINE bool has(int lane) const { return kIsWhole || lane == 0 || offset(lane) < left; }
+  // The mask changes nothing, but lets a compiler fold `index / 8` and `index % 8`.
+  OF_INLINE Index index(Index from, int lane) const {
+    return (kIsWhole ? from & -T::kPacket : from) + offset(lane);
+  }
+  OF_INLINE bool has(int lane) const {
+    return kIsWhole || (lane == 0 && !kMayHaveNoLanes<T>) || offset(lane) < left;
+  }
 };
 
 // The iterations that one thread makes, for a range-based `for`.

@@ -104,6 +104,8 @@ __device__ __forceinline__ void sync_squad() {
   __builtin_amdgcn_wave_barrier();
 }
 
+__device__ __forceinline__ void sync_peers(unsigned) { sync_squad(); }
+
 __device__ __forceinline__ void prefetch(const void*) {}
 
 template <DType kHalf>
@@ -125,6 +127,8 @@ __device__ __forceinline__ U partners_value(unsigned peers, U value, int distanc
 __device__ __forceinline__ unsigned vote(bool holds) { return __ballot_sync(~0u, holds); }
 
 __device__ __forceinline__ void sync_squad() { __syncwarp(); }
+
+__device__ __forceinline__ void sync_peers(unsigned peers) { __syncwarp(peers); }
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));

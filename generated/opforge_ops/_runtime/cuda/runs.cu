@@ -6,8 +6,8 @@
 #include <cub/device/device_radix_sort.cuh>
 #endif
 
+#include "runtime/core/inverse.h"
 #include "runtime/cuda/launch.cuh"
-#include "runtime/cuda/runs.h"
 
 namespace of {
 namespace {
@@ -33,7 +33,8 @@ cudaError_t sort_pairs(Arguments&&... arguments) {
 #endif
 
 template <class Work>
-__global__ void each_kernel(int64_t count, const Work work) {
+__global__ void each_kernel(int64_t count, const Work of_batch) {
+  const Work work = of_batch;
   cuda::await_turn();
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; at < count; at += step)
@@ -135,16 +136,20 @@ void rank_few(const Call& call, Table& keys, Table& order, const Table& firsts, 
   keys.data = sorted, order.data = sorted + count;
 }
 
+// Each member of a batch has its keys above those of the one before, so that one sort serves all.
 template <bool kIsBack>
 struct Repack {
   Table keys, order;
   uint64_t *wide_keys, *wide_order;
+  int64_t elements;
 
   __device__ void operator()(int64_t at) const {
+    const int64_t own = running_member() * keys.footprint.span + at;
+    const int64_t least = running_member() * (elements + 1);
     if (kIsBack)
-      keys.set(wide_keys[at], at), order.set(wide_order[at], at);
+      keys.set(wide_keys[own] - least, at), order.set(wide_order[own], at);
     else
-      wide_keys[at] = keys.get(at), wide_order[at] = order.get(at);
+      wide_keys[own] = least + keys.get(at), wide_order[own] = order.get(at);
   }
 };
 
@@ -196,10 +201,13 @@ void sort_narrow(const Call& call, Table& keys, Table& order, int64_t elements) 
 // A table keeps the halves of its entries apart, and CUB needs them whole.
 void sort_wide(const Call& call, const Table& keys, const Table& order, int64_t elements) {
   const int64_t count = keys.footprint.span;
-  Sorter<uint64_t> sorter(call, count, elements, nullptr, nullptr);
-  each(call, count, Repack<false>{keys, order, sorter.keys.Current(), sorter.order.Current()});
+  Sorter<uint64_t> sorter(call, call.batch * count, call.batch * (elements + 1) - 1, nullptr,
+                          nullptr);
+  each(call, count,
+       Repack<false>{keys, order, sorter.keys.Current(), sorter.order.Current(), elements});
   sorter.run();
-  each(call, count, Repack<true>{keys, order, sorter.keys.Current(), sorter.order.Current()});
+  each(call, count,
+       Repack<true>{keys, order, sorter.keys.Current(), sorter.order.Current(), elements});
 }
 
 }  // namespace
@@ -208,7 +216,7 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
                int64_t elements) {
   const int64_t count = keys.footprint.span;
   if (count == 0 || elements == 0) return;
-  if (keys.highs || order.highs || !cuda::Limits::current().allows_32bit)
+  if (keys.is_wide || order.is_wide || call.batch > 1 || !cuda::Limits::current().allows_32bit)
     sort_wide(call, keys, order, elements);
   else if (count <= kFewKeys)
     return rank_few(call, keys, order, firsts, lasts, elements);

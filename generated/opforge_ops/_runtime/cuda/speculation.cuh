@@ -37,7 +37,8 @@ class Chain {
       return lanes.has(lane) && lane_of(where, lane) ? values[lane] : 0;
     };
 #pragma unroll
-    for (int lane = 0; lane < Value::kLanes; lane += 2) note(stored(lane), stored(lane + 1));
+    for (int lane = 0; lane < Value::kLanes; lane += 2)
+      note(stored(lane), stored(Value::kLanes == 1 ? lane : lane + 1));
     return values;
   }
 

@@ -10,10 +10,12 @@
 #include "runtime/cuda/atomics.cuh"
 #include "runtime/cuda/bins.cuh"
 #include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/kept.cuh"
 #include "runtime/cuda/lanes.cuh"
 #include "runtime/cuda/launch.cuh"
-#include "runtime/cuda/runs.h"
+#include "runtime/cuda/sequences.cuh"
 #include "runtime/cuda/speculation.cuh"
+#include "runtime/cuda/tiles.cuh"
 
 namespace of {
 
@@ -71,6 +73,20 @@ struct Point {
     }
   }
 
+  // The threads of the team, which has a squad at most.
+  __device__ __forceinline__ unsigned peers() const {
+    const int team = 1 << mapping.team_bits;
+    return ~0u >> (cuda::kSquad - team) << (threadIdx.x % cuda::kSquad & -team);
+  }
+
+  // Every thread of the team must call this. Each then sees what the others have stored.
+  __device__ __forceinline__ void barrier() const {
+    if (1 << mapping.team_bits > cuda::kSquad)
+      __syncthreads();
+    else
+      cuda::sync_peers(peers());
+  }
+
   // Every thread of the team must call this, and each gets the result.
   template <class Combine, class U>
   __device__ __forceinline__ U across(Combine combine, const Vec<U, T>& lanes) const {
@@ -78,15 +94,18 @@ struct Point {
 #pragma unroll
     for (int lane = 1; lane < T::kLanes; ++lane) value = combine(value, lanes[lane]);
     const int team = 1 << mapping.team_bits;
+    if constexpr (std::is_same_v<U, bool>) {
+      const bool decides = combine(true, false);
+      if (team > cuda::kSquad) return bool(__syncthreads_or(value == decides)) == decides;
+    }
     const auto meet = [&](unsigned peers, int distance) {
       // In one order for both partners, since max and min keep the first of equals.
       const U other = U(cuda::partners_value(peers, +value, distance));
       value = rank & distance ? combine(other, value) : combine(value, other);
     };
     if (team < cuda::kSquad) {
-      const unsigned peers = ((1u << team) - 1) << (threadIdx.x % cuda::kSquad & -team);
 #pragma unroll 1
-      for (int distance = 1; distance < team; distance *= 2) meet(peers, distance);
+      for (int distance = 1; distance < team; distance *= 2) meet(peers(), distance);
     } else {
 #pragma unroll
       for (int distance = 1; distance < cuda::kSquad; distance *= 2) meet(~0u, distance);
@@ -142,7 +161,8 @@ constexpr int kResidentBlocks = std::min(kWanted, kResidentThreads / kThreads);
 
 template <class Point, int kBlocks, class Body>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kBlocks>)
-    stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body body) {
+    stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body of_batch) {
+  const Body body = of_batch;
   await_turn();
   mapping.for_each(blockIdx.x, gridDim.x, threadIdx.x, blockDim.x,
                    [&](auto number, int rank) { body(Point{mapping, number, rank, reporter}); });
@@ -155,20 +175,46 @@ class Stage : public Nest {
  public:
   Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, bool can_fail)
       : Nest(call, kAxes, extents.data(), T::kLanes, inner_length, /*cost=*/1),
-        can_fail_(can_fail) {}
+        can_fail_(can_fail) {
+    packet = T::kPacket;
+  }
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
     return cuda::choose_version(*this, offers, row_stride, limits_);
   }
 
-  template <int kVersion, class Body>
+  template <int kVersion, int kKeptRows = 0, class Body>
   void run(const Body& body) const {
     if (points() == 0) return;
     using Own = Point<kAxes, T, kVersion>;
     const cuda::Launch launch = cuda::plan_launch(*this, kVersion, limits_);
-    cuda::launch(call, cuda::stage_kernel<Own, (kVersion == kScalar ? 1 : T::kBlocks), Body>,
+    constexpr int kBlocks = kKeptRows             ? blocks_keeping(kKeptRows)
+                            : kVersion == kScalar ? 1
+                                                  : T::kBlocks;
+    cuda::launch(call, cuda::stage_kernel<Own, kBlocks, Body>,
                  {launch.blocks, launch.threads, size_t(reserved_)},
                  typename Own::Mapping(*this, launch), reporter(), body);
+  }
+
+  // For a body that takes several points along an axis at once, and so needs more registers.
+  struct Jam {
+    int axis, points;
+  };
+  template <int kVersion, class Body>
+  void run(const Body& body, Jam jam) const {
+    if (points() == 0) return;
+    using Own = Point<kAxes, T, kVersion>;
+    Nest tiles = *this;
+    tiles.extents[jam.axis] = divide_up(extents[jam.axis], jam.points);
+    const cuda::Launch launch = cuda::plan_launch(tiles, kVersion, limits_);
+    cuda::launch(call, cuda::stage_kernel<Own, /*kBlocks=*/2, Body>,
+                 {launch.blocks, launch.threads}, typename Own::Mapping(tiles, launch), reporter(),
+                 body);
+  }
+
+  // Two blocks on each multiprocessor of a large GPU, or all the blocks that are allowed.
+  bool is_filled_by(int64_t threads) const {
+    return threads >= std::min<int64_t>(limits_.max_blocks, 256) * cuda::kThreads;
   }
 
   // Whether one instruction can move any packet along an axis that starts at a multiple of its
@@ -176,10 +222,17 @@ class Stage : public Nest {
   template <DType kType, int kRank>
   bool is_packed(const View<kType, kRank>& view, int axis) const {
     using Packet = cuda::Packet<kType, T>;
-    bool holds = reinterpret_cast<uintptr_t>(view.data) % Packet::kBytes == 0;
+    bool holds = view.address_bits() % Packet::kBytes == 0;
     for (int each = 0; each < kRank; ++each)
       holds &= each == axis ? view.strides[each] == 1 : view.strides[each] % Packet::kLanes == 0;
     return holds;
+  }
+
+  // Whether lanes along the stage's axis `along` come in whole packets of a tensor's `axis`.
+  template <DType kType, int kRank>
+  bool has_packets(const View<kType, kRank>& view, int axis, int along) const {
+    const bool is_spaced = !is_aligned || strides[along] > 1;
+    return !is_spaced && extents[along] % T::kPacket == 0 && is_packed(view, axis);
   }
 
   // For the version with rows, and a dense matrix that has a row for each point.
@@ -200,18 +253,19 @@ class Stage : public Nest {
   // An atomic moves one element, so it is neighbouring threads that should have neighbours.
   void space_lanes() { is_aligned = false; }
 
-  // Combines the term of each point into `bins`, which has a column for each chunk of points.
+  // Combines the term of each point into `bins`. See `cuda::BinLayout`.
   template <DType kType, class Combine, class Body>
-  void bin(const View<kType, 2>& bins, Combine combine, const Body& body) const {
+  void bin(const View<kType, 3>& bins, Combine combine, const Body& body) {
     using Own = Point<kAxes, T, kScalar>;
-    const int chunks = bins.strides[0] ? bins.strides[0] : bins.footprint.span;
-    const int elements = bins.footprint.span / chunks;
-    const size_t bytes = elements * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kSquad);
+    const cuda::BinLayout layout(bins, points());
+    // The first axis then goes outside, so that the points of a row are consecutive.
+    if (layout.rows > 1) strides[0] = 0;
     const cuda::Launch launch = cuda::plan_launch(*this, kScalar, limits_);
+    const size_t bytes = layout.squads * layout.elements * sizeof(Loaded<kType>);
+    const unsigned blocks = cuda::grid_size(layout.rows * layout.chunks, 1, limits_);
     cuda::launch(call, cuda::bin_kernel<Own, kType, Combine, Body>,
-                 {cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes},
-                 typename Own::Mapping(*this, launch), reporter(), bins, elements, chunks, combine,
-                 body);
+                 {blocks, layout.squads * cuda::kSquad, bytes},
+                 typename Own::Mapping(*this, launch), reporter(), bins, layout, combine, body);
   }
 
   // Whether a point that fails must leave the result's values as they are.
@@ -234,7 +288,8 @@ class Stage : public Nest {
 template <DType kType, int kRank>
 void clear(const Call& call, const View<kType, kRank>& scratch) {
   if (scratch.footprint.span == 0) return;
-  cudaMemsetAsync(scratch.data, 0, scratch.footprint.span * size_of(kType),
+  cudaMemsetAsync(scratch.data, 0,
+                  (call.batch - 1) * scratch.batch_bytes + scratch.footprint.span * size_of(kType),
                   static_cast<cudaStream_t>(call.stream));
   cuda::check_launch(call.op);
 }

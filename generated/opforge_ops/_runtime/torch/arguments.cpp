@@ -25,6 +25,16 @@ Number to_number(const char* op, const at::Scalar& value) {
   return {static_cast<double>(integer), static_cast<float>(integer), integer, true};
 }
 
+std::string_view lasting_name(at::ScalarType type) {
+  static auto& names = *new std::map<at::ScalarType, std::string>([] {
+    std::map<at::ScalarType, std::string> found;
+    for (const at::ScalarType each : kScalarTypes) found[each] = dtype_name(each);
+    return found;
+  }());
+  const auto name = names.find(type);
+  return name == names.end() ? std::string_view(c10::toString(type)) : name->second;
+}
+
 at::ScalarType promote_operands(const Frame& frame) {
   if (frame.op.operands.size() == 1 && frame.op.declared.empty())
     return frame[frame.op.operands[0]].toTensor().scalar_type();
@@ -78,22 +88,23 @@ bool is_wide_number(const Tensor& operand, DType dtype) {
 }
 
 Arguments::Arguments(const Frame& frame) {
-  for (int position = 0; position < frame.overload.arguments(); ++position) {
-    add(frame.op.name, frame.overload.names[position], frame[position]);
-  }
+  for (int position = 0; position < frame.overload.arguments(); ++position)
+    add(frame.overload, frame[position]);
 }
 
-Arguments::Arguments(const char* op, c10::ArrayRef<IValue> values,
-                     c10::ArrayRef<const char*> names) {
-  for (size_t i = 0; i < values.size(); ++i) add(op, i < names.size() ? names[i] : "", values[i]);
+Arguments::Arguments(const Overload& overload, c10::ArrayRef<IValue> values) {
+  for (const IValue& value : values) add(overload, value);
 }
 
-void Arguments::add(const char* op, const char* name, const IValue& value) {
+void Arguments::add(const Overload& overload, const IValue& value) {
+  const int position = arguments_.size();
   Argument& argument = arguments_.emplace_back();
-  argument.op = op;
-  argument.name = name;
+  const char* op = argument.op = overload.op.name;
+  argument.name = position < overload.arguments() ? overload.names[position] : "";
   argument.present = value.isTensor() ? value.toTensor().defined() : !value.isNone();
-  if (value.isScalar()) {
+  if (value.isInt() && std::ranges::count(overload.dtype_arguments, position)) {
+    argument.text = lasting_name(value.toScalarType());
+  } else if (value.isScalar()) {
     argument.number = to_number(op, value.toScalar());
   } else if (value.isString()) {
     argument.text = value.toStringRef();

@@ -26,13 +26,13 @@ class Arguments {
  public:
   // Reads everything but the tensors' data. A symbolic number becomes concrete.
   explicit Arguments(const Frame& frame);
-  Arguments(const char* op, c10::ArrayRef<IValue> values, c10::ArrayRef<const char*> names);
+  Arguments(const Overload& overload, c10::ArrayRef<IValue> values);
 
   Argument& operator[](int position) { return arguments_[position]; }
   const Argument* data() const { return arguments_.data(); }
 
  private:
-  void add(const char* op, const char* name, const IValue& value);
+  void add(const Overload& overload, const IValue& value);
 
   c10::SmallVector<Argument, 10> arguments_;
   std::vector<std::vector<Number>> lists_;

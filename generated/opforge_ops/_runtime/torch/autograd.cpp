@@ -22,7 +22,7 @@ void refuse_tangents(const Frame& frame) {
 void refuse_recorded_writes(const Frame& frame) {
   const auto& names = frame.overload.names;
   for (const int target : frame.targets()) {
-    if (!can_have_gradient(*frame.tensor(target))) continue;
+    if (!frame.any_at(target, can_have_gradient)) continue;
     for (const int position : frame.op.operands) {
       TORCH_CHECK(!frame.any_at(position, needs_grad), frame.op.name,
                   ": autograd cannot record the write to ", names[target], ", but ",

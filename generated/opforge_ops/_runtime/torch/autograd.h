@@ -25,20 +25,15 @@ void refuse_recorded_writes(const Frame& frame);
 
 void run_out(const Frame& frame, c10::DispatchKeySet below);
 
-template <class Node>
-void run_functional(const Frame& frame, c10::DispatchKeySet below) {
+// Gives a history and tangents to the results that `run` leaves in the frame. Returns any node.
+template <class Node, class Run>
+auto record_results(const Frame& frame, Run run) {
   const Op& op = frame.op;
   const bool carries_tangent = any_differentiable(frame, has_tangent);
   decltype(make_node<Node>(frame)) node;
   if (any_differentiable(frame, needs_grad)) node = make_node<Node>(frame);
   Stack arguments = carries_tangent ? frame.declared() : Stack();
-  if (op.bases.empty() && op.written.empty()) {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    frame.redispatch(below);
-  } else {
-    const at::AutoDispatchBelowAutograd guard;
-    frame.redispatch(below);
-  }
+  run();
 
   for (int i = 0; node && i < op.results; ++i) {
     each_tensor(frame.returned(i), [&](const Tensor& result, int) {
@@ -49,6 +44,20 @@ void run_functional(const Frame& frame, c10::DispatchKeySet below) {
   if (carries_tangent && op.grad_order == 0) refuse_tangents(frame);
   if (carries_tangent && op.grad_order > 0) Node::set_tangents(frame, std::move(arguments));
   if (node) node->save_results(frame, /*is_inplace_on_view=*/false);
+  return node;
+}
+
+template <class Node>
+void run_functional(const Frame& frame, c10::DispatchKeySet below) {
+  record_results<Node>(frame, [&] {
+    if (frame.op.bases.empty() && frame.op.written.empty()) {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      frame.redispatch(below);
+    } else {
+      const at::AutoDispatchBelowAutograd guard;
+      frame.redispatch(below);
+    }
+  });
 }
 
 template <class Node>

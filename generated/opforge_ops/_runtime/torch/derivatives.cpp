@@ -17,7 +17,7 @@ IValue or_none(Tensor tensor) { return tensor.defined() ? IValue(std::move(tenso
 variable_list run_recorded(const Overload& functional, const TensorFunction& function, DType dtype,
                            const Stack& values, const std::vector<bool>& wanted, const Tensor& like,
                            const std::vector<int>& positions) {
-  const Arguments arguments(functional.op.name, values, functional.names);
+  const Arguments arguments(functional, values);
   TensorCall call({functional.op.name, dtype, arguments.data()}, values.data(), like,
                   wanted.size());
   function(call);

@@ -58,10 +58,6 @@ int compare_axes(c10::ArrayRef<const Tensor*> operands, c10::SymIntArrayRef size
   return 0;
 }
 
-bool is_symbolic(const Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-}
-
 // Whether every operand is a tensor of the result's own sizes, in a memory format.
 bool all_have_format(const Frame& frame, const c10::SymDimVector& sizes, at::MemoryFormat format) {
   return std::ranges::all_of(frame.overload.operands, [&](int position) {

@@ -20,6 +20,10 @@ c10::SymDimVector strides_like(const Tensor* like, c10::SymIntArrayRef sizes);
 // The operand whose sizes and strides a result simply takes, if there is one.
 const Tensor* plain_layout(const Frame& frame);
 
+inline bool is_symbolic(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
 // Whether two sizes are equal. A symbolic size whose value is unknown counts as unequal.
 bool is_same(const c10::SymInt& a, const c10::SymInt& b);
 

@@ -32,6 +32,11 @@ variable_list pointwise_gradients(const Request& request, DType dtype, Stack val
 
 IValue without_tensors(const IValue& value) {
   if (value.isTensor() || value.isTensorList()) return IValue();
+  if (value.isOptionalTensorList()) {
+    c10::List<bool> present;
+    for (const IValue& item : value.toListRef()) present.push_back(is_present(item));
+    return present;
+  }
   // A list is mutable, and the caller may still hold it.
   return value.isList() ? IValue(value.toList().copy()) : value;
 }
@@ -90,6 +95,28 @@ void BackwardNode::save_results(const Frame& frame, bool is_inplace_on_view) {
   }
 }
 
+void BackwardNode::save_residuals(const Frame& saving) {
+  const Op& op = functional_.op;
+  for (const int index : op.residuals.results) {
+    const Tensor& residual = saving.result(index);
+    saved_.push_back(
+        {{op.arguments + op.results, 0}, {residual, /*is_output=*/index < op.results}});
+    const c10::VariableVersion& counter = torch::autograd::impl::version_counter(residual);
+    if (index < op.results) versions_.emplace_back(counter, counter.current_version());
+  }
+}
+
+bool BackwardNode::is_residual(const Saved& saved) const {
+  return saved.place.position == functional_.op.arguments + functional_.op.results;
+}
+
+bool BackwardNode::is_stale(const Saved& saved) const {
+  const auto has_moved = [](const auto& then) {
+    return then.first.current_version() != then.second;
+  };
+  return is_residual(saved) && std::ranges::any_of(versions_, has_moved);
+}
+
 Wanted BackwardNode::wanted(bool by_this_task) const {
   Wanted found(functional_.op.arguments);
   for (size_t edge = 0; edge < inputs_.size(); ++edge) {
@@ -108,10 +135,11 @@ bool BackwardNode::needs(int position, const Wanted& wanted) const {
 Request BackwardNode::unpack(Stack& tensors) {
   if (functional_.op.grad_order == 0) refuse_past_order(functional_.op);
   Request request{functional_, inputs_, wanted(/*by_this_task=*/true)};
-  for (const auto& [place, variable] : saved_) {
-    if (!needs(place.position, request.wanted)) continue;
-    tensors.emplace_back(variable.unpack(getptr()));
-    request.saved.push_back(place);
+  for (const Saved& saved : saved_) {
+    if (is_residual(saved) ? is_stale(saved) : !needs(saved.place.position, request.wanted))
+      continue;
+    tensors.emplace_back(saved.variable.unpack(getptr()));
+    request.saved.push_back(saved.place);
   }
   return request;
 }
@@ -136,16 +164,23 @@ void BackwardNode::compiled_args(CompiledNodeArgs& args) const {
   for (const Place& input : inputs_) args.collect(static_cast<int64_t>(input.position));
   for (const bool is_wanted : wanted(/*by_this_task=*/true)) args.collect(is_wanted);
   collect(args);
-  for (const auto& [place, variable] : saved_)
-    args.collect(variable, place.position >= functional_.op.arguments);
+  args.collect(static_cast<uint64_t>(saved_.size()));
+  for (const Saved& saved : saved_) {
+    args.collect(is_stale(saved));
+    if (!is_stale(saved))
+      args.collect(saved.variable, saved.place.position >= functional_.op.arguments);
+  }
 }
 
 variable_list BackwardNode::apply_with_saved(const variable_list& grads, SwapSavedVariables& swap) {
-  for (Saved& saved : saved_) swap.before(saved.variable);
+  c10::SmallVector<Saved*, 4> swapped;
+  for (Saved& saved : saved_) {
+    if (!is_stale(saved)) swap.before(swapped.emplace_back(&saved)->variable);
+  }
   Stack tensors;
   GradientFunction function = detached(unpack(tensors));
   variable_list found = call_in_compiled_graph(*this, std::move(function), grads, tensors, swap);
-  for (Saved& saved : saved_) swap.after(saved.variable);
+  for (Saved* saved : swapped) swap.after(saved->variable);
   return found;
 }
 

@@ -13,7 +13,7 @@ namespace of {
 using torch::dynamo::autograd::CompiledNodeArgs;
 using torch::dynamo::autograd::SwapSavedVariables;
 
-// One tensor among a call's arguments and results.
+// One tensor among a call's arguments and results. The residuals all have the next position.
 struct Place {
   int position;
   int item;
@@ -50,6 +50,7 @@ class BackwardNode : public torch::autograd::TraceableFunction {
  public:
   // Saves the results that the gradients need, once they have this node as their history.
   void save_results(const Frame& frame, bool is_inplace_on_view);
+  void save_residuals(const Frame& saving);
 
   std::string name() const final { return functional_.op.derivative->node_name; }
   void release_variables() final;
@@ -78,12 +79,18 @@ class BackwardNode : public torch::autograd::TraceableFunction {
 
   // The arguments that have an edge, or one that the running backward follows.
   Wanted wanted(bool by_this_task) const;
+  bool is_residual(const Saved& saved) const;
+  // A residual that the caller has since overwritten makes the backward compute them all again.
+  bool is_stale(const Saved& saved) const;
   bool needs(int position, const Wanted& wanted) const;
   Request unpack(Stack& tensors);
 
   const Overload& functional_;
   Places inputs_;
   c10::SmallVector<Saved, 2> saved_;
+  // Of the results among the residuals, as they were saved. With hooks, torch does not compare
+  // them.
+  std::vector<std::pair<c10::VariableVersion, uint32_t>> versions_;
 };
 
 class PointwiseNode final : public BackwardNode {

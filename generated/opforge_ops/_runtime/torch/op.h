@@ -75,6 +75,23 @@ struct Derivative {
   bool is_transposable = false;
   // Arguments that were taken for integers, and so were not asked for a formula.
   std::vector<int> unstated;
+  // Whether a gradient may be a sparse tensor.
+  bool may_be_sparse = false;
+};
+
+// What a shaped kernel saves for its derived backward. See Note [Residuals] in opforge's
+// transform/autodiff/residuals.py.
+struct Residuals {
+  // Which of the private op's results they are. It has the op's own, and then some more.
+  std::vector<int> results;
+  // That op's schema.
+  const char* schema = nullptr;
+  // Otherwise this is the backward, whose last arguments they are.
+  bool is_forward = false;
+  // How many more, and how many of those, which come last, only a call that saves allocates.
+  int added = 0, optional = 0;
+  // The private op's.
+  std::vector<std::vector<int>> cuts;
 };
 
 // One schema of an op.
@@ -85,6 +102,8 @@ struct Form {
   int functional;
   // The schema of the private op that runs the fused backward, for a functional form.
   const char* backward_schema = nullptr;
+  // For a form over lists, the form that each member follows, as an index.
+  std::optional<int> member;
 };
 
 struct Op {
@@ -110,6 +129,8 @@ struct Op {
   Handwritten handwritten;
   // Whether float atomics, its own or a callee's, can change its bits from run to run.
   bool has_atomics = false;
+  // Whether it or a callee draws random numbers.
+  bool draws = false;
   // Whether a CUDA call may wait for a size that depends on data, which no graph can hold.
   bool waits = false;
   Kernels kernels;
@@ -118,10 +139,15 @@ struct Op {
   std::vector<int> symbolic;
   // The ways to run it in parts: each has the declared axis that is cut, for each position.
   std::vector<std::vector<int>> cuts;
+  Residuals residuals;
+  // Whether it is the private op that vmap calls. See Note [The batched op].
+  bool is_batched = false;
   TensorCode composite;
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;
   std::vector<Form> forms;
+  // If those take a key, the public schema of each. See keyed.cpp.
+  std::vector<const char*> unkeyed;
   // The highest derivative that may be asked for. At 0, `derivative` has no code.
   int grad_order = 2;
   std::optional<Derivative> derivative;

@@ -16,6 +16,10 @@ using c10::IValue;
 using torch::jit::Stack;
 using Tensors = c10::SmallVector<Tensor, 2>;
 
+inline bool is_present(const IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
 struct Overload {
   const Op& op;
   Mode mode;
@@ -29,8 +33,17 @@ struct Overload {
   std::vector<const char*> names;
   // The position and the stated length of each list that has one, as `int[2]` has.
   std::vector<std::pair<int, int>> sized_lists;
+  // The positions of the ScalarType arguments, which kernels get by name.
+  std::vector<int> dtype_arguments;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
+  // For a form over lists, the form that each member follows. See foreach.cpp.
+  const Overload* member = nullptr;
+  // The private op that gives the residuals, and for that op, the form that it stands in for.
+  const Overload* saving = nullptr;
+  const Overload* primal = nullptr;
+  // The private op that takes a batch of its calls, which for that op is itself.
+  const Overload* batched = nullptr;
   // The position of each tensor that it returns, unless those are just the op's results.
   std::optional<std::vector<int>> returns;
   // For a mutating form. See Note [Writes in traced programs].
@@ -41,6 +54,10 @@ struct Overload {
 
   int arguments() const { return names.size(); }
 };
+
+// Calls `visit(tensor, item)` for a tensor, or for each one of a list. A None is not counted.
+template <class Visit>
+void each_tensor(const IValue& value, Visit visit);
 
 // A call's arguments on the stack, by their positions in the op's declaration.
 class Frame {
@@ -61,24 +78,25 @@ class Frame {
   // The tensor at a position, or null if it is None or a number.
   const Tensor* tensor(int position) const {
     const IValue& value = (*this)[position];
-    return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+    return is_present(value) ? &value.toTensor() : nullptr;
   }
 
-  // The positions of the tensors that the call overwrites.
+  // The positions of the tensors, and the lists of them, that the call overwrites.
   c10::SmallVector<int, 2> targets() const {
     if (overload.mode == Mode::inplace) return {op.target};
     c10::SmallVector<int, 2> positions;
     for (int i = 0; overload.mode == Mode::out && i < op.results; ++i)
       positions.push_back(op.arguments + i);
     for (const int position : op.written) {
-      if (tensor(position)) positions.push_back(position);
+      if (tensor(position) || (*this)[position].isList()) positions.push_back(position);
     }
     return positions;
   }
 
   Tensors target_tensors() const {
     Tensors tensors;
-    for (const int position : targets()) tensors.push_back((*this)[position].toTensor());
+    for (const int position : targets())
+      each_tensor((*this)[position], [&](const Tensor& target, int) { tensors.push_back(target); });
     return tensors;
   }
 
@@ -87,8 +105,9 @@ class Frame {
   bool any_at(int position, Predicate predicate) const {
     if (const Tensor* single = tensor(position)) return predicate(*single);
     return (*this)[position].isList() &&
-           std::ranges::any_of((*this)[position].toListRef(),
-                               [&](const IValue& item) { return predicate(item.toTensor()); });
+           std::ranges::any_of((*this)[position].toListRef(), [&](const IValue& item) {
+             return is_present(item) && predicate(item.toTensor());
+           });
   }
 
   // Whether some operand or target satisfies a predicate.
@@ -106,13 +125,16 @@ class Frame {
     return arguments;
   }
 
+  // The arguments as this overload takes them.
+  Stack given() const { return Stack(stack_.begin() + base_, stack_.end()); }
+
   // The stack without the arguments, for the results to be pushed on.
   Stack& cleared() const {
     stack_.erase(stack_.begin() + base_, stack_.end());
     return stack_;
   }
 
-  // Replaces the arguments with the results.
+  // Replaces the arguments with the results. Those of a form over lists come list by list.
   void finish(Tensors results) const {
     if (overload.returns) {
       Tensors returned;
@@ -121,8 +143,12 @@ class Frame {
       results = std::move(returned);
     }
     Stack& stack = cleared();
-    if (overload.is_backward) {
-      stack.emplace_back(std::vector<Tensor>(results.begin(), results.end()));
+    if (overload.is_backward || overload.member) {
+      const size_t lists = overload.handle.schema().returns().size();
+      for (size_t i = 0; i < lists; ++i) {
+        const size_t length = results.size() / lists;
+        stack.emplace_back(at::TensorList(results).slice(i * length, length).vec());
+      }
     } else {
       for (Tensor& result : results) stack.emplace_back(std::move(result));
     }
@@ -160,14 +186,15 @@ class Frame {
   const size_t base_;
 };
 
-// Calls `visit(tensor, item)` for a tensor, or for each one of a list.
 template <class Visit>
 void each_tensor(const IValue& value, Visit visit) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor(), 0);
-  } else if (value.isTensorList()) {
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
     int item = 0;
-    for (const IValue& member : value.toListRef()) visit(member.toTensor(), item++);
+    for (const IValue& member : value.toListRef()) {
+      if (is_present(member) || value.isTensorList()) visit(member.toTensor(), item++);
+    }
   }
 }
 
@@ -179,6 +206,12 @@ void replace_tensors(IValue& value, Function function) {
   } else if (value.isTensorList()) {
     c10::List<Tensor> replaced;
     for (const IValue& item : value.toListRef()) replaced.push_back(function(item.toTensor()));
+    value = std::move(replaced);
+  } else if (value.isOptionalTensorList()) {
+    c10::List<std::optional<Tensor>> replaced;
+    for (const IValue& item : value.toListRef())
+      replaced.push_back(is_present(item) ? std::optional<Tensor>(function(item.toTensor()))
+                                          : std::nullopt);
     value = std::move(replaced);
   }
 }
@@ -217,10 +250,22 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
 void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
 void define_with_lengths(const Overload& functional);
 void define_cuts(const Overload& functional);
+// Runs the forward for a derived backward that has been called without its residuals.
+void supply_residuals(const Frame& frame, c10::DispatchKeySet keys);
 
 // From writes.cpp. `run` is the form's kernel for every device.
 void define_writers(Overload& overload, Handler run);
 void functionalize_mutating(const Frame& frame);
+
+// From pointwise.cpp. Runs the members of a call over lists, and gives the results of each.
+std::vector<Tensors> run_together(const Frame& lists, const std::vector<Frame>& members);
+
+// From foreach.cpp.
+Handlers foreach_handlers(const Overload& overload);
+
+// From keyed.cpp. The second lets vmap see a composite's draws even if no argument is batched.
+void define_unkeyed(const Overload& keyed, const char* schema);
+void batch_seeded_composite(const Frame& frame, c10::DispatchKeySet keys);
 
 // From handwritten.cpp.
 void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);

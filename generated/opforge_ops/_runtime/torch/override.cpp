@@ -72,10 +72,20 @@ class Replacement {
     if (frame.any_tensor(is_foreign)) return false;
     Stack values(stack.end() - ours_.handle.schema().arguments().size(), stack.end());
     const int64_t version = version_of_targets(frame), failures = handwritten_failures;
+    // A composite may fail after a write, which an inference tensor has no version to show.
+    std::vector<std::pair<Tensor, Tensor>> backups;
+    for (const Tensor& target : frame.target_tensors()) {
+      if (ours_.mode == Mode::mutating && ours_.op.body == Body::composite && target.is_inference())
+        backups.emplace_back(target, target.clone());
+    }
+    const auto restore = [&] {
+      for (const auto& [target, backup] : backups) target.resize_as_(backup).copy_(backup);
+    };
     try {
       ours_.handle.callBoxed(values);
     } catch (const Refusal&) {
-      return false;
+      if (version_of_targets(frame) != version) throw;
+      return restore(), false;
     } catch (const c10::OutOfMemoryError&) {
       // Whose kernel runs, and so the result, must not depend on the state of the device.
       throw;
@@ -84,7 +94,7 @@ class Replacement {
     } catch (const c10::Error&) {
       // A generated kernel's bad data is no c10::Error. After a write, torch would repeat it.
       if (handwritten_failures != failures || version_of_targets(frame) != version) throw;
-      return false;
+      return restore(), false;
     }
     frame.finish_with(std::move(values));
     return true;

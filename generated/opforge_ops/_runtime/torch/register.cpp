@@ -23,6 +23,7 @@ Handlers on_every_device(Handler handler) {
 
 // The kernels that depend on the kind of body.
 Handlers body_handlers(const Overload& overload) {
+  if (overload.member) return foreach_handlers(overload);
   Handlers handlers;
   switch (overload.op.body) {
     case Body::pointwise:
@@ -38,6 +39,7 @@ Handlers body_handlers(const Overload& overload) {
       break;
     case Body::composite:
       handlers = composite_handlers(overload);
+      if (overload.op.draws) handlers[DispatchKey::FuncTorchVmapMode] = batch_seeded_composite;
       break;
   }
   return handlers;
@@ -48,25 +50,37 @@ Handlers all_handlers(const Overload& overload) {
   Handlers handlers = body_handlers(overload);
   if (overload.op.handwritten.cpu) handlers[DispatchKey::CPU] = run_handwritten;
   if (overload.op.handwritten.cuda) handlers[DispatchKey::CUDA] = run_handwritten;
+  if (overload.mode == Mode::mutating && overload.op.body == Body::composite) return handlers;
   if (overload.mode != Mode::functional) {
     handlers[DispatchKey::ADInplaceOrView] = bump_versions;
-    handlers[DispatchKey::Functionalize] = functionalize;
+    handlers.emplace(DispatchKey::Functionalize, functionalize);
   } else if (overload.op.autocast != Autocast::none) {
-    handlers[DispatchKey::AutocastCPU] = handlers[DispatchKey::AutocastCUDA] = run_autocast;
+    handlers.emplace(DispatchKey::AutocastCPU, run_autocast);
+    handlers.emplace(DispatchKey::AutocastCUDA, run_autocast);
   }
   return handlers;
 }
 
-Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward) {
+bool is_dtype(const c10::Argument& argument) {
+  const c10::TypePtr& type = argument.real_type();
+  const bool is_optional = type->kind() == c10::OptionalType::Kind;
+  return (is_optional ? type->containedType(0) : type)->kind() == c10::ScalarTypeType::Kind;
+}
+
+Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward,
+                          const Overload* member = nullptr) {
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
-  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward)
+  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward && !member &&
+      !op.draws)
     tags.push_back(at::Tag::pointwise);
   if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
   if (op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);
+  if (op.draws && op.unkeyed.empty()) tags.push_back(at::Tag::nondeterministic_seeded);
   if (op.waits) tags.push_back(at::Tag::cudagraph_unsafe);
 
   const c10::OperatorHandle handle = define_schema(torch::schema(schema), tags);
   Overload& overload = *new Overload{op, mode, handle, is_backward, op.operands};
+  overload.member = member;
   for (const c10::Argument& argument : handle.schema().arguments()) {
     overload.names.push_back(argument.name().c_str());
   }
@@ -79,6 +93,7 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
     const int at = *own.argumentIndexWithName(overload.names[position]);
     if (const int length = own.arguments()[at].N().value_or(0); length > 1)
       overload.sized_lists.emplace_back(position, length);
+    if (is_dtype(own.arguments()[at])) overload.dtype_arguments.push_back(position);
   }
   for (int i = 0; is_backward && i < 2 * op.results; ++i)
     overload.operands.push_back(op.arguments + i);
@@ -94,8 +109,10 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
   }
   if (is_backward)
     implement(handle, DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
-  if (op.body != Body::composite) watch_subclasses(overload);
+  if (member) return overload;
   if (!op.returns.empty()) overload.returns = op.returns;
+  if (op.is_batched) return overload;
+  if (op.body != Body::composite) watch_subclasses(overload);
   every_overload.push_back(&overload);
   return overload;
 }
@@ -105,6 +122,40 @@ void define_handwritten(Overload& functional, DispatchKey key, torch::CppFunctio
   const c10::OperatorHandle handle = define_private(functional, c10::toString(key));
   implement(handle, key, kernel());
   functional.handwritten.emplace(key, handle);
+}
+
+// See Note [The batched op]. A host that reads sizes back, or a hand-written kernel, can have none.
+Overload* define_batched(Overload& plain, const char* schema) {
+  if (plain.op.body != Body::kernel || plain.op.waits || !plain.handwritten.empty()) return nullptr;
+  if (plain.saving && plain.saving->op.waits) return nullptr;
+  Op& op = *new Op(plain.op);
+  op.is_batched = true;
+  const std::string own = c10::str("_opforge_batched_", schema);
+  Overload& batched = define_overload(op, own.c_str(), plain.mode, /*is_backward=*/false);
+  plain.batched = batched.batched = batched.functional = &batched;
+  if (plain.saving) batched.saving = plain.saving->batched;
+  if (plain.primal) batched.primal = plain.primal->batched;
+  return &batched;
+}
+
+// The op that saves runs the same kernel, and takes more of its tensors as results.
+Overload* define_saving(Overload& functional) {
+  const Residuals& residuals = functional.op.residuals;
+  if (!residuals.is_forward) {
+    functional.saving = *std::ranges::find_if(every_overload, [&](const Overload* each) {
+      return each->primal && std::string_view(each->op.residuals.schema) == residuals.schema;
+    });
+    return nullptr;
+  }
+  Op& op = *new Op(functional.op);
+  op.results += residuals.added;
+  op.cuts = residuals.cuts;
+  op.autocast = Autocast::none;
+  op.replaces = nullptr;
+  Overload& saving = define_overload(op, residuals.schema, Mode::functional, /*is_backward=*/false);
+  saving.functional = functional.saving = &saving;
+  saving.primal = &functional;
+  return &saving;
 }
 
 }  // namespace
@@ -136,8 +187,9 @@ c10::OperatorHandle define_private(const Overload& functional, std::string_view 
     arguments.insert(arguments.end(), more.arguments().begin(), more.arguments().end());
     results = more.returns();
   }
-  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", functional.op.name),
-                             own.overload_name(), std::move(arguments), std::move(results));
+  const std::string name = own.name().substr(own.name().rfind(':') + 1);
+  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", name), own.overload_name(),
+                             std::move(arguments), std::move(results));
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   return define_schema(std::move(schema), /*tags=*/{});
 }
@@ -186,7 +238,8 @@ void define(Op description) {
   const Op& op = *new Op(std::move(description));
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
-    Overload& overload = define_overload(op, form.schema, form.mode, /*is_backward=*/false);
+    const Overload* member = form.member ? overloads[*form.member] : nullptr;
+    Overload& overload = define_overload(op, form.schema, form.mode, /*is_backward=*/false, member);
     overloads.push_back(&overload);
     overload.functional = overloads[form.functional];
     if (overloads.size() == 1) {
@@ -196,13 +249,17 @@ void define(Op description) {
     overload.handwritten = overloads[0]->handwritten;
     const bool is_direct = op.body != Body::composite && overload.handwritten.empty();
     if (is_direct && (form.mode == Mode::inplace || form.mode == Mode::mutating))
-      define_writers(overload, op.body == Body::kernel ? run_kernel : run_pointwise);
+      define_writers(overload, body_handlers(overload).at(DispatchKey::CPU));
     if (op.shapes.has_unknowns && form.mode == Mode::functional) define_with_lengths(overload);
+    if (!op.unkeyed.empty()) define_unkeyed(overload, op.unkeyed[overloads.size() - 1]);
     if (form.backward_schema) {
       overload.backward =
           &define_overload(op, form.backward_schema, Mode::functional, /*is_backward=*/true);
     }
   }
+  Overload* saving = op.residuals.schema ? define_saving(*overloads[0]) : nullptr;
+  Overload* batched = define_batched(*overloads[0], op.forms[0].schema);
+  if (batched && saving) batched->saving = define_batched(*saving, op.residuals.schema);
 }
 
 }  // namespace of

@@ -7,6 +7,8 @@
 #include <ATen/native/Resize.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <set>
+
 #include "runtime/torch/arguments.h"
 #include "runtime/torch/layout.h"
 #include "runtime/torch/overlap.h"
@@ -37,6 +39,49 @@ class PythonWarnings final : public c10::WarningHandler {
  private:
   const c10::WarningUtils::WarningHandlerGuard guard_{
       warn ? this : c10::WarningUtils::get_warning_handler()};
+};
+
+// The tensors of a call that writes, with the members of its lists. The targets come first.
+class Uses {
+ public:
+  explicit Uses(const Frame& frame) : frame_(frame) {
+    const auto targets = frame.targets();
+    for (const int position : targets) add(position);
+    written = tensors.size();
+    for (const int position : frame.op.operands) {
+      if (!std::ranges::count(targets, position)) add(position);
+    }
+  }
+
+  std::string name(size_t use) const {
+    const auto [position, item] = places[use];
+    const char* name = frame_.overload.names[position];
+    return frame_[position].isList() ? c10::str(name, "[", item, "]") : name;
+  }
+
+  // Whether the write could change what the other use reads or writes.
+  bool collide(size_t target, size_t other) const {
+    // A pointwise body reads an element before it writes that one.
+    const bool is_harmless = frame_.op.body == Body::pointwise && other >= written &&
+                             places[target].second == places[other].second &&
+                             coincide(*tensors[target], *tensors[other]);
+    return !is_harmless && share_memory(*tensors[target], *tensors[other]);
+  }
+
+  c10::SmallVector<const Tensor*, 12> tensors;
+  // The position of each, and its index in a list.
+  c10::SmallVector<std::pair<int, int>, 12> places;
+  size_t written;
+
+ private:
+  void add(int position) {
+    each_tensor(frame_[position], [&](const Tensor& tensor, int item) {
+      tensors.push_back(&tensor);
+      places.emplace_back(position, item);
+    });
+  }
+
+  const Frame& frame_;
 };
 
 }  // namespace
@@ -76,27 +121,37 @@ void check_overlap(const Frame& frame, int position) {
 }
 
 void check_written(const Frame& frame) {
-  const auto targets = frame.targets();
-  const auto& names = frame.overload.names;
   for (const int position : frame.op.written) {
     const c10::TypePtr& type = frame.overload.handle.schema().arguments()[position].type();
-    TORCH_CHECK(frame.tensor(position) || type->kind() == c10::OptionalType::Kind, frame.op.name,
-                ": ", names[position], " must be a tensor, not None");
+    TORCH_CHECK(frame.tensor(position) || type->kind() != c10::TensorType::Kind, frame.op.name,
+                ": ", frame.overload.names[position], " must be a tensor, not None");
   }
-  for (const int position : targets) {
-    const Tensor& target = *frame.tensor(position);
-    TORCH_CHECK(!repeats_elements(target), frame.op.name, ": ", names[position],
+  const Uses uses(frame);
+  for (size_t target = 0; target < uses.written; ++target) {
+    TORCH_CHECK(!repeats_elements(*uses.tensors[target]), frame.op.name, ": ", uses.name(target),
                 " is written, but its elements overlap in memory, as those of an expanded tensor "
                 "do; clone it first");
-    for (const int other : frame.op.operands) {
-      const Tensor* tensor = frame.tensor(other);
-      if (other == position || !tensor || !share_memory(target, *tensor)) continue;
-      // A pointwise body reads an element before it writes that one.
-      const bool is_harmless = frame.op.body == Body::pointwise &&
-                               !std::ranges::count(targets, other) && coincide(target, *tensor);
-      TORCH_CHECK(is_harmless, frame.op.name, ": ", names[position], " is written, and overlaps ",
-                  names[other], " in memory; clone one of them first");
-    }
+  }
+  each_near_pair(uses.tensors, uses.written, [&](size_t target, size_t other) {
+    TORCH_CHECK(!uses.collide(target, other), frame.op.name, ": ", uses.name(target),
+                " is written, and overlaps ", uses.name(other),
+                " in memory; clone one of them first");
+  });
+}
+
+void unshare_inputs(const Frame& frame) {
+  std::map<int, std::set<int>> shared;
+  const Uses uses(frame);
+  each_near_pair(uses.tensors, uses.written, [&](size_t target, size_t other) {
+    // A meta tensor's copy costs nothing, where the test might cost a guard.
+    if (other >= uses.written && (uses.tensors[other]->is_meta() || uses.collide(target, other)))
+      shared[uses.places[other].first].insert(uses.places[other].second);
+  });
+  for (const auto& entry : shared) {
+    int item = 0;
+    replace_tensors(frame[entry.first], [&](const Tensor& input) {
+      return entry.second.contains(item++) ? input.clone() : input;
+    });
   }
 }
 

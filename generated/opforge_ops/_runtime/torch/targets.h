@@ -18,6 +18,9 @@ void check_overlap(const Frame& frame, int position);
 // Refuses a call in which an overlap of its written arguments could change the result.
 void check_written(const Frame& frame);
 
+// Replaces each input that such a call would refuse by a copy.
+void unshare_inputs(const Frame& frame);
+
 // Whether two tensors lie partly in the same stretch of memory.
 bool might_overlap(const Tensor& a, const Tensor& b);
 

@@ -23,6 +23,9 @@ class TensorCall : public Call {
   Tensor input(int position) const { return input(position, dtype); }
   Tensor input(int position, DType dtype) const;
 
+  // Each element's position, given the argument that says which axes count. See Note [Positions].
+  Tensor positions(int position) const;
+
   // A host value as a 0-d tensor.
   template <class T>
   Tensor splat(T value) const {

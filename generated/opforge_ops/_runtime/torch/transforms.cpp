@@ -16,18 +16,21 @@ int64_t vmap_level(const Frame& frame) {
 }
 
 void check_batched_writes(const Frame& frame, int64_t level) {
+  const auto is_shared = [&](const Tensor& t) {
+    return !at::functorch::isBatchedAtLevel(t, level);
+  };
   for (const int position : frame.targets()) {
-    TORCH_CHECK(at::functorch::isBatchedAtLevel(*frame.tensor(position), level),
-                "vmap: ", frame.op.name, " cannot write to ", frame.overload.names[position],
-                ", which is not batched when another argument is");
+    TORCH_CHECK(!frame.any_at(position, is_shared), "vmap: ", frame.op.name, " cannot write to ",
+                frame.overload.names[position], ", which is not batched when another argument is");
   }
-  Stack wholes = frame.declared();
+  Stack stack = frame.given();
+  const Frame wholes(frame.overload, stack);
   for (const int position : frame.op.operands) {
     replace_tensors(wholes[position], [&](const Tensor& tensor) {
       return std::get<0>(at::functorch::unwrapTensorAtLevel(tensor, level));
     });
   }
-  check_written(Frame(frame.overload, wholes));
+  check_written(wholes);
 }
 
 void run_batched(const Frame& frame, c10::DispatchKeySet) {
@@ -50,6 +53,9 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   int64_t rank = 0;
   frame.any_tensor(
       [&](const Tensor& tensor) { return rank = std::max(rank, tensor.dim()), false; });
+  // The members of lists share a count of axes, which must not reach the batch's.
+  if (IValue& axes = frame[frame.op.arguments - 1]; frame.op.draws)
+    axes = std::min(axes.toInt(), rank);
   for (const Tensor& target : targets) {
     TORCH_CHECK(is_batched(target), "vmap: ", frame.op.name,
                 " cannot write in place to a tensor that is not batched when another argument is");

@@ -8,7 +8,6 @@
 // torch.func.functionalize needs a kernel, and that calls a functional op: for an in-place form the
 // op itself, and for written arguments the *copier*, which also returns their new values.
 #include "runtime/torch/autograd.h"
-#include "runtime/torch/overlap.h"
 #include "runtime/torch/registry.h"
 #include "runtime/torch/targets.h"
 
@@ -27,25 +26,15 @@ c10::OperatorHandle define_twin(const Overload& form, const char* purpose, bool 
         each.N(), each.default_value(), each.kwarg_only(),
         writes && each.alias_info() ? std::optional(*each.alias_info()) : std::nullopt);
   }
-  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", form.op.name), own.overload_name(),
+  std::string name = own.name().substr(own.name().find("::") + 2);
+  if (form.mode == Mode::inplace) name.pop_back();
+  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", name), own.overload_name(),
                              std::move(arguments), std::move(results));
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   if (form.op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);
   if (form.op.waits) tags.push_back(at::Tag::cudagraph_unsafe);
   return define_schema(std::move(schema), tags);
-}
-
-// In a functional program an input holds the values from before the write. The compiler may have
-// dropped the clone that kept it apart from a target.
-void unshare_inputs(const Frame& frame) {
-  const auto targets = frame.targets();
-  for (const int position : frame.op.operands) {
-    const Tensor* input = frame.tensor(position);
-    if (!input || std::ranges::count(targets, position)) continue;
-    const auto meets = [&](int target) { return share_memory(*frame.tensor(target), *input); };
-    if (std::ranges::any_of(targets, meets)) frame[position] = input->clone();
-  }
 }
 
 void define_writer(const Overload& form, Handler run) {
@@ -60,6 +49,8 @@ void define_writer(const Overload& form, Handler run) {
               boxed([&twin, run](const auto&, c10::DispatchKeySet keys, Stack& stack) {
                 const Frame frame(twin, stack);
                 repeat_lone_items(frame);
+                // In a functional program an input holds the values from before the write. The
+                // compiler may have dropped the clone that kept it apart from a target.
                 unshare_inputs(frame);
                 run(frame, keys);
               }));
@@ -68,11 +59,13 @@ void define_writer(const Overload& form, Handler run) {
 
 // Leaves a list of the results, and then of the written arguments' new values.
 void run_on_copies(const Frame& frame) {
-  for (const int position : frame.targets()) frame[position] = frame.tensor(position)->clone();
+  for (const int position : frame.targets())
+    replace_tensors(frame[position], [](const Tensor& target) { return target.clone(); });
   const Tensors copies = frame.target_tensors();
   frame.dispatch();
   std::vector<Tensor> tensors;
-  for (int i = 0; i < frame.op.results; ++i) tensors.push_back(frame.result(i));
+  for (int i = 0; i < frame.op.results; ++i)
+    each_tensor(frame.returned(i), [&](const Tensor& result, int) { tensors.push_back(result); });
   tensors.insert(tensors.end(), copies.begin(), copies.end());
   frame.finish_with({IValue(tensors)});
 }
@@ -96,7 +89,9 @@ void define_copier(Overload& form) {
 }  // namespace
 
 void define_writers(Overload& overload, Handler run) {
-  define_writer(overload, run);
+  // torch functionalizes no op that returns lists, so foreach.py traces such a call's members.
+  const bool returns_lists = overload.member && !overload.handle.schema().returns().empty();
+  if (!returns_lists) define_writer(overload, run);
   if (overload.mode == Mode::mutating) define_copier(overload);
 }
 
@@ -105,9 +100,10 @@ void functionalize_mutating(const Frame& frame) {
   Stack stack = frame.declared();
   frame.overload.copier->callBoxed(stack);
   const std::vector<Tensor> tensors = stack[0].toTensorVector();
-  auto next = tensors.begin() + frame.op.results;
+  const Tensors targets = frame.target_tensors();
+  auto next = tensors.end() - targets.size();
   const Tensors results(tensors.begin(), next);
-  for (const Tensor& target : frame.target_tensors()) target.copy_(*next++);
+  for (const Tensor& target : targets) target.copy_(*next++);
   frame.finish(results);
 }
 

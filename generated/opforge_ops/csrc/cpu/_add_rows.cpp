@@ -19,88 +19,268 @@ void add_rows_float(const of::Call& call) {
   const int64_t D = call.tensors->size(0, 1);
   const int64_t E = call.tensors->size(1, 0);
   of::fill(call, {/*result*/ 5, of::kDType<T>}, T{0});
-  if (0 < E && 0 < D) {
-    if (1 < D) {
-      const int64_t terms = of::multiply(E, D);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(D, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(int64_t{1}, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          D);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D, int64_t{1}), slice_width), int64_t{1});
-      // For each slice < slices: loops over e, d; accumulates into result.
-      {
-        const auto from_rows = of::open<of::i64, 1>(call, 1);
-        const auto to_rows = of::open<of::i64, 1>(call, 2);
-        const auto factors = of::open<of::kDType<T>, 1>(call, 3);
-        const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::kDType<T>, 2>(call, 5);
-        const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
-        const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/slice_width, /*cost=*/30);
-        stage.repeats = E;
-        stage.follow(result, {1});
-        stage.narrow(
-            {slices, 1, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D, E, N, rows},
-            from_rows, to_rows, factors, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
-        if (version == of::kRows) {
-          // Vectorized along d. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t D_i32 = of::cast<int32_t>(D);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const int32_t rows_i32 = of::cast<int32_t>(rows);
-          const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t slice = point[0];
-            const int32_t d_start = of::multiply(slice, slice_width_i32);
-            const int32_t d_stop = of::min(of::add(d_start, slice_width_i32), D_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t from_rows_value = from_rows.get(e);
-              const int64_t later_from_rows = of::later(from_rows, e);
-              bool condition{};
-              if (from_rows_value >= 0) {
-                const int64_t to_rows_value = to_rows.get(e);
-                condition = to_rows_value >= 0;
-              } else {
-                condition = false;
-              }
-              point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
-                const int32_t d_first = lanes.first;
-                if (condition) {
-                  const T factors_value = factors.get(e);
-                  point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
-                                from_rows_value, N_i32);
-                  const auto source_value = of::load(source, lanes, true,
-                                                     of::key(from_rows_value, later_from_rows),
-                                                     of::dense(d_first));
-                  const int64_t to_rows_value = to_rows.get(e);
-                  const int64_t later_to_rows = of::later(to_rows, e);
-                  point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
-                                to_rows_value, rows_i32);
-                  const auto old_result = of::load(result, lanes, true,
-                                                   of::key(to_rows_value, later_to_rows),
-                                                   of::dense(d_first));
-                  of::store(result, lanes, true, old_result + factors_value * source_value,
-                            of::key(to_rows_value, later_to_rows), of::dense(d_first));
-                }
-              });
+  const int64_t owners = of::owner_lists(of::max(E, int64_t{0}), D, D, int64_t{1});
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool D_above_0 = 0 < D;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto from_rows = of::open<of::i64, 1>(call, 1);
+      const auto to_rows = of::open<of::i64, 1>(call, 2);
+      const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+      const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+      using Tile = of::Tile<of::i64>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/30);
+      stage.follow(from_rows, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (D_above_0) {
+          const int64_t from_rows_value = from_rows.get(e);
+          bool condition{};
+          if (from_rows_value >= 0) {
+            const int64_t to_rows_value = to_rows.get(e);
+            condition = to_rows_value >= 0;
+          } else {
+            condition = false;
+          }
+          if (condition) {
+            point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                          from_rows_value, N);
+            const int64_t to_rows_value = to_rows.get(e);
+            point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                          to_rows_value, rows);
+            if (to_rows_value >= 0 && to_rows_value < rows) {
+              keys.set(of::owner(to_rows_value, owners), e);
             }
-          });
-        } else {
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, d; accumulates into result.
+    {
+      const auto from_rows = of::open<of::i64, 1>(call, 1);
+      const auto to_rows = of::open<of::i64, 1>(call, 2);
+      const auto factors = of::open<of::kDType<T>, 1>(call, 3);
+      const auto source = of::open<kT, 2>(call, 0);
+      const auto result = of::open<of::kDType<T>, 2>(call, 5);
+      const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+      const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+      using Tile = of::Tile<of::kDType<T>>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/D, /*cost=*/36);
+      stage.repeats = of::multiply(E, D);
+      stage.follow(result, {0});
+      stage.narrow({owners, 1, terms, terms, D, N, rows}, run_starts, run_stops, order, from_rows,
+                   to_rows, factors, source, result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
+      if (version == of::kRows) {
+        // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t rows_i32 = of::cast<int32_t>(rows);
+        const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t from_rows_value = from_rows.get(position);
+            bool condition{};
+            if (from_rows_value >= 0) {
+              const int64_t to_rows_value = to_rows.get(position);
+              condition = to_rows_value >= 0;
+            } else {
+              condition = false;
+            }
+            point.lanes(int32_t{0}, D_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t d_first = lanes.first;
+              if (condition) {
+                const T factors_value = factors.get(position);
+                point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                              from_rows_value, N_i32);
+                const auto source_value =
+                    of::load(source, lanes, true, from_rows_value, of::dense(d_first));
+                const int64_t to_rows_value = to_rows.get(position);
+                point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                              to_rows_value, rows_i32);
+                const auto old_result =
+                    of::load(result, lanes, true, to_rows_value, of::dense(d_first));
+                of::store(result, lanes, true, old_result + factors_value * source_value,
+                          to_rows_value, of::dense(d_first));
+              }
+            });
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t from_rows_value = from_rows.get(position);
+            bool condition{};
+            if (from_rows_value >= 0) {
+              const int64_t to_rows_value = to_rows.get(position);
+              condition = to_rows_value >= 0;
+            } else {
+              condition = false;
+            }
+            for (int64_t d = 0; d < D; ++d) {
+              if (condition) {
+                const T factors_value = factors.get(position);
+                point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                              from_rows_value, N);
+                const T source_value = source.get(from_rows_value, d);
+                const int64_t to_rows_value = to_rows.get(position);
+                point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                              to_rows_value, rows);
+                const T old_result = result.get(to_rows_value, d);
+                result.set(old_result + factors_value * source_value, to_rows_value, d);
+              }
+            }
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < E && 0 < D) {
+      if (1 < D) {
+        const int64_t terms = of::multiply(E, D);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(D, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(int64_t{1}, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            D);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(D, int64_t{1}), slice_width), int64_t{1});
+        // For each slice < slices: loops over e, d; accumulates into result.
+        {
+          const auto from_rows = of::open<of::i64, 1>(call, 1);
+          const auto to_rows = of::open<of::i64, 1>(call, 2);
+          const auto factors = of::open<of::kDType<T>, 1>(call, 3);
+          const auto source = of::open<kT, 2>(call, 0);
+          const auto result = of::open<of::kDType<T>, 2>(call, 5);
+          const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+          const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/slice_width, /*cost=*/30);
+          stage.repeats = E;
+          stage.follow(result, {1});
+          stage.narrow(
+              {slices, 1, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), D, E, N, rows},
+              from_rows, to_rows, factors, source, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
+          if (version == of::kRows) {
+            // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t D_i32 = of::cast<int32_t>(D);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const int32_t rows_i32 = of::cast<int32_t>(rows);
+            const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
+            stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+              const int32_t slice = point[0];
+              const int32_t d_start = of::multiply(slice, slice_width_i32);
+              const int32_t d_stop = of::min(of::add(d_start, slice_width_i32), D_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t from_rows_value = from_rows.get(e);
+                const int64_t later_from_rows = of::later(from_rows, e);
+                bool condition{};
+                if (from_rows_value >= 0) {
+                  const int64_t to_rows_value = to_rows.get(e);
+                  condition = to_rows_value >= 0;
+                } else {
+                  condition = false;
+                }
+                point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t d_first = lanes.first;
+                  if (condition) {
+                    const T factors_value = factors.get(e);
+                    point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                                  from_rows_value, N_i32);
+                    const auto source_value = of::load(source, lanes, true,
+                                                       of::key(from_rows_value, later_from_rows),
+                                                       of::dense(d_first));
+                    const int64_t to_rows_value = to_rows.get(e);
+                    const int64_t later_to_rows = of::later(to_rows, e);
+                    point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                                  to_rows_value, rows_i32);
+                    const auto old_result = of::load(result, lanes, true,
+                                                     of::key(to_rows_value, later_to_rows),
+                                                     of::dense(d_first));
+                    of::store(result, lanes, true, old_result + factors_value * source_value,
+                              of::key(to_rows_value, later_to_rows), of::dense(d_first));
+                  }
+                });
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t slice = point[0];
+              const int64_t d_start = of::multiply(slice, slice_width);
+              const int64_t d_stop = of::min(of::add(d_start, slice_width), D);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t from_rows_value = from_rows.get(e);
+                bool condition{};
+                if (from_rows_value >= 0) {
+                  const int64_t to_rows_value = to_rows.get(e);
+                  condition = to_rows_value >= 0;
+                } else {
+                  condition = false;
+                }
+                for (int64_t d = d_start; d < d_stop; ++d) {
+                  if (condition) {
+                    const T factors_value = factors.get(e);
+                    point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                                  from_rows_value, N);
+                    const T source_value = source.get(from_rows_value, d);
+                    const int64_t to_rows_value = to_rows.get(e);
+                    point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                                  to_rows_value, rows);
+                    const T old_result = result.get(to_rows_value, d);
+                    result.set(old_result + factors_value * source_value, to_rows_value, d);
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each d < D: loops over e; accumulates into result.
+        {
+          const auto from_rows = of::open<of::i64, 1>(call, 1);
+          const auto to_rows = of::open<of::i64, 1>(call, 2);
+          const auto factors = of::open<of::kDType<T>, 1>(call, 3);
+          const auto source = of::open<kT, 2>(call, 0);
+          const auto result = of::open<of::kDType<T>, 2>(call, 5);
+          const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+          const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*cost=*/27);
+          stage.repeats = E;
+          stage.follow(result, {1});
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t slice = point[0];
-            const int64_t d_start = of::multiply(slice, slice_width);
-            const int64_t d_stop = of::min(of::add(d_start, slice_width), D);
+            const int64_t d = point[0];
             for (int64_t e = 0; e < E; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               bool condition{};
@@ -110,62 +290,20 @@ void add_rows_float(const of::Call& call) {
               } else {
                 condition = false;
               }
-              for (int64_t d = d_start; d < d_stop; ++d) {
-                if (condition) {
-                  const T factors_value = factors.get(e);
-                  point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
-                                from_rows_value, N);
-                  const T source_value = source.get(from_rows_value, d);
-                  const int64_t to_rows_value = to_rows.get(e);
-                  point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
-                                to_rows_value, rows);
-                  const T old_result = result.get(to_rows_value, d);
-                  result.set(old_result + factors_value * source_value, to_rows_value, d);
-                }
+              if (condition) {
+                const T factors_value = factors.get(e);
+                point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                              from_rows_value, N);
+                const T source_value = source.get(from_rows_value, d);
+                const int64_t to_rows_value = to_rows.get(e);
+                point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
+                              to_rows_value, rows);
+                const T old_result = result.get(to_rows_value, d);
+                result.set(old_result + factors_value * source_value, to_rows_value, d);
               }
             }
           });
         }
-      }
-    } else {
-      // For each d < D: loops over e; accumulates into result.
-      {
-        const auto from_rows = of::open<of::i64, 1>(call, 1);
-        const auto to_rows = of::open<of::i64, 1>(call, 2);
-        const auto factors = of::open<of::kDType<T>, 1>(call, 3);
-        const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::kDType<T>, 2>(call, 5);
-        const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
-        const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*cost=*/27);
-        stage.repeats = E;
-        stage.follow(result, {1});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t d = point[0];
-          for (int64_t e = 0; e < E; ++e) {
-            const int64_t from_rows_value = from_rows.get(e);
-            bool condition{};
-            if (from_rows_value >= 0) {
-              const int64_t to_rows_value = to_rows.get(e);
-              condition = to_rows_value >= 0;
-            } else {
-              condition = false;
-            }
-            if (condition) {
-              const T factors_value = factors.get(e);
-              point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
-                            from_rows_value, N);
-              const T source_value = source.get(from_rows_value, d);
-              const int64_t to_rows_value = to_rows.get(e);
-              point.require(to_rows_value >= 0 && to_rows_value < rows, bad_to_rows_value,
-                            to_rows_value, rows);
-              const T old_result = result.get(to_rows_value, d);
-              result.set(old_result + factors_value * source_value, to_rows_value, d);
-            }
-          }
-        });
       }
     }
   }

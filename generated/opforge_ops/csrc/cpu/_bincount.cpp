@@ -14,62 +14,90 @@ void bincount_i32(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
   const bool E_above_0 = 0 < E;
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i32, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
-                               /*cost=*/20);
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length, /*cost=*/21);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, top);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e. A second copy of the loop takes whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
-            own_largest_lanes =
-                of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          });
-          const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int32_t own_largest = -2147483648;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int32_t, Tile> part_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+              point.require(~exists | (self_value >= 0), bad_self_value, self_value);
+              part_largest_lanes =
+                  of::where(exists, of::max(part_largest_lanes, self_value), part_largest_lanes);
+            });
+            const int32_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int32_t{0});
               largest = largest_whole_value;
             } else {
@@ -85,19 +113,24 @@ void bincount_i32(const of::Call& call) {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int32_t own_largest = -2147483648;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            own_largest = of::max(own_largest, self_value);
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int32_t part_largest = -2147483648;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int32_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              part_largest = of::max(part_largest, self_value);
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int64_t{0});
               largest = largest_whole_value;
             } else {
@@ -116,6 +149,7 @@ void bincount_i32(const of::Call& call) {
       {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -154,24 +188,171 @@ void bincount_i32(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
-  // Once: loops over e; accumulates into result.
-  {
-    const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<of::i64, 1>(call, 3);
-    const char* bad_index = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/10);
-    stage.follow(result, {});
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = 0; e < E; ++e) {
-        const int32_t self_value = self.get(e);
-        const int64_t index = of::cast<int64_t>(self_value);
-        point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-        const int64_t old_result = result.get(index);
-        result.set(of::add(old_result, int64_t{1}), index);
+  const int64_t chunks_2 = of::min(of::bin_chunks(E, result_size, int64_t{8}), E);
+  if (0 < chunks_2) {
+    const int64_t chunk_length_2 =
+        of::add(of::floor_divide(of::subtract(E, int64_t{1}), chunks_2), int64_t{1});
+    const auto result_bins =
+        of::scratch<of::i64, 2>(call, 4, {chunks_2, of::add(result_size, int64_t{64})});
+    const int64_t element_extent = of::add(result_size, int64_t{64});
+    // For each element < chunks_2, element < element_extent: writes result_bins.
+    {
+      using Tile = of::Tile<of::i64>;
+      of::Stage<2, Tile> stage(call, {chunks_2, element_extent}, /*inner_length=*/1, /*cost=*/3);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        const int64_t element = point[0];
+        const int64_t element_2 = point[1];
+        result_bins.set(int64_t{0}, element, element_2);
+      });
+    }
+    // For each chunk < chunks_2: loops over e; accumulates into result_bins.
+    {
+      const auto self = of::open<kI, 1>(call, 0);
+      const char* bad_index = "index {} is out of range for result, where result_size is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {chunks_2}, /*inner_length=*/1, /*cost=*/13);
+      stage.repeats = chunk_length_2;
+      stage.follow(self, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t chunk = point[0];
+        const int64_t e_start = of::multiply(chunk, chunk_length_2);
+        const int64_t e_stop = of::min(of::add(e_start, chunk_length_2), E);
+        for (int64_t e = e_start; e < e_stop; ++e) {
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          const int64_t old_result_bins = result_bins.get(chunk, index);
+          result_bins.set(of::add(old_result_bins, int64_t{1}), chunk, index);
+        }
+      });
+    }
+    // For each element < result_size: loops over chunk; accumulates into result.
+    {
+      const auto result = of::open<of::i64, 1>(call, 3);
+      using Tile = of::Tile<of::i64>;
+      of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2, /*cost=*/7);
+      stage.follow(result, {0});
+      stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+      const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+      if (version == 0) {
+        // Vectorized along element. A second copy of the loop takes whole, dense vectors.
+        const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+        const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+        const bool is_dense = result_bins.strides[1] == 1 && result.strides[0] == 1;
+        stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t element_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            Vec<int64_t, Tile> merged_bin = Vec<int64_t, Tile>(int64_t{0});
+            for (int32_t chunk = 0; chunk < chunks_i32; ++chunk) {
+              const auto bin = of::load(result_bins, lanes, true, chunk, of::dense(element_first));
+              merged_bin = merged_bin + bin;
+            }
+            const Vec<bool, Tile> merged_bin_is_not_0 = merged_bin != 0;
+            const Vec<bool, Tile> if_merged_bin_is_not_0 = exists & merged_bin_is_not_0;
+            const auto old_result =
+                of::load(result, lanes, if_merged_bin_is_not_0, of::dense(element_first));
+            of::store(result, lanes, if_merged_bin_is_not_0, old_result + merged_bin,
+                      of::dense(element_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t element = point[0];
+          int64_t merged_bin = 0;
+          for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+            const int64_t bin = result_bins.get(chunk, element);
+            merged_bin = of::add(merged_bin, bin);
+          }
+          if (merged_bin != 0) {
+            const int64_t old_result = result.get(element);
+            result.set(of::add(old_result, merged_bin), element);
+          }
+        });
       }
-    });
+    }
+  } else {
+    const int64_t owners =
+        of::owner_lists(of::max(E, int64_t{0}), int64_t{1}, int64_t{1}, int64_t{1});
+    if (0 < owners) {
+      const int64_t terms_2 = of::max(E, int64_t{0});
+      const int64_t runs = of::min(terms_2, owners);
+      auto keys = of::table(call, 5, terms_2, owners);
+      auto order = of::table(call, 6, terms_2, terms_2);
+      auto run_starts = of::table(call, 7, runs, terms_2);
+      auto run_stops = of::table(call, 8, runs, terms_2);
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/20);
+        stage.follow(self, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(int64_t{0}, e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          if (index >= 0 && index < result_size) {
+            keys.set(of::owner(index, owners), e);
+          }
+        });
+      }
+      of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+      // For each owner < owners: loops over rank; accumulates into result.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::i64, 1>(call, 3);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/1, /*cost=*/19);
+        stage.repeats = E;
+        stage.follow(self, {0});
+        stage.follow(result, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int32_t self_value = self.get(position);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const int64_t old_result = result.get(index);
+            result.set(of::add(old_result, int64_t{1}), index);
+          }
+        });
+      }
+    } else {
+      // Once: loops over e; accumulates into result.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::i64, 1>(call, 3);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/10);
+        stage.follow(self, {});
+        stage.follow(result, {});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          for (int64_t e = 0; e < E; ++e) {
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const int64_t old_result = result.get(index);
+            result.set(of::add(old_result, int64_t{1}), index);
+          }
+        });
+      }
+    }
   }
 }
 
@@ -183,62 +364,90 @@ void bincount_i64(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i64, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
-                               /*cost=*/18);
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length, /*cost=*/19);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, largest);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e. A second copy of the loop takes whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
-            own_largest_lanes =
-                of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          });
-          const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int64_t own_largest = INT64_MIN;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int64_t, Tile> part_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
+              point.require(~exists | (self_value >= 0), bad_self_value, self_value);
+              part_largest_lanes =
+                  of::where(exists, of::max(part_largest_lanes, self_value), part_largest_lanes);
+            });
+            const int64_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int32_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -253,19 +462,24 @@ void bincount_i64(const of::Call& call) {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int64_t own_largest = INT64_MIN;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            own_largest = of::max(own_largest, self_value);
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int64_t part_largest = INT64_MIN;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              part_largest = of::max(part_largest, self_value);
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int64_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -283,6 +497,7 @@ void bincount_i64(const of::Call& call) {
       {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -322,24 +537,169 @@ void bincount_i64(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
-  // Once: loops over e; accumulates into result.
-  {
-    const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<of::i64, 1>(call, 3);
-    const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/9);
-    stage.follow(result, {});
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = 0; e < E; ++e) {
-        const int64_t self_value = self.get(e);
-        point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                      result_size);
-        const int64_t old_result = result.get(self_value);
-        result.set(of::add(old_result, int64_t{1}), self_value);
+  const int64_t chunks_2 = of::min(of::bin_chunks(E, result_size, int64_t{8}), E);
+  if (0 < chunks_2) {
+    const int64_t chunk_length_2 =
+        of::add(of::floor_divide(of::subtract(E, int64_t{1}), chunks_2), int64_t{1});
+    const auto result_bins =
+        of::scratch<of::i64, 2>(call, 4, {chunks_2, of::add(result_size, int64_t{64})});
+    const int64_t element_extent = of::add(result_size, int64_t{64});
+    // For each element < chunks_2, element < element_extent: writes result_bins.
+    {
+      using Tile = of::Tile<of::i64>;
+      of::Stage<2, Tile> stage(call, {chunks_2, element_extent}, /*inner_length=*/1, /*cost=*/3);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        const int64_t element = point[0];
+        const int64_t element_2 = point[1];
+        result_bins.set(int64_t{0}, element, element_2);
+      });
+    }
+    // For each chunk < chunks_2: loops over e; accumulates into result_bins.
+    {
+      const auto self = of::open<kI, 1>(call, 0);
+      const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {chunks_2}, /*inner_length=*/1, /*cost=*/12);
+      stage.repeats = chunk_length_2;
+      stage.follow(self, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t chunk = point[0];
+        const int64_t e_start = of::multiply(chunk, chunk_length_2);
+        const int64_t e_stop = of::min(of::add(e_start, chunk_length_2), E);
+        for (int64_t e = e_start; e < e_stop; ++e) {
+          const int64_t self_value = self.get(e);
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                        result_size);
+          const int64_t old_result_bins = result_bins.get(chunk, self_value);
+          result_bins.set(of::add(old_result_bins, int64_t{1}), chunk, self_value);
+        }
+      });
+    }
+    // For each element < result_size: loops over chunk; accumulates into result.
+    {
+      const auto result = of::open<of::i64, 1>(call, 3);
+      using Tile = of::Tile<of::i64>;
+      of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2, /*cost=*/7);
+      stage.follow(result, {0});
+      stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+      const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+      if (version == 0) {
+        // Vectorized along element. A second copy of the loop takes whole, dense vectors.
+        const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+        const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+        const bool is_dense = result_bins.strides[1] == 1 && result.strides[0] == 1;
+        stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t element_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            Vec<int64_t, Tile> merged_bin = Vec<int64_t, Tile>(int64_t{0});
+            for (int32_t chunk = 0; chunk < chunks_i32; ++chunk) {
+              const auto bin = of::load(result_bins, lanes, true, chunk, of::dense(element_first));
+              merged_bin = merged_bin + bin;
+            }
+            const Vec<bool, Tile> merged_bin_is_not_0 = merged_bin != 0;
+            const Vec<bool, Tile> if_merged_bin_is_not_0 = exists & merged_bin_is_not_0;
+            const auto old_result =
+                of::load(result, lanes, if_merged_bin_is_not_0, of::dense(element_first));
+            of::store(result, lanes, if_merged_bin_is_not_0, old_result + merged_bin,
+                      of::dense(element_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t element = point[0];
+          int64_t merged_bin = 0;
+          for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+            const int64_t bin = result_bins.get(chunk, element);
+            merged_bin = of::add(merged_bin, bin);
+          }
+          if (merged_bin != 0) {
+            const int64_t old_result = result.get(element);
+            result.set(of::add(old_result, merged_bin), element);
+          }
+        });
       }
-    });
+    }
+  } else {
+    const int64_t owners =
+        of::owner_lists(of::max(E, int64_t{0}), int64_t{1}, int64_t{1}, int64_t{1});
+    if (0 < owners) {
+      const int64_t terms_2 = of::max(E, int64_t{0});
+      const int64_t runs = of::min(terms_2, owners);
+      auto keys = of::table(call, 5, terms_2, owners);
+      auto order = of::table(call, 6, terms_2, terms_2);
+      auto run_starts = of::table(call, 7, runs, terms_2);
+      auto run_stops = of::table(call, 8, runs, terms_2);
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+        stage.follow(self, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(int64_t{0}, e);
+          const int64_t self_value = self.get(e);
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                        result_size);
+          if (self_value >= 0 && self_value < result_size) {
+            keys.set(of::owner(self_value, owners), e);
+          }
+        });
+      }
+      of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+      // For each owner < owners: loops over rank; accumulates into result.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::i64, 1>(call, 3);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::i64>;
+        of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/1, /*cost=*/18);
+        stage.repeats = E;
+        stage.follow(result, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t self_value = self.get(position);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const int64_t old_result = result.get(self_value);
+            result.set(of::add(old_result, int64_t{1}), self_value);
+          }
+        });
+      }
+    } else {
+      // Once: loops over e; accumulates into result.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::i64, 1>(call, 3);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::i64>;
+        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/9);
+        stage.follow(result, {});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          for (int64_t e = 0; e < E; ++e) {
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const int64_t old_result = result.get(self_value);
+            result.set(of::add(old_result, int64_t{1}), self_value);
+          }
+        });
+      }
+    }
   }
 }
 
@@ -352,62 +712,90 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
   const bool E_above_0 = 0 < E;
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i32, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
-                               /*cost=*/20);
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length, /*cost=*/21);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, top);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e. A second copy of the loop takes whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
-            own_largest_lanes =
-                of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          });
-          const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int32_t own_largest = -2147483648;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int32_t, Tile> part_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+              point.require(~exists | (self_value >= 0), bad_self_value, self_value);
+              part_largest_lanes =
+                  of::where(exists, of::max(part_largest_lanes, self_value), part_largest_lanes);
+            });
+            const int32_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int32_t{0});
               largest = largest_whole_value;
             } else {
@@ -423,19 +811,24 @@ void bincount_i32_2(const of::Call& call) {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int32_t own_largest = -2147483648;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            own_largest = of::max(own_largest, self_value);
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int32_t part_largest = -2147483648;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int32_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              part_largest = of::max(part_largest, self_value);
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int64_t{0});
               largest = largest_whole_value;
             } else {
@@ -454,6 +847,7 @@ void bincount_i32_2(const of::Call& call) {
       {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -492,26 +886,175 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::kDType<W>}, W{0});
-  // Once: loops over e; accumulates into result.
-  {
-    const auto weights = of::open<kW, 1>(call, 1);
-    const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<of::kDType<W>, 1>(call, 3);
-    const char* bad_index = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<of::kDType<W>>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/13);
-    stage.follow(result, {});
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = 0; e < E; ++e) {
-        const W weights_value = weights.get(e);
-        const int32_t self_value = self.get(e);
-        const int64_t index = of::cast<int64_t>(self_value);
-        point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-        const W old_result = result.get(index);
-        result.set(old_result + weights_value, index);
+  const int64_t chunks_2 = of::min(of::bin_chunks(E, result_size, int64_t{sizeof(W)}), E);
+  if (0 < chunks_2) {
+    const int64_t chunk_length_2 =
+        of::add(of::floor_divide(of::subtract(E, int64_t{1}), chunks_2), int64_t{1});
+    const auto result_bins =
+        of::scratch<of::kDType<W>, 2>(call, 4, {chunks_2, of::add(result_size, int64_t{64})});
+    const int64_t element_extent = of::add(result_size, int64_t{64});
+    // For each element < chunks_2, element < element_extent: writes result_bins.
+    {
+      using Tile = of::Tile<of::kDType<W>>;
+      of::Stage<2, Tile> stage(call, {chunks_2, element_extent}, /*inner_length=*/1, /*cost=*/3);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        const int64_t element = point[0];
+        const int64_t element_2 = point[1];
+        result_bins.set(W{0}, element, element_2);
+      });
+    }
+    // For each chunk < chunks_2: loops over e; accumulates into result_bins.
+    {
+      const auto weights = of::open<kW, 1>(call, 1);
+      const auto self = of::open<kI, 1>(call, 0);
+      const char* bad_index = "index {} is out of range for result, where result_size is {}";
+      using Tile = of::Tile<kW>;
+      of::Stage<1, Tile> stage(call, {chunks_2}, /*inner_length=*/1, /*cost=*/16);
+      stage.repeats = chunk_length_2;
+      stage.follow(weights, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t chunk = point[0];
+        const int64_t e_start = of::multiply(chunk, chunk_length_2);
+        const int64_t e_stop = of::min(of::add(e_start, chunk_length_2), E);
+        for (int64_t e = e_start; e < e_stop; ++e) {
+          const W weights_value = weights.get(e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          const W old_result_bins = result_bins.get(chunk, index);
+          result_bins.set(old_result_bins + weights_value, chunk, index);
+        }
+      });
+    }
+    // For each element < result_size: loops over chunk; accumulates into result.
+    {
+      const auto result = of::open<of::kDType<W>, 1>(call, 3);
+      using Tile = of::Tile<of::kDType<W>>;
+      of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2, /*cost=*/7);
+      stage.follow(result, {0});
+      stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+      const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+      if (version == 0) {
+        // Vectorized along element. A second copy of the loop takes whole, dense vectors.
+        const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+        const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+        const bool is_dense = result_bins.strides[1] == 1 && result.strides[0] == 1;
+        stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t element_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            Vec<W, Tile> merged_bin = Vec<W, Tile>(W{0});
+            for (int32_t chunk = 0; chunk < chunks_i32; ++chunk) {
+              const auto bin = of::load(result_bins, lanes, true, chunk, of::dense(element_first));
+              merged_bin = merged_bin + bin;
+            }
+            const Vec<bool, Tile> merged_bin_is_not_0 = merged_bin != W{0};
+            const Vec<bool, Tile> if_merged_bin_is_not_0 = exists & merged_bin_is_not_0;
+            const auto old_result =
+                of::load(result, lanes, if_merged_bin_is_not_0, of::dense(element_first));
+            of::store(result, lanes, if_merged_bin_is_not_0, old_result + merged_bin,
+                      of::dense(element_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t element = point[0];
+          W merged_bin = W{0};
+          for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+            const W bin = result_bins.get(chunk, element);
+            merged_bin = merged_bin + bin;
+          }
+          if (merged_bin != W{0}) {
+            const W old_result = result.get(element);
+            result.set(old_result + merged_bin, element);
+          }
+        });
       }
-    });
+    }
+  } else {
+    const int64_t owners =
+        of::owner_lists(of::max(E, int64_t{0}), int64_t{1}, int64_t{1}, int64_t{1});
+    if (0 < owners) {
+      const int64_t terms_2 = of::max(E, int64_t{0});
+      const int64_t runs = of::min(terms_2, owners);
+      auto keys = of::table(call, 5, terms_2, owners);
+      auto order = of::table(call, 6, terms_2, terms_2);
+      auto run_starts = of::table(call, 7, runs, terms_2);
+      auto run_stops = of::table(call, 8, runs, terms_2);
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/20);
+        stage.follow(self, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(int64_t{0}, e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          if (index >= 0 && index < result_size) {
+            keys.set(of::owner(index, owners), e);
+          }
+        });
+      }
+      of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+      // For each owner < owners: loops over rank; accumulates into result.
+      {
+        const auto weights = of::open<kW, 1>(call, 1);
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::kDType<W>, 1>(call, 3);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::kDType<W>>;
+        of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/1, /*cost=*/22);
+        stage.repeats = E;
+        stage.follow(result, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const W weights_value = weights.get(position);
+            const int32_t self_value = self.get(position);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const W old_result = result.get(index);
+            result.set(old_result + weights_value, index);
+          }
+        });
+      }
+    } else {
+      // Once: loops over e; accumulates into result.
+      {
+        const auto weights = of::open<kW, 1>(call, 1);
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::kDType<W>, 1>(call, 3);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::kDType<W>>;
+        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/13);
+        stage.follow(result, {});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          for (int64_t e = 0; e < E; ++e) {
+            const W weights_value = weights.get(e);
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const W old_result = result.get(index);
+            result.set(old_result + weights_value, index);
+          }
+        });
+      }
+    }
   }
 }
 
@@ -523,62 +1066,90 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i64, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
       using Tile = of::Tile<kI>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
-                               /*cost=*/18);
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length, /*cost=*/19);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, largest);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e. A second copy of the loop takes whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(~exists | (self_value >= 0), bad_self_value, self_value);
-            own_largest_lanes =
-                of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          });
-          const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int64_t own_largest = INT64_MIN;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int64_t, Tile> part_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
+              point.require(~exists | (self_value >= 0), bad_self_value, self_value);
+              part_largest_lanes =
+                  of::where(exists, of::max(part_largest_lanes, self_value), part_largest_lanes);
+            });
+            const int64_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int32_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -593,19 +1164,24 @@ void bincount_i64_2(const of::Call& call) {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int64_t own_largest = INT64_MIN;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            own_largest = of::max(own_largest, self_value);
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int64_t part_largest = INT64_MIN;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              part_largest = of::max(part_largest, self_value);
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int64_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -623,6 +1199,7 @@ void bincount_i64_2(const of::Call& call) {
       {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -662,26 +1239,175 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::kDType<W>}, W{0});
-  // Once: loops over e; accumulates into result.
-  {
-    const auto weights = of::open<kW, 1>(call, 1);
-    const auto self = of::open<kI, 1>(call, 0);
-    const auto result = of::open<of::kDType<W>, 1>(call, 3);
-    const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-    using Tile = of::Tile<of::kDType<W>>;
-    of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/12);
-    stage.follow(result, {});
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
-      for (int64_t e = 0; e < E; ++e) {
-        const W weights_value = weights.get(e);
-        const int64_t self_value = self.get(e);
-        point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                      result_size);
-        const W old_result = result.get(self_value);
-        result.set(old_result + weights_value, self_value);
+  const int64_t chunks_2 = of::min(of::bin_chunks(E, result_size, int64_t{sizeof(W)}), E);
+  if (0 < chunks_2) {
+    const int64_t chunk_length_2 =
+        of::add(of::floor_divide(of::subtract(E, int64_t{1}), chunks_2), int64_t{1});
+    const auto result_bins =
+        of::scratch<of::kDType<W>, 2>(call, 4, {chunks_2, of::add(result_size, int64_t{64})});
+    const int64_t element_extent = of::add(result_size, int64_t{64});
+    // For each element < chunks_2, element < element_extent: writes result_bins.
+    {
+      using Tile = of::Tile<of::kDType<W>>;
+      of::Stage<2, Tile> stage(call, {chunks_2, element_extent}, /*inner_length=*/1, /*cost=*/3);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        const int64_t element = point[0];
+        const int64_t element_2 = point[1];
+        result_bins.set(W{0}, element, element_2);
+      });
+    }
+    // For each chunk < chunks_2: loops over e; accumulates into result_bins.
+    {
+      const auto weights = of::open<kW, 1>(call, 1);
+      const auto self = of::open<kI, 1>(call, 0);
+      const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+      using Tile = of::Tile<kW>;
+      of::Stage<1, Tile> stage(call, {chunks_2}, /*inner_length=*/1, /*cost=*/15);
+      stage.repeats = chunk_length_2;
+      stage.follow(weights, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t chunk = point[0];
+        const int64_t e_start = of::multiply(chunk, chunk_length_2);
+        const int64_t e_stop = of::min(of::add(e_start, chunk_length_2), E);
+        for (int64_t e = e_start; e < e_stop; ++e) {
+          const W weights_value = weights.get(e);
+          const int64_t self_value = self.get(e);
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                        result_size);
+          const W old_result_bins = result_bins.get(chunk, self_value);
+          result_bins.set(old_result_bins + weights_value, chunk, self_value);
+        }
+      });
+    }
+    // For each element < result_size: loops over chunk; accumulates into result.
+    {
+      const auto result = of::open<of::kDType<W>, 1>(call, 3);
+      using Tile = of::Tile<of::kDType<W>>;
+      of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2, /*cost=*/7);
+      stage.follow(result, {0});
+      stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+      const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+      if (version == 0) {
+        // Vectorized along element. A second copy of the loop takes whole, dense vectors.
+        const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+        const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+        const bool is_dense = result_bins.strides[1] == 1 && result.strides[0] == 1;
+        stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t element_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            Vec<W, Tile> merged_bin = Vec<W, Tile>(W{0});
+            for (int32_t chunk = 0; chunk < chunks_i32; ++chunk) {
+              const auto bin = of::load(result_bins, lanes, true, chunk, of::dense(element_first));
+              merged_bin = merged_bin + bin;
+            }
+            const Vec<bool, Tile> merged_bin_is_not_0 = merged_bin != W{0};
+            const Vec<bool, Tile> if_merged_bin_is_not_0 = exists & merged_bin_is_not_0;
+            const auto old_result =
+                of::load(result, lanes, if_merged_bin_is_not_0, of::dense(element_first));
+            of::store(result, lanes, if_merged_bin_is_not_0, old_result + merged_bin,
+                      of::dense(element_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t element = point[0];
+          W merged_bin = W{0};
+          for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+            const W bin = result_bins.get(chunk, element);
+            merged_bin = merged_bin + bin;
+          }
+          if (merged_bin != W{0}) {
+            const W old_result = result.get(element);
+            result.set(old_result + merged_bin, element);
+          }
+        });
       }
-    });
+    }
+  } else {
+    const int64_t owners =
+        of::owner_lists(of::max(E, int64_t{0}), int64_t{1}, int64_t{1}, int64_t{1});
+    if (0 < owners) {
+      const int64_t terms_2 = of::max(E, int64_t{0});
+      const int64_t runs = of::min(terms_2, owners);
+      auto keys = of::table(call, 5, terms_2, owners);
+      auto order = of::table(call, 6, terms_2, terms_2);
+      auto run_starts = of::table(call, 7, runs, terms_2);
+      auto run_stops = of::table(call, 8, runs, terms_2);
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes order, keys.
+      {
+        const auto self = of::open<kI, 1>(call, 0);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+        stage.follow(self, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(int64_t{0}, e);
+          const int64_t self_value = self.get(e);
+          point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                        result_size);
+          if (self_value >= 0 && self_value < result_size) {
+            keys.set(of::owner(self_value, owners), e);
+          }
+        });
+      }
+      of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+      // For each owner < owners: loops over rank; accumulates into result.
+      {
+        const auto weights = of::open<kW, 1>(call, 1);
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::kDType<W>, 1>(call, 3);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::kDType<W>>;
+        of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/1, /*cost=*/21);
+        stage.repeats = E;
+        stage.follow(result, {0});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const W weights_value = weights.get(position);
+            const int64_t self_value = self.get(position);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const W old_result = result.get(self_value);
+            result.set(old_result + weights_value, self_value);
+          }
+        });
+      }
+    } else {
+      // Once: loops over e; accumulates into result.
+      {
+        const auto weights = of::open<kW, 1>(call, 1);
+        const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::kDType<W>, 1>(call, 3);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::kDType<W>>;
+        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/12);
+        stage.follow(result, {});
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          for (int64_t e = 0; e < E; ++e) {
+            const W weights_value = weights.get(e);
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const W old_result = result.get(self_value);
+            result.set(old_result + weights_value, self_value);
+          }
+        });
+      }
+    }
   }
 }
 

@@ -14,110 +14,293 @@ void dot_rows_float(const of::Call& call) {
   const int64_t D = call.tensors->size(0, 1);
   const int64_t E = call.tensors->size(1, 0);
   const int64_t N = call.tensors->size(2, 0);
-  // For each e < E: loops over d; writes result.
-  {
-    const auto left_rows = of::open<of::i64, 1>(call, 1);
-    const auto right_rows = of::open<of::i64, 1>(call, 3);
-    const auto left = of::open<kT, 2>(call, 0);
-    const auto right = of::open<kT, 2>(call, 2);
-    const auto result = of::open<kT, 1>(call, 4);
-    const char* bad_i = "index {} is out of range for left, where M is {}";
-    const char* bad_j = "index {} is out of range for right, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/D, /*cost=*/25);
-    stage.follow(left, {0});
-    stage.follow(result, {0});
-    stage.narrow({E, 1, D, M, N}, left_rows, right_rows, left, right, result);
-    const int version = stage.choose(
-        {{0, false}, {of::kRows, true}},
-        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
-    if (version == 0) {
-      // Vectorized along e. Its lanes lie unevenly in memory. A second copy of the loop takes
-      // whole, dense vectors.
-      const int32_t E_i32 = of::cast<int32_t>(E);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t M_i32 = of::cast<int32_t>(M);
-      const int32_t N_i32 = of::cast<int32_t>(N);
-      const bool is_dense =
-          left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto i = of::load(left_rows, lanes, true, of::dense(e_first));
-          const auto j = of::load(right_rows, lanes, true, of::dense(e_first));
-          const Vec<bool, Tile> i_condition = (i >= 0) & (j >= 0);
-          const Vec<bool, Tile> if_i_condition = exists & i_condition;
-          Vec<T, Tile> then{};
-          if (of::any(if_i_condition)) {
-            Vec<T, Tile> total = Vec<T, Tile>(T{0});
-            for (int32_t d = 0; d < D_i32; ++d) {
-              point.require(~if_i_condition | ((i >= 0) & (i < M)), bad_i, i, M_i32);
-              const auto left_value = of::load(left, lanes, if_i_condition, i, d);
-              point.require(~if_i_condition | ((j >= 0) & (j < N)), bad_j, j, N_i32);
-              const auto right_value = of::load(right, lanes, if_i_condition, j, d);
-              total = total + left_value * right_value;
-            }
-            then = total;
-          }
-          const Vec<T, Tile> value = of::where(i_condition, then, Vec<T, Tile>(T{0}));
-          of::store(result, lanes, true, value, of::dense(e_first));
-        });
-      });
-    } else if (version == of::kRows) {
-      // Vectorized along d. A second copy of the loop takes whole, dense vectors.
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t M_i32 = of::cast<int32_t>(M);
-      const int32_t N_i32 = of::cast<int32_t>(N);
-      const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
-      stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
-        const int32_t e = point[0];
-        const int64_t i = left_rows.get(e);
-        const int64_t later_left_rows = of::later(left_rows, e);
-        const int64_t j = right_rows.get(e);
-        const int64_t later_right_rows = of::later(right_rows, e);
-        T value{};
-        if (i >= 0 && j >= 0) {
-          Vec<T, Tile> total_lanes = Vec<T, Tile>(T{0});
-          point.lanes(int32_t{0}, D_i32).each(is_dense, [&](const auto lanes) {
-            const int32_t d_first = lanes.first;
+  const int64_t terms = of::max(D, int64_t{0});
+  const bool is_row = D >= 8 && of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, D, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(D, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= E) ||
+          (1 < chunks && of::spreads_chunks(E, chunks, D, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto total_parts =
+      of::scratch<of::kDType<T>, 2>(call, 1, {E, is_spread ? chunks : int64_t{0}});
+  const auto total_whole =
+      of::scratch<of::kDType<T>, 2>(call, 2, {is_spread ? int64_t{1} : int64_t{0}, E});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(D, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(D, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(D, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t d_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(D, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_D_0 = of::max(D, int64_t{0});
+    const bool phase_is_0 = phase == 0;
+    const bool phase_above_0 = 0 < phase;
+    const bool phase_is_1 = phase == 1;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent, e < E: loops over part, d; writes total_parts, result.
+    {
+      const auto left_rows = of::open<of::i64, 1>(call, 1);
+      const auto right_rows = of::open<of::i64, 1>(call, 3);
+      const auto left = of::open<kT, 2>(call, 0);
+      const auto right = of::open<kT, 2>(call, 2);
+      const auto result = of::open<kT, 1>(call, 4);
+      const char* bad_i = "index {} is out of range for left, where M is {}";
+      const char* bad_j = "index {} is out of range for right, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<2, Tile> stage(call, {chunk_extent, E}, /*inner_length=*/chunk_length, /*cost=*/40);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
+      stage.takes_rows =
+          D >= 8 && of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)) < 2;
+      stage.follow(left, {-1, 0});
+      stage.follow(result, {-1, 0});
+      stage.narrow(
+          {chunk_extent, chunk_extent, 4, E, is_spread_value, d_share, max_D_0, max_D_0, M, N},
+          left_rows, right_rows, left, right, total_parts, total_whole, result);
+      const int version = stage.choose(
+          {{1, false}, {of::kRows, true}},
+          /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
+      if (version == 1) {
+        // Vectorized along e. Its lanes lie unevenly in memory. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t d_share_i32 = of::cast<int32_t>(d_share);
+        const int32_t max_D_0_i32 = of::cast<int32_t>(max_D_0);
+        const int32_t M_i32 = of::cast<int32_t>(M);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const bool is_dense =
+            left_rows.strides[0] == 1 && right_rows.strides[0] == 1 &&
+                total_parts.strides[0] == 1 && total_whole.strides[1] == 1 &&
+                result.strides[0] == 1;
+        stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+          const int32_t chunk = point[0];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            point.require(i >= 0 && i < M, bad_i, i, M_i32);
-            const auto left_value =
-                of::load(left, lanes, true, of::key(i, later_left_rows), of::dense(d_first));
-            point.require(j >= 0 && j < N, bad_j, j, N_i32);
-            const auto right_value =
-                of::load(right, lanes, true, of::key(j, later_right_rows), of::dense(d_first));
-            total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
+            const auto i = of::load(left_rows, lanes, true, of::dense(e_first));
+            const auto j = of::load(right_rows, lanes, true, of::dense(e_first));
+            const Vec<bool, Tile> i_condition = (i >= 0) & (j >= 0);
+            const Vec<bool, Tile> if_i_condition = exists & i_condition;
+            Vec<T, Tile> then{};
+            if (of::any(if_i_condition)) {
+              Vec<T, Tile> own_total = Vec<T, Tile>(T{0});
+              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                const int32_t d_start = of::chunk_start(part, d_share_i32, max_D_0_i32);
+                const int32_t d_stop =
+                    of::chunk_start(of::add(part, int32_t{1}), d_share_i32, max_D_0_i32);
+                Vec<T, Tile> part_total = Vec<T, Tile>(T{0});
+                for (int32_t d = d_start; d < d_stop; ++d) {
+                  point.require(~if_i_condition | ((i >= 0) & (i < M)), bad_i, i, M_i32);
+                  const auto left_value = of::load(left, lanes, if_i_condition, i, d);
+                  point.require(~if_i_condition | ((j >= 0) & (j < N)), bad_j, j, N_i32);
+                  const auto right_value = of::load(right, lanes, if_i_condition, j, d);
+                  part_total = part_total + left_value * right_value;
+                }
+                own_total = own_total + part_total;
+              }
+              if (phase_is_0) {
+                of::store(total_parts, lanes, if_i_condition, own_total, of::dense(e_first), chunk);
+              }
+              Vec<T, Tile> later{};
+              if (phase_above_0) {
+                Vec<T, Tile> total{};
+                if (is_spread) {
+                  const auto total_whole_value =
+                      of::load(total_whole, lanes, if_i_condition, int32_t{0}, of::dense(e_first));
+                  total = total_whole_value;
+                } else {
+                  total = own_total;
+                }
+                later = total;
+              }
+              then = later;
+            }
+            const Vec<bool, Tile> unless_i_condition = exists & ~i_condition;
+            if (phase_is_0) {
+              of::store(total_parts, lanes, unless_i_condition, Vec<T, Tile>(T{0}),
+                        of::dense(e_first), chunk);
+            }
+            const Vec<T, Tile> value = of::where(i_condition, then, Vec<T, Tile>(T{0}));
+            if (phase_above_0) {
+              if (phase_is_1 && chunk == 0) {
+                of::store(result, lanes, true, value, of::dense(e_first));
+              }
+            }
           });
-          value = point.across(of::Sum(), total_lanes);
-        } else {
-          value = T{0};
-        }
-        result.set(value, e);
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t e = point[0];
-        const int64_t i = left_rows.get(e);
-        const int64_t j = right_rows.get(e);
-        T value{};
-        if (i >= 0 && j >= 0) {
-          T total = T{0};
-          for (int64_t d = 0; d < D; ++d) {
-            point.require(i >= 0 && i < M, bad_i, i, M);
-            const T left_value = left.get(i, d);
-            point.require(j >= 0 && j < N, bad_j, j, N);
-            const T right_value = right.get(j, d);
-            total = total + left_value * right_value;
+        });
+      } else if (version == of::kRows) {
+        // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t d_share_i32 = of::cast<int32_t>(d_share);
+        const int32_t max_D_0_i32 = of::cast<int32_t>(max_D_0);
+        const int32_t M_i32 = of::cast<int32_t>(M);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
+        stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+          const int32_t chunk = point[0];
+          const int32_t e = point[1];
+          const int64_t i = left_rows.get(e);
+          const int64_t later_left_rows = of::later(left_rows, e);
+          const int64_t j = right_rows.get(e);
+          const int64_t later_right_rows = of::later(right_rows, e);
+          T value{};
+          if (i >= 0 && j >= 0) {
+            T own_total = T{0};
+            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+              const int32_t d_start = of::chunk_start(part, d_share_i32, max_D_0_i32);
+              const int32_t d_stop =
+                  of::chunk_start(of::add(part, int32_t{1}), d_share_i32, max_D_0_i32);
+              Vec<T, Tile> part_total_lanes = Vec<T, Tile>(T{0});
+              point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
+                const int32_t d_first = lanes.first;
+                const Vec<bool, Tile> exists = lanes.mask();
+                point.require(i >= 0 && i < M, bad_i, i, M_i32);
+                const auto left_value =
+                    of::load(left, lanes, true, of::key(i, later_left_rows), of::dense(d_first));
+                point.require(j >= 0 && j < N, bad_j, j, N_i32);
+                const auto right_value =
+                    of::load(right, lanes, true, of::key(j, later_right_rows), of::dense(d_first));
+                part_total_lanes = of::where(exists, part_total_lanes + left_value * right_value,
+                                             part_total_lanes);
+              });
+              const T part_total = point.across(of::Sum(), part_total_lanes);
+              own_total = own_total + part_total;
+            }
+            if (phase_is_0) {
+              total_parts.set(own_total, e, chunk);
+            }
+            T later{};
+            if (phase_above_0) {
+              T total{};
+              if (is_spread) {
+                const T total_whole_value = total_whole.get(int32_t{0}, e);
+                total = total_whole_value;
+              } else {
+                total = own_total;
+              }
+              later = total;
+            }
+            value = later;
+          } else {
+            if (phase_is_0) {
+              total_parts.set(T{0}, e, chunk);
+            }
+            value = T{0};
           }
-          value = total;
+          if (phase_above_0) {
+            if (phase_is_1 && chunk == 0) {
+              result.set(value, e);
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t chunk = point[0];
+          const int64_t e = point[1];
+          const int64_t i = left_rows.get(e);
+          const int64_t j = right_rows.get(e);
+          T value{};
+          if (i >= 0 && j >= 0) {
+            T own_total = T{0};
+            for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+              const int64_t d_start = of::chunk_start(part, d_share, max_D_0);
+              const int64_t d_stop = of::chunk_start(of::add(part, int64_t{1}), d_share, max_D_0);
+              T part_total = T{0};
+              for (int64_t d = d_start; d < d_stop; ++d) {
+                point.require(i >= 0 && i < M, bad_i, i, M);
+                const T left_value = left.get(i, d);
+                point.require(j >= 0 && j < N, bad_j, j, N);
+                const T right_value = right.get(j, d);
+                part_total = part_total + left_value * right_value;
+              }
+              own_total = own_total + part_total;
+            }
+            if (phase_is_0) {
+              total_parts.set(own_total, e, chunk);
+            }
+            T later{};
+            if (phase_above_0) {
+              T total{};
+              if (is_spread) {
+                const T total_whole_value = total_whole.get(int64_t{0}, e);
+                total = total_whole_value;
+              } else {
+                total = own_total;
+              }
+              later = total;
+            }
+            value = later;
+          } else {
+            if (phase_is_0) {
+              total_parts.set(T{0}, e, chunk);
+            }
+            value = T{0};
+          }
+          if (phase_above_0) {
+            if (phase_is_1 && chunk == 0) {
+              result.set(value, e);
+            }
+          }
+        });
+      }
+    }
+    if (phase == 0) {
+      // For each e < E: loops over chunk; writes total_whole.
+      {
+        using Tile = of::Tile<of::kDType<T>>;
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/chunks, /*cost=*/6);
+        stage.takes_rows = 32 < chunks;
+        stage.narrow({E, 1, chunks}, total_parts, total_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+        if (version == of::kRows) {
+          // Vectorized along chunk. A second copy of the loop takes whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const bool is_dense = total_parts.strides[1] == 1;
+          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+            const int32_t e = point[0];
+            Vec<T, Tile> merged_total_lanes = Vec<T, Tile>(T{0});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto total = of::load(total_parts, lanes, true, e, of::dense(chunk_first));
+              merged_total_lanes =
+                  of::where(exists, merged_total_lanes + total, merged_total_lanes);
+            });
+            const T merged_total = point.across(of::Sum(), merged_total_lanes);
+            total_whole.set(merged_total, int32_t{0}, e);
+          });
         } else {
-          value = T{0};
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            T merged_total = T{0};
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+              const T total = total_parts.get(e, chunk);
+              merged_total = merged_total + total;
+            }
+            total_whole.set(merged_total, int64_t{0}, e);
+          });
         }
-        result.set(value, e);
-      });
+      }
     }
   }
 }

@@ -19,120 +19,223 @@ void embedding_backward_float(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 0);
   const int64_t D = call.tensors->size(0, 1);
   of::fill(call, {/*result*/ 4, of::kDType<T>}, T{0});
-  if (0 < E && 0 < D) {
-    if (1 < D) {
-      const int64_t terms = of::multiply(E, D);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(D, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(int64_t{1}, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          D);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners = of::shares(slices, slice_width < 16 ? int64_t{1} : terms, terms);
-      // For each slice < slices, owner < owners: loops over e, d; accumulates into result.
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::kDType<T>, 2>(call, 4);
-        const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<2, Tile> stage(call, {slices, owners}, /*inner_length=*/slice_width, /*cost=*/18);
-        stage.repeats = E;
-        stage.follow(result, {1, -1});
-        stage.narrow(
-            {slices, 1, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D, E, rows,
-             padding_idx},
-            indices, upstream, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
-        if (version == of::kRows) {
-          // Vectorized along d. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t D_i32 = of::cast<int32_t>(D);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t rows_i32 = of::cast<int32_t>(rows);
-          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
-            const int32_t slice = point[0];
-            const int32_t owner = point[1];
-            const int32_t d_start = of::multiply(slice, slice_width_i32);
-            const int32_t d_stop = of::min(of::add(d_start, slice_width_i32), D_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t indices_value = indices.get(e);
-              const int64_t later_indices =
-                  of::if_own(of::later(indices, e), indices_value, owners);
-              if (of::owner(indices_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t d_first = lanes.first;
-                  if (indices_value != padding_idx) {
-                    const auto upstream_value =
-                        of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
-                    point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
-                                  indices_value, rows_i32);
-                    const auto old_result = of::load(result, lanes, true,
-                                                     of::key(indices_value, later_indices),
+  const int64_t owners = of::owner_lists(of::max(E, int64_t{0}), D, D, int64_t{1});
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool D_above_0 = 0 < D;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto indices = of::open<kI, 1>(call, 1);
+      const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/20);
+      stage.follow(indices, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (D_above_0) {
+          const int64_t indices_value = indices.get(e);
+          if (indices_value != padding_idx) {
+            point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                          indices_value, rows);
+            if (indices_value >= 0 && indices_value < rows) {
+              keys.set(of::owner(indices_value, owners), e);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, d; accumulates into result.
+    {
+      const auto indices = of::open<kI, 1>(call, 1);
+      const auto upstream = of::open<kT, 2>(call, 0);
+      const auto result = of::open<of::kDType<T>, 2>(call, 4);
+      const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
+      using Tile = of::Tile<of::kDType<T>>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/D, /*cost=*/22);
+      stage.repeats = of::multiply(E, D);
+      stage.follow(result, {0});
+      stage.narrow({owners, 1, terms, terms, D, rows, padding_idx}, run_starts, run_stops, order,
+                   indices, upstream, result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
+      if (version == of::kRows) {
+        // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t rows_i32 = of::cast<int32_t>(rows);
+        const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t later_order = of::later(order, rank);
+            const int64_t indices_value = indices.get(position);
+            point.lanes(int32_t{0}, D_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t d_first = lanes.first;
+              if (indices_value != padding_idx) {
+                const auto upstream_value = of::load(upstream, lanes, true,
+                                                     of::key(position, later_order),
                                                      of::dense(d_first));
-                    of::store(result, lanes, true, old_result + upstream_value,
-                              of::key(indices_value, later_indices), of::dense(d_first));
-                  }
-                });
+                point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                              indices_value, rows_i32);
+                const auto old_result =
+                    of::load(result, lanes, true, indices_value, of::dense(d_first));
+                of::store(result, lanes, true, old_result + upstream_value, indices_value,
+                          of::dense(d_first));
+              }
+            });
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t indices_value = indices.get(position);
+            for (int64_t d = 0; d < D; ++d) {
+              if (indices_value != padding_idx) {
+                const T upstream_value = upstream.get(position, d);
+                point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                              indices_value, rows);
+                const T old_result = result.get(indices_value, d);
+                result.set(old_result + upstream_value, indices_value, d);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t slice = point[0];
-            const int64_t owner = point[1];
-            const int64_t d_start = of::multiply(slice, slice_width);
-            const int64_t d_stop = of::min(of::add(d_start, slice_width), D);
-            for (int64_t e = 0; e < E; ++e) {
-              const int64_t indices_value = indices.get(e);
-              if (of::owner(indices_value, owners) == owner) {
-                for (int64_t d = d_start; d < d_stop; ++d) {
-                  if (indices_value != padding_idx) {
-                    const T upstream_value = upstream.get(e, d);
-                    point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
-                                  indices_value, rows);
-                    const T old_result = result.get(indices_value, d);
-                    result.set(old_result + upstream_value, indices_value, d);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < E && 0 < D) {
+      if (1 < D) {
+        const int64_t terms = of::multiply(E, D);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(D, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(int64_t{1}, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            D);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(D, int64_t{1}), slice_width), int64_t{1});
+        const int64_t owners_2 = of::shares(slices, slice_width < 16 ? int64_t{1} : terms, terms);
+        // For each slice < slices, owner < owners_2: loops over e, d; accumulates into result.
+        {
+          const auto indices = of::open<kI, 1>(call, 1);
+          const auto upstream = of::open<kT, 2>(call, 0);
+          const auto result = of::open<of::kDType<T>, 2>(call, 4);
+          const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<2, Tile> stage(call, {slices, owners_2}, /*inner_length=*/slice_width,
+                                   /*cost=*/18);
+          stage.repeats = E;
+          stage.follow(result, {1, -1});
+          stage.narrow(
+              {slices, 1, owners_2, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), D, E, rows,
+               padding_idx},
+              indices, upstream, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
+          if (version == of::kRows) {
+            // Vectorized along d. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t D_i32 = of::cast<int32_t>(D);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t rows_i32 = of::cast<int32_t>(rows);
+            const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
+            stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+              const int32_t slice = point[0];
+              const int32_t owner = point[1];
+              const int32_t d_start = of::multiply(slice, slice_width_i32);
+              const int32_t d_stop = of::min(of::add(d_start, slice_width_i32), D_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t indices_value = indices.get(e);
+                const int64_t later_indices =
+                    of::if_own(of::later(indices, e), indices_value, owners_2);
+                if (of::owner(indices_value, owners_2) == of::cast<int64_t>(owner)) {
+                  point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t d_first = lanes.first;
+                    if (indices_value != padding_idx) {
+                      const auto upstream_value =
+                          of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
+                      point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                                    indices_value, rows_i32);
+                      const auto old_result = of::load(result, lanes, true,
+                                                       of::key(indices_value, later_indices),
+                                                       of::dense(d_first));
+                      of::store(result, lanes, true, old_result + upstream_value,
+                                of::key(indices_value, later_indices), of::dense(d_first));
+                    }
+                  });
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+              const int64_t slice = point[0];
+              const int64_t owner = point[1];
+              const int64_t d_start = of::multiply(slice, slice_width);
+              const int64_t d_stop = of::min(of::add(d_start, slice_width), D);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t indices_value = indices.get(e);
+                if (of::owner(indices_value, owners_2) == owner) {
+                  for (int64_t d = d_start; d < d_stop; ++d) {
+                    if (indices_value != padding_idx) {
+                      const T upstream_value = upstream.get(e, d);
+                      point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                                    indices_value, rows);
+                      const T old_result = result.get(indices_value, d);
+                      result.set(old_result + upstream_value, indices_value, d);
+                    }
                   }
                 }
+              }
+            });
+          }
+        }
+      } else {
+        // For each d < D: loops over e; accumulates into result.
+        {
+          const auto indices = of::open<kI, 1>(call, 1);
+          const auto upstream = of::open<kT, 2>(call, 0);
+          const auto result = of::open<of::kDType<T>, 2>(call, 4);
+          const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*cost=*/13);
+          stage.repeats = E;
+          stage.follow(result, {1});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t d = point[0];
+            for (int64_t e = 0; e < E; ++e) {
+              const int64_t indices_value = indices.get(e);
+              if (indices_value != padding_idx) {
+                const T upstream_value = upstream.get(e, d);
+                point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
+                              indices_value, rows);
+                const T old_result = result.get(indices_value, d);
+                result.set(old_result + upstream_value, indices_value, d);
               }
             }
           });
         }
-      }
-    } else {
-      // For each d < D: loops over e; accumulates into result.
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::kDType<T>, 2>(call, 4);
-        const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*cost=*/13);
-        stage.repeats = E;
-        stage.follow(result, {1});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t d = point[0];
-          for (int64_t e = 0; e < E; ++e) {
-            const int64_t indices_value = indices.get(e);
-            if (indices_value != padding_idx) {
-              const T upstream_value = upstream.get(e, d);
-              point.require(indices_value >= 0 && indices_value < rows, bad_indices_value,
-                            indices_value, rows);
-              const T old_result = result.get(indices_value, d);
-              result.set(old_result + upstream_value, indices_value, d);
-            }
-          }
-        });
       }
     }
   }

@@ -59,115 +59,218 @@ void index_add_float(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, of::kDType<T>}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<of::kDType<T>, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
+  const int64_t owners =
+      of::owner_lists(of::max(E, int64_t{0}), of::multiply(A, Z), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool A_above_0 = 0 < A;
+    const bool Z_above_0 = 0 < Z;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+      stage.follow(index, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (A_above_0) {
+          if (Z_above_0) {
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(of::owner(index_value, owners), e);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a, z; accumulates into result.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const auto source = of::open<kT, 3>(call, 3);
+      const auto result = of::open<of::kDType<T>, 3>(call, 5);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<of::kDType<T>>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/Z, /*cost=*/22);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {1});
+      stage.narrow({owners, 1, terms, terms, N, A, Z}, run_starts, run_stops, order, index, source,
+                   result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+      if (version == of::kRows) {
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t A_i32 = of::cast<int32_t>(A);
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t later_order = of::later(order, rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a = 0; a < A_i32; ++a) {
+              point.lanes(int32_t{0}, Z_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_first = lanes.first;
+                const auto source_value = of::load(source, lanes, true, a,
+                                                   of::key(position, later_order),
                                                    of::dense(z_first));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a = 0; a < A; ++a) {
+              for (int64_t z = 0; z < Z; ++z) {
+                const T source_value = source.get(a, position, z);
+                const T old_result = result.get(a, index_value, z);
+                result.set(old_result + alpha * source_value, a, index_value, z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const T source_value = source.get(a, e, z);
-                  const T old_result = result.get(a, index_value, z);
-                  result.set(old_result + alpha * source_value, a, index_value, z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const int64_t owners_2 =
+            of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z; accumulates into
+        // result.
+        {
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto result = of::open<of::kDType<T>, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2}, /*inner_length=*/slice_width,
+                                   /*cost=*/18);
+          stage.repeats = E;
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 1, slices, owners_2, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
+              index, source, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+          if (version == of::kRows) {
+            // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t index_value = index.get(e);
+                const int64_t later_index = of::if_own(of::later(index, e), index_value, owners_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                  point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t z_first = lanes.first;
+                    const auto source_value =
+                        of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + alpha * source_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                if (of::owner(index_value, owners_2) == owner) {
+                  for (int64_t z = z_start; z < z_stop; ++z) {
+                    const T source_value = source.get(a, e, z);
+                    const T old_result = result.get(a, index_value, z);
+                    result.set(old_result + alpha * source_value, a, index_value, z);
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto result = of::open<of::kDType<T>, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const T source_value = source.get(a, e, z);
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const T old_result = result.get(a, index_value, z);
+              result.set(old_result + alpha * source_value, a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<of::kDType<T>, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const T source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const T old_result = result.get(a, index_value, z);
-            result.set(old_result + alpha * source_value, a, index_value, z);
-          }
-        });
       }
     }
   }
@@ -222,116 +325,220 @@ void index_add_bool(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
+  const int64_t owners =
+      of::owner_lists(of::max(E, int64_t{0}), of::multiply(A, Z), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool A_above_0 = 0 < A;
+    const bool Z_above_0 = 0 < Z;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+      stage.follow(index, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (A_above_0) {
+          if (Z_above_0) {
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(of::owner(index_value, owners), e);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a, z; accumulates into result.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const auto source = of::open<kT, 3>(call, 3);
+      const auto result = of::open<kT, 3>(call, 5);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/Z, /*cost=*/22);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {1});
+      stage.narrow({owners, 1, terms, terms, N, A, Z}, run_starts, run_stops, order, index, source,
+                   result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+      if (version == of::kRows) {
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t A_i32 = of::cast<int32_t>(A);
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t later_order = of::later(order, rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a = 0; a < A_i32; ++a) {
+              point.lanes(int32_t{0}, Z_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_first = lanes.first;
+                const auto source_value = of::load(source, lanes, true, a,
+                                                   of::key(position, later_order),
                                                    of::dense(z_first));
-                  of::store(result, lanes, true, of::max(old_result, source_value & alpha_is_not_0),
-                            a, of::key(index_value, later_index), of::dense(z_first));
-                });
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, of::max(old_result, source_value & alpha_is_not_0),
+                          a, index_value, of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a = 0; a < A; ++a) {
+              for (int64_t z = 0; z < Z; ++z) {
+                const bool source_value = source.get(a, position, z);
+                const bool old_result = result.get(a, index_value, z);
+                result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value, z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const bool source_value = source.get(a, e, z);
-                  const bool old_result = result.get(a, index_value, z);
-                  result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value,
-                             z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const int64_t owners_2 =
+            of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z; accumulates into
+        // result.
+        {
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2}, /*inner_length=*/slice_width,
+                                   /*cost=*/18);
+          stage.repeats = E;
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 1, slices, owners_2, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
+              index, source, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+          if (version == of::kRows) {
+            // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t index_value = index.get(e);
+                const int64_t later_index = of::if_own(of::later(index, e), index_value, owners_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                  point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t z_first = lanes.first;
+                    const auto source_value =
+                        of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true,
+                              of::max(old_result, source_value & alpha_is_not_0), a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                if (of::owner(index_value, owners_2) == owner) {
+                  for (int64_t z = z_start; z < z_stop; ++z) {
+                    const bool source_value = source.get(a, e, z);
+                    const bool old_result = result.get(a, index_value, z);
+                    result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value,
+                               z);
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const bool source_value = source.get(a, e, z);
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const bool old_result = result.get(a, index_value, z);
+              result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const bool source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const bool old_result = result.get(a, index_value, z);
-            result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value, z);
-          }
-        });
       }
     }
   }
@@ -386,116 +593,221 @@ void index_add_u8(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
+  const int64_t owners =
+      of::owner_lists(of::max(E, int64_t{0}), of::multiply(A, Z), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool A_above_0 = 0 < A;
+    const bool Z_above_0 = 0 < Z;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+      stage.follow(index, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (A_above_0) {
+          if (Z_above_0) {
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(of::owner(index_value, owners), e);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a, z; accumulates into result.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const auto source = of::open<kT, 3>(call, 3);
+      const auto result = of::open<kT, 3>(call, 5);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/Z, /*cost=*/22);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {1});
+      stage.narrow({owners, 1, terms, terms, N, A, Z}, run_starts, run_stops, order, index, source,
+                   result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+      if (version == of::kRows) {
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t A_i32 = of::cast<int32_t>(A);
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t later_order = of::later(order, rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a = 0; a < A_i32; ++a) {
+              point.lanes(int32_t{0}, Z_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_first = lanes.first;
+                const auto source_value = of::load(source, lanes, true, a,
+                                                   of::key(position, later_order),
                                                    of::dense(z_first));
-                  of::store(result, lanes, true, old_result + factor * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, old_result + factor * source_value, a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a = 0; a < A; ++a) {
+              for (int64_t z = 0; z < Z; ++z) {
+                const uint8_t source_value = source.get(a, position, z);
+                const uint8_t old_result = result.get(a, index_value, z);
+                result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_value,
+                           z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const uint8_t source_value = source.get(a, e, z);
-                  const uint8_t old_result = result.get(a, index_value, z);
-                  result.set(of::add(old_result, of::multiply(factor, source_value)), a,
-                             index_value, z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const int64_t owners_2 =
+            of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z; accumulates into
+        // result.
+        {
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2}, /*inner_length=*/slice_width,
+                                   /*cost=*/18);
+          stage.repeats = E;
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 1, slices, owners_2, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
+              index, source, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+          if (version == of::kRows) {
+            // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t index_value = index.get(e);
+                const int64_t later_index = of::if_own(of::later(index, e), index_value, owners_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                  point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t z_first = lanes.first;
+                    const auto source_value =
+                        of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + factor * source_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                if (of::owner(index_value, owners_2) == owner) {
+                  for (int64_t z = z_start; z < z_stop; ++z) {
+                    const uint8_t source_value = source.get(a, e, z);
+                    const uint8_t old_result = result.get(a, index_value, z);
+                    result.set(of::add(old_result, of::multiply(factor, source_value)), a,
+                               index_value, z);
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const uint8_t source_value = source.get(a, e, z);
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const uint8_t old_result = result.get(a, index_value, z);
+              result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_value,
+                         z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const uint8_t source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const uint8_t old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_value, z);
-          }
-        });
       }
     }
   }
@@ -551,116 +863,220 @@ void index_add_int(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result = of::load(result, lanes, true, a,
-                                                   of::key(index_value, later_index),
+  const int64_t owners =
+      of::owner_lists(of::max(E, int64_t{0}), of::multiply(A, Z), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool A_above_0 = 0 < A;
+    const bool Z_above_0 = 0 < Z;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+      stage.follow(index, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (A_above_0) {
+          if (Z_above_0) {
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(of::owner(index_value, owners), e);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a, z; accumulates into result.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const auto source = of::open<kT, 3>(call, 3);
+      const auto result = of::open<kT, 3>(call, 5);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/Z, /*cost=*/22);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {1});
+      stage.narrow({owners, 1, terms, terms, N, A, Z}, run_starts, run_stops, order, index, source,
+                   result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+      if (version == of::kRows) {
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t A_i32 = of::cast<int32_t>(A);
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t later_order = of::later(order, rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a = 0; a < A_i32; ++a) {
+              point.lanes(int32_t{0}, Z_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_first = lanes.first;
+                const auto source_value = of::load(source, lanes, true, a,
+                                                   of::key(position, later_order),
                                                    of::dense(z_first));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a = 0; a < A; ++a) {
+              for (int64_t z = 0; z < Z; ++z) {
+                const T source_value = source.get(a, position, z);
+                const T old_result = result.get(a, index_value, z);
+                result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
+                           z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const T source_value = source.get(a, e, z);
-                  const T old_result = result.get(a, index_value, z);
-                  result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
-                             z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const int64_t owners_2 =
+            of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z; accumulates into
+        // result.
+        {
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2}, /*inner_length=*/slice_width,
+                                   /*cost=*/18);
+          stage.repeats = E;
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 1, slices, owners_2, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N},
+              index, source, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+          if (version == of::kRows) {
+            // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t index_value = index.get(e);
+                const int64_t later_index = of::if_own(of::later(index, e), index_value, owners_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                  point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t z_first = lanes.first;
+                    const auto source_value =
+                        of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + alpha * source_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                if (of::owner(index_value, owners_2) == owner) {
+                  for (int64_t z = z_start; z < z_stop; ++z) {
+                    const T source_value = source.get(a, e, z);
+                    const T old_result = result.get(a, index_value, z);
+                    result.set(of::add(old_result, of::multiply(alpha, source_value)), a,
+                               index_value, z);
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const T source_value = source.get(a, e, z);
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const T old_result = result.get(a, index_value, z);
+              result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const T source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const T old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
-          }
-        });
       }
     }
   }
@@ -715,116 +1131,221 @@ void index_add_i64(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const int64_t owners =
-          of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z; accumulates into result.
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners}, /*inner_length=*/slice_width,
-                                 /*cost=*/18);
-        stage.repeats = E;
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 1, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
-             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N, alpha},
-            index, source, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (version == of::kRows) {
-          // Vectorized along z. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t z_first = lanes.first;
-                  const auto source_value = of::widened(
-                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first)));
-                  const auto old_result = of::widened(
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first)));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a,
-                            of::key(index_value, later_index), of::dense(z_first));
-                });
+  const int64_t owners =
+      of::owner_lists(of::max(E, int64_t{0}), of::multiply(A, Z), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::max(E, int64_t{0});
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const bool A_above_0 = 0 < A;
+    const bool Z_above_0 = 0 < Z;
+    const int64_t e_extent = of::max(E, int64_t{0});
+    // For each e < e_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
+      stage.follow(index, {0});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t e = point[0];
+        order.set(e, e);
+        keys.set(int64_t{0}, e);
+        if (A_above_0) {
+          if (Z_above_0) {
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(of::owner(index_value, owners), e);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a, z; accumulates into result.
+    {
+      const auto index = of::open<kI, 1>(call, 2);
+      const auto source = of::open<kT, 3>(call, 3);
+      const auto result = of::open<kT, 3>(call, 5);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/Z, /*cost=*/22);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {1});
+      stage.narrow({owners, 1, terms, terms, N, A, Z, alpha}, run_starts, run_stops, order, index,
+                   source, result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+      if (version == of::kRows) {
+        // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t A_i32 = of::cast<int32_t>(A);
+        const int32_t Z_i32 = of::cast<int32_t>(Z);
+        const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int64_t later_order = of::later(order, rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a = 0; a < A_i32; ++a) {
+              point.lanes(int32_t{0}, Z_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_first = lanes.first;
+                const auto source_value = of::widened(
+                    of::load(source, lanes, true, a, of::key(position, later_order),
+                             of::dense(z_first)));
+                const auto old_result =
+                    of::widened(of::load(result, lanes, true, a, index_value, of::dense(z_first)));
+                of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t index_value = index.get(position);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a = 0; a < A; ++a) {
+              for (int64_t z = 0; z < Z; ++z) {
+                const int64_t source_value = source.get(a, position, z);
+                const int64_t old_result = result.get(a, index_value, z);
+                result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
+                           z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              const int64_t index_value = index.get(e);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              if (of::owner(index_value, owners) == owner) {
-                for (int64_t z = z_start; z < z_stop; ++z) {
-                  const int64_t source_value = source.get(a, e, z);
-                  const int64_t old_result = result.get(a, index_value, z);
-                  result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
-                             z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const int64_t owners_2 =
+            of::shares(of::multiply(A, slices), slice_width < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z; accumulates into
+        // result.
+        {
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2}, /*inner_length=*/slice_width,
+                                   /*cost=*/18);
+          stage.repeats = E;
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 1, slices, owners_2, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z, E, N,
+               alpha},
+              index, source, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+          if (version == of::kRows) {
+            // Vectorized along z. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                const int64_t index_value = index.get(e);
+                const int64_t later_index = of::if_own(of::later(index, e), index_value, owners_2);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                  point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t z_first = lanes.first;
+                    const auto source_value = of::widened(
+                        of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first)));
+                    const auto old_result = of::widened(
+                        of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                 of::dense(z_first)));
+                    of::store(result, lanes, true, old_result + alpha * source_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                if (of::owner(index_value, owners_2) == owner) {
+                  for (int64_t z = z_start; z < z_stop; ++z) {
+                    const int64_t source_value = source.get(a, e, z);
+                    const int64_t old_result = result.get(a, index_value, z);
+                    result.set(of::add(old_result, of::multiply(alpha, source_value)), a,
+                               index_value, z);
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto index = of::open<kI, 1>(call, 2);
+          const auto result = of::open<kT, 3>(call, 5);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const int64_t source_value = source.get(a, e, z);
+              const int64_t index_value = index.get(e);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const int64_t old_result = result.get(a, index_value, z);
+              result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/13);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const int64_t source_value = source.get(a, e, z);
-            const int64_t index_value = index.get(e);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const int64_t old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
-          }
-        });
       }
     }
   }

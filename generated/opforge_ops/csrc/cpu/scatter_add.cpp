@@ -77,132 +77,270 @@ void scatter_add_float(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, of::kDType<T>}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z_key, z_row; accumulates
-      // into result.
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<of::kDType<T>, 3>(call, 6);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 4, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                              N_i32);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                    const auto old_result = of::load(result, lanes, true, a,
-                                                     of::key(index_value, later_index),
-                                                     of::dense(z_first));
-                    of::store(result, lanes, true, old_result + src_value, a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
+  const bool is_expanded = call.tensors->stride(2, 0) == 0;
+  const int64_t a_key_count = is_expanded ? int64_t{1} : A;
+  const int64_t a_row_count = is_expanded ? A : int64_t{1};
+  const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
+  const int64_t z_key_count = is_expanded_2 ? int64_t{1} : Z;
+  const int64_t z_row_count = is_expanded_2 ? Z : int64_t{1};
+  const int64_t owners = of::owner_lists(
+      of::multiply(of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
+                   of::max(z_key_count, int64_t{0})),
+      of::multiply(a_row_count, z_row_count), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::multiply(
+        of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
+        of::max(z_key_count, int64_t{0}));
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const int64_t max_E_0 = of::max(E, int64_t{0});
+    const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+    const bool a_row_count_above_0 = 0 < a_row_count;
+    const bool z_row_count_above_0 = 0 < z_row_count;
+    const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
+    const int64_t e_extent = of::max(E, int64_t{0});
+    const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
+    // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
+                               /*cost=*/27);
+      stage.follow(index, {0, 1, 2});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        const int64_t a_key = point[0];
+        const int64_t e = point[1];
+        const int64_t z_key = point[2];
+        const int64_t position = of::add(
+            of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
+        order.set(position, position);
+        keys.set(int64_t{0}, position);
+        if (a_row_count_above_0) {
+          if (z_row_count_above_0) {
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(
+                  of::owner(
+                      of::add(
+                          of::multiply(of::add(of::multiply(a_key, N), index_value), z_key_count),
+                          z_key),
+                      owners),
+                  position);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a_row, z_row; accumulates into result.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const auto src = of::open<kT, 3>(call, 5);
+      const auto result = of::open<of::kDType<T>, 3>(call, 6);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<of::kDType<T>>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/z_row_count, /*cost=*/63);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {0});
+      stage.narrow({owners, 1, terms, terms, z_key_count, E, N, a_row_count, z_row_count},
+                   run_starts, run_stops, order, index, src, result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+      if (version == of::kRows) {
+        // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+        const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t a_row_count_i32 = of::cast<int32_t>(a_row_count);
+        const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
+        const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int32_t z_key = of::rest(position, z_key_count_i32);
+            const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+            const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a_row = 0; a_row < a_row_count_i32; ++a_row) {
+              point.lanes(int32_t{0}, z_row_count_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_row_first = lanes.first;
+                const int32_t z_first = of::add(z_key, z_row_first);
+                const int32_t a = of::add(a_key, a_row);
+                const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, old_result + src_value, a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t z_key = of::rest(position, z_key_count);
+            const int64_t e = of::rest(of::times(position, z_key_count), E);
+            const int64_t a_key = of::times(of::times(position, z_key_count), E);
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a_row = 0; a_row < a_row_count; ++a_row) {
+              for (int64_t z_row = 0; z_row < z_row_count; ++z_row) {
+                const int64_t z = of::add(z_key, z_row);
+                const int64_t a = of::add(a_key, a_row);
+                const T src_value = src.get(a, e, z);
+                const T old_result = result.get(a, index_value, z);
+                result.set(old_result + src_value, a, index_value, z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = 0;
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const T src_value = src.get(a, e, z);
-                    const T old_result = result.get(a, index_value, z);
-                    result.set(old_result + src_value, a, index_value, z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const bool is_expanded_3 = call.tensors->stride(2, 2) == 0;
+        const int64_t owners_2 = of::shares(
+            of::multiply(A, slices),
+            (is_expanded_3 ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z_key, z_row; accumulates
+        // into result.
+        {
+          const auto index = of::open<kI, 3>(call, 2);
+          const auto src = of::open<kT, 3>(call, 5);
+          const auto result = of::open<of::kDType<T>, 3>(call, 6);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2},
+                                   /*inner_length=*/is_expanded_3 ? slice_width : int64_t{1},
+                                   /*cost=*/22);
+          stage.repeats = of::multiply(E, is_expanded_3 ? int64_t{1} : slice_width);
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 4, slices, owners_2, slice_width, of::multiply(int64_t{6}, slice_width),
+               of::multiply(slices, slice_width),
+               of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
+              index, src, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+          if (version == of::kRows) {
+            // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                for (int32_t z_key = z_start;
+                     z_key < (is_expanded_3 ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
+                  const int64_t index_value = index.get(a, e, z_key);
+                  const int64_t later_index =
+                      of::if_own(of::later(index, a, e, z_key), index_value, owners_2);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N_i32);
+                  if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                    point.lanes(int32_t{0},
+                                is_expanded_3 ? of::subtract(z_stop, z_start) : int32_t{1})
+                        .each(is_dense, [&](const auto lanes) {
+                      const int32_t z_row_first = lanes.first;
+                      const int32_t z_first = of::add(z_key, z_row_first);
+                      const auto src_value =
+                          of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                      const auto old_result = of::load(result, lanes, true, a,
+                                                       of::key(index_value, later_index),
+                                                       of::dense(z_first));
+                      of::store(result, lanes, true, old_result + src_value, a,
+                                of::key(index_value, later_index), of::dense(z_first));
+                    });
                   }
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                for (int64_t z_key = z_start;
+                     z_key < (is_expanded_3 ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
+                  const int64_t index_value = index.get(a, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  if (of::owner(index_value, owners_2) == owner) {
+                    for (int64_t z_row = 0;
+                         z_row < (is_expanded_3 ? of::subtract(z_stop, z_start) : int64_t{1});
+                         ++z_row) {
+                      const int64_t z = of::add(z_key, z_row);
+                      const T src_value = src.get(a, e, z);
+                      const T old_result = result.get(a, index_value, z);
+                      result.set(old_result + src_value, a, index_value, z);
+                    }
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto src = of::open<kT, 3>(call, 5);
+          const auto index = of::open<kI, 3>(call, 2);
+          const auto result = of::open<of::kDType<T>, 3>(call, 6);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const T src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const T old_result = result.get(a, index_value, z);
+              result.set(old_result + src_value, a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<of::kDType<T>, 3>(call, 6);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const T src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const T old_result = result.get(a, index_value, z);
-            result.set(old_result + src_value, a, index_value, z);
-          }
-        });
       }
     }
   }
@@ -275,132 +413,270 @@ void scatter_add_bool(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z_key, z_row; accumulates
-      // into result.
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 4, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                              N_i32);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                    const auto old_result = of::load(result, lanes, true, a,
-                                                     of::key(index_value, later_index),
-                                                     of::dense(z_first));
-                    of::store(result, lanes, true, of::max(old_result, src_value), a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
+  const bool is_expanded = call.tensors->stride(2, 0) == 0;
+  const int64_t a_key_count = is_expanded ? int64_t{1} : A;
+  const int64_t a_row_count = is_expanded ? A : int64_t{1};
+  const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
+  const int64_t z_key_count = is_expanded_2 ? int64_t{1} : Z;
+  const int64_t z_row_count = is_expanded_2 ? Z : int64_t{1};
+  const int64_t owners = of::owner_lists(
+      of::multiply(of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
+                   of::max(z_key_count, int64_t{0})),
+      of::multiply(a_row_count, z_row_count), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::multiply(
+        of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
+        of::max(z_key_count, int64_t{0}));
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const int64_t max_E_0 = of::max(E, int64_t{0});
+    const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+    const bool a_row_count_above_0 = 0 < a_row_count;
+    const bool z_row_count_above_0 = 0 < z_row_count;
+    const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
+    const int64_t e_extent = of::max(E, int64_t{0});
+    const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
+    // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
+                               /*cost=*/27);
+      stage.follow(index, {0, 1, 2});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        const int64_t a_key = point[0];
+        const int64_t e = point[1];
+        const int64_t z_key = point[2];
+        const int64_t position = of::add(
+            of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
+        order.set(position, position);
+        keys.set(int64_t{0}, position);
+        if (a_row_count_above_0) {
+          if (z_row_count_above_0) {
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(
+                  of::owner(
+                      of::add(
+                          of::multiply(of::add(of::multiply(a_key, N), index_value), z_key_count),
+                          z_key),
+                      owners),
+                  position);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a_row, z_row; accumulates into result.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const auto src = of::open<kT, 3>(call, 5);
+      const auto result = of::open<kT, 3>(call, 6);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/z_row_count, /*cost=*/63);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {0});
+      stage.narrow({owners, 1, terms, terms, z_key_count, E, N, a_row_count, z_row_count},
+                   run_starts, run_stops, order, index, src, result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+      if (version == of::kRows) {
+        // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+        const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t a_row_count_i32 = of::cast<int32_t>(a_row_count);
+        const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
+        const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int32_t z_key = of::rest(position, z_key_count_i32);
+            const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+            const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a_row = 0; a_row < a_row_count_i32; ++a_row) {
+              point.lanes(int32_t{0}, z_row_count_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_row_first = lanes.first;
+                const int32_t z_first = of::add(z_key, z_row_first);
+                const int32_t a = of::add(a_key, a_row);
+                const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, of::max(old_result, src_value), a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t z_key = of::rest(position, z_key_count);
+            const int64_t e = of::rest(of::times(position, z_key_count), E);
+            const int64_t a_key = of::times(of::times(position, z_key_count), E);
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a_row = 0; a_row < a_row_count; ++a_row) {
+              for (int64_t z_row = 0; z_row < z_row_count; ++z_row) {
+                const int64_t z = of::add(z_key, z_row);
+                const int64_t a = of::add(a_key, a_row);
+                const bool src_value = src.get(a, e, z);
+                const bool old_result = result.get(a, index_value, z);
+                result.set(of::max(old_result, src_value), a, index_value, z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = 0;
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const bool src_value = src.get(a, e, z);
-                    const bool old_result = result.get(a, index_value, z);
-                    result.set(of::max(old_result, src_value), a, index_value, z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const bool is_expanded_3 = call.tensors->stride(2, 2) == 0;
+        const int64_t owners_2 = of::shares(
+            of::multiply(A, slices),
+            (is_expanded_3 ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z_key, z_row; accumulates
+        // into result.
+        {
+          const auto index = of::open<kI, 3>(call, 2);
+          const auto src = of::open<kT, 3>(call, 5);
+          const auto result = of::open<kT, 3>(call, 6);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2},
+                                   /*inner_length=*/is_expanded_3 ? slice_width : int64_t{1},
+                                   /*cost=*/22);
+          stage.repeats = of::multiply(E, is_expanded_3 ? int64_t{1} : slice_width);
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 4, slices, owners_2, slice_width, of::multiply(int64_t{6}, slice_width),
+               of::multiply(slices, slice_width),
+               of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
+              index, src, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+          if (version == of::kRows) {
+            // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                for (int32_t z_key = z_start;
+                     z_key < (is_expanded_3 ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
+                  const int64_t index_value = index.get(a, e, z_key);
+                  const int64_t later_index =
+                      of::if_own(of::later(index, a, e, z_key), index_value, owners_2);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N_i32);
+                  if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                    point.lanes(int32_t{0},
+                                is_expanded_3 ? of::subtract(z_stop, z_start) : int32_t{1})
+                        .each(is_dense, [&](const auto lanes) {
+                      const int32_t z_row_first = lanes.first;
+                      const int32_t z_first = of::add(z_key, z_row_first);
+                      const auto src_value =
+                          of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                      const auto old_result = of::load(result, lanes, true, a,
+                                                       of::key(index_value, later_index),
+                                                       of::dense(z_first));
+                      of::store(result, lanes, true, of::max(old_result, src_value), a,
+                                of::key(index_value, later_index), of::dense(z_first));
+                    });
                   }
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                for (int64_t z_key = z_start;
+                     z_key < (is_expanded_3 ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
+                  const int64_t index_value = index.get(a, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  if (of::owner(index_value, owners_2) == owner) {
+                    for (int64_t z_row = 0;
+                         z_row < (is_expanded_3 ? of::subtract(z_stop, z_start) : int64_t{1});
+                         ++z_row) {
+                      const int64_t z = of::add(z_key, z_row);
+                      const bool src_value = src.get(a, e, z);
+                      const bool old_result = result.get(a, index_value, z);
+                      result.set(of::max(old_result, src_value), a, index_value, z);
+                    }
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto src = of::open<kT, 3>(call, 5);
+          const auto index = of::open<kI, 3>(call, 2);
+          const auto result = of::open<kT, 3>(call, 6);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const bool src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const bool old_result = result.get(a, index_value, z);
+              result.set(of::max(old_result, src_value), a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const bool src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const bool old_result = result.get(a, index_value, z);
-            result.set(of::max(old_result, src_value), a, index_value, z);
-          }
-        });
       }
     }
   }
@@ -474,132 +750,270 @@ void scatter_add_int(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (0 < A && 0 < E && 0 < Z) {
-    if (1 < Z) {
-      const int64_t terms = of::multiply(of::multiply(A, E), Z);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t threads = of::shares(A, steps, terms);
-      const int64_t slice_width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
-              int64_t{512}),
-          Z);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
-      const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t owners = of::shares(
-          of::multiply(A, slices),
-          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
-      // For each a < A, slice < slices, owner < owners: loops over e, z_key, z_row; accumulates
-      // into result.
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A, slices, owners},
-                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
-                                 /*cost=*/22);
-        stage.repeats = of::multiply(E, is_expanded ? int64_t{1} : slice_width);
-        stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A, 4, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
-             of::multiply(slices, slice_width),
-             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
-            index, src, result);
-        const int version =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (version == of::kRows) {
-          // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
-          const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t slice = point[1];
-            const int32_t owner = point[2];
-            const int32_t z_start = of::multiply(slice, slice_width_i32);
-            const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
-            for (int32_t e = 0; e < E_i32; ++e) {
-              for (int32_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                              N_i32);
-                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
-                      .each(is_dense, [&](const auto lanes) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                    const auto old_result = of::load(result, lanes, true, a,
-                                                     of::key(index_value, later_index),
-                                                     of::dense(z_first));
-                    of::store(result, lanes, true, old_result + src_value, a,
-                              of::key(index_value, later_index), of::dense(z_first));
-                  });
-                }
+  const bool is_expanded = call.tensors->stride(2, 0) == 0;
+  const int64_t a_key_count = is_expanded ? int64_t{1} : A;
+  const int64_t a_row_count = is_expanded ? A : int64_t{1};
+  const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
+  const int64_t z_key_count = is_expanded_2 ? int64_t{1} : Z;
+  const int64_t z_row_count = is_expanded_2 ? Z : int64_t{1};
+  const int64_t owners = of::owner_lists(
+      of::multiply(of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
+                   of::max(z_key_count, int64_t{0})),
+      of::multiply(a_row_count, z_row_count), of::multiply(A, Z), A);
+  if (0 < owners) {
+    const int64_t terms = of::multiply(
+        of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
+        of::max(z_key_count, int64_t{0}));
+    const int64_t runs = of::min(terms, owners);
+    auto keys = of::table(call, 1, terms, owners);
+    auto order = of::table(call, 2, terms, terms);
+    auto run_starts = of::table(call, 3, runs, terms);
+    auto run_stops = of::table(call, 4, runs, terms);
+    const int64_t max_E_0 = of::max(E, int64_t{0});
+    const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+    const bool a_row_count_above_0 = 0 < a_row_count;
+    const bool z_row_count_above_0 = 0 < z_row_count;
+    const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
+    const int64_t e_extent = of::max(E, int64_t{0});
+    const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
+    // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
+                               /*cost=*/27);
+      stage.follow(index, {0, 1, 2});
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        const int64_t a_key = point[0];
+        const int64_t e = point[1];
+        const int64_t z_key = point[2];
+        const int64_t position = of::add(
+            of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
+        order.set(position, position);
+        keys.set(int64_t{0}, position);
+        if (a_row_count_above_0) {
+          if (z_row_count_above_0) {
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            if (index_value >= 0 && index_value < N) {
+              keys.set(
+                  of::owner(
+                      of::add(
+                          of::multiply(of::add(of::multiply(a_key, N), index_value), z_key_count),
+                          z_key),
+                      owners),
+                  position);
+            }
+          }
+        }
+      });
+    }
+    of::sort_runs(call, keys, order, run_starts, run_stops, owners);
+    // For each owner < owners: loops over rank, a_row, z_row; accumulates into result.
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const auto src = of::open<kT, 3>(call, 5);
+      const auto result = of::open<kT, 3>(call, 6);
+      const char* bad_index_value = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kT>;
+      of::Stage<1, Tile> stage(call, {owners}, /*inner_length=*/z_row_count, /*cost=*/63);
+      stage.repeats = of::multiply(of::multiply(A, E), Z);
+      stage.follow(result, {0});
+      stage.narrow({owners, 1, terms, terms, z_key_count, E, N, a_row_count, z_row_count},
+                   run_starts, run_stops, order, index, src, result);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+      if (version == of::kRows) {
+        // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+        const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t a_row_count_i32 = of::cast<int32_t>(a_row_count);
+        const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
+        const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t owner = point[0];
+          const int32_t start = run_starts.get(owner);
+          const int32_t stop = run_stops.get(owner);
+          for (int32_t rank = start; rank < stop; ++rank) {
+            const int32_t position = order.get(rank);
+            const int32_t z_key = of::rest(position, z_key_count_i32);
+            const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+            const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            for (int32_t a_row = 0; a_row < a_row_count_i32; ++a_row) {
+              point.lanes(int32_t{0}, z_row_count_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t z_row_first = lanes.first;
+                const int32_t z_first = of::add(z_key, z_row_first);
+                const int32_t a = of::add(a_key, a_row);
+                const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                const auto old_result =
+                    of::load(result, lanes, true, a, index_value, of::dense(z_first));
+                of::store(result, lanes, true, old_result + src_value, a, index_value,
+                          of::dense(z_first));
+              });
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t owner = point[0];
+          const int64_t start = run_starts.get(owner);
+          const int64_t stop = run_stops.get(owner);
+          for (int64_t rank = start; rank < stop; ++rank) {
+            const int64_t position = order.get(rank);
+            const int64_t z_key = of::rest(position, z_key_count);
+            const int64_t e = of::rest(of::times(position, z_key_count), E);
+            const int64_t a_key = of::times(of::times(position, z_key_count), E);
+            const int64_t index_value = index.get(a_key, e, z_key);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            for (int64_t a_row = 0; a_row < a_row_count; ++a_row) {
+              for (int64_t z_row = 0; z_row < z_row_count; ++z_row) {
+                const int64_t z = of::add(z_key, z_row);
+                const int64_t a = of::add(a_key, a_row);
+                const T src_value = src.get(a, e, z);
+                const T old_result = result.get(a, index_value, z);
+                result.set(of::add(old_result, src_value), a, index_value, z);
               }
             }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t slice = point[1];
-            const int64_t owner = point[2];
-            const int64_t z_start = of::multiply(slice, slice_width);
-            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
-            for (int64_t e = 0; e < E; ++e) {
-              for (int64_t z_key = z_start;
-                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
-                const int64_t index_value = index.get(a, e, z_key);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-                if (of::owner(index_value, owners) == owner) {
-                  for (int64_t z_row = 0;
-                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
-                       ++z_row) {
-                    const int64_t z = of::add(z_key, z_row);
-                    const T src_value = src.get(a, e, z);
-                    const T old_result = result.get(a, index_value, z);
-                    result.set(of::add(old_result, src_value), a, index_value, z);
+          }
+        });
+      }
+    }
+  } else {
+    if (0 < A && 0 < E && 0 < Z) {
+      if (1 < Z) {
+        const int64_t terms = of::multiply(of::multiply(A, E), Z);
+        const int64_t steps =
+            of::add(of::shift_right(of::subtract(Z, int64_t{1}), int64_t{9}), int64_t{1});
+        const int64_t threads = of::shares(A, steps, terms);
+        const int64_t slice_width = of::min(
+            of::multiply(
+                of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                int64_t{512}),
+            Z);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(Z, int64_t{1}), slice_width), int64_t{1});
+        const bool is_expanded_3 = call.tensors->stride(2, 2) == 0;
+        const int64_t owners_2 = of::shares(
+            of::multiply(A, slices),
+            (is_expanded_3 ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+        // For each a < A, slice < slices, owner < owners_2: loops over e, z_key, z_row; accumulates
+        // into result.
+        {
+          const auto index = of::open<kI, 3>(call, 2);
+          const auto src = of::open<kT, 3>(call, 5);
+          const auto result = of::open<kT, 3>(call, 6);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {A, slices, owners_2},
+                                   /*inner_length=*/is_expanded_3 ? slice_width : int64_t{1},
+                                   /*cost=*/22);
+          stage.repeats = of::multiply(E, is_expanded_3 ? int64_t{1} : slice_width);
+          stage.follow(result, {0, 2, -1});
+          stage.narrow(
+              {A, 4, slices, owners_2, slice_width, of::multiply(int64_t{6}, slice_width),
+               of::multiply(slices, slice_width),
+               of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z, Z, E, N},
+              index, src, result);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+          if (version == of::kRows) {
+            // Vectorized along z_row. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t Z_i32 = of::cast<int32_t>(Z);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t slice = point[1];
+              const int32_t owner = point[2];
+              const int32_t z_start = of::multiply(slice, slice_width_i32);
+              const int32_t z_stop = of::min(of::add(z_start, slice_width_i32), Z_i32);
+              for (int32_t e = 0; e < E_i32; ++e) {
+                for (int32_t z_key = z_start;
+                     z_key < (is_expanded_3 ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
+                  const int64_t index_value = index.get(a, e, z_key);
+                  const int64_t later_index =
+                      of::if_own(of::later(index, a, e, z_key), index_value, owners_2);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N_i32);
+                  if (of::owner(index_value, owners_2) == of::cast<int64_t>(owner)) {
+                    point.lanes(int32_t{0},
+                                is_expanded_3 ? of::subtract(z_stop, z_start) : int32_t{1})
+                        .each(is_dense, [&](const auto lanes) {
+                      const int32_t z_row_first = lanes.first;
+                      const int32_t z_first = of::add(z_key, z_row_first);
+                      const auto src_value =
+                          of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                      const auto old_result = of::load(result, lanes, true, a,
+                                                       of::key(index_value, later_index),
+                                                       of::dense(z_first));
+                      of::store(result, lanes, true, old_result + src_value, a,
+                                of::key(index_value, later_index), of::dense(z_first));
+                    });
                   }
                 }
               }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t slice = point[1];
+              const int64_t owner = point[2];
+              const int64_t z_start = of::multiply(slice, slice_width);
+              const int64_t z_stop = of::min(of::add(z_start, slice_width), Z);
+              for (int64_t e = 0; e < E; ++e) {
+                for (int64_t z_key = z_start;
+                     z_key < (is_expanded_3 ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
+                  const int64_t index_value = index.get(a, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  if (of::owner(index_value, owners_2) == owner) {
+                    for (int64_t z_row = 0;
+                         z_row < (is_expanded_3 ? of::subtract(z_stop, z_start) : int64_t{1});
+                         ++z_row) {
+                      const int64_t z = of::add(z_key, z_row);
+                      const T src_value = src.get(a, e, z);
+                      const T old_result = result.get(a, index_value, z);
+                      result.set(of::add(old_result, src_value), a, index_value, z);
+                    }
+                  }
+                }
+              }
+            });
+          }
+        }
+      } else {
+        // For each a < A, z < Z: loops over e; accumulates into result.
+        {
+          const auto src = of::open<kT, 3>(call, 5);
+          const auto index = of::open<kI, 3>(call, 2);
+          const auto result = of::open<kT, 3>(call, 6);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
+          stage.repeats = E;
+          stage.follow(result, {0, 2});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t z = point[1];
+            for (int64_t e = 0; e < E; ++e) {
+              const T src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+              const T old_result = result.get(a, index_value, z);
+              result.set(of::add(old_result, src_value), a, index_value, z);
             }
           });
         }
-      }
-    } else {
-      // For each a < A, z < Z: loops over e; accumulates into result.
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A, Z}, /*inner_length=*/1, /*cost=*/12);
-        stage.repeats = E;
-        stage.follow(result, {0, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t z = point[1];
-          for (int64_t e = 0; e < E; ++e) {
-            const T src_value = src.get(a, e, z);
-            const int64_t index_value = index.get(a, e, z);
-            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-            const T old_result = result.get(a, index_value, z);
-            result.set(of::add(old_result, src_value), a, index_value, z);
-          }
-        });
       }
     }
   }

@@ -14,69 +14,98 @@ void bincount_i32(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
   const bool E_above_0 = 0 < E;
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i32, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
+      using Tile = of::Tile<kI, /*cost=*/21, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length,
                                /*can_fail=*/true);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, top);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e, which a team of threads shares. A second copy of the loop takes
         // whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
-                          self_value);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
-            own_largest_lanes = OF_LANES(
-                int32_t,
-                exists[lane]
-                    ? of::max(own_largest_lanes[lane],
-                              is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
-                    : own_largest_lanes[lane]);
-          });
-          const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int32_t own_largest = -2147483648;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int32_t, Tile> part_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+              point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
+                            self_value);
+              const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
+              part_largest_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane]
+                      ? of::max(part_largest_lanes[lane],
+                                is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
+                      : part_largest_lanes[lane]);
+            });
+            const int32_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int32_t{0});
               largest = largest_whole_value;
             } else {
@@ -93,20 +122,25 @@ void bincount_i32(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int32_t own_largest = -2147483648;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            const bool is_sound = self_value >= 0;
-            own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int32_t part_largest = -2147483648;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int32_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              const bool is_sound = self_value >= 0;
+              part_largest = of::max(part_largest, is_sound ? self_value : int32_t{-2147483648});
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int64_t{0});
               largest = largest_whole_value;
             } else {
@@ -125,6 +159,7 @@ void bincount_i32(const of::Call& call) {
       {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -167,17 +202,18 @@ void bincount_i32(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
+  const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   if (0 < E) {
-    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
     if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::i64, 3>(call, 4, {1, result_size, chunks_2});
       // For each e < E: accumulates into result_bins.
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/10, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.follow(result_bins, {0});
+        stage.follow(self, {0});
+        stage.follow(result_bins, {1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
@@ -203,14 +239,15 @@ void bincount_i32(const of::Call& call) {
           // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin =
+                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   int64_t,
                   exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
@@ -229,7 +266,7 @@ void bincount_i32(const of::Call& call) {
             const int64_t element = point[0];
             int64_t merged_bin = 0;
             for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const int64_t bin = result_bins.get(element, chunk);
+              const int64_t bin = result_bins.get(int64_t{0}, element, chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -245,8 +282,9 @@ void bincount_i32(const of::Call& call) {
         const auto self = of::open<kI, 1>(call, 0);
         const auto result = of::open<of::i64, 1>(call, 3);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/10, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.follow(self, {0});
         stage.follow(result, {0});
         stage.space_lanes();
         stage.narrow({E, 1, result_size}, self, result);
@@ -296,69 +334,98 @@ void bincount_i64(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i64, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
+      using Tile = of::Tile<kI, /*cost=*/19, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length,
                                /*can_fail=*/true);
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, largest);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e, which a team of threads shares. A second copy of the loop takes
         // whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
-                          self_value);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
-            own_largest_lanes = OF_LANES(
-                int64_t,
-                exists[lane]
-                    ? of::max(own_largest_lanes[lane],
-                              is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
-                    : own_largest_lanes[lane]);
-          });
-          const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int64_t own_largest = INT64_MIN;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int64_t, Tile> part_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
+              point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
+                            self_value);
+              const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
+              part_largest_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane]
+                      ? of::max(part_largest_lanes[lane],
+                                is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
+                      : part_largest_lanes[lane]);
+            });
+            const int64_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int32_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -374,20 +441,25 @@ void bincount_i64(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int64_t own_largest = INT64_MIN;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            const bool is_sound = self_value >= 0;
-            own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int64_t part_largest = INT64_MIN;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              const bool is_sound = self_value >= 0;
+              part_largest = of::max(part_largest, is_sound ? self_value : int64_t{INT64_MIN});
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int64_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -405,6 +477,7 @@ void bincount_i64(const of::Call& call) {
       {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -448,17 +521,17 @@ void bincount_i64(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, of::i64}, int64_t{0});
+  const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   if (0 < E) {
-    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
     if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::i64, 3>(call, 4, {1, result_size, chunks_2});
       // For each e < E: accumulates into result_bins.
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/9, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.follow(result_bins, {0});
+        stage.follow(result_bins, {1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
@@ -484,14 +557,15 @@ void bincount_i64(const of::Call& call) {
           // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin =
+                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   int64_t,
                   exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
@@ -510,7 +584,7 @@ void bincount_i64(const of::Call& call) {
             const int64_t element = point[0];
             int64_t merged_bin = 0;
             for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const int64_t bin = result_bins.get(element, chunk);
+              const int64_t bin = result_bins.get(int64_t{0}, element, chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -570,7 +644,7 @@ void bincount_i64(const of::Call& call) {
   }
 }
 
-// _bincount, for I in i32; W in f32, f64; weights is present.
+// _bincount, for I in i32; W in f32; weights is present.
 template <of::DType kI, of::DType kW>
 void bincount_i32_2(const of::Call& call) {
   using W = of::Loaded<kW>;
@@ -579,70 +653,99 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
   const bool E_above_0 = 0 < E;
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i32, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i32, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, top.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, top.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
+      using Tile = of::Tile<kI, /*cost=*/21, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length,
                                /*can_fail=*/true);
       stage.spoil_on_fault();
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, top);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, top);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e, which a team of threads shares. A second copy of the loop takes
         // whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
-            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
-                          self_value);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
-            own_largest_lanes = OF_LANES(
-                int32_t,
-                exists[lane]
-                    ? of::max(own_largest_lanes[lane],
-                              is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
-                    : own_largest_lanes[lane]);
-          });
-          const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int32_t own_largest = -2147483648;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int32_t, Tile> part_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+              point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
+                            self_value);
+              const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
+              part_largest_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane]
+                      ? of::max(part_largest_lanes[lane],
+                                is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
+                      : part_largest_lanes[lane]);
+            });
+            const int32_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int32_t{0});
               largest = largest_whole_value;
             } else {
@@ -659,20 +762,25 @@ void bincount_i32_2(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int32_t own_largest = -2147483648;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int32_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            const bool is_sound = self_value >= 0;
-            own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int32_t part_largest = -2147483648;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int32_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              const bool is_sound = self_value >= 0;
+              part_largest = of::max(part_largest, is_sound ? self_value : int32_t{-2147483648});
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int32_t largest{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int32_t largest_whole_value = largest_whole.get(int64_t{0});
               largest = largest_whole_value;
             } else {
@@ -691,6 +799,7 @@ void bincount_i32_2(const of::Call& call) {
       {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -732,20 +841,26 @@ void bincount_i32_2(const of::Call& call) {
                "the input's largest value would need too many bins (top = {})", top_2);
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, W{0});
+  of::fill(call, {/*result*/ 3, kW}, 0.0f);
+  const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
+  const bool is_sparse =
+      of::max(E, int64_t{0}) >= 65536 &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
+  const int64_t terms_2 = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms_2, result_size);
   if (0 < E) {
-    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{sizeof(W)});
     if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::kDType<W>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::f32, 3>(call, 4, {1, result_size, chunks_2});
       // For each e < E: accumulates into result_bins.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<W>, /*cost=*/13, /*values=*/2>;
+        using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {0});
+        stage.follow(result_bins, {1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
@@ -771,19 +886,20 @@ void bincount_i32_2(const of::Call& call) {
           // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
-            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, W{0});
+            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0f);
             point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin =
+                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
             const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != W{0}) {
+            if (merged_bin != 0.0f) {
               const W old_result = result.get(element);
               if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
@@ -793,12 +909,12 @@ void bincount_i32_2(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t element = point[0];
-            W merged_bin = W{0};
+            W merged_bin = 0.0f;
             for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const W bin = result_bins.get(element, chunk);
+              const W bin = result_bins.get(int64_t{0}, element, chunk);
               merged_bin = merged_bin + bin;
             }
-            if (merged_bin != W{0}) {
+            if (merged_bin != 0.0f) {
               const W old_result = result.get(element);
               result.set(old_result + merged_bin, element);
             }
@@ -806,170 +922,1036 @@ void bincount_i32_2(const of::Call& call) {
         }
       }
     } else {
-      const int64_t terms = of::max(E, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, result_size);
-      auto keys = of::table(call, 5, terms, result_size);
-      auto order = of::table(call, 6, terms, terms);
-      auto run_starts = of::table(call, 7, runs, terms);
-      auto run_stops = of::table(call, 8, runs, terms);
-      const auto block_sums =
-          of::scratch<of::kDType<W>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
-      const int64_t e_extent = of::max(E, int64_t{0});
-      // For each e < e_extent: writes order, keys.
-      {
-        const auto self = of::open<kI, 1>(call, 0);
-        const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(self, {0});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(result_size, e);
-          const int32_t self_value = self.get(e);
-          const int64_t index = of::cast<int64_t>(self_value);
-          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-          const bool is_sound = index >= 0 && index < result_size;
-          if (index >= 0 && index < result_size) {
-            if (is_sound) keys.set(index, e);
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-      if (0 < levels) {
-        const int64_t block_extent = of::shift_right(terms, int64_t{5});
-        // For each block < block_extent: loops over item; writes block_sums.
+      if (is_sparse) {
+        const auto result_peaks = of::scratch<of::f32, 1>(call, 5, {result_size});
+        of::clear(call, result_peaks);
+        const auto result_sums = of::scratch<of::i64, 1>(call, 6, {result_size});
+        of::clear(call, result_sums);
+        // For each e < E: accumulates into result_peaks.
         {
           const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_index = "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<of::f32, /*cost=*/14, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(result_peaks, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                const Vec<int64_t, Tile> index =
+                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                point.require(
+                    OF_LANES(bool,
+                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                    bad_index, index, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                          OF_LANES(W, of::abs(weights_value[lane])), index);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+              const bool is_sound = index >= 0 && index < result_size;
+              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
+            });
+          }
+        }
+        // For each e < E: accumulates into result_sums.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_index = "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kW, /*cost=*/34, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
           stage.follow(weights, {0});
+          stage.follow(result_sums, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                const Vec<int64_t, Tile> index =
+                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                point.require(
+                    OF_LANES(bool,
+                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                    bad_index, index, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                const auto peak = of::load(result_peaks, lanes, is_sound, index);
+                Vec<W, Tile> rounded;
+                OF_EACH_LANE {
+                  const W scaled = weights_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
+                  rounded.lanes[lane] = ::rintf(scaled);
+                }
+                of::store(
+                    of::atomic(result_sums, of::Sum()), lanes, is_sound,
+                    OF_LANES(
+                        int64_t,
+                        of::is_inf(peak[lane])
+                            ? (weights_value[lane] == of::kInfinity<float> ? int64_t{1}
+                               : (weights_value[lane] == -of::kInfinity<float> ? int64_t{4294967296}
+                                  : int64_t{0}))
+                            : of::cast<int64_t>(rounded[lane])),
+                    index);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+              const bool is_sound = index >= 0 && index < result_size;
+              const W peak = is_sound ? result_peaks.get(index) : 0;
+              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+              const W rounded = ::rintf(scaled);
+              if (is_sound)
+                  of::atomic(result_sums, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          index);
+            });
+          }
+        }
+        // For each element < result_size: accumulates into result.
+        {
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/24, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(result, {0});
+          stage.narrow({result_size, 32}, result_peaks, result_sums, result);
+          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along element.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t element_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto peak =
+                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                const Vec<bool, Tile> if_peak_is_not_0 =
+                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                if (of::any(if_peak_is_not_0)) {
+                  const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0,
+                                                          of::ramp(element_first, int32_t{1}));
+                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                   of::ramp(element_first, int32_t{1}));
+                  of::store(
+                      result, lanes, if_peak_is_not_0,
+                      OF_LANES(
+                          W,
+                          old_result[lane] +
+                              (of::is_inf(peak[lane])
+                               ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0 ? 0.0f
+                                  : of::kInfinity<float>) -
+                                   (of::cast<int32_t>(
+                                        of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                        0
+                                    ? 0.0f : of::kInfinity<float>)
+                               : (0.0f + of::cast<W>(result_sums_value[lane])) * 9.313226e-10f *
+                                   of::binade(peak[lane]))),
+                      of::ramp(element_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t element = point[0];
+              const W peak = result_peaks.get(element);
+              if (peak != 0.0f) {
+                const int64_t result_sums_value = result_sums.get(element);
+                const W old_result = result.get(element);
+                result.set(
+                    old_result +
+                        (of::is_inf(peak)
+                         ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
+                            : of::kInfinity<float>) -
+                             (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
+                              : of::kInfinity<float>)
+                         : (0.0f + of::cast<W>(result_sums_value)) * 9.313226e-10f *
+                             of::binade(peak)),
+                    element);
+              }
+            });
+          }
+        }
+      } else {
+        auto keys = of::table(call, 7, terms_2, result_size);
+        auto order = of::table(call, 8, terms_2, terms_2);
+        auto run_starts = of::table(call, 9, runs, terms_2);
+        auto run_stops = of::table(call, 10, runs, terms_2);
+        const int64_t e_extent = of::max(E, int64_t{0});
+        // For each e < e_extent: writes order, keys.
+        {
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_index = "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
+          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(self, {0});
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::multiply(block, int64_t{32});
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if (first_key == last_key && first_key < result_size) {
-              W total = W{0};
-              for (int64_t item = 0; item < 32; ++item) {
-                const int64_t position = order.get(of::add(block_start, item));
+            const int64_t e = point[0];
+            order.set(e, e);
+            keys.set(result_size, e);
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const bool is_sound = index >= 0 && index < result_size;
+            if (index >= 0 && index < result_size) {
+              if (is_sound) keys.set(index, e);
+            }
+          });
+        }
+        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+        const int64_t levels = of::levels(terms_2);
+        const auto block_sums =
+            of::scratch<of::f32, 1>(call, 11, {of::shift_right(terms_2, int64_t{5})});
+        if (0 < levels) {
+          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0f;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const W weights_value = weights.get(position);
+                  total = total + weights_value;
+                }
+                block_sums.set(total, block);
+              }
+            });
+          }
+        }
+        for (int64_t level = 1; level < levels; ++level) {
+          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+          const int64_t level_minus_1_times_5 =
+              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+          const int64_t level_times_5 = of::multiply(level, int64_t{5});
+          const int64_t block_extent =
+              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                               int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0f;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const W block_sum = block_sums.get(
+                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                     level_minus_1_times_5));
+                  total = total + block_sum;
+                }
+                block_sums.set(total, of::shift_left(block, level_times_5));
+              }
+            });
+          }
+        }
+        const bool levels_above_0 = 0 < levels;
+        // For each run < runs: loops over step, level; accumulates into result.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(weights, {0});
+          stage.follow(result, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+              const int64_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
+                          int64_t{0})
+                      : int64_t{0};
+              W total = 0.0f;
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
                 const W weights_value = weights.get(position);
                 total = total + weights_value;
               }
-              block_sums.set(total, block);
+              W total_2 = 0.0f;
+              for (int64_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                const int64_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level, int64_t{1}) < levels
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
+                            int64_t{0})
+                        : int64_t{0};
+                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                  const W block_sum =
+                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const W old_result = result.get(key);
+              result.set(old_result + (total + total_2), key);
             }
           });
         }
-      }
-      for (int64_t level = 1; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t block_extent =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        // For each block < block_extent: loops over item; writes block_sums.
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if (first_key == last_key && first_key < result_size) {
-              W total = W{0};
-              for (int64_t item = 0; item < 32; ++item) {
-                const W block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5));
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5));
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      // For each run < runs: loops over step, level; accumulates into result.
-      {
-        const auto weights = of::open<kW, 1>(call, 1);
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
-        stage.follow(weights, {0});
-        stage.follow(result, {0});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t run = point[0];
-          const int64_t run_start = run_starts.get(run);
-          const int64_t run_stop = run_stops.get(run);
-          if (run_start < run_stop) {
-            const int64_t key = keys.get(run_start);
-            const int64_t aligned =
-                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-            const int64_t covered =
-                levels_above_0
-                    ? of::max(
-                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                     aligned),
-                        int64_t{0})
-                    : int64_t{0};
-            W total = W{0};
-            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-              const int64_t position = order.get(item);
-              const W weights_value = weights.get(position);
-              total = total + weights_value;
-            }
-            W total_2 = W{0};
-            for (int64_t level = 0;
-                 level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0}); ++level) {
-              const int64_t blocks_start = of::negate(
-                  of::shift_right(of::negate(run_start),
-                                  of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-              const int64_t blocks_stop =
-                  of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-              const int64_t aligned_2 =
-                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-              const int64_t covered_2 =
-                  of::add(level, int64_t{1}) < levels
-                      ? of::max(
-                          of::subtract(
-                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                              aligned_2),
-                          int64_t{0})
-                      : int64_t{0};
-              for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                   ++step) {
-                const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                const W block_sum =
-                    block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
-                total_2 = total_2 + block_sum;
-              }
-            }
-            const W old_result = result.get(key);
-            result.set(old_result + (total + total_2), key);
-          }
-        });
       }
     }
   }
 }
 
-// _bincount, for I in i64; W in f32, f64; weights is present.
+// _bincount, for I in i32; W in f64; weights is present.
+template <of::DType kI, of::DType kW>
+void bincount_i32_3(const of::Call& call) {
+  using W = of::Loaded<kW>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  const int64_t minlength = call[2].as<int64_t>();
+  const int64_t E = call.tensors->size(0, 0);
+  const auto top = of::scratch<of::i64, 0>(call, 1, {});
+  const bool E_above_0 = 0 < E;
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
+  const auto largest_whole =
+      of::scratch<of::i32, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
+    const bool phase_is_0 = phase == 0;
+    const bool phase_above_0 = 0 < phase;
+    const bool phase_is_1 = phase == 1;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, top.
+    {
+      const auto self = of::open<kI, 1>(call, 0);
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
+      using Tile = of::Tile<kI, /*cost=*/21, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length,
+                               /*can_fail=*/true);
+      stage.spoil_on_fault();
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
+      stage.follow(self, {-1});
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, top);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
+        // Vectorized along e, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+        const bool is_dense = stage.is_packed(self, 0);
+        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t chunk = point[0];
+          int32_t own_largest = -2147483648;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int32_t, Tile> part_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+              point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
+                            self_value);
+              const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
+              part_largest_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane]
+                      ? of::max(part_largest_lanes[lane],
+                                is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
+                      : part_largest_lanes[lane]);
+            });
+            const int32_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
+          if (phase_is_0) {
+            if (point.leads(true)) largest_parts.set(own_largest, chunk);
+          }
+          if (phase_above_0) {
+            int32_t largest{};
+            if (is_spread) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
+            } else {
+              largest = own_largest;
+            }
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
+              if (point.leads(true)) top.set(top_2);
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t chunk = point[0];
+          int32_t own_largest = -2147483648;
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int32_t part_largest = -2147483648;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int32_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              const bool is_sound = self_value >= 0;
+              part_largest = of::max(part_largest, is_sound ? self_value : int32_t{-2147483648});
+            }
+            own_largest = of::max(own_largest, part_largest);
+          }
+          if (phase_is_0) {
+            largest_parts.set(own_largest, chunk);
+          }
+          if (phase_above_0) {
+            int32_t largest{};
+            if (is_spread) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
+            } else {
+              largest = own_largest;
+            }
+            const int64_t top_2 = of::cast<int64_t>(E_above_0 ? largest : int32_t{-1});
+            if (phase_is_1 && chunk == 0) {
+              top.set(top_2);
+            }
+          }
+        });
+      }
+    }
+    if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
+      {
+        using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.takes_rows = 32 < chunks;
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+        if (version == of::kRows) {
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
+          stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
+            Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest[lane])
+                      : merged_largest_lanes[lane]);
+            });
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
+            int32_t merged_largest = -2147483648;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
+            }
+            largest_whole.set(merged_largest, int64_t{0});
+          });
+        }
+      }
+    }
+  }
+  const int64_t top_2 = of::cuda::fetch(call, top.data);
+  call.require(top_2 < 1152921504606846976,
+               "the input's largest value would need too many bins (top = {})", top_2);
+  const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
+  call.tensors->settle(3, {result_size});
+  of::fill(call, {/*result*/ 3, kW}, 0.0);
+  const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
+  const bool is_sparse =
+      of::max(E, int64_t{0}) >= 65536 &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
+  const int64_t terms_2 = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms_2, result_size);
+  if (0 < E) {
+    if (0 < chunks_2) {
+      const auto result_bins = of::scratch<of::f64, 3>(call, 4, {1, result_size, chunks_2});
+      // For each e < E: accumulates into result_bins.
+      {
+        const auto weights = of::open<kW, 1>(call, 1);
+        const auto self = of::open<kI, 1>(call, 0);
+        const char* bad_index = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(result_bins, {1});
+        // Each warp combines its points' terms in shared memory.
+        stage.bin(result_bins, of::Sum(),
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+          const int64_t e = point[0];
+          const W weights_value = weights.get(e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+          const bool is_sound = index >= 0 && index < result_size;
+          if (is_sound) term = {int(index), weights_value};
+        });
+      }
+      // For each element < result_size: loops over chunk; accumulates into result.
+      {
+        const auto result = of::open<kW, 1>(call, 3);
+        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
+                                 /*can_fail=*/false);
+        stage.follow(result, {0});
+        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+        if (version == of::kRows) {
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(result_bins, 2);
+          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+            const int32_t element = point[0];
+            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0);
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto bin =
+                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+            });
+            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const W old_result = result.get(element);
+              if (point.leads(true)) result.set(old_result + merged_bin, element);
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t element = point[0];
+            W merged_bin = 0.0;
+            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+              const W bin = result_bins.get(int64_t{0}, element, chunk);
+              merged_bin = merged_bin + bin;
+            }
+            if (merged_bin != 0.0) {
+              const W old_result = result.get(element);
+              result.set(old_result + merged_bin, element);
+            }
+          });
+        }
+      }
+    } else {
+      if (is_sparse) {
+        const auto result_peaks = of::scratch<of::f64, 1>(call, 5, {result_size});
+        of::clear(call, result_peaks);
+        const auto result_high = of::scratch<of::i64, 1>(call, 6, {result_size});
+        of::clear(call, result_high);
+        const auto result_low = of::scratch<of::i64, 1>(call, 7, {result_size});
+        of::clear(call, result_low);
+        // For each e < E: accumulates into result_peaks.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_index = "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<of::f64, /*cost=*/14, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(result_peaks, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                const Vec<int64_t, Tile> index =
+                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                point.require(
+                    OF_LANES(bool,
+                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                    bad_index, index, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                          OF_LANES(W, of::abs(weights_value[lane])), index);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+              const bool is_sound = index >= 0 && index < result_size;
+              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
+            });
+          }
+        }
+        // For each e < E: accumulates into result_high, result_low.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_index = "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kW, /*cost=*/47, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(weights, {0});
+          stage.follow(result_high, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                const Vec<int64_t, Tile> index =
+                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                point.require(
+                    OF_LANES(bool,
+                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                    bad_index, index, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                const auto peak = of::load(result_peaks, lanes, is_sound, index);
+                Vec<W, Tile> scaled;
+                Vec<W, Tile> rounded;
+                OF_EACH_LANE {
+                  scaled.lanes[lane] = weights_value[lane] / of::binade(peak[lane]) * 1073741824.0;
+                  rounded.lanes[lane] = ::rint(scaled[lane]);
+                }
+                of::store(
+                    of::atomic(result_high, of::Sum()), lanes, is_sound,
+                    OF_LANES(
+                        int64_t,
+                        of::is_inf(peak[lane])
+                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                               : (weights_value[lane] == -of::kInfinity<double>
+                                  ? int64_t{4294967296} : int64_t{0}))
+                            : of::cast<int64_t>(rounded[lane])),
+                    index);
+                const Vec<W, Tile> scaled_2 =
+                    OF_LANES(W, (scaled[lane] - rounded[lane]) * 1073741824.0);
+                const Vec<W, Tile> rounded_2 = OF_LANES(W, ::rint(scaled_2[lane]));
+                of::store(
+                    of::atomic(result_low, of::Sum()), lanes, is_sound,
+                    OF_LANES(
+                        int64_t,
+                        of::is_inf(peak[lane])
+                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                               : (weights_value[lane] == -of::kInfinity<double>
+                                  ? int64_t{4294967296} : int64_t{0}))
+                            : of::cast<int64_t>(rounded_2[lane])),
+                    index);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+              const bool is_sound = index >= 0 && index < result_size;
+              const W peak = is_sound ? result_peaks.get(index) : 0;
+              W scaled = weights_value / of::binade(peak) * 1073741824.0;
+              W rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_high, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          index);
+              scaled = (scaled - rounded) * 1073741824.0;
+              rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_low, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          index);
+            });
+          }
+        }
+        // For each element < result_size: accumulates into result.
+        {
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/30, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(result, {0});
+          stage.narrow({result_size, 32}, result_peaks, result_low, result_high, result);
+          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along element.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t element_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto peak =
+                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                const Vec<bool, Tile> if_peak_is_not_0 =
+                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                if (of::any(if_peak_is_not_0)) {
+                  const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0,
+                                                         of::ramp(element_first, int32_t{1}));
+                  const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0,
+                                                          of::ramp(element_first, int32_t{1}));
+                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                   of::ramp(element_first, int32_t{1}));
+                  of::store(
+                      result, lanes, if_peak_is_not_0,
+                      OF_LANES(
+                          W,
+                          old_result[lane] +
+                              (of::is_inf(peak[lane])
+                               ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0 ? 0.0
+                                  : of::kInfinity<double>) -
+                                   (of::cast<int32_t>(
+                                        of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                        0
+                                    ? 0.0 : of::kInfinity<double>)
+                               : ((0.0 + of::cast<W>(result_low_value[lane])) *
+                                      9.313225746154785e-10 +
+                                  of::cast<W>(result_high_value[lane])) *
+                                   9.313225746154785e-10 * of::binade(peak[lane]))),
+                      of::ramp(element_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t element = point[0];
+              const W peak = result_peaks.get(element);
+              if (peak != 0.0) {
+                const int64_t result_low_value = result_low.get(element);
+                const int64_t result_high_value = result_high.get(element);
+                const W old_result = result.get(element);
+                result.set(
+                    old_result +
+                        (of::is_inf(peak)
+                         ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
+                            : of::kInfinity<double>) -
+                             (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
+                              : of::kInfinity<double>)
+                         : ((0.0 + of::cast<W>(result_low_value)) * 9.313225746154785e-10 +
+                            of::cast<W>(result_high_value)) *
+                             9.313225746154785e-10 * of::binade(peak)),
+                    element);
+              }
+            });
+          }
+        }
+      } else {
+        auto keys = of::table(call, 8, terms_2, result_size);
+        auto order = of::table(call, 9, terms_2, terms_2);
+        auto run_starts = of::table(call, 10, runs, terms_2);
+        auto run_stops = of::table(call, 11, runs, terms_2);
+        const int64_t e_extent = of::max(E, int64_t{0});
+        // For each e < e_extent: writes order, keys.
+        {
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_index = "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
+          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(self, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            order.set(e, e);
+            keys.set(result_size, e);
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const bool is_sound = index >= 0 && index < result_size;
+            if (index >= 0 && index < result_size) {
+              if (is_sound) keys.set(index, e);
+            }
+          });
+        }
+        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+        const int64_t levels = of::levels(terms_2);
+        const auto block_sums =
+            of::scratch<of::f64, 1>(call, 12, {of::shift_right(terms_2, int64_t{5})});
+        if (0 < levels) {
+          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const W weights_value = weights.get(position);
+                  total = total + weights_value;
+                }
+                block_sums.set(total, block);
+              }
+            });
+          }
+        }
+        for (int64_t level = 1; level < levels; ++level) {
+          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+          const int64_t level_minus_1_times_5 =
+              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+          const int64_t level_times_5 = of::multiply(level, int64_t{5});
+          const int64_t block_extent =
+              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                               int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const W block_sum = block_sums.get(
+                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                     level_minus_1_times_5));
+                  total = total + block_sum;
+                }
+                block_sums.set(total, of::shift_left(block, level_times_5));
+              }
+            });
+          }
+        }
+        const bool levels_above_0 = 0 < levels;
+        // For each run < runs: loops over step, level; accumulates into result.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(weights, {0});
+          stage.follow(result, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+              const int64_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
+                          int64_t{0})
+                      : int64_t{0};
+              W total = 0.0;
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
+                const W weights_value = weights.get(position);
+                total = total + weights_value;
+              }
+              W total_2 = 0.0;
+              for (int64_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                const int64_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level, int64_t{1}) < levels
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
+                            int64_t{0})
+                        : int64_t{0};
+                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                  const W block_sum =
+                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const W old_result = result.get(key);
+              result.set(old_result + (total + total_2), key);
+            }
+          });
+        }
+      }
+    }
+  }
+}
+
+// _bincount, for I in i64; W in f32; weights is present.
 template <of::DType kI, of::DType kW>
 void bincount_i64_2(const of::Call& call) {
   using W = of::Loaded<kW>;
@@ -977,70 +1959,99 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E = call.tensors->size(0, 0);
   const auto largest = of::scratch<of::i64, 0>(call, 1, {});
-  const int64_t chunks = of::chunks(int64_t{1}, E, call.tensors->stride(0, 0));
-  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
   const auto largest_whole =
-      of::scratch<of::i64, 1>(call, 3, {1 < chunks ? int64_t{1} : int64_t{0}});
-  for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
-    const int64_t share =
-        !(1 < chunks) || phase == 0
-            ? of::multiply(
-                of::add(
-                    of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
-                                     of::multiply(chunks, int64_t{64})),
-                    int64_t{1}),
-                int64_t{64})
-            : int64_t{0};
+      of::scratch<of::i64, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
     const bool phase_is_0 = phase == 0;
-    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_above_0 = 0 < phase;
     const bool phase_is_1 = phase == 1;
-    const int64_t chunk_extent = phase == 1 ? int64_t{1} : chunks;
-    // For each chunk < chunk_extent: loops over e; writes largest_parts, largest.
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, largest.
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* bad_self_value = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
-      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/of::floor_divide(E, chunks),
+      using Tile = of::Tile<kI, /*cost=*/19, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length,
                                /*can_fail=*/true);
       stage.spoil_on_fault();
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
       stage.follow(self, {-1});
-      stage.narrow(
-          {chunk_extent, 1, share, of::multiply(int64_t{2}, share),
-           of::multiply(chunk_extent, share), of::multiply(chunk_extent, share), E},
-          self, largest_parts, largest_whole, largest);
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, largest);
       const int version =
           stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (version == of::kRows) {
         // Vectorized along e, which a team of threads shares. A second copy of the loop takes
         // whole, dense vectors.
-        const int32_t share_i32 = of::cast<int32_t>(share);
-        const int32_t E_i32 = of::cast<int32_t>(E);
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t e_start = of::multiply(chunk, share_i32);
-          const int32_t e_stop = of::min(of::add(e_start, share_i32), E_i32);
-          Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
-            point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
-                          self_value);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
-            own_largest_lanes = OF_LANES(
-                int64_t,
-                exists[lane]
-                    ? of::max(own_largest_lanes[lane],
-                              is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
-                    : own_largest_lanes[lane]);
-          });
-          const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
+          int64_t own_largest = INT64_MIN;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int64_t, Tile> part_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
+              point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
+                            self_value);
+              const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
+              part_largest_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane]
+                      ? of::max(part_largest_lanes[lane],
+                                is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
+                      : part_largest_lanes[lane]);
+            });
+            const int64_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
           if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int32_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -1056,20 +2067,25 @@ void bincount_i64_2(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t e_start = of::multiply(chunk, share);
-          const int64_t e_stop = of::min(of::add(e_start, share), E);
           int64_t own_largest = INT64_MIN;
-          for (int64_t e = e_start; e < e_stop; ++e) {
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0, bad_self_value, self_value);
-            const bool is_sound = self_value >= 0;
-            own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int64_t part_largest = INT64_MIN;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              const bool is_sound = self_value >= 0;
+              part_largest = of::max(part_largest, is_sound ? self_value : int64_t{INT64_MIN});
+            }
+            own_largest = of::max(own_largest, part_largest);
           }
           if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
-          } else {
+          }
+          if (phase_above_0) {
             int64_t largest_2{};
-            if (chunks_above_1) {
+            if (is_spread) {
               const int64_t largest_whole_value = largest_whole.get(int64_t{0});
               largest_2 = largest_whole_value;
             } else {
@@ -1087,6 +2103,7 @@ void bincount_i64_2(const of::Call& call) {
       {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.takes_rows = 32 < chunks;
         stage.narrow({chunks, 1}, largest_parts, largest_whole);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
         if (version == of::kRows) {
@@ -1129,20 +2146,26 @@ void bincount_i64_2(const of::Call& call) {
                "the input's largest value would need too many bins (top = {})", top);
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
-  of::fill(call, {/*result*/ 3, kW}, W{0});
+  of::fill(call, {/*result*/ 3, kW}, 0.0f);
+  const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
+  const bool is_sparse =
+      of::max(E, int64_t{0}) >= 65536 &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
+  const int64_t terms_2 = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms_2, result_size);
   if (0 < E) {
-    const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{sizeof(W)});
     if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::kDType<W>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::f32, 3>(call, 4, {1, result_size, chunks_2});
       // For each e < E: accumulates into result_bins.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<W>, /*cost=*/12, /*values=*/2>;
+        using Tile = of::Tile<of::f32, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {0});
+        stage.follow(result_bins, {1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
@@ -1168,19 +2191,20 @@ void bincount_i64_2(const of::Call& call) {
           // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
-            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, W{0});
+            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0f);
             point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin =
+                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
             const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != W{0}) {
+            if (merged_bin != 0.0f) {
               const W old_result = result.get(element);
               if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
@@ -1190,12 +2214,12 @@ void bincount_i64_2(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t element = point[0];
-            W merged_bin = W{0};
+            W merged_bin = 0.0f;
             for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const W bin = result_bins.get(element, chunk);
+              const W bin = result_bins.get(int64_t{0}, element, chunk);
               merged_bin = merged_bin + bin;
             }
-            if (merged_bin != W{0}) {
+            if (merged_bin != 0.0f) {
               const W old_result = result.get(element);
               result.set(old_result + merged_bin, element);
             }
@@ -1203,164 +2227,1036 @@ void bincount_i64_2(const of::Call& call) {
         }
       }
     } else {
-      const int64_t terms = of::max(E, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, result_size);
-      auto keys = of::table(call, 5, terms, result_size);
-      auto order = of::table(call, 6, terms, terms);
-      auto run_starts = of::table(call, 7, runs, terms);
-      auto run_stops = of::table(call, 8, runs, terms);
-      const auto block_sums =
-          of::scratch<of::kDType<W>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
-      const int64_t e_extent = of::max(E, int64_t{0});
-      // For each e < e_extent: writes order, keys.
-      {
-        const auto self = of::open<kI, 1>(call, 0);
-        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(self, {0});
+      if (is_sparse) {
+        const auto result_peaks = of::scratch<of::f32, 1>(call, 5, {result_size});
+        of::clear(call, result_peaks);
+        const auto result_sums = of::scratch<of::i64, 1>(call, 6, {result_size});
+        of::clear(call, result_sums);
+        // For each e < E: accumulates into result_peaks.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_self_value =
+              "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(result_peaks, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value =
+                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                point.require(
+                    OF_LANES(
+                        bool,
+                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                    bad_self_value, self_value, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                          OF_LANES(W, of::abs(weights_value[lane])), self_value);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              if (is_sound)
+                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
+            });
+          }
+        }
+        // For each e < E: accumulates into result_sums.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_self_value =
+              "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kW, /*cost=*/33, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(weights, {0});
+          stage.follow(result_sums, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value =
+                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                point.require(
+                    OF_LANES(
+                        bool,
+                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                    bad_self_value, self_value, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                const auto peak = of::load(result_peaks, lanes, is_sound, self_value);
+                Vec<W, Tile> rounded;
+                OF_EACH_LANE {
+                  const W scaled = weights_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
+                  rounded.lanes[lane] = ::rintf(scaled);
+                }
+                of::store(
+                    of::atomic(result_sums, of::Sum()), lanes, is_sound,
+                    OF_LANES(
+                        int64_t,
+                        of::is_inf(peak[lane])
+                            ? (weights_value[lane] == of::kInfinity<float> ? int64_t{1}
+                               : (weights_value[lane] == -of::kInfinity<float> ? int64_t{4294967296}
+                                  : int64_t{0}))
+                            : of::cast<int64_t>(rounded[lane])),
+                    self_value);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              const W peak = is_sound ? result_peaks.get(self_value) : 0;
+              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+              const W rounded = ::rintf(scaled);
+              if (is_sound)
+                  of::atomic(result_sums, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          self_value);
+            });
+          }
+        }
+        // For each element < result_size: accumulates into result.
+        {
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/24, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(result, {0});
+          stage.narrow({result_size, 32}, result_peaks, result_sums, result);
+          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along element.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t element_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto peak =
+                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                const Vec<bool, Tile> if_peak_is_not_0 =
+                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                if (of::any(if_peak_is_not_0)) {
+                  const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0,
+                                                          of::ramp(element_first, int32_t{1}));
+                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                   of::ramp(element_first, int32_t{1}));
+                  of::store(
+                      result, lanes, if_peak_is_not_0,
+                      OF_LANES(
+                          W,
+                          old_result[lane] +
+                              (of::is_inf(peak[lane])
+                               ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0 ? 0.0f
+                                  : of::kInfinity<float>) -
+                                   (of::cast<int32_t>(
+                                        of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                        0
+                                    ? 0.0f : of::kInfinity<float>)
+                               : (0.0f + of::cast<W>(result_sums_value[lane])) * 9.313226e-10f *
+                                   of::binade(peak[lane]))),
+                      of::ramp(element_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t element = point[0];
+              const W peak = result_peaks.get(element);
+              if (peak != 0.0f) {
+                const int64_t result_sums_value = result_sums.get(element);
+                const W old_result = result.get(element);
+                result.set(
+                    old_result +
+                        (of::is_inf(peak)
+                         ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
+                            : of::kInfinity<float>) -
+                             (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
+                              : of::kInfinity<float>)
+                         : (0.0f + of::cast<W>(result_sums_value)) * 9.313226e-10f *
+                             of::binade(peak)),
+                    element);
+              }
+            });
+          }
+        }
+      } else {
+        auto keys = of::table(call, 7, terms_2, result_size);
+        auto order = of::table(call, 8, terms_2, terms_2);
+        auto run_starts = of::table(call, 9, runs, terms_2);
+        auto run_stops = of::table(call, 10, runs, terms_2);
+        const int64_t e_extent = of::max(E, int64_t{0});
+        // For each e < e_extent: writes order, keys.
+        {
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_self_value =
+              "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
+          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(self, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            order.set(e, e);
+            keys.set(result_size, e);
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const bool is_sound = self_value >= 0 && self_value < result_size;
+            if (self_value >= 0 && self_value < result_size) {
+              if (is_sound) keys.set(self_value, e);
+            }
+          });
+        }
+        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+        const int64_t levels = of::levels(terms_2);
+        const auto block_sums =
+            of::scratch<of::f32, 1>(call, 11, {of::shift_right(terms_2, int64_t{5})});
+        if (0 < levels) {
+          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0f;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const W weights_value = weights.get(position);
+                  total = total + weights_value;
+                }
+                block_sums.set(total, block);
+              }
+            });
+          }
+        }
+        for (int64_t level = 1; level < levels; ++level) {
+          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+          const int64_t level_minus_1_times_5 =
+              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+          const int64_t level_times_5 = of::multiply(level, int64_t{5});
+          const int64_t block_extent =
+              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                               int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0f;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const W block_sum = block_sums.get(
+                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                     level_minus_1_times_5));
+                  total = total + block_sum;
+                }
+                block_sums.set(total, of::shift_left(block, level_times_5));
+              }
+            });
+          }
+        }
+        const bool levels_above_0 = 0 < levels;
+        // For each run < runs: loops over step, level; accumulates into result.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(weights, {0});
+          stage.follow(result, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+              const int64_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
+                          int64_t{0})
+                      : int64_t{0};
+              W total = 0.0f;
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
+                const W weights_value = weights.get(position);
+                total = total + weights_value;
+              }
+              W total_2 = 0.0f;
+              for (int64_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                const int64_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level, int64_t{1}) < levels
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
+                            int64_t{0})
+                        : int64_t{0};
+                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                  const W block_sum =
+                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const W old_result = result.get(key);
+              result.set(old_result + (total + total_2), key);
+            }
+          });
+        }
+      }
+    }
+  }
+}
+
+// _bincount, for I in i64; W in f64; weights is present.
+template <of::DType kI, of::DType kW>
+void bincount_i64_3(const of::Call& call) {
+  using W = of::Loaded<kW>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  const int64_t minlength = call[2].as<int64_t>();
+  const int64_t E = call.tensors->size(0, 0);
+  const auto largest = of::scratch<of::i64, 0>(call, 1, {});
+  const int64_t terms = of::max(E, int64_t{0});
+  const bool is_row = call.tensors->stride(0, 0) < 2;
+  const int64_t chunks = of::min(of::chunks(terms, E, of::cast<int64_t>(is_row), int64_t{0}),
+                                 of::max(of::max(E, int64_t{0}), int64_t{1}));
+  const bool is_spread =
+      (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= 1) ||
+          (1 < chunks &&
+           of::spreads_chunks(int64_t{1}, chunks, E, of::cast<int64_t>(is_row), int64_t{1}));
+  const auto largest_parts = of::scratch<of::i64, 1>(call, 2, {is_spread ? chunks : int64_t{0}});
+  const auto largest_whole =
+      of::scratch<of::i64, 1>(call, 3, {is_spread ? int64_t{1} : int64_t{0}});
+  const int64_t pieces = is_spread ? chunks : int64_t{1};
+  const int64_t chunk_length = of::max(
+      of::add(
+          of::multiply(
+              of::floor_divide(
+                  of::max(E, int64_t{1}),
+                  of::multiply(
+                      of::max(
+                          of::floor_divide(
+                              chunks,
+                              of::max(of::floor_divide(terms, of::max(E, int64_t{1})), int64_t{1})),
+                          int64_t{1}),
+                      int64_t{64})),
+              int64_t{64}),
+          int64_t(of::max(E, int64_t{1}) & int64_t{63})),
+      int64_t{1});
+  const int64_t e_share = of::multiply(
+      of::add(
+          of::floor_divide(of::subtract(of::max(E, int64_t{0}), int64_t{1}),
+                           of::multiply(chunks, is_row ? int64_t{64} : int64_t{1})),
+          int64_t{1}),
+      is_row ? int64_t{64} : int64_t{1});
+  for (int64_t phase = is_spread ? int64_t{0} : int64_t{1}; phase < 2; ++phase) {
+    const int64_t is_spread_value = is_spread ? (phase == 0 ? int64_t{1} : int64_t{0}) : chunks;
+    const int64_t max_E_0 = of::max(E, int64_t{0});
+    const bool phase_is_0 = phase == 0;
+    const bool phase_above_0 = 0 < phase;
+    const bool phase_is_1 = phase == 1;
+    const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
+    // For each chunk < chunk_extent: loops over part, e; writes largest_parts, largest.
+    {
+      const auto self = of::open<kI, 1>(call, 0);
+      const char* bad_self_value = "the input must not be negative (self_value = {})";
+      using Tile = of::Tile<kI, /*cost=*/19, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {chunk_extent}, /*inner_length=*/chunk_length,
+                               /*can_fail=*/true);
+      stage.spoil_on_fault();
+      stage.repeats =
+          of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
+      stage.follow(self, {-1});
+      stage.narrow({chunk_extent, chunk_extent, 4, is_spread_value, e_share, max_E_0, max_E_0},
+                   self, largest_parts, largest_whole, largest);
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
+        // Vectorized along e, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
+        const int32_t e_share_i32 = of::cast<int32_t>(e_share);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+        const bool is_dense = stage.is_packed(self, 0);
+        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t chunk = point[0];
+          int64_t own_largest = INT64_MIN;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t e_start = of::chunk_start(part, e_share_i32, max_E_0_i32);
+            const int32_t e_stop =
+                of::chunk_start(of::add(part, int32_t{1}), e_share_i32, max_E_0_i32);
+            Vec<int64_t, Tile> part_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
+              point.require(OF_LANES(bool, !exists[lane] || self_value[lane] >= 0), bad_self_value,
+                            self_value);
+              const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
+              part_largest_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane]
+                      ? of::max(part_largest_lanes[lane],
+                                is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
+                      : part_largest_lanes[lane]);
+            });
+            const int64_t part_largest = point.across(of::Largest(), part_largest_lanes);
+            own_largest = of::max(own_largest, part_largest);
+          }
+          if (phase_is_0) {
+            if (point.leads(true)) largest_parts.set(own_largest, chunk);
+          }
+          if (phase_above_0) {
+            int64_t largest_2{};
+            if (is_spread) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
+            } else {
+              largest_2 = own_largest;
+            }
+            if (phase_is_1 && chunk == 0) {
+              if (point.leads(true)) largest.set(largest_2);
+            }
+          }
+        });
+      } else {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t chunk = point[0];
+          int64_t own_largest = INT64_MIN;
+          for (int64_t part = chunk; part < of::add(chunk, is_spread_value); ++part) {
+            const int64_t e_start = of::chunk_start(part, e_share, max_E_0);
+            const int64_t e_stop = of::chunk_start(of::add(part, int64_t{1}), e_share, max_E_0);
+            int64_t part_largest = INT64_MIN;
+            for (int64_t e = e_start; e < e_stop; ++e) {
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0, bad_self_value, self_value);
+              const bool is_sound = self_value >= 0;
+              part_largest = of::max(part_largest, is_sound ? self_value : int64_t{INT64_MIN});
+            }
+            own_largest = of::max(own_largest, part_largest);
+          }
+          if (phase_is_0) {
+            largest_parts.set(own_largest, chunk);
+          }
+          if (phase_above_0) {
+            int64_t largest_2{};
+            if (is_spread) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
+            } else {
+              largest_2 = own_largest;
+            }
+            if (phase_is_1 && chunk == 0) {
+              largest.set(largest_2);
+            }
+          }
+        });
+      }
+    }
+    if (phase == 0) {
+      // Once: loops over chunk; writes largest_whole.
+      {
+        using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.takes_rows = 32 < chunks;
+        stage.narrow({chunks, 1}, largest_parts, largest_whole);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+        if (version == of::kRows) {
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
+          stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
+            Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest_2[lane])
+                      : merged_largest_lanes[lane]);
+            });
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
+            int64_t merged_largest = INT64_MIN;
+            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
+            }
+            largest_whole.set(merged_largest, int64_t{0});
+          });
+        }
+      }
+    }
+  }
+  const int64_t largest_2 = of::cuda::fetch(call, largest.data);
+  const int64_t top = 0 < E ? largest_2 : int64_t{-1};
+  call.require(top < 1152921504606846976,
+               "the input's largest value would need too many bins (top = {})", top);
+  const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
+  call.tensors->settle(3, {result_size});
+  of::fill(call, {/*result*/ 3, kW}, 0.0);
+  const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
+  const bool is_sparse =
+      of::max(E, int64_t{0}) >= 65536 &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
+  const int64_t terms_2 = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms_2, result_size);
+  if (0 < E) {
+    if (0 < chunks_2) {
+      const auto result_bins = of::scratch<of::f64, 3>(call, 4, {1, result_size, chunks_2});
+      // For each e < E: accumulates into result_bins.
+      {
+        const auto weights = of::open<kW, 1>(call, 1);
+        const auto self = of::open<kI, 1>(call, 0);
+        const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
+        using Tile = of::Tile<of::f64, /*cost=*/12, /*values=*/2>;
+        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(result_bins, {1});
+        // Each warp combines its points' terms in shared memory.
+        stage.bin(result_bins, of::Sum(),
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
           const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(result_size, e);
+          const W weights_value = weights.get(e);
           const int64_t self_value = self.get(e);
           point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                         result_size);
           const bool is_sound = self_value >= 0 && self_value < result_size;
-          if (self_value >= 0 && self_value < result_size) {
-            if (is_sound) keys.set(self_value, e);
-          }
+          if (is_sound) term = {int(self_value), weights_value};
         });
       }
-      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-      if (0 < levels) {
-        const int64_t block_extent = of::shift_right(terms, int64_t{5});
-        // For each block < block_extent: loops over item; writes block_sums.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(weights, {0});
+      // For each element < result_size: loops over chunk; accumulates into result.
+      {
+        const auto result = of::open<kW, 1>(call, 3);
+        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
+                                 /*can_fail=*/false);
+        stage.follow(result, {0});
+        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+        if (version == of::kRows) {
+          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
+          // whole, dense vectors.
+          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(result_bins, 2);
+          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+            const int32_t element = point[0];
+            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0);
+            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto bin =
+                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+            });
+            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const W old_result = result.get(element);
+              if (point.leads(true)) result.set(old_result + merged_bin, element);
+            }
+          });
+        } else {
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::multiply(block, int64_t{32});
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if (first_key == last_key && first_key < result_size) {
-              W total = W{0};
-              for (int64_t item = 0; item < 32; ++item) {
-                const int64_t position = order.get(of::add(block_start, item));
+            const int64_t element = point[0];
+            W merged_bin = 0.0;
+            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+              const W bin = result_bins.get(int64_t{0}, element, chunk);
+              merged_bin = merged_bin + bin;
+            }
+            if (merged_bin != 0.0) {
+              const W old_result = result.get(element);
+              result.set(old_result + merged_bin, element);
+            }
+          });
+        }
+      }
+    } else {
+      if (is_sparse) {
+        const auto result_peaks = of::scratch<of::f64, 1>(call, 5, {result_size});
+        of::clear(call, result_peaks);
+        const auto result_high = of::scratch<of::i64, 1>(call, 6, {result_size});
+        of::clear(call, result_high);
+        const auto result_low = of::scratch<of::i64, 1>(call, 7, {result_size});
+        of::clear(call, result_low);
+        // For each e < E: accumulates into result_peaks.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_self_value =
+              "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(result_peaks, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value =
+                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                point.require(
+                    OF_LANES(
+                        bool,
+                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                    bad_self_value, self_value, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                          OF_LANES(W, of::abs(weights_value[lane])), self_value);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              if (is_sound)
+                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
+            });
+          }
+        }
+        // For each e < E: accumulates into result_high, result_low.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_self_value =
+              "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kW, /*cost=*/46, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(weights, {0});
+          stage.follow(result_high, {0});
+          stage.space_lanes();
+          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto weights_value =
+                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                const auto self_value =
+                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                point.require(
+                    OF_LANES(
+                        bool,
+                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                    bad_self_value, self_value, result_size_i32);
+                const Vec<bool, Tile> is_sound =
+                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                const auto peak = of::load(result_peaks, lanes, is_sound, self_value);
+                Vec<W, Tile> scaled;
+                Vec<W, Tile> rounded;
+                OF_EACH_LANE {
+                  scaled.lanes[lane] = weights_value[lane] / of::binade(peak[lane]) * 1073741824.0;
+                  rounded.lanes[lane] = ::rint(scaled[lane]);
+                }
+                of::store(
+                    of::atomic(result_high, of::Sum()), lanes, is_sound,
+                    OF_LANES(
+                        int64_t,
+                        of::is_inf(peak[lane])
+                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                               : (weights_value[lane] == -of::kInfinity<double>
+                                  ? int64_t{4294967296} : int64_t{0}))
+                            : of::cast<int64_t>(rounded[lane])),
+                    self_value);
+                const Vec<W, Tile> scaled_2 =
+                    OF_LANES(W, (scaled[lane] - rounded[lane]) * 1073741824.0);
+                const Vec<W, Tile> rounded_2 = OF_LANES(W, ::rint(scaled_2[lane]));
+                of::store(
+                    of::atomic(result_low, of::Sum()), lanes, is_sound,
+                    OF_LANES(
+                        int64_t,
+                        of::is_inf(peak[lane])
+                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                               : (weights_value[lane] == -of::kInfinity<double>
+                                  ? int64_t{4294967296} : int64_t{0}))
+                            : of::cast<int64_t>(rounded_2[lane])),
+                    self_value);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              const W peak = is_sound ? result_peaks.get(self_value) : 0;
+              W scaled = weights_value / of::binade(peak) * 1073741824.0;
+              W rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_high, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          self_value);
+              scaled = (scaled - rounded) * 1073741824.0;
+              rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_low, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          self_value);
+            });
+          }
+        }
+        // For each element < result_size: accumulates into result.
+        {
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/30, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(result, {0});
+          stage.narrow({result_size, 32}, result_peaks, result_low, result_high, result);
+          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along element.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t element_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto peak =
+                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                const Vec<bool, Tile> if_peak_is_not_0 =
+                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                if (of::any(if_peak_is_not_0)) {
+                  const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0,
+                                                         of::ramp(element_first, int32_t{1}));
+                  const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0,
+                                                          of::ramp(element_first, int32_t{1}));
+                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                   of::ramp(element_first, int32_t{1}));
+                  of::store(
+                      result, lanes, if_peak_is_not_0,
+                      OF_LANES(
+                          W,
+                          old_result[lane] +
+                              (of::is_inf(peak[lane])
+                               ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0 ? 0.0
+                                  : of::kInfinity<double>) -
+                                   (of::cast<int32_t>(
+                                        of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                        0
+                                    ? 0.0 : of::kInfinity<double>)
+                               : ((0.0 + of::cast<W>(result_low_value[lane])) *
+                                      9.313225746154785e-10 +
+                                  of::cast<W>(result_high_value[lane])) *
+                                   9.313225746154785e-10 * of::binade(peak[lane]))),
+                      of::ramp(element_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t element = point[0];
+              const W peak = result_peaks.get(element);
+              if (peak != 0.0) {
+                const int64_t result_low_value = result_low.get(element);
+                const int64_t result_high_value = result_high.get(element);
+                const W old_result = result.get(element);
+                result.set(
+                    old_result +
+                        (of::is_inf(peak)
+                         ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
+                            : of::kInfinity<double>) -
+                             (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
+                              : of::kInfinity<double>)
+                         : ((0.0 + of::cast<W>(result_low_value)) * 9.313225746154785e-10 +
+                            of::cast<W>(result_high_value)) *
+                             9.313225746154785e-10 * of::binade(peak)),
+                    element);
+              }
+            });
+          }
+        }
+      } else {
+        auto keys = of::table(call, 8, terms_2, result_size);
+        auto order = of::table(call, 9, terms_2, terms_2);
+        auto run_starts = of::table(call, 10, runs, terms_2);
+        auto run_stops = of::table(call, 11, runs, terms_2);
+        const int64_t e_extent = of::max(E, int64_t{0});
+        // For each e < e_extent: writes order, keys.
+        {
+          const auto self = of::open<kI, 1>(call, 0);
+          const char* bad_self_value =
+              "index {} is out of range for result, where result_size is {}";
+          using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
+          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(self, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            order.set(e, e);
+            keys.set(result_size, e);
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const bool is_sound = self_value >= 0 && self_value < result_size;
+            if (self_value >= 0 && self_value < result_size) {
+              if (is_sound) keys.set(self_value, e);
+            }
+          });
+        }
+        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+        const int64_t levels = of::levels(terms_2);
+        const auto block_sums =
+            of::scratch<of::f64, 1>(call, 12, {of::shift_right(terms_2, int64_t{5})});
+        if (0 < levels) {
+          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const W weights_value = weights.get(position);
+                  total = total + weights_value;
+                }
+                block_sums.set(total, block);
+              }
+            });
+          }
+        }
+        for (int64_t level = 1; level < levels; ++level) {
+          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+          const int64_t level_minus_1_times_5 =
+              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+          const int64_t level_times_5 = of::multiply(level, int64_t{5});
+          const int64_t block_extent =
+              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+          // For each block < block_extent: loops over item; writes block_sums.
+          {
+            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                               int64_t{1}));
+              if (key == last_key && key < result_size) {
+                W total = 0.0;
+                for (int64_t item = 0; item < 32; ++item) {
+                  const W block_sum = block_sums.get(
+                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                     level_minus_1_times_5));
+                  total = total + block_sum;
+                }
+                block_sums.set(total, of::shift_left(block, level_times_5));
+              }
+            });
+          }
+        }
+        const bool levels_above_0 = 0 < levels;
+        // For each run < runs: loops over step, level; accumulates into result.
+        {
+          const auto weights = of::open<kW, 1>(call, 1);
+          const auto result = of::open<kW, 1>(call, 3);
+          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(weights, {0});
+          stage.follow(result, {0});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+              const int64_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
+                          int64_t{0})
+                      : int64_t{0};
+              W total = 0.0;
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
                 const W weights_value = weights.get(position);
                 total = total + weights_value;
               }
-              block_sums.set(total, block);
+              W total_2 = 0.0;
+              for (int64_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                const int64_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level, int64_t{1}) < levels
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
+                            int64_t{0})
+                        : int64_t{0};
+                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                  const W block_sum =
+                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const W old_result = result.get(key);
+              result.set(old_result + (total + total_2), key);
             }
           });
         }
-      }
-      for (int64_t level = 1; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t block_extent =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        // For each block < block_extent: loops over item; writes block_sums.
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if (first_key == last_key && first_key < result_size) {
-              W total = W{0};
-              for (int64_t item = 0; item < 32; ++item) {
-                const W block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5));
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5));
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      // For each run < runs: loops over step, level; accumulates into result.
-      {
-        const auto weights = of::open<kW, 1>(call, 1);
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
-        stage.follow(weights, {0});
-        stage.follow(result, {0});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t run = point[0];
-          const int64_t run_start = run_starts.get(run);
-          const int64_t run_stop = run_stops.get(run);
-          if (run_start < run_stop) {
-            const int64_t key = keys.get(run_start);
-            const int64_t aligned =
-                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-            const int64_t covered =
-                levels_above_0
-                    ? of::max(
-                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                     aligned),
-                        int64_t{0})
-                    : int64_t{0};
-            W total = W{0};
-            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-              const int64_t position = order.get(item);
-              const W weights_value = weights.get(position);
-              total = total + weights_value;
-            }
-            W total_2 = W{0};
-            for (int64_t level = 0;
-                 level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0}); ++level) {
-              const int64_t blocks_start = of::negate(
-                  of::shift_right(of::negate(run_start),
-                                  of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-              const int64_t blocks_stop =
-                  of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-              const int64_t aligned_2 =
-                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-              const int64_t covered_2 =
-                  of::add(level, int64_t{1}) < levels
-                      ? of::max(
-                          of::subtract(
-                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                              aligned_2),
-                          int64_t{0})
-                      : int64_t{0};
-              for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                   ++step) {
-                const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                const W block_sum =
-                    block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
-                total_2 = total_2 + block_sum;
-              }
-            }
-            const W old_result = result.get(key);
-            result.set(old_result + (total + total_2), key);
-          }
-        });
       }
     }
   }
@@ -1374,9 +3270,9 @@ void bincount_kernel_2(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {bincount_i32<of::i32, of::f32>,
                                              bincount_i64<of::i64, of::f32>,
                                              bincount_i32_2<of::i32, of::f32>,
-                                             bincount_i32_2<of::i32, of::f64>,
+                                             bincount_i32_3<of::i32, of::f64>,
                                              bincount_i64_2<of::i64, of::f32>,
-                                             bincount_i64_2<of::i64, of::f64>};
+                                             bincount_i64_3<of::i64, of::f64>};
   kVariants[call.variant](call);
 }
 

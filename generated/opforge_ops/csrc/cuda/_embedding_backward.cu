@@ -15,11 +15,13 @@ void embedding_backward_float(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 0);
   const int64_t D = call.tensors->size(0, 1);
   of::fill(call, {/*result*/ 4, kT}, T{0});
+  const int64_t elements = of::multiply(rows, D);
+  const int64_t chunks = of::bin_chunks(of::multiply(E, D), elements, int64_t{sizeof(T)});
+  const int64_t terms = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms, rows);
   if (0 < E && 0 < D) {
-    const int64_t elements = of::multiply(rows, D);
-    const int64_t chunks = of::bin_chunks(of::multiply(E, D), elements, int64_t{sizeof(T)});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 3>(call, 1, {1, elements, chunks});
       // For each e < E, d < D: accumulates into result_bins.
       {
         const auto indices = of::open<kI, 1>(call, 1);
@@ -28,7 +30,7 @@ void embedding_backward_float(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*values=*/2>;
         of::Stage<2, Tile> stage(call, {E, D}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {0, 0});
+        stage.follow(result_bins, {1, 1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -57,7 +59,7 @@ void embedding_backward_float(const of::Call& call) {
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const int32_t D_i32 = of::cast<int32_t>(D);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             const int32_t d = point[1];
@@ -65,7 +67,7 @@ void embedding_backward_float(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true,
+              const auto bin = of::load(result_bins, lanes, true, int32_t{0},
                                         of::add(of::multiply(element, D_i32), d),
                                         of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
@@ -85,7 +87,8 @@ void embedding_backward_float(const of::Call& call) {
             const int64_t d = point[1];
             T merged_bin = T{0};
             for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-              const T bin = result_bins.get(of::add(of::multiply(element, D), d), chunk);
+              const T bin =
+                  result_bins.get(int64_t{0}, of::add(of::multiply(element, D), d), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != T{0}) {
@@ -96,15 +99,10 @@ void embedding_backward_float(const of::Call& call) {
         }
       }
     } else {
-      const int64_t terms = of::max(E, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, rows);
       auto keys = of::table(call, 2, terms, rows);
       auto order = of::table(call, 3, terms, terms);
       auto run_starts = of::table(call, 4, runs, terms);
       auto run_stops = of::table(call, 5, runs, terms);
-      const auto block_sums = of::scratch<of::kDType<T>, 2>(
-          call, 6, {of::shift_right(terms, int64_t{5}), of::max(D, int64_t{0})});
       const bool D_above_0 = 0 < D;
       const int64_t e_extent = of::max(E, int64_t{0});
       // For each e < e_extent: writes order, keys.
@@ -135,6 +133,9 @@ void embedding_backward_float(const of::Call& call) {
         });
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, rows);
+      const int64_t levels = of::levels(terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 2>(
+          call, 6, {of::shift_right(terms, int64_t{5}), of::max(D, int64_t{0})});
       if (0 < levels) {
         const int64_t block_extent = of::shift_right(terms, int64_t{5});
         // For each block < block_extent, d < D: loops over item; writes block_sums.
@@ -154,12 +155,12 @@ void embedding_backward_float(const of::Call& call) {
             stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
               const int32_t block = point[0];
               const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t first_key = keys.get(block_start);
+              const int32_t key = keys.get(block_start);
               const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t d_first = lanes.first;
-                if (first_key == last_key && first_key < rows_i32) {
+                if (key == last_key && key < rows_i32) {
                   Vec<T, Tile> total = OF_LANES(T, T{0});
                   for (int32_t item = 0; item < 32; ++item) {
                     const int32_t position = order.get(of::add(block_start, item));
@@ -178,10 +179,10 @@ void embedding_backward_float(const of::Call& call) {
               const int64_t block = point[0];
               const int64_t d = point[1];
               const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t first_key = keys.get(block_start);
+              const int64_t key = keys.get(block_start);
               const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (first_key == last_key && first_key < rows) {
+              if (key == last_key && key < rows) {
                 T total = T{0};
                 for (int64_t item = 0; item < 32; ++item) {
                   const int64_t position = order.get(of::add(block_start, item));
@@ -211,11 +212,11 @@ void embedding_backward_float(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t d = point[1];
             const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
+            const int64_t key = keys.get(block_start);
             const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if (first_key == last_key && first_key < rows) {
+            if (key == last_key && key < rows) {
               T total = T{0};
               for (int64_t item = 0; item < 32; ++item) {
                 const T block_sum = block_sums.get(

@@ -18,12 +18,14 @@ void index_add_float(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const T alpha = call[4].as<T>();
+  const int64_t elements = of::multiply(of::multiply(A, N), Z);
+  const int64_t chunks =
+      of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
+  const int64_t terms = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms, N);
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t elements = of::multiply(of::multiply(A, N), Z);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 3>(call, 1, {1, elements, chunks});
       // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
@@ -33,7 +35,7 @@ void index_add_float(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
+        stage.follow(result_bins, {1, 1, 1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -62,7 +64,7 @@ void index_add_float(const of::Call& call) {
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -72,7 +74,7 @@ void index_add_float(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  result_bins, lanes, true,
+                  result_bins, lanes, true, int32_t{0},
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -95,7 +97,7 @@ void index_add_float(const of::Call& call) {
             T merged_bin = T{0};
             for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                  int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != T{0}) {
@@ -106,16 +108,10 @@ void index_add_float(const of::Call& call) {
         }
       }
     } else {
-      const int64_t terms = of::max(E, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, N);
       auto keys = of::table(call, 2, terms, N);
       auto order = of::table(call, 3, terms, terms);
       auto run_starts = of::table(call, 4, runs, terms);
       auto run_stops = of::table(call, 5, runs, terms);
-      const auto block_sums = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(A, int64_t{0}), of::max(Z, int64_t{0})});
       const bool A_above_0 = 0 < A;
       const bool Z_above_0 = 0 < Z;
       const int64_t e_extent = of::max(E, int64_t{0});
@@ -147,6 +143,10 @@ void index_add_float(const of::Call& call) {
         });
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, N);
+      const int64_t levels = of::levels(terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 3>(
+          call, 6,
+          {of::shift_right(terms, int64_t{5}), of::max(A, int64_t{0}), of::max(Z, int64_t{0})});
       if (0 < levels) {
         const int64_t block_extent = of::shift_right(terms, int64_t{5});
         // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
@@ -168,12 +168,12 @@ void index_add_float(const of::Call& call) {
               const int32_t block = point[0];
               const int32_t a = point[1];
               const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t first_key = keys.get(block_start);
+              const int32_t key = keys.get(block_start);
               const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t z_first = lanes.first;
-                if (first_key == last_key && first_key < N_i32) {
+                if (key == last_key && key < N_i32) {
                   Vec<T, Tile> total = OF_LANES(T, T{0});
                   for (int32_t item = 0; item < 32; ++item) {
                     const int32_t position = order.get(of::add(block_start, item));
@@ -194,10 +194,10 @@ void index_add_float(const of::Call& call) {
               const int64_t a = point[1];
               const int64_t z = point[2];
               const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t first_key = keys.get(block_start);
+              const int64_t key = keys.get(block_start);
               const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (first_key == last_key && first_key < N) {
+              if (key == last_key && key < N) {
                 T total = T{0};
                 for (int64_t item = 0; item < 32; ++item) {
                   const int64_t position = order.get(of::add(block_start, item));
@@ -229,11 +229,11 @@ void index_add_float(const of::Call& call) {
             const int64_t a = point[1];
             const int64_t z = point[2];
             const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t first_key = keys.get(block_start);
+            const int64_t key = keys.get(block_start);
             const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if (first_key == last_key && first_key < N) {
+            if (key == last_key && key < N) {
               T total = T{0};
               for (int64_t item = 0; item < 32; ++item) {
                 const T block_sum = block_sums.get(
@@ -405,12 +405,11 @@ void index_add_bool(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
+  const int64_t elements = of::multiply(of::multiply(A, N), Z);
+  const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{1});
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t elements = of::multiply(of::multiply(A, N), Z);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{1});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::boolean, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::boolean, 3>(call, 1, {1, elements, chunks});
       // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
@@ -419,7 +418,7 @@ void index_add_bool(const of::Call& call) {
         using Tile = of::Tile<of::boolean, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
+        stage.follow(result_bins, {1, 1, 1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Largest(),
@@ -449,7 +448,7 @@ void index_add_bool(const of::Call& call) {
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -459,7 +458,7 @@ void index_add_bool(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  result_bins, lanes, true,
+                  result_bins, lanes, true, int32_t{0},
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -484,7 +483,7 @@ void index_add_bool(const of::Call& call) {
             bool merged_bin = false;
             for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const bool bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                  int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::max(merged_bin, bin);
             }
             if (merged_bin != false) {
@@ -584,12 +583,11 @@ void index_add_u8(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const uint8_t factor = of::cast<uint8_t>(of::cast<int64_t>(call[4].as<double>()));
+  const int64_t elements = of::multiply(of::multiply(A, N), Z);
+  const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{1});
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t elements = of::multiply(of::multiply(A, N), Z);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{1});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::u8, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::u8, 3>(call, 1, {1, elements, chunks});
       // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
@@ -598,7 +596,7 @@ void index_add_u8(const of::Call& call) {
         using Tile = of::Tile<of::u8, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
+        stage.follow(result_bins, {1, 1, 1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
@@ -628,7 +626,7 @@ void index_add_u8(const of::Call& call) {
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -638,7 +636,7 @@ void index_add_u8(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  result_bins, lanes, true,
+                  result_bins, lanes, true, int32_t{0},
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -663,7 +661,7 @@ void index_add_u8(const of::Call& call) {
             uint8_t merged_bin = 0;
             for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const uint8_t bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                  int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -765,12 +763,12 @@ void index_add_int(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const T alpha = call[4].as<T>();
+  const int64_t elements = of::multiply(of::multiply(A, N), Z);
+  const int64_t chunks =
+      of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t elements = of::multiply(of::multiply(A, N), Z);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 3>(call, 1, {1, elements, chunks});
       // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
@@ -779,7 +777,7 @@ void index_add_int(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
+        stage.follow(result_bins, {1, 1, 1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -808,7 +806,7 @@ void index_add_int(const of::Call& call) {
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -818,7 +816,7 @@ void index_add_int(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  result_bins, lanes, true,
+                  result_bins, lanes, true, int32_t{0},
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -843,7 +841,7 @@ void index_add_int(const of::Call& call) {
             T merged_bin = 0;
             for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const T bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                  int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -943,12 +941,11 @@ void index_add_i64(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const int64_t alpha = call[4].as<int64_t>();
+  const int64_t elements = of::multiply(of::multiply(A, N), Z);
+  const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t elements = of::multiply(of::multiply(A, N), Z);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
     if (0 < chunks) {
-      const auto result_bins = of::scratch<of::i64, 2>(call, 1, {elements, chunks});
+      const auto result_bins = of::scratch<of::i64, 3>(call, 1, {1, elements, chunks});
       // For each a < A, e < E, z < Z: accumulates into result_bins.
       {
         const auto source = of::open<kT, 3>(call, 3);
@@ -957,7 +954,7 @@ void index_add_i64(const of::Call& call) {
         using Tile = of::Tile<of::i64, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 0, 0});
+        stage.follow(result_bins, {1, 1, 1});
         // Each warp combines its points' terms in shared memory.
         stage.bin(
             result_bins, of::Sum(),
@@ -987,7 +984,7 @@ void index_add_i64(const of::Call& call) {
           // whole, dense vectors.
           const int32_t chunks_i32 = of::cast<int32_t>(chunks);
           const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 2);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -997,7 +994,7 @@ void index_add_i64(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  result_bins, lanes, true,
+                  result_bins, lanes, true, int32_t{0},
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -1022,7 +1019,7 @@ void index_add_i64(const of::Call& call) {
             int64_t merged_bin = 0;
             for (int64_t chunk = 0; chunk < chunks; ++chunk) {
               const int64_t bin = result_bins.get(
-                  of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                  int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {

@@ -412,6 +412,7 @@ of::Op embedding_op() {
       .linear_results = {0},
       .is_transposable = true,
       .unstated = {1},
+      .may_be_sparse = true,
     },
   };
 }

@@ -9,6 +9,7 @@ namespace {
 // Returns a row for each way, with a dimension, kWhole or kSummed for each argument and result.
 void find_cuts(const Frame& frame) {
   repeat_lone_items(frame);
+  supply_residuals(frame, c10::DispatchKeySet(c10::DispatchKey::Meta));
   const Shapes shapes(frame);
   std::vector<std::vector<int64_t>> rows;
   for (const std::vector<int>& cut : frame.op.cuts) {

@@ -52,6 +52,7 @@ void finish_mutating(const Frame& frame, TensorWorkspace& workspace, const Call&
 }  // namespace
 
 void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
+  supply_residuals(frame, keys);
   const OnDevice on(frame, keys);
   const at::Device device = on.device;
   Shapes shapes(frame);
@@ -59,9 +60,11 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
 
   TensorWorkspace workspace(frame, shapes, device);
   Call call{.op = frame.op.name, .arguments = shapes.arguments()};
-  if (!device.is_meta()) {
+  if (!device.is_meta() && shapes.batch() != 0) {
+    call.batch = shapes.batch().expect_int();
     call.is_fresh = frame.overload.mode == Mode::functional;
     call.is_in_place = device.is_cuda() && overwrites_input(frame);
+    call.is_saving = frame.overload.primal;
     call.tensors = &workspace;
     call.variant = shapes.variant();
     try {

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "runtime/torch/layout.h"
+#include "runtime/torch/shaped/batched.h"
 
 namespace of {
 namespace {
@@ -17,7 +18,7 @@ Arguments unsettled_arguments(const Frame& frame) {
     if (value.isSymInt()) value = 0;
     if (value.isSymIntList()) value = std::vector<int64_t>(value.toListRef().size());
   }
-  return Arguments(frame.op.name, values, frame.overload.names);
+  return Arguments(frame.overload, values);
 }
 
 const c10::SymInt& size_along(const Slot& slot, const Slot::Axis& axis, int nth) {
@@ -47,6 +48,21 @@ Shapes::Shapes(const Frame& frame, c10::SymIntArrayRef lengths)
     if (const Tensor* tensor = frame.tensor(position)) given_[position] = tensor->scalar_type();
   }
   frame.op.shapes.run(*this);
+  if (frame.op.is_batched) add_batch();
+}
+
+void Shapes::add_batch() {
+  batch_ = batch_of(frame_);
+  for (int position = 0; position < std::ssize(slots_); ++position) {
+    Slot& slot = slots_[position];
+    const int root = slot.base < 0 ? position : slot.base;
+    const Tensor* given = root < frame_.op.arguments ? frame_.tensor(root) : nullptr;
+    if (!slot.is_declared || (given && given->dim() == 0)) continue;
+    slot.sizes.insert(slot.sizes.begin(), given ? given->sym_size(0) : batch_);
+    for (int64_t& dimension : slot.dimensions) ++dimension;
+    slot.dimensions.insert(slot.dimensions.begin(), 0);
+    for (Slot::Axis& axis : slot.axes) ++axis.first;
+  }
 }
 
 Size Shapes::unknown(int number) {
@@ -76,7 +92,7 @@ Size Shapes::symbol(int position, int64_t item) const {
 }
 
 bool Shapes::takes(int variant, DTypes dtypes) {
-  int mismatch = frame_.op.arguments, count = 0;
+  int mismatch = frame_.op.arguments, count = frame_.op.arguments + frame_.op.results;
   DType wanted{};
   for (const auto& [slot, dtype] : dtypes) {
     if (slot < mismatch && given_[slot] != scalar_type(dtype)) mismatch = slot, wanted = dtype;
@@ -164,7 +180,9 @@ void Shapes::arrange(Slot& slot, const char* name, Pattern pattern, c10::IntArra
 }
 
 void Shapes::match(int position, const char* name, Pattern pattern, const char* text) {
-  const Tensor& tensor = *frame_.tensor(position);
+  c10::SymIntArrayRef sizes = frame_.tensor(position)->sym_sizes();
+  if (frame_.op.is_batched) sizes = member_sizes(sizes);
+  const int64_t rank = sizes.size();
   const Declared* placed = std::ranges::find_if(pattern, [](auto& item) { return !!item.place; });
   const auto is_new = [&](const Declared& item) { return item.group && !known(item); };
   c10::DimVector counts;
@@ -172,18 +190,17 @@ void Shapes::match(int position, const char* name, Pattern pattern, const char* 
     counts.push_back(!item.group ? 1 : known(item) ? known(item)->sizes.size() : 0);
   const int64_t fixed = std::accumulate(counts.begin(), counts.end(), int64_t{0});
   const bool is_scalar =
-      tensor.dim() == 0 && (may_be_scalar(pattern) || (fixed == 1 && placed != pattern.end()));
+      rank == 0 && (may_be_scalar(pattern) || (fixed == 1 && placed != pattern.end()));
   const Declared* first_new = std::ranges::find_if(pattern, is_new);
   const bool has_new = first_new != pattern.end();
-  TORCH_CHECK(is_scalar || tensor.dim() == fixed || (has_new && tensor.dim() > fixed),
-              frame_.op.name, ": ", name, " must have shape ", text, ", which is ",
-              has_new ? "at least " : "", fixed, "-D, but it is ", tensor.dim(), "-D with shape ",
-              tensor.sym_sizes());
+  TORCH_CHECK(is_scalar || rank == fixed || (has_new && rank > fixed), frame_.op.name, ": ", name,
+              " must have shape ", text, ", which is ", has_new ? "at least " : "", fixed,
+              "-D, but it is ", rank, "-D with shape ", sizes);
 
   if (is_scalar) {
     std::ranges::fill(counts, 0);
   } else if (has_new) {
-    const int64_t spare = tensor.dim() - fixed;
+    const int64_t spare = rank - fixed;
     int64_t& first_count = counts[first_new - pattern.begin()] = spare;
     // Two new groups meet at the placed axis.
     if (const Declared* second = std::find_if(first_new + 1, pattern.end(), is_new);
@@ -191,17 +208,17 @@ void Shapes::match(int position, const char* name, Pattern pattern, const char* 
       const Declared* split = std::find_if(first_new, second, [](auto& i) { return !!i.place; });
       const int64_t place = *(split == second ? placed : split)->place;
       first_count = 0;
-      first_count = dimension(name, place, tensor.dim()) -
+      first_count = dimension(name, place, rank) -
                     std::accumulate(counts.begin(), counts.begin() + (split - pattern.begin()), 0);
       TORCH_CHECK_INDEX(0 <= first_count && first_count <= spare, frame_.op.name, ": ", name,
                         " must have shape ", text, ", which dimension ", place,
-                        " leaves no room for in ", tensor.sym_sizes());
+                        " leaves no room for in ", sizes);
       counts[second - pattern.begin()] = spare - first_count;
     }
   }
 
   Slot& slot = slots_[position];
-  slot.sizes.assign(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+  slot.sizes.assign(sizes.begin(), sizes.end());
   arrange(slot, name, pattern, counts);
   for (const Declared& item : pattern) {
     Slot::Axis& axis = slot.axes[&item - pattern.begin()];
@@ -211,7 +228,7 @@ void Shapes::match(int position, const char* name, Pattern pattern, const char* 
         TORCH_SYM_CHECK(size_along(slot, axis, i).sym_eq(group->sizes[i]), frame_.op.name, ": ",
                         name, " must have shape ", text, " with sizes ",
                         c10::SymIntArrayRef(group->sizes), " where it shares axes with ",
-                        group->giver, ", but its shape is ", tensor.sym_sizes());
+                        group->giver, ", but its shape is ", sizes);
       }
     } else if (item.group) {
       groups_.resize(std::max<size_t>(groups_.size(), *item.group + 1));
@@ -269,7 +286,15 @@ Truth Shapes::within(int inner, int outer) const {
 
 c10::SymDimVector Shapes::strides(int position) const {
   const Slot& slot = slots_[position];
-  return strides_like(slot.like >= 0 ? frame_.tensor(slot.like) : nullptr, slot.sizes);
+  const Tensor* like = slot.like >= 0 ? frame_.tensor(slot.like) : nullptr;
+  if (!frame_.op.is_batched || !like || like->dim() == 0 || is_same(batch_, 0))
+    return strides_like(like, slot.sizes);
+  // The members lie apart, each as it would on its own.
+  const Tensor first = like->select(0, 0);
+  const c10::SymIntArrayRef sizes = member_sizes(slot.sizes);
+  c10::SymDimVector found = strides_like(&first, sizes);
+  found.insert(found.begin(), c10::multiply_integers(sizes));
+  return found;
 }
 
 }  // namespace of

@@ -21,7 +21,7 @@ struct Slot {
   bool is_declared = false;
   DType dtype;
   c10::SymDimVector sizes;
-  // The tensor's dimensions, in the order of the declared axes.
+  // The tensor's dimensions, in the order of the declared axes. A batch's comes ahead of those.
   c10::DimVector dimensions;
   c10::SmallVector<Axis, 4> axes;
   // The argument whose stride order it takes, and the slot of which it is a subview.
@@ -38,6 +38,8 @@ class Shapes final : public ShapeCall {
   int64_t unknowns() const { return unknowns_; }
   void settle(int slot, c10::IntArrayRef sizes);
 
+  // How many members a batched op has. See Note [The batched op].
+  const c10::SymInt& batch() const { return batch_; }
   int variant() const { return variant_; }
   const Argument* arguments() const { return arguments_.data(); }
   c10::ArrayRef<Slot> slots() const { return slots_; }
@@ -66,6 +68,8 @@ class Shapes final : public ShapeCall {
 
   [[noreturn]] void refuse(const char* message, std::vector<std::string> values) const override;
 
+  // Once the shape function has seen one member, gives each tensor its first dimension.
+  void add_batch();
   const Group* known(const Declared& item) const;
   bool may_be_scalar(Pattern pattern) const;
   int64_t dimension(const char* name, int64_t place, int64_t rank) const;
@@ -78,6 +82,7 @@ class Shapes final : public ShapeCall {
   // Each argument's dtype, or Undefined if it is no tensor.
   c10::SmallVector<at::ScalarType, kUsualSlots> given_;
   int variant_ = 0, unknowns_ = 0;
+  c10::SymInt batch_ = 1;
   c10::SmallVector<Slot, kUsualSlots> slots_;
   c10::SmallVector<std::optional<Group>, 6> groups_;
   // The last argument at which variants have failed to match, and what they took there.

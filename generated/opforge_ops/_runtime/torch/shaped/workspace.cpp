@@ -3,6 +3,7 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include "runtime/core/float8.h"
 #include "runtime/torch/devices.h"
 #include "runtime/torch/layout.h"
 #include "runtime/torch/targets.h"
@@ -41,10 +42,14 @@ void fill_tensor(const Tensor& target, T value) {
     target.fill_(value);
 }
 
+// Past its largest value an f8e4m3 stays there, where some versions of torch give NaN.
 void copy_tensor(const Tensor& target, const Tensor& source) {
+  constexpr double kLargest = Float8Format<f8e4m3>::kCeiling;
   if (is_small_block(target) && source.dtype() == target.dtype() &&
       source.sizes() == target.sizes() && source.strides() == target.strides())
     std::memmove(target.mutable_data_ptr(), source.const_data_ptr(), target.nbytes());
+  else if (target.scalar_type() == at::kFloat8_e4m3fn && source.dtype() != target.dtype())
+    target.copy_(source.to(at::kFloat).clamp(-kLargest, kLargest));
   else
     target.copy_(source);
 }
@@ -103,14 +108,30 @@ bool TensorWorkspace::overwritten(int slot) const {
   return held_[frame_.op.arguments].tensor.is_same(held_[slot].tensor);
 }
 
+bool TensorWorkspace::is_unsaved(int slot) const {
+  const Residuals& residuals = frame_.op.residuals;
+  const int number = slot - frame_.op.arguments - frame_.op.results;
+  return residuals.is_forward && !frame_.overload.primal &&
+         residuals.added - residuals.optional <= number && number < residuals.added;
+}
+
 const Tensor& TensorWorkspace::tensor(int slot) {
   Tensor& held = held_[slot].tensor;
   if (held.defined()) return held;
   const Slot& declared = shapes_.slots()[slot];
+  // An optional result that this call does not give.
+  if (!declared.is_declared && slot < frame_.op.arguments + frame_.op.results) return held;
   if (declared.base >= 0) {
     const Tensor& whole = tensor(declared.base);
     if (std::ranges::equal(declared.sizes, whole.sym_sizes(), is_same)) return held = whole;
     return held = whole.as_strided_symint(declared.sizes, whole.sym_strides());
+  }
+  if (is_unsaved(slot)) {
+    // It has no memory, but the same strides, so that the launchers choose as they do when saving.
+    held =
+        new_tensor(c10::IntArrayRef{0}, c10::IntArrayRef{1}, scalar_type(declared.dtype), device_);
+    held.unsafeGetTensorImpl()->set_sizes_and_strides(declared.sizes, shapes_.strides(slot));
+    return held;
   }
   return held = new_tensor(declared.sizes, shapes_.strides(slot), scalar_type(declared.dtype),
                            device_);
@@ -130,7 +151,7 @@ int64_t TensorWorkspace::stride(int slot, int axis) {
 void TensorWorkspace::write_back(int slot) {
   Held& held = held_[slot];
   if (!held.copy.defined() || is_read_only(slot)) return;
-  held.tensor.permute(shapes_.slots()[slot].dimensions).copy_(held.copy);
+  copy_tensor(held.tensor.permute(shapes_.slots()[slot].dimensions), held.copy);
   retired_.push_back(std::exchange(held.copy, Tensor()));
 }
 
@@ -166,14 +187,18 @@ Strided TensorWorkspace::open(int slot, DType dtype) {
   const Tensor& found = opened(slot, dtype, /*keeps_values=*/true, merged);
   merged.data =
       is_read_only(slot) ? const_cast<void*>(found.const_data_ptr()) : found.mutable_data_ptr();
+  if (frame_.op.is_batched && found.dim() > 0 && found.size(0) > 1)
+    merged.batch_bytes = found.stride(0) * found.element_size();
   return merged;
 }
 
 void TensorWorkspace::fill(int slot, DType dtype, double value) {
-  // torch refuses a number that a half type would round to infinity.
-  const double rounded = dtype == f16    ? float(at::Half(value))
-                         : dtype == bf16 ? float(at::BFloat16(value))
-                                         : value;
+  // torch refuses a number that is past the largest of a narrow type.
+  const double rounded = dtype == f16      ? float(at::Half(value))
+                         : dtype == bf16   ? float(at::BFloat16(value))
+                         : dtype == f8e4m3 ? round_to_float8<f8e4m3>(float(value))
+                         : dtype == f8e5m2 ? round_to_float8<f8e5m2>(float(value))
+                                           : value;
   fill_tensor(opened_to_write(slot, dtype), rounded);
 }
 
@@ -189,7 +214,9 @@ void TensorWorkspace::copy(int slot, DType dtype, int source) {
   if (from == to && !is_permuted) return copy_tensor(target, tensor(source));
   // One of them may be 0-d where the other has one element.
   const Tensor ordered = is_permuted ? target : target.permute(to);
-  ordered.copy_(tensor(source).permute(from).reshape(ordered.sizes()));
+  c10::DimVector sizes(ordered.sizes());
+  if (frame_.op.is_batched) sizes[0] = from.empty() ? 1 : tensor(source).size(0);
+  copy_tensor(ordered, tensor(source).permute(from).reshape(sizes));
 }
 
 void* TensorWorkspace::scratch(int number, int64_t bytes) {

@@ -47,6 +47,8 @@ class TensorWorkspace final : public Workspace {
   bool is_read_only(int slot) const {
     return root(slot) < frame_.op.arguments && !std::ranges::count(frame_.op.written, root(slot));
   }
+  // Whether it is a residual that this call does not store.
+  bool is_unsaved(int slot) const;
   // The tensor or its stand-in, which has the tensor's values if `keeps_values`.
   const Tensor& opened(int slot, DType dtype, bool keeps_values, Strided& merged);
   const Tensor& opened_to_write(int slot, DType dtype);

@@ -2,6 +2,8 @@
 // The Autograd kernel of the ops that are not pointwise.
 #include "runtime/torch/autograd.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include "runtime/torch/tensors/node.h"
 
 namespace of {
@@ -16,11 +18,40 @@ void refuse_unstated(const Frame& frame) {
   }
 }
 
+std::atomic<bool (*)()> is_exporting = nullptr;
+
+// An exported program outlives the build, so it must not depend on what that chose to save.
+bool should_save(const Frame& frame) {
+  if (!frame.overload.saving || !frame.op.residuals.is_forward) return false;
+  if (!any_differentiable(frame, needs_grad)) return false;
+  const auto asks = is_exporting.load();
+  return !(asks && c10::impl::TorchDispatchModeTLS::any_modes_set() && asks());
+}
+
+// For a call of `primal` or of its saving op, which under torch.func reaches each outer level.
+void record_saving(const Frame& frame, const Overload& primal, c10::DispatchKeySet keys) {
+  Stack values = frame.declared();
+  const Frame own(primal, values), saving(*primal.saving, values);
+  const auto node = record_results<FormulaNode>(own, [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    saving.redispatch(keys & c10::after_autograd_keyset);
+  });
+  if (node) node->save_residuals(saving);
+  values.resize(frame.op.results);
+  frame.finish_with(std::move(values));
+}
+
 }  // namespace
 
 void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys) {
   if (frame.op.derivative) refuse_unstated(frame);
+  if (frame.overload.primal) return record_saving(frame, *frame.overload.primal, keys);
+  if (should_save(frame)) return record_saving(frame, frame.overload, keys);
   record<FormulaNode>(frame, keys);
 }
 
 }  // namespace of
+
+extern "C" OF_EXPORT void opforge_set_is_exporting(bool (*function)()) {
+  of::is_exporting = function;
+}

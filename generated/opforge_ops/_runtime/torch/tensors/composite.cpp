@@ -6,6 +6,7 @@
 // and torch.compile to trace through it. If nothing else is registered, autograd does too.
 // An op with formulas also has it as the CompositeExplicitAutograd kernel; the dispatcher
 // then prefers the op's own Autograd kernel, provided that the explicit one came first.
+// One with written arguments needs nothing more: the calls inside do all that a write entails.
 #include <ATen/DTensorState.h>
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/MemoryOverlap.h>
@@ -22,6 +23,26 @@
 namespace of {
 namespace {
 
+// Replaces the arguments with what the schema returns.
+void finish_composite(const Frame& frame, Results results) {
+  const Op& op = frame.op;
+  Stack returned;
+  for (const c10::Argument& declared : frame.overload.handle.schema().returns()) {
+    const int place = returned.size();
+    const int i = op.returns.empty() ? place : op.returns[place] - op.arguments;
+    const auto other = std::ranges::find(results.others, i, &std::pair<int, IValue>::first);
+    if (i < 0)
+      returned.push_back(frame[op.returns[place]]);
+    else if (other != results.others.end())
+      returned.push_back(std::move(other->second));
+    else if (declared.type()->kind() == c10::ListType::Kind)
+      returned.emplace_back(std::move(results.groups[i]));
+    else
+      returned.push_back(results.groups[i].empty() ? IValue() : std::move(results.groups[i][0]));
+  }
+  frame.finish_with(std::move(returned));
+}
+
 void run_composite(const Frame& frame, c10::DispatchKeySet) {
   const Op& op = frame.op;
   // Formulas are written for the dtypes of the arguments, so the body must keep to those.
@@ -30,7 +51,8 @@ void run_composite(const Frame& frame, c10::DispatchKeySet) {
                                                                     : c10::DispatchKeySet());
   // What a body makes from sizes alone is the same on every machine.
   const at::DTensorAllowImplicitReplication replicating;
-  Groups results = op.composite(Values(op.name, &frame[0])).groups;
+  Results given = op.composite(Values(op.name, op.arguments ? &frame[0] : nullptr));
+  Groups& results = given.groups;
   Memories taken;
   for (const int position : op.operands) add_memories(taken, frame[position]);
   unshare(op, taken, results);
@@ -41,7 +63,7 @@ void run_composite(const Frame& frame, c10::DispatchKeySet) {
       if (view.use_count() > 1) view = view.alias();
     }
   }
-  finish_with_groups(frame, std::move(results));
+  finish_composite(frame, std::move(given));
 }
 
 void write_composite(const Frame& frame, c10::DispatchKeySet) {
@@ -210,7 +232,7 @@ void functionalize_composite(const Frame& frame, c10::DispatchKeySet keys) {
 // See Note [How a composite is registered].
 Handlers composite_handlers(const Overload& overload) {
   using c10::DispatchKey;
-  if (overload.mode != Mode::functional) {
+  if (overload.mode == Mode::inplace || overload.mode == Mode::out) {
     return {{DispatchKey::CompositeImplicitAutograd, write_composite},
             {DispatchKey::CompositeExplicitAutograd, write_composite},
             {DispatchKey::Autograd, run_tensor_autograd},

@@ -8,6 +8,7 @@
 
 #include "runtime/torch/autograd.h"
 #include "runtime/torch/layout.h"
+#include "runtime/torch/shaped/batched.h"
 
 namespace of {
 namespace {
@@ -19,7 +20,9 @@ void run_formula(const Op& op, const Derivative::Formula& formula, const Formula
   // What a formula makes from sizes alone is the same on every machine.
   const at::DTensorAllowImplicitReplication replicating;
   Groups groups =
-      formula.code(Values(op.name, values.plain.data(), values.described.data())).groups;
+      op.is_batched
+          ? run_over_batch(op, formula, values)
+          : formula.code(Values(op.name, values.plain.data(), values.described.data())).groups;
   for (size_t i = 0; i < groups.size(); ++i) {
     const size_t expected = values.described[formula.targets[i]].size();
     if (groups[i].empty() || expected == 0) groups[i].resize(expected);
@@ -138,6 +141,13 @@ Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
     values.described.push_back(std::move(seeds));
   }
   values.plain.resize(values.described.size() + 1);
+  values.described.resize(values.plain.size() + op.residuals.results.size());
+  // A trace from above autograd has not seen where the residuals come from.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch))
+    values.residuals.clear();
+  next = values.plain.size();
+  for (const Tensor& residual : values.residuals)
+    values.described[next++].emplace_back(residual).data = residual;
 
   for (const Derivative::Formula& formula : op.derivative->backward) {
     if (std::ranges::none_of(formula.targets, [&](int target) { return wanted[target]; })) continue;

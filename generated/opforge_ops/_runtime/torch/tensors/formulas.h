@@ -15,6 +15,8 @@ struct FormulaValues {
 
   Stack plain;
   std::vector<std::vector<Described>> described;
+  // All of the op's, or none.
+  Group residuals;
 };
 
 // The gradients of the `wanted` arguments, by position. `values` holds the arguments and

@@ -19,18 +19,9 @@ const Tensor* wrapped_by_transform(const Tensor& tensor) {
 }
 
 Group tensors_in(const IValue& value) {
-  if (value.isTensorList()) return value.toTensorVector();
-  return value.isTensor() && value.toTensor().defined() ? Group{value.toTensor()} : Group();
-}
-
-void finish_with_groups(const Frame& frame, Groups groups) {
-  Stack& stack = frame.cleared();
-  auto group = groups.begin();
-  for (const c10::Argument& declared : frame.overload.handle.schema().returns()) {
-    const bool is_list = declared.type()->kind() == c10::ListType::Kind;
-    stack.push_back(is_list ? IValue(std::move(*group)) : IValue(std::move(group->front())));
-    ++group;
-  }
+  Group found;
+  each_tensor(value, [&](const Tensor& tensor, int) { found.push_back(tensor); });
+  return found;
 }
 
 bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&)) {

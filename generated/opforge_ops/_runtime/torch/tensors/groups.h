@@ -11,9 +11,6 @@ using Groups = std::vector<Group>;
 
 Group tensors_in(const IValue& value);
 
-// Replaces a functional call's arguments with its results.
-void finish_with_groups(const Frame& frame, Groups groups);
-
 inline std::optional<int> base_of(const Op& op, int result) {
   return op.bases.empty() ? std::nullopt : op.bases[result];
 }

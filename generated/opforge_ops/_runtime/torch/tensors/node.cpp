@@ -10,7 +10,10 @@ variable_list tensor_gradients(const Request& request, FormulaValues values,
                                const variable_list& grads, const Stack& tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto [position, item] = request.saved[i];
-    values.described[position][item].data = tensors[i].toTensor();
+    if (position < std::ssize(values.described))
+      values.described[position][item].data = tensors[i].toTensor();
+    else
+      values.residuals.push_back(tensors[i].toTensor());
   }
   Groups found = formula_gradients(request.functional.op, std::move(values), grads, request.wanted);
   variable_list by_edge;

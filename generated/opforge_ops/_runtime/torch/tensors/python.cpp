@@ -33,6 +33,40 @@ bool is_mask(const Tensor& index) {
   return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
 }
 
+// What is left to index once the 0-d index tensors have been applied, and the others as a list.
+// Only `as_view` reads their values, which a tracer may not have.
+std::pair<Tensor, c10::List<std::optional<Tensor>>> locate(const Tensor& x,
+                                                           const std::vector<int64_t>& axes,
+                                                           const std::vector<Tensor>& indices,
+                                                           bool as_view) {
+  int64_t rank = x.dim();
+  for (const Tensor& tensor : indices) rank -= extra_axes(tensor);
+  Tensor indexed = x;
+  // The index tensors so far, and the axes of `indexed` that they cover beyond one each.
+  c10::List<std::optional<Tensor>> list;
+  int64_t covered = 0, dropped = 0;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Tensor& tensor = indices[i];
+    const int64_t place = c10::maybe_wrap_dim(axes[i], rank, /*wrap_scalar=*/false) - dropped;
+    if (tensor.dim() == 0 && !is_mask(tensor)) {
+      // It acts as an int does, and so has no say in where the other indices' axes go.
+      c10::List<std::optional<Tensor>> alone;
+      alone.resize(place + covered);
+      alone.push_back(tensor.unsqueeze(0));
+      indexed = as_view ? indexed.select_symint(place + covered, integer(tensor.item()))
+                        : indexed.index(alone).squeeze(place + covered);
+      ++dropped;
+      continue;
+    }
+    // A 0-d mask covers a new axis.
+    if (tensor.dim() == 0) indexed = indexed.unsqueeze(place + covered);
+    list.resize(place);
+    list.push_back(tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor);
+    covered += std::max<int64_t>(extra_axes(tensor), 0);
+  }
+  return {indexed, list};
+}
+
 }  // namespace
 
 std::vector<int64_t> concrete(const std::vector<c10::SymInt>& list) {
@@ -56,7 +90,8 @@ c10::SymInt integer(const at::Scalar& x) {
 }
 
 c10::SymInt exact_integer(const char* op, const at::Scalar& x) {
-  TORCH_CHECK_TYPE(x.isIntegral(true), op, ": expected an int, but a negative exponent gave ", x);
+  TORCH_CHECK_TYPE(x.isIntegral(true), op,
+                   ": expected an int, but item() or a negative exponent gave ", x);
   return integer(x);
 }
 
@@ -258,31 +293,31 @@ int64_t extra_axes(const Tensor& index) { return is_mask(index) ? index.dim() - 
 
 Tensor index(const Tensor& x, const std::vector<int64_t>& axes,
              const std::vector<Tensor>& indices) {
-  int64_t rank = x.dim();
-  for (const Tensor& tensor : indices) rank -= extra_axes(tensor);
-  Tensor indexed = x;
-  // The index tensors so far, and the axes of `indexed` that they cover beyond one each.
-  c10::List<std::optional<Tensor>> list;
-  int64_t covered = 0, dropped = 0;
-  for (size_t i = 0; i < axes.size(); ++i) {
-    const Tensor& tensor = indices[i];
-    const int64_t place = c10::maybe_wrap_dim(axes[i], rank, /*wrap_scalar=*/false) - dropped;
-    if (tensor.dim() == 0 && !is_mask(tensor)) {
-      // It acts as an int does, and so has no say in where the other indices' axes go.
-      c10::List<std::optional<Tensor>> alone;
-      alone.resize(place + covered);
-      alone.push_back(tensor.unsqueeze(0));
-      indexed = indexed.index(alone).squeeze(place + covered);
-      ++dropped;
-      continue;
-    }
-    // A 0-d mask covers a new axis.
-    if (tensor.dim() == 0) indexed = indexed.unsqueeze(place + covered);
-    list.resize(place);
-    list.push_back(tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor);
-    covered += std::max<int64_t>(extra_axes(tensor), 0);
-  }
+  const auto [indexed, list] = locate(x, axes, indices, /*as_view=*/false);
   return list.empty() ? indexed : indexed.index(list);
+}
+
+void index_put(const Tensor& x, const std::vector<int64_t>& axes,
+               const std::vector<Tensor>& indices, Tensor value) {
+  auto [target, list] = locate(x, axes, indices, /*as_view=*/true);
+  if (is_number(value) && list.empty()) return void(target.fill_(as_number(value)));
+  if (is_number(value)) value = at::scalar_tensor(as_number(value), target.options());
+  if (!list.empty()) return void(target.index_put_(list, value));
+  while (value.dim() > target.dim() && value.sym_size(0) == 1) value = value.squeeze(0);
+  target.copy_(value);
+}
+
+c10::List<std::optional<Tensor>> boxed_list(const std::vector<std::optional<Tensor>>& list) {
+  return c10::List<std::optional<Tensor>>(c10::ArrayRef(list));
+}
+
+void write_out(const char* op, const Tensor& out, const Tensor& result) {
+  TORCH_CHECK(c10::canCast(result.scalar_type(), out.scalar_type()), op, ": result type ",
+              result.scalar_type(), " can't be cast to the desired output type ",
+              out.scalar_type());
+  // Functionalization cannot resize to symbolic sizes.
+  if (out.sym_sizes() != result.sym_sizes()) out.resize_(concrete(result.sym_sizes().vec()));
+  out.copy_(result);
 }
 
 int64_t range_length(const char* op, int64_t start, int64_t stop, int64_t step) {

@@ -87,6 +87,14 @@ Tensor sparse_coo(const Tensor& indices, const Tensor& values, c10::SymIntArrayR
 at::TensorOptions options(std::optional<at::ScalarType> dtype, std::optional<at::Device> device,
                           at::TensorOptions otherwise = {});
 
+inline at::TensorOptions options(at::TensorOptions given, std::optional<at::Layout> layout,
+                                 std::optional<bool> pin_memory) {
+  return (layout ? given.layout(layout) : given).pinned_memory(pin_memory);
+}
+
+// `out=`: resizes a tensor for a result, and copies that to it.
+void write_out(const char* op, const Tensor& out, const Tensor& result);
+
 // Raises unless a tensor has that many axes to subscript.
 Tensor with_axes(const char* op, Tensor x, int64_t count);
 
@@ -95,6 +103,12 @@ int64_t extra_axes(const Tensor& index);
 
 // `x[..., i, :, j]`, given the axes of the index tensors.
 Tensor index(const Tensor& x, const std::vector<int64_t>& axes, const std::vector<Tensor>& indices);
+// Assigns to the same. With no index tensors, it assigns to all of `x`.
+void index_put(const Tensor& x, const std::vector<int64_t>& axes,
+               const std::vector<Tensor>& indices, Tensor value);
+
+// How ATen takes a `Tensor?[]`.
+c10::List<std::optional<Tensor>> boxed_list(const std::vector<std::optional<Tensor>>& list);
 
 int64_t range_length(const char* op, int64_t start, int64_t stop, int64_t step);
 

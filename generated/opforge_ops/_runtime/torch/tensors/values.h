@@ -23,6 +23,8 @@ class Described {
  public:
   Described() = default;
   explicit Described(const Tensor& like) : sizes_(like.sym_sizes()), options_(like.options()) {}
+  Described(c10::SymIntArrayRef sizes, at::TensorOptions options)
+      : sizes_(sizes), options_(options) {}
 
   c10::SymIntArrayRef sym_sizes() const { return sizes_; }
   c10::SymInt sym_size(int64_t axis) const {
@@ -113,6 +115,13 @@ class Values {
       return described_[position].at(0);
     } else if constexpr (std::is_same_v<T, std::optional<Described>>) {
       return described_[position].empty() ? T() : T(described_[position][0]);
+    } else if constexpr (std::is_same_v<T, std::vector<std::optional<Described>>>) {
+      // The plain value says which items are present.
+      T items;
+      auto next = described_[position].begin();
+      for (const c10::IValue& is_given : plain_[position].toListRef())
+        items.push_back(is_given.toBool() ? std::optional(*next++) : std::nullopt);
+      return items;
     } else {
       return unbox<T>(plain_[position]);
     }
@@ -137,8 +146,15 @@ struct Results {
   }
 
   std::vector<std::vector<Tensor>> groups;
+  // The results that hold no tensors, such as numbers, each with its index.
+  std::vector<std::pair<int, c10::IValue>> others;
 
  private:
+  template <class T>
+  void add(T other) {
+    others.emplace_back(groups.size(), std::move(other));
+    groups.emplace_back();
+  }
   void add(Tensor tensor) { groups.emplace_back().push_back(std::move(tensor)); }
   void add(std::vector<Tensor> list) { groups.push_back(std::move(list)); }
   template <class T>
