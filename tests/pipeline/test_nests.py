@@ -174,6 +174,45 @@ for c, i, j in grid(C, H - 1, W - 1):
     assert_differentiates(ops, given, random.Random(0))
 
 
+def test_an_unrolled_window_is_gathered_over_its_taps(tmp_path):
+    body = """\
+x: T[H, W]
+w: T[2, 3]
+result: T[2, 3]
+for i, j in grid(2, 3):
+    top, left = i * step - pad, j * step - pad
+    result[i, j] = sum(
+        w[u, v] * x[top + u, left + v] for u in range(2) for v in range(3)
+        if 0 <= top + u < H and 0 <= left + v < W
+    )
+"""
+    schema = "f(Tensor x, Tensor w, int step, int pad) -> Tensor"
+    ops = derived_ops(tmp_path, kernel_op(body, schema, "{T: f64}", "grad_order: 1"))
+    [plan] = ops.backward.plans.values()
+    for launches in plan.launches.values():
+        assert any("sums the taps" in each.choice for each in launches.remarks)
+    for step, pad in (1, 1), (2, 0), (3, 2), (0, 0), (-1, -2):
+        given = [*as_arrays([torch.randn(3, 4), torch.randn(2, 3)]), step, pad]
+        assert_differentiates(ops, given, random.Random(step))
+
+
+def test_the_index_that_spans_an_axis_does_not_count_its_taps(tmp_path):
+    body = """\
+x: T[H, W]
+result: T[D, D, H, W]
+for u, v, i, j in grid(D, D, H, W):
+    y, z = i + u - 1, j + v - 1
+    result[u, v, i, j] = sin(x[y, z]) if 0 <= y < H and 0 <= z < W else 0
+"""
+    schema = "f(Tensor x, int D) -> Tensor"
+    ops = derived_ops(tmp_path, kernel_op(body, schema, "{T: f64}", "grad_order: 1"))
+    [plan] = ops.backward.plans.values()
+    axes = {i.name for s in plan.launches[Target.CUDA].stages for i in s.indices}
+    assert {"i_place", "j_place"} <= axes
+    given = [*as_arrays([torch.randn(2, 3)]), 3]
+    assert_differentiates(ops, given, random.Random(0))
+
+
 def test_a_guard_still_keeps_a_window_in_range(tmp_path):
     body = """\
 x: T[C, N]

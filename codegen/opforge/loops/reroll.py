@@ -40,8 +40,8 @@ def reroll_stores(stage: ir.Stage, own: Sequence[Site]) -> ir.Stage | None:
     depth = len(list(takewhile(lambda each: len(set(each)) == 1, places)))
     taps = stores(*(site.access for site in own))
     branches = dict.fromkeys(s.statement for path in paths for s in path[depth:-1])
-    near = {s for path in paths for s in path[-1].before if isinstance(s, ir.Load)}
-    near = {load for load in near if load.buffer.is_read_only}
+    ahead = (s for path in paths for step in path[depth:] for s in step.before)
+    near = {s for s in ahead if isinstance(s, ir.Load) and s.buffer.is_read_only}
     inside = (s for branch in branches for s in ir.within(branch))
     if len(taps) < 2 or any(map(ir.defined, branches)):
         return None

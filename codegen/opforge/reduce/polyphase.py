@@ -25,10 +25,12 @@ from opforge.analysis.substitution import inline_lets
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 from opforge.ir.remarks import remark
+from opforge.loops.reroll import reroll_stores
 from opforge.lower.init_elision import Fill
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone_stage
 from opforge.reduce.paths import Guard, Layer, flatten, reduce_over
+from opforge.spec.dtypes import DType
 from opforge.spec.limits import MAX_AXES
 
 
@@ -47,7 +49,10 @@ class _Window:
         return self.stride is self.inner.stop
 
 
-def gather_windows(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def gather_windows(given: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    stages = {_rolled(s, sizes): s for s in ir.find(ir.Stage, *given.statements)}
+    rolled = {old: new for new, old in stages.items()}
+    body = ir.map_stages(given, lambda stage: [rolled[stage]])
     ints = SymbolicInts.of(body, sizes, wraps=True)
     facts = Facts(SymbolicInts.of(body, sizes, wraps=False))
     stored = (s for s in sites(*body.statements) if isinstance(s.access, ir.Store))
@@ -62,11 +67,34 @@ def gather_windows(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
                     filling = _filling(found[store], stage)
                     new = _gathered(ints, facts, stage, found[store], filling)
                     absorbed.update(filter(filling.__contains__, ir.within(*new or ())))
-                    return new or [stage]
-        return [stage]
+                    return new or [stages[stage]]
+        return [stages[stage]]
 
     changed = ir.map_stages(body, change).statements
     return ir.Block.of(*(each for each in changed if each not in absorbed))
+
+
+def _rolled(stage: ir.Stage, sizes: frozenset[ir.Var]) -> ir.Stage:
+    """With loops over the taps again, if its stores are those of an unrolled window."""
+    own = stores(stage)
+    if len(own) < 2 or len({(each.buffer, each.combine) for each in own}) > 1:
+        return stage
+    if not own[0].combine or own[0].buffer.root in loaded_buffers(stage):
+        return stage
+    flat = replace(stage, body=ir.rewrite_each(ir.If, stage.body, _as_conjunction))
+    taps = [site for site in sites(flat) if isinstance(site.access, ir.Store)]
+    ints = SymbolicInts.of(ir.Block.of(flat), sizes, wraps=True)
+    taps.sort(key=lambda tap: [ints.value(at).offset for at in tap.access.subscripts])
+    return reroll_stores(flat, taps) or stage
+
+
+def _as_conjunction(branch: ir.If) -> list[ir.Statement]:
+    """`a and b` of comparisons as one test, in which the taps' bounds can be matched."""
+    match ir.defined(branch), *ir.blocks(branch):
+        case [both], ir.Block(lets, [second]), ir.Block([], [ir.Const(False)]):
+            if both.type is DType.bool and all(isinstance(s, ir.Let) for s in lets):
+                return [*lets, ir.Let(both, branch.condition & second)]
+    return [branch]
 
 
 def _filling(site: Site, stage: ir.Stage) -> dict[ir.Statement, ir.Const]:
@@ -97,8 +125,14 @@ def _gathered(
     if not all(flow.is_fixed(r.index) and ir.is_number(r.start, 0) for r in loops):
         return None
     windows: dict[int, _Window] = {}
+    shape, known = store.buffer.shape, facts.given(*site.conditions)
     for axis, subscript in enumerate(store.subscripts):
-        if window := _window(ints, flow, subscript):
+        indices = [index for index in flow.ranges if index in flow.sources(subscript)]
+        if len(indices) == 2 and known.proves(
+            shape[axis] <= flow.ranges[indices[1]].stop
+        ):
+            indices.reverse()  # One that spans the axis should not count the taps.
+        if window := _window(ints, flow, subscript, indices):
             windows[axis] = window
         elif subscript not in flow.ranges and not flow.is_host(subscript):
             return None
@@ -111,8 +145,7 @@ def _gathered(
     if not is_hard or len(used) > min(len(set(used)), MAX_AXES):
         return None
 
-    path, known = flatten(site.steps_from(stage)), facts.given(*site.conditions)
-    shape, places = store.buffer.shape, enumerate(store.subscripts)
+    path, places = flatten(site.steps_from(stage)), enumerate(store.subscripts)
     is_inside = all(
         known.proves(ir.in_range(at, ir.ZERO, shape[axis]))
         for axis, at in places
@@ -143,8 +176,10 @@ def _gathered(
     return [ir.If(suits, gather, ir.Block.of(*filling, stage), ())]
 
 
-def _window(ints: SymbolicInts, flow: Dataflow, subscript: ir.Expr) -> _Window | None:
-    indices = [index for index in flow.ranges if index in flow.sources(subscript)]
+def _window(
+    ints: SymbolicInts, flow: Dataflow, subscript: ir.Expr, indices: Sequence[ir.Var]
+) -> _Window | None:
+    """The first of the subscript's indices is the outer one, if either could be."""
     whole = inline_lets(subscript, flow.definitions)
     if len(indices) != 2 or any(
         var in flow.definitions and var not in indices for var in ir.variables(whole)
