@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 
 
 class Cache:
-    """It holds JSON's values, and opforge's records. A tuple comes back as a list."""
+    """It holds JSON's values, tuples, and opforge's records."""
 
     def __init__(self) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -95,11 +95,15 @@ def _encode(value: object) -> object:
         return {"$class": [kind.__module__, kind.__name__], **own}
     if isinstance(value, dict):
         return {key: _encode(item) for key, item in value.items()}
-    return list(map(_encode, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, tuple):
+        return {"$tuple": list(map(_encode, value))}
+    return list(map(_encode, value)) if isinstance(value, list) else value
 
 
 def _decode(record: dict[str, Any]) -> object:
     """It imports nothing, and calls nothing but the constructors of records."""
+    if "$tuple" in record:
+        return tuple(record["$tuple"])
     if "$class" not in record:
         return record
     module, name = record.pop("$class")

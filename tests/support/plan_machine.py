@@ -190,7 +190,9 @@ class VersionMachine(Bounded):
         if type(expr) is ir.Call and expr.builtin is intrinsics.ANY:
             return any(self._in_each_lane(*expr.operands))
         if type(expr) is ir.Call and expr.builtin in ENDS:
-            return self._in_each_lane(*expr.operands)[self._existing[ENDS[expr.builtin]]]
+            return self._in_each_lane(*expr.operands)[
+                self._existing[ENDS[expr.builtin]]
+            ]
         if type(expr) is ir.Call and expr.builtin in COMBINED:
             combine, terms = COMBINED[expr.builtin], self._in_each_lane(*expr.operands)
             return functools.reduce(

@@ -153,7 +153,7 @@ SCAN_CHUNKS = in_runtime("scan_chunks", 2, Domain.INTEGERS, lambda *_: 1)
 """The pieces to cut a scan into, given its length and whether lanes run along it."""
 
 SCALED = in_runtime("scaled", 2, Domain.NUMBERS, lambda by, x: x if x == 0 else by * x)
-"""A product in which a zero second factor stays zero, though the first has overflowed."""
+"""A product whose second factor stays zero, though the first has overflowed."""
 
 KEEP = in_runtime("keep", 2, Domain.ANY, lambda old, _: old)
 """The way of a scan that only keeps or replaces its value. Nothing calls it."""

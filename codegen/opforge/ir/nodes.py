@@ -305,7 +305,7 @@ class For:
     `analysis/recurrences.py` finds how, from the body as it then stands.
     """
     sweep: int = 0
-    """Whether its vectors run in rising (1) or falling (-1) order, as a team's do too."""
+    """Whether its vectors, and a team's, run in rising (1) or falling (-1) order."""
 
     @property
     def is_grid(self) -> bool:
@@ -355,7 +355,7 @@ class Prefix:
 
 @node
 class Relay:
-    """The same in order. `body` has only `Let`s, and yields the next lane's `results`."""
+    """The same in order. `body` is `Let`s, and yields the next lane's `results`."""
 
     results: tuple[Var, ...]
     first: tuple[Expr, ...]

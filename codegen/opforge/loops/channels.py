@@ -61,6 +61,10 @@ def spread_channels(stage: ir.Stage) -> list[ir.Statement]:
     if is_axis and len(found) == 1:
         stages: list[ir.Statement] = [groups.over_channels(first.member, statements)]
     elif not is_axis and all(_can_divide(each, found) for each in statements):
+        nests = [each for each in statements if isinstance(each, ir.For)]
+        rest = (each for each in statements if each not in nests)
+        if stored_buffers(*nests) & stored_buffers(*rest):  # Those would come last.
+            return [stage]
         stages = list(groups.divided())
     else:
         return [stage]
@@ -145,7 +149,7 @@ class _Groups:
         """A stage for each nest, and one for the stores between them."""
         group, size = self.channel.group, self.channel.size
         others = tuple(index for index in self.stage.indices if index is not group)
-        shape = [axis.stop for axis in self._axes(group)]
+        shape = [ir.trip_count(axis) for axis in self._axes(group)]
         # Each channel has a copy of its group's totals, so that lanes load them as one.
         totals: dict[ir.Statement, list[ir.Buffer]] = {}
 

@@ -65,7 +65,8 @@ def _coalesced(
             break
         joins = host.bind(joins & adjoins, f"joins_{outer.index.name}")
         stops[at] = host.bind(
-            ir.select(joins, ir.ONE, outer.stop), f"{outer.index.name}_count"
+            ir.select(joins, ir.minimum(outer.stop, 1), outer.stop),
+            f"{outer.index.name}_count",
         )
         stops[-1] *= ir.select(joins, ir.trip_count(outer), ir.ONE)
         joined.insert(0, outer.index)

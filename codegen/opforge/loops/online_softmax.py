@@ -150,7 +150,7 @@ class _Softmax:
 
 class _Matcher:
     def __init__(self, stage: ir.Stage) -> None:
-        self._flow = Dataflow(stage)
+        self._flow, self._branches = Dataflow(stage), ir.find(ir.If, stage)
         self._number = ValueNumbers(*stage.body.statements).of
 
     def match(self, search: ir.For, adding: ir.For) -> list[_Softmax]:
@@ -162,7 +162,15 @@ class _Matcher:
         if not (has_same_range(search, adding) and self._flow.is_fixed(search.index)):
             return []
         found = [next(self._matches(search, each), None) for each in _values(adding)]
-        return list(filter(None, found)) if all(found) else []
+        matched = list(filter(None, found))
+        used = ir.variables(*(v for s in matched for v in (s.shift, s.search.total)))
+        return matched if all(found) and self._hidden(adding).isdisjoint(used) else []
+
+    def _hidden(self, loop: ir.For) -> set[ir.Var]:
+        """What it defines, and what the branches that it is not in do."""
+        sides = (side.statements for s in self._branches for side in ir.blocks(s))
+        closed = (s for side in sides if loop not in ir.within(*side) for s in side)
+        return set(ir.definitions(loop, *closed))
 
     def _matches(self, search: ir.For, added: _Value) -> Iterator[_Softmax]:
         mask, term = self._unmasked(added.term, 0)

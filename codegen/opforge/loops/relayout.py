@@ -70,6 +70,9 @@ def transpose_contracted(stage: ir.Stage) -> list[ir.Statement]:
                 return [stage]
             moved[buffer] = at.index(lanes)
             is_reread.append(ir.product(map(ir.trip_count, ignored)) >= _MIN_READS)
+            # A coalesced index runs on past its axis, which the copy takes elsewhere.
+            stop, size = flow.ranges[lanes].stop, buffer.shape[moved[buffer]]
+            is_reread += [] if stop is size else [stop <= size]
     if not moved:
         return [stage]
 

@@ -150,8 +150,9 @@ class _Phases:
         # If the chunks are not spread, the tables have no elements.
         many = ir.select(self.is_split, self.chunks, ir.ZERO)
         one = ir.select(self.is_split, ir.ONE, ir.ZERO)
-        self.parts = self._tables("parts", [*self.stage.extents, many])
-        self.wholes = self._tables("whole", [one, *self.stage.extents])
+        counts = list(map(ir.trip_count, ir.ranges(self.stage)))
+        self.parts = self._tables("parts", [*counts, many])
+        self.wholes = self._tables("whole", [one, *counts])
 
     def _decide(self, measured: list[ir.For]) -> tuple[ir.Expr, ir.Expr]:
         """The number of chunks, and whether each is a point of its own."""

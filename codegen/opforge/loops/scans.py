@@ -156,7 +156,7 @@ class _Chunks:
     def _tables(self, cycle: Cycle) -> Iterator[ir.Buffer | None]:
         """For the term, the scale and the reset of each chunk but the last."""
         [var], update = cycle.variables, _update(cycle)
-        shape = self.count - 1, *self.stage.extents
+        shape = self.count - 1, *map(ir.trip_count, ir.ranges(self.stage))
         parts = {"terms": var, "scales": update.scale, "resets": update.resets}
         for name, part in parts.items():
             table = ir.scratch(f"{var.name}_{name}", part.type, shape) if part else None

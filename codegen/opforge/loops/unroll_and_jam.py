@@ -49,17 +49,20 @@ def unroll_and_jam(
     value again, so that their loads need no test. Their inner loops are then
     unswitched too, so that in the interior they share their branches.
     """
-    flow = Dataflow(axis.loop(*body.statements))
 
-    def open_up(branch: ir.If) -> list[ir.Statement]:
-        is_own = axis.index in flow.sources(branch.condition)
-        return dissolve(branch) if is_own and has_loop(branch) else [branch]
+    def is_own(branch: ir.If) -> bool:
+        return axis.index in flow.sources(branch.condition) and has_loop(branch)
 
     def part(loop: ir.For) -> list[ir.Statement]:
         is_inner = loop.carried and not has_loop(*loop.body.statements)
         return [unswitch(loop) if is_inner else loop]
 
-    body = ir.rewrite_each(ir.If, body, open_up)
+    # Dissolving a branch can make the tests inside it depend on the index.
+    while True:
+        flow = Dataflow(axis.loop(*body.statements))
+        if not any(map(is_own, ir.find(ir.If, *body.statements))):
+            break
+        body = ir.rewrite_each(ir.If, body, lambda s: dissolve(s) if is_own(s) else [s])
     if repeats_last:
         body = ir.rewrite_each(ir.For, body, part)
     return _Jam(body, axis, count, repeats_last).whole()

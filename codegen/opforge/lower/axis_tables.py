@@ -22,6 +22,7 @@ from opforge.ir.remarks import remark
 from opforge.loops.fuse import fuse_launches
 from opforge.loops.materialize import WORTH_STORING
 from opforge.lower import bounds
+from opforge.lower.dynamic_shapes import LateCheck
 from opforge.opt.cse import number_values
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, clone_stage
@@ -314,7 +315,7 @@ class _Tables:
             if (position := self._positions.get(value)) and position.check:
                 size = position.check.values[1]
                 message = position.check.message.replace("index {}", "every index")
-                yield ir.Check(~position.is_used | (size > 0), message, (size,))
+                yield LateCheck(~position.is_used | (size > 0), message, (size,))
 
     def _fills(self, groups: _Groups) -> list[ir.Stage]:
         """The checks come last, since a GPU's thread stores nothing after a fault."""

@@ -83,6 +83,10 @@ def refuse_in_place(shapes: ir.Block) -> None:
         raise Diagnostic(declared.span, f"{message}, so the op has no in-place form")
 
 
+class LateCheck(ir.Check):
+    """A check on the host that is not in the shape function, as a pass added it."""
+
+
 def drop_shape_checks(body: ir.Block) -> ir.Block:
     """Drops what the shape function has done: all that is ahead of the first fetch."""
     whole = body.statements
@@ -94,7 +98,7 @@ def _drop_checks(body: ir.Block) -> ir.Block:
     statements = (
         s if isinstance(s, ir.Stage) else ir.map_blocks(s, _drop_checks)
         for s in body.statements
-        if not isinstance(s, ir.Check)
+        if type(s) is not ir.Check
         and not (isinstance(s, ir.Declare) and s.buffer.slot >= 0)
     )
     return ir.Block(tuple(statements), body.yields)

@@ -73,6 +73,12 @@ def _reads_first(
     result: ir.Buffer,
 ) -> bool:
     """Whether each point reads the target before writing, and where no other writes."""
+    # A point's chunks, or the threads of its team, each load the target for themselves.
+    has_written = False
+    for each in ir.within(stage):
+        has_written |= isinstance(each, ir.Store) and each.buffer.root is result
+        if isinstance(each, ir.For) and (has_written or each.is_scan or stores(each)):
+            return False
     aliased: list[Site] = []
     for site in (site for site in own if site.access.buffer.root in (target, result)):
         access, inner = site.access, site.around[1:]

@@ -105,7 +105,9 @@ class _Liveness:
             case ir.For() | ir.Loop():
                 return [self._loop(statement)]
             case ir.Relay(results, _, body):
-                return [replace(statement, body=self.block(body, [True] * len(results)))]
+                return [
+                    replace(statement, body=self.block(body, [True] * len(results)))
+                ]
             case ir.Stage(body=body):
                 return [replace(statement, body=self.block(body, []))]
             case (

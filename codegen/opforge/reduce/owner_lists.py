@@ -33,6 +33,9 @@ def list_by_owner(
     rows = [axis for axis in axes if axis not in key.loops]
     if any(row.index in store.collides for row in rows):
         return otherwise
+    # Without lists, such a loop may run in lanes, and so round in another order.
+    if any(v.type.is_float for loop in ir.find(ir.For, stage) for v in loop.carried):
+        return otherwise
     remark("on many threads, first lists the terms that each of them owns")
     spans = (r.stop for r in ir.ranges(whole) if r.index not in store.collides)
     first = next((n for n, i in enumerate(whole.indices) if i in store.collides), None)

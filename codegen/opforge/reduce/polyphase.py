@@ -89,9 +89,13 @@ def _rolled(stage: ir.Stage, sizes: frozenset[ir.Var]) -> ir.Stage:
 
 
 def _as_conjunction(branch: ir.If) -> list[ir.Statement]:
-    """`a and b` of comparisons as one test, in which the taps' bounds can be matched."""
+    """`a and b` as one test, in which the taps' bounds can be matched."""
     match ir.defined(branch), *ir.blocks(branch):
-        case [both], ir.Block(lets, [second]), ir.Block([], [ir.Const(False)]):
+        case (
+            [ir.Var() as both],
+            ir.Block(lets, [second]),
+            ir.Block([], [ir.Const(False)]),
+        ):
             if both.type is DType.bool and all(isinstance(s, ir.Let) for s in lets):
                 return [*lets, ir.Let(both, branch.condition & second)]
     return [branch]
@@ -163,11 +167,11 @@ def _gathered(
     filling = filling if is_whole else {}
     gather = _gather(ints, store, path, windows, is_inside, *filling.values())
     remark(f"each element of {store.buffer.name} sums the taps that reach it")
+    has_terms = ir.has_iterations(loops)
     if all(w.is_tile for w in windows.values()):
-        has_terms = ir.every(w.stride > 0 for w in windows.values())
         return [ir.If(has_terms, gather, ir.Block.of(*filling), ())]
     # An element tries every tap, which is wasteful where the windows are few and long.
-    suits = ir.every(
+    suits = has_terms & ir.every(
         (w.stride > 0)
         & (w.stride // 2 < ir.maximum(shape[axis], w.inner.stop))
         & ((w.inner.stop > 0) & (w.inner.stop // 8 < w.outer.stop))

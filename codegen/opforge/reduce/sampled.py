@@ -16,7 +16,6 @@ from opforge import ir
 from opforge.analysis.accesses import (
     Site,
     accesses,
-    can_fail,
     loaded_buffers,
     sites,
     stored_buffers,
@@ -127,7 +126,7 @@ def sink_channels(stage: ir.Stage) -> list[ir.Statement]:
     remark(f"works out each sampled position once for all {axis.index.name}")
     body = ir.Block.of(*ahead, *ir.nest([axis], *rest))
     sunk = ir.Stage.over([r for r in ir.ranges(stage) if r != axis], body)
-    return ir.when(axis.stop > 0 if can_fail(*ahead) else ir.TRUE, sunk)
+    return ir.when(axis.stop > 0, sunk)
 
 
 def scatter_in_lanes(

@@ -135,8 +135,11 @@ class Sorts:
         value = replace(self.ints, definitions=definitions).value
         # A stage is only reached if each of its axes has a point.
         entered = [*key.loops, *ir.ranges(stage)]
+        tests = (s for s in key.prefix if s not in entered)
+        tests = (s for s in tests if condition(s) is not ir.TRUE)
         return (
             tuple((value(loop.start), value(loop.stop)) for loop in key.loops),
             tuple((value(axis.key), value(axis.size)) for axis in key.axes),
-            frozenset(value(condition(s)) for s in key.prefix if s not in entered),
+            # The listing makes the checks too, so a branch cannot stand for one.
+            tuple((isinstance(s, ir.Check), value(condition(s))) for s in tests),
         )

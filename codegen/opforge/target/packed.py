@@ -41,6 +41,8 @@ def share_quotients(version: ir.Version, target: Target) -> ir.Version:
     def change(loop: ir.For) -> list[ir.Statement]:
         if not is_vector_loop(loop) or block_cost(loop.body, trip_count=1) > _MAX_COST:
             return [loop]
+        if loop.sweep:  # Its lanes hand values on, which they cannot do under a test.
+            return [loop]
         inner = ir.definitions(*loop.body.statements)
         places = (inline_lets(at, inner) for s in loads(loop) for at in s.subscripts)
         quotients = {

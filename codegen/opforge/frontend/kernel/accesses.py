@@ -106,7 +106,9 @@ class Tensors:
             wanted = count(len(buffer.shape), "subscript")
             message = f"'{buffer.name}' takes {wanted}, not {len(given)}"
             if 0 < len(given) < len(buffer.shape):
-                message += "; index every axis, or make the others static to get a tuple"
+                message += (
+                    "; index every axis, or make the others static to get a tuple"
+                )
             raise LoweringError(message)
         subscripts = tuple(map(self._subscript, buffer.groups, given))
         groups = tuple(v.group if isinstance(v, GroupIndex) else None for v in given)

@@ -50,20 +50,13 @@ def load_from_result(
             continue
         index = loop.index if store.value is var else loop.index - 1
         moved = [ir.with_values(n, {loop.index: index}) for n in filter(None, element)]
-        source = _as_saved(code, store.buffer)
+        source = code.saved.get(store.buffer, store.buffer)
         if store.value is var:
             return ir.Load(var, source, tuple(moved))
         load = ir.Load.of(source, moved, f"last_{var.name}")
         sides = ir.Block.of(load, yields=[load.var]), ir.Block.of(yields=[first])
         return ir.If(loop.index > loop.start, *sides, (var,))
     return None
-
-
-def _as_saved(code: NormalForm, buffer: ir.Buffer) -> ir.Buffer:
-    """The residual that holds a whole tensor, or else that tensor, made again."""
-    given = (each.buffer for each in ir.find(ir.Declare, *code.host))
-    saved = (b for b in given if b.is_residual and b.name == f"saved_{buffer.name}")
-    return next((b for b in saved if b.shape == buffer.shape), buffer)
 
 
 def _rounds(op: Op, buffer: ir.Buffer) -> bool:

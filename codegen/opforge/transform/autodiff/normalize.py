@@ -61,6 +61,8 @@ class NormalForm:
     """Those of the source."""
     copies: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)
     """For some tables of its own, the tensor that ends with the same values."""
+    saved: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)
+    """For some tensors, the residual that has their final values."""
 
     @property
     def whole(self) -> ir.Block:

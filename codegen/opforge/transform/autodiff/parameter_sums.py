@@ -19,6 +19,7 @@ from opforge import ir
 from opforge.analysis.accesses import loaded_buffers, sites, stored_buffers, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.loop_nests import perfect_nest, separable_nest
+from opforge.analysis.substitution import inline_lets
 from opforge.ir.builtins import ADD
 from opforge.loops.fission import distribute, filter_stores
 from opforge.loops.fuse import fuse, has_same_range
@@ -50,7 +51,10 @@ def _in_stage(stage: ir.Statement, tapes: Tapes) -> list[ir.Statement]:
         depth, sums = _invariant_sums(inner, flow)
         if not sums or not all(map(tapes.trip_count, outer + inner)):
             continue
-        around = outer + inner[:depth]
+        # The nest that adds up the totals lacks the stage's variables.
+        fixed = tuple(_with_host_bounds(loop, flow) for loop in inner)
+        around = outer + fixed[:depth]
+        has_terms = ir.every(loop.start < loop.stop for loop in fixed[depth:])
         reduction = _reduction(inner[depth:], sums)
         kept = []
         for store, total in zip(sums, reduction.carried, strict=True):
@@ -61,7 +65,8 @@ def _in_stage(stage: ir.Statement, tapes: Tapes) -> list[ir.Statement]:
             place = slice_values(site.path, store.subscripts, {})
             added = replace(store, subscripts=place.yields, value=total)
             ranges = [loop.range for loop in around]
-            merges += ir.nest(ranges, *place.statements, table.load(total), added)
+            merge = ir.when(has_terms, *place.statements, table.load(total), added)
+            merges += ir.nest(ranges, *merge)
         at = body.index(grid)
         [body[at]] = filter_stores([grid], lambda s: s not in sums)  # noqa: B023
         if depth:
@@ -76,6 +81,11 @@ def _in_stage(stage: ir.Statement, tapes: Tapes) -> list[ir.Statement]:
         spill = partial(tapes.make, nest=outer, is_data=True)
         nests = distribute(whole, [apart], apart, spill)
     return [*tapes.declared[known:], *nests, *merges]
+
+
+def _with_host_bounds(loop: ir.For, flow: Dataflow) -> ir.For:
+    start, stop = (inline_lets(n, flow.definitions) for n in (loop.start, loop.stop))
+    return replace(loop, start=start, stop=stop)
 
 
 def _invariant_sums(

@@ -207,9 +207,9 @@ def backward_with(
     primal = code.passes(map(_declare_given, residuals))
     primal.run(load_values, residuals, frozenset(ir.definitions(*code.host)))
     role = "primal with residuals"
-    code = differentiate(
-        replace(code, host=primal.prologue, work=primal.code, role=role)
-    )
+    saved = {table: each.buffer for each in residuals for table in each.tables}
+    code = replace(code, host=primal.prologue, work=primal.code, role=role)
+    code = differentiate(replace(code, saved=saved))
 
     backward = code.passes()
     backward.run(load_tensors, residuals)

@@ -245,6 +245,8 @@ class _TableSlopes(_Slopes):
             case ir.Store(value=value) if slope := self._slope(value):
                 self._store(statement, slope)
                 return []
+            case ir.Loop() if not loaded_buffers(statement).isdisjoint(self._tables):
+                raise _Unknown
         found = super()._statement(statement)
         if isinstance(statement, ir.For) and any(found):
             moving = ir.definitions(statement).keys()

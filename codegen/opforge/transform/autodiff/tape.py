@@ -140,7 +140,9 @@ class Tapes:
         loops = (s for s in nest if isinstance(s, ir.For) and not self.trip_count(s))
         for loop in loops:
             found = [
-                Segment(loop, segments.index, *walked, _is_plain_store(site.access))
+                Segment(
+                    loop, segments.index, *walked, _would_race(site, segments.index)
+                )
                 for site in self._sites
                 if loop in site.loops
                 if all(type(s.statement) is ir.For for s in site.steps_from(loop)[:-1])
@@ -336,6 +338,11 @@ def _relaxed(expr: ir.Expr, is_upper: bool) -> Iterator[ir.Expr]:
             )
         case _:
             yield expr
+
+
+def _would_race(site: Site, owner: ir.Var) -> bool:
+    """Whether it stores where only the offsets keep the segments apart."""
+    return _is_plain_store(site.access) and owner not in site.access.subscripts
 
 
 def _is_plain_store(access: ir.Access) -> bool:

@@ -246,7 +246,9 @@ def _is_kept(statements: list[ir.Statement], value: ir.Expr, way: Builtin) -> ir
         case ir.Let():
             return _is_kept(statements, source.value, way)
         case ir.For() if _is_extreme(source) and source.combine[0] is way:
-            return _rank(statements, value, way)[0][0] < _NO_WINNER
+            # A saved winner may have only 32 bits, too few for `_NO_WINNER`.
+            winner = _rank(statements, value, way)[0][0]
+            return ir.in_range(winner, source.start, source.stop)
         case ir.If() if _is_filter(source, value, way):
             inner = list(source.then.statements)
             if ir.known(kept := _is_kept(inner, ir.incoming(source, value)[0], way)):

@@ -51,7 +51,8 @@ __device__ __forceinline__ void store(Kept<kType, T>& row, Slot<Index, T> slot, 
   if constexpr (std::is_same_v<Value, Fetched<kType, T>>)
     row.slots[slot.number] = value;
   else
-    row.slots[slot.number] = cuda::same_bits<Fetched<kType, T>>(Vec<Stored<kType>, T>(value));
+    row.slots[slot.number] = cuda::same_bits<Fetched<kType, T>>(
+        each_lane<Stored<kType>, T>([&](int lane) { return packed<kType>(lane_of(value, lane)); }));
 }
 
 // The blocks that fit on a multiprocessor, if each thread keeps so many rows of 16 registers.

@@ -21,10 +21,10 @@ void dot_rows_float(const of::Call& call) {
   const bool is_spread =
       (32 < chunks && of::floor_divide(int64_t{268435456}, chunks) >= E) ||
           (1 < chunks && of::spreads_chunks(E, chunks, D, of::cast<int64_t>(is_row), int64_t{1}));
-  const auto total_parts =
-      of::scratch<of::kDType<T>, 2>(call, 1, {E, is_spread ? chunks : int64_t{0}});
-  const auto total_whole =
-      of::scratch<of::kDType<T>, 2>(call, 2, {is_spread ? int64_t{1} : int64_t{0}, E});
+  const auto total_parts = of::scratch<of::kDType<T>, 2>(
+      call, 1, {of::max(E, int64_t{0}), is_spread ? chunks : int64_t{0}});
+  const auto total_whole = of::scratch<of::kDType<T>, 2>(
+      call, 2, {is_spread ? int64_t{1} : int64_t{0}, of::max(E, int64_t{0})});
   const int64_t pieces = is_spread ? chunks : int64_t{1};
   const int64_t chunk_length = of::max(
       of::add(
