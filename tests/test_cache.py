@@ -233,6 +233,12 @@ def test_another_process_finds_the_entries(lib, entries):
     assert len(list(entries.iterdir())) == 1
 
 
+def test_an_entry_keeps_tuples_and_lists_apart(entries):
+    value = [("N", ["M"]), (), []]
+    assert Cache().get("sizes", lambda: value) == value
+    assert Cache().get("sizes", pytest.fail) == value
+
+
 def rewrite(path, change):
     """Alters an entry, and gives it the right checksum."""
     content = zlib.compress(change(zlib.decompress(path.read_bytes()[32:])))

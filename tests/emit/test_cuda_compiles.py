@@ -67,6 +67,42 @@ def test_derived_kernels_compile_without_a_warning(tmp_path):
     assert_compile(join_kernels(package, kernels, tmp_path), tmp_path)
 
 
+SCALED_BY_BLOCKS = """
+library: blocks
+grad_order: 0
+ops:
+- func: swept(Tensor x, Tensor s) -> Tensor
+  types: {T: f32}
+  kernel: |
+    x: T[B, L]
+    s: T[(L + 63) // 64]
+    result: T[B, L]
+    for b in grid(B):
+        h = 0.0
+        for t in scan(L):
+            h += x[b, t] * s[t // 64]
+            result[b, t] = h
+- func: kept(Tensor x, Tensor s) -> Tensor
+  types: {T: bf16}
+  kernel: |
+    x: T[B, L]
+    s: T[(L + 63) // 64]
+    result: T[B, L]
+    for b in grid(B):
+        m = sum((x[b, t] * s[t // 64]) ** 2 for t in range(L))
+        for t in grid(L):
+            result[b, t] = x[b, t] * s[t // 64] * rsqrt(m)
+"""
+
+
+def test_sweeps_and_kept_rows_compile_with_a_scale_for_each_block(tmp_path):
+    folder = write_project(tmp_path / "project", SCALED_BY_BLOCKS)
+    package, changes = project.generate(folder)
+    changes.apply()
+    kernels = package.glob("csrc/cuda/*.cu")
+    assert_compile(join_kernels(package, kernels, tmp_path), tmp_path)
+
+
 def assert_compile(sources, folder):
     """-O is for the host's code. The device's is optimised whatever it says."""
     flags = [flag for flag in toolchain.device_flags() if not flag.startswith("-O")]
