@@ -93,7 +93,8 @@ def _channels(stage: ir.Stage, flow: Dataflow) -> Iterator[_Channel]:
         for group, size, member in _terms(subscript):
             is_plain = flow.is_fixed(member) and flow.is_host(size)
             start = flow.ranges[member].start if is_plain else ir.ONE
-            if group in stage.indices and ir.is_number(start, 0):
+            is_group = group in stage.indices and group is not member
+            if is_group and ir.is_number(start, 0):
                 is_dense = ir.equal(stride(access.buffer, 1), 1)
                 yield _Channel(group, size, member, is_dense)
 

@@ -79,16 +79,23 @@ def _coalesced(
 def _adjoins(outer: ir.Range, inner: ir.Range, body: ir.Block) -> ir.Expr | None:
     """The test for the host. None unless the indices only subscript adjacent axes."""
     both = outer.index, inner.index
-    pairs = [
-        (access.buffer, axis)
+    places = [
+        (access, axis)
         for access in accesses(*body.statements)
         for axis in range(1, len(access.subscripts))
         if access.subscripts[axis - 1 : axis + 1] == both
     ]
     uses = sum(var in both for var in ir.variables(*ir.all_expressions(body)))
     is_from_zero = ir.is_number(outer.start, 0) and ir.is_number(inner.start, 0)
-    if not (pairs and uses == 2 * len(pairs) and is_from_zero):
+    if not (places and uses == 2 * len(places) and is_from_zero):
         return None
+    pairs = [(access.buffer, axis) for access, axis in places]
+    # A point that fails on a GPU loads its store's starting value, at the same place.
+    pairs += (
+        (access.spare, axis)
+        for access, axis in places
+        if isinstance(access, ir.Store) and isinstance(access.spare, ir.Buffer)
+    )
     if any(b.base or b.role is ir.Role.SCRATCH or b.groups[at] for b, at in pairs):
         return None
     tests: list[ir.Expr] = []

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 from opforge import ir
 from opforge.analysis.accesses import has_loop, loads, sites, stores
@@ -38,6 +39,8 @@ def transpose_weights(
         ignored = set(stage.indices) - flow.sources(*load.subscripts)
         is_small = dense in ignored and len(ignored) >= _IGNORED_AXES
         is_small &= not flow.is_data(*load.subscripts)
+        # Those two may be coalesced, and the copy would part their axes.
+        is_small &= all(two != stage.indices[-2:] for two in pairwise(load.subscripts))
         along = (at for at, s in enumerate(load.subscripts[:-1]) if s in others)
         axes.setdefault(load.buffer, set()).add(next(along, None) if is_small else None)
     moved = {b: at for b, (at, *more) in axes.items() if at is not None and not more}

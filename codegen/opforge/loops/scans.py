@@ -15,7 +15,13 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, can_fail, has_loop, stored_buffers
+from opforge.analysis.accesses import (
+    accesses,
+    can_fail,
+    has_loop,
+    sites,
+    stored_buffers,
+)
 from opforge.analysis.dataflow import Dataflow
 from opforge.ir import builtins
 from opforge.ir.intrinsics import SCAN_CHUNKS
@@ -112,8 +118,21 @@ def isolate_scans(stage: ir.Stage) -> list[ir.Statement]:
     stages = (
         clone_stage(replace(stage, body=body)) for body in bodies if body.statements
     )
-    launches = [launch for each in stages for launch in collapse_grids(each)]
+    launches = [launch for each in stages for launch in _collapsed(each)]
     return [*(ir.declare(each.buffer) for each in tables), *launches]
+
+
+def _collapsed(stage: ir.Stage) -> list[ir.Statement]:
+    """Each point would repeat the loads ahead of a grid, after others have stored."""
+    every = list(sites(stage))
+    is_overwritten = any(
+        load.access.buffer.root is store.access.buffer.root
+        and not set(store.loops) <= set(load.loops)
+        for load in every
+        for store in every
+        if isinstance(load.access, ir.Load) and isinstance(store.access, ir.Store)
+    )
+    return [stage] if is_overwritten else collapse_grids(stage)
 
 
 def split_scan(stage: ir.Stage) -> list[ir.Statement]:

@@ -69,6 +69,7 @@ class _Axes:
         self._ints, self.flow = ints, Dataflow(stage)
         self._lengths = {ints.value(n) for s in own for n in s.access.buffer.shape}
         self._measures: dict[ir.Expr, _Measure] = {}
+        self._guarded = ir.definitions(*ir.find(ir.If, stage))
         self.ranges = {r.index: r for r in self._ranges()}
         self.taps = {index for index, r in self.ranges.items() if _is_short(r)}
         subscripts = (s for site in own for s in site.access.subscripts)
@@ -94,9 +95,17 @@ class _Axes:
             if isinstance(source, ir.Load) and source.buffer.limit:
                 yield ir.Range(var, ir.ZERO, source.buffer.limit + 1)
             elif self.flow.is_fixed(var):
-                yield self.flow.ranges[var]
+                # A branch may be all that keeps a loop with a huge bound from running.
+                loop = self.flow.ranges[var]
+                if var not in self._guarded or not self.may_be_huge(loop):
+                    yield loop
             elif var in self.flow.ranges and (stop := self._bound(var)):
                 yield ir.Range(var, ir.ZERO, stop)
+
+    def may_be_huge(self, loop: ir.Range) -> bool:
+        """Whether its length is an argument's choice, and not that of a tensor."""
+        is_axis = self._ints.value(loop.stop) in self._lengths
+        return self.flow.is_fixed(loop.index) and not (is_axis or _is_short(loop))
 
     def _bound(self, index: ir.Var) -> ir.Expr | None:
         """The length of a tensor's axis, if the index's loop is clipped to that."""
@@ -249,6 +258,13 @@ class _Tables:
         own = (loop for index, loop in axes.ranges.items() if index in used)
         return sorted(own, key=lambda loop: loop.index not in axes.taps)
 
+    def _entries(self, loops: Sequence[ir.Range]) -> ir.Expr:
+        """A stage with no point needs no table, however long that would be."""
+        count = ir.product(map(ir.trip_count, loops))
+        if not any(map(self._axes.may_be_huge, loops)):
+            return count
+        return ir.select(ir.has_iterations(ir.ranges(self._stage)), count, ir.ZERO)
+
     def _is_tabulated(self, value: ir.Expr) -> bool:
         """A condition is not, since the prover could then no longer use it."""
         axes, is_number = self._axes, value.type.is_int or value.type.is_float
@@ -275,7 +291,7 @@ class _Tables:
             table = ir.scratch(
                 position.name if position else f"{name}_at_{loops[-1].index.name}",
                 value.type,
-                [ir.product(counts)],
+                [self._entries(loops)],
                 position.limit if position else None,
             )
             entry = ir.linearize((r.index - r.start for r in loops), counts)
@@ -347,7 +363,7 @@ class _Tables:
         )
         # A value in a branch may be wanted beside the branch's own.
         body = eliminate_dead_code(number_values(ir.Block.of(*ahead, *work)))
-        entry, count = replace(loops[-1].index), ir.product(map(ir.trip_count, loops))
+        entry, count = replace(loops[-1].index), self._entries(loops)
         return ir.Stage((entry,), (count,), clone(body, ir.delinearize(entry, loops)))
 
     def _with_loads(self, stage: ir.Stage) -> ir.Block:

@@ -18,7 +18,14 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from opforge import ir
-from opforge.analysis.accesses import Site, can_fail, loaded_buffers, sites, stores
+from opforge.analysis.accesses import (
+    Site,
+    can_fail,
+    loaded_buffers,
+    loads,
+    sites,
+    stores,
+)
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.prover import Facts
 from opforge.analysis.substitution import inline_lets
@@ -26,6 +33,7 @@ from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 from opforge.ir.remarks import remark
 from opforge.loops.reroll import reroll_stores
+from opforge.lower import bounds
 from opforge.lower.init_elision import Fill
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone_stage
@@ -55,15 +63,16 @@ def gather_windows(given: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     body = ir.map_stages(given, lambda stage: [rolled[stage]])
     ints = SymbolicInts.of(body, sizes, wraps=True)
     facts = Facts(SymbolicInts.of(body, sizes, wraps=False))
-    stored = (s for s in sites(*body.statements) if isinstance(s.access, ir.Store))
-    found = {site.access: site for site in stored}
+    found = {site.access: site for site in sites(*body.statements)}
 
     absorbed: set[ir.Statement] = set()
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
         match stores(stage):
             case [store] if store.combine and not can_fail(stage):
-                if store.buffer.root not in loaded_buffers(stage):
+                reads = (found[load] for load in _tested_loads(stage, found[store]))
+                is_unread = store.buffer.root not in loaded_buffers(stage)
+                if is_unread and all(_is_in_range(facts, read) for read in reads):
                     filling = _filling(found[store], stage)
                     new = _gathered(ints, facts, stage, found[store], filling)
                     absorbed.update(filter(filling.__contains__, ir.within(*new or ())))
@@ -72,6 +81,19 @@ def gather_windows(given: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
 
     changed = ir.map_stages(body, change).statements
     return ir.Block.of(*(each for each in changed if each not in absorbed))
+
+
+def _tested_loads(stage: ir.Stage, site: Site) -> list[ir.Load]:
+    """Those that decide if a store runs. A gather skips them outside the tensor."""
+    path = flatten(site.steps_from(stage))
+    tests = (layer.condition for layer in path if isinstance(layer, Guard))
+    read = Dataflow(stage).sources(*tests)
+    return [load for load in loads(stage) if load.var in read]
+
+
+def _is_in_range(facts: Facts, site: Site) -> bool:
+    known = facts.given(*site.conditions)
+    return all(known.proves(check.condition) for check in bounds.checks(site.access))
 
 
 def _rolled(stage: ir.Stage, sizes: frozenset[ir.Var]) -> ir.Stage:

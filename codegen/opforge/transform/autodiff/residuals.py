@@ -51,6 +51,8 @@ class Residual:
     """For a whole tensor, those that the backward would load the same values from."""
     window: ir.Expr | None = None
     """For a winner that is saved in 32 bits, how many there are to choose from."""
+    is_argmax: bool = False
+    """Whether the kernel itself reads that winner, and so may ask if there is none."""
 
     @property
     def whole(self) -> ir.Buffer | None:
@@ -176,7 +178,9 @@ class _Candidates:
             window = from_outside(loop.stop, self._inner)
         plain = ir.scratch("", DType.i32 if window else var.type, shape)
         buffer = _given(replace(plain, groups=groups, like=like), self._name(var.name))
-        return Residual(buffer, var, tuple(at for _, at in axes), window=window)
+        element = tuple(at for _, at in axes)
+        is_argmax = bool(window) and var in self._inner
+        return Residual(buffer, var, element, window=window, is_argmax=is_argmax)
 
 
 def _given(buffer: ir.Buffer, name: str) -> ir.Buffer:
@@ -245,6 +249,9 @@ def load_values(
                     value = ir.cast(load.var, var.type)
                     if var.type.is_float:
                         value = ir.Call(builtins.GRAD_AS, (value, var))
+                    elif values[var].is_argmax:  # 32 bits cut the mark of no winner.
+                        none = ir.identity(ir.WINNER, var.type)
+                        value = ir.select(value < 0, none, value)
                     known[var] = builder.bind(value, var.name)
         yields = (ir.with_values(value, known) for value in block.yields)
         return ir.Block.of(*builder.statements, yields=yields)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from opforge import ir
 from opforge.analysis.accesses import Site, sites
+from opforge.analysis.dependence import shared_indices
 from opforge.analysis.loop_nests import Nest, is_sequential
 from opforge.analysis.substitution import from_outside, inline_lets
 from opforge.analysis.symbolic_int import SymbolicInts
@@ -140,9 +141,7 @@ class Tapes:
         loops = (s for s in nest if isinstance(s, ir.For) and not self.trip_count(s))
         for loop in loops:
             found = [
-                Segment(
-                    loop, segments.index, *walked, _would_race(site, segments.index)
-                )
+                Segment(loop, owner, *walked, self._would_race(site, owner))
                 for site in self._sites
                 if loop in site.loops
                 if all(type(s.statement) is ir.For for s in site.steps_from(loop)[:-1])
@@ -151,10 +150,18 @@ class Tapes:
                 )
                 if (walked := self._walked_axis(loop, at, size))
                 for segments in holding(self._ints, site.around[0], site, walked[0])
+                for owner in [segments.index]
             ]
             if found:
                 return max(found, key=lambda segment: segment.is_checked)
         return None
+
+    def _would_race(self, site: Site, owner: ir.Var) -> bool:
+        """Whether it stores where only the offsets keep the segments apart."""
+        if not _is_plain_store(site.access):
+            return False
+        shared = shared_indices(self._ints, site, site, [self._definitions[owner]])
+        return shared is not None and owner not in shared
 
     @cached_property
     def _sites(self) -> list[Site]:
@@ -338,11 +345,6 @@ def _relaxed(expr: ir.Expr, is_upper: bool) -> Iterator[ir.Expr]:
             )
         case _:
             yield expr
-
-
-def _would_race(site: Site, owner: ir.Var) -> bool:
-    """Whether it stores where only the offsets keep the segments apart."""
-    return _is_plain_store(site.access) and owner not in site.access.subscripts
 
 
 def _is_plain_store(access: ir.Access) -> bool:
