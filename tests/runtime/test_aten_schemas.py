@@ -1,5 +1,7 @@
 """Ops under ATen's and vLLM's kinds of schema give what torch does."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from opforge.frontend.composite import aten_table
 from opforge.frontend.composite.records import Owner
 from opforge.testing.checks import registry
 from opforge.testing.op_under_test import ops_under_test
+from opforge.testing.outcomes import Inapplicable
 from support import torch_calls
 from support.projects import BUILT, FIXTURES, load_library, write_project
 from support.tensor_cases import SCHEMA
@@ -247,6 +250,7 @@ def test_opforge_test_finds_samples_and_passes(lib):
     tested = set()
     for case in cases:
         if case.typing is case.typing.subject.typings[0]:
-            case.run()
-            tested.add(case.typing.subject.op.name)
+            with suppress(Inapplicable):  # An op that calls `empty_like` may vary.
+                case.run()
+                tested.add(case.typing.subject.op.name)
     assert len(tested) == len(subjects) - 1
