@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+constinit thread_local uint32_t of::cpu_member = 0;
+
 int reversed[64];
 
 template <bool kWaits>

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from opforge.templates.runtime import toolchain
 
+from support.projects import ROOT
 from support.simulator import FLAGS, TOOLKIT
 
 
 def test_a_missing_or_divergent_barrier_shows(tmp_path):
     program = tmp_path / "cases"
     sources = Path(__file__).with_name("simulator_cases.cpp"), TOOLKIT / "threads.cpp"
-    subprocess.run([*toolchain.compiler(), *FLAGS, *sources, "-o", program], check=True)
+    compiler = [*toolchain.compiler(), *FLAGS, f"-I{ROOT / 'templates'}"]
+    subprocess.run([*compiler, *sources, "-o", program], check=True)
 
     def output(case):
         return subprocess.check_output([program, case], text=True)
