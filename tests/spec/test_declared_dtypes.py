@@ -27,9 +27,9 @@ def test_a_misuse_is_located(tmp_path, func, types, body, underlined, message):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("pointwise", "into a helper"), ("composite", "call it from Python")],
+    [("pointwise", "into a helper"), ("composite", "write to a clone()")],
 )
-def test_no_body_calls_an_op_that_writes(tmp_path, kind, message):
+def test_no_call_writes_to_an_argument_unseen(tmp_path, kind, message):
     caller = f"- func: g(Tensor x) -> Tensor\n  {kind}: return f(x, x)\n"
     [(_, _, text, found)] = diagnostics(tmp_path, one_op("x = y", WRITES) + caller)
     assert text == "f(x, x)" and message in found

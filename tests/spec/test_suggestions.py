@@ -25,8 +25,8 @@ def message(folder, ops, derivatives=None):
 @pytest.mark.parametrize(
     ("ops", "derivatives"),
     [
-        (OP + "  pointwise: return rand(x)", None),
-        (OP + "  kernel: 'x: T[N]; result: T[N] = rand(1)'", None),
+        (OP + "  pointwise: return poisson(x)", None),
+        (OP + "  kernel: 'x: T[N]; result: T[N] = poisson(1)'", None),
         (OP + "  composite: return torch.cummax(x, 0)", None),
         (OP + "  composite: return x.cummin(0)", None),
         (OP + "  composite: return rand(x)", None),
