@@ -155,3 +155,38 @@
   result: |
     by_left = _dot_rows(left_t, left_rows, right_p, right_rows)
     by_left + _dot_rows(left_p, left_rows, right_t, right_rows)
+
+- name: _fractional_max_pool
+  self: |
+    planes = zeros_as(self).flatten(2)
+    scatter_add(planes, 2, indices.flatten(2), grad_values.flatten(2)).view(self.shape)
+  samples_d, samples_h, samples_w: non_differentiable
+  values: _gather(self_t.flatten(2), 2, indices.flatten(2)).view(indices.shape)
+
+- name: _scatter_reduce
+  self, src: |
+    if reduce == "prod":
+        return factor_gradients(grad, self, dim, index, src, include_self)
+    tie_gradients(grad, result, self, dim, index, src, include_self)
+
+- name: index.Tensor
+  self: |
+    total = grad.new_zeros(self.shape)
+    index_put_(total, indices, grad, True)
+    total
+  result: auto_linear
+
+# The gradients of the rest are derived. Being linear, these need no kernel for their tangents.
+- {name: upsample_linear1d, result: auto_linear}
+- {name: _bilinear, result: auto_linear}
+- {name: upsample_trilinear3d, result: auto_linear}
+- {name: _bicubic, result: auto_linear}
+- {name: _resize_smoothly, result: auto_linear}
+- {name: _pad, result: auto_linear}
+- {name: _adaptive_avg_pool, result: auto_linear}
+- {name: _avg_pool, result: auto_linear}
+- {name: _max_unpool, result: auto_linear}
+- {name: _index_copy, result: auto_linear}
+- {name: _cumsum, result: auto_linear}
+- {name: _pixel_losses, weight: non_differentiable, result: auto_linear}
+- {name: _total_pixel_loss, weight: non_differentiable, loss: auto_linear, total_weight: non_differentiable}

@@ -1,6 +1,7 @@
 """Time generated ops beside torch, sweep them for cliffs, or time their build."""
 
 import argparse
+import importlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,20 +9,17 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import building, figures, report, workloads
+from benchmarks import building, figures, report
 from benchmarks.measure import Measurement, measure
 from benchmarks.row import Row
 from opforge.bench.timing import BRIEF, CAREFUL, CpuMeter, CudaMeter, Meter
 
 
 def families(suite: str) -> Sequence[ModuleType]:
-    if suite == "workloads":
-        return [workloads]
-    # Importing these loads the library, which the other suites have no need of.
-    from benchmarks import indexed, pointwise, real_ops, recipes, sweep, upsample, views
-
-    targeted = (pointwise, upsample, views, indexed, real_ops, recipes)
-    return [sweep] if suite == "sweep" else targeted
+    """Importing most of them loads the library, which the others have no need of."""
+    targeted = "pointwise", "upsample", "views", "indexed", "real_ops", "recipes"
+    names = targeted if suite == "ops" else [suite]
+    return [importlib.import_module(f"benchmarks.{name}") for name in names]
 
 
 def chosen_rows(options: argparse.Namespace) -> list[Row]:
@@ -75,8 +73,9 @@ def run_rows(options: argparse.Namespace) -> None:
                 figures.save(saved, options.save)
         if is_sweep:
             print(table.cliffs(done))
-        if options.suite == "workloads":
-            print(table.mean(done, workloads.MEAN_TARGETS[options.device]))
+        if options.suite in ("workloads", "replaced"):
+            [family] = families(options.suite)
+            print(table.mean(done, family.MEAN_TARGETS.get(options.device)))
     if failures:
         raise SystemExit("\n  ".join(["These rows failed:", *failures]))
 
@@ -95,7 +94,7 @@ def run_chart(runs: list[Path], target: Path) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    suites = "ops", "workloads", "sweep", "build", "chart"
+    suites = "ops", "workloads", "replaced", "sweep", "build", "chart"
     add("suite", nargs="?", choices=suites, default="ops")
     add("runs", nargs="*", type=Path, help="for chart: saved runs, one a panel")
     add("--device", choices=["cpu", "cuda"], default="cpu")

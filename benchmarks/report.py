@@ -48,7 +48,7 @@ class Table:
         )
         return measurement.row.name.ljust(self.name_width) + cells.rstrip()
 
-    def mean(self, measurements: Iterable[Measurement], target: float) -> str:
+    def mean(self, measurements: Iterable[Measurement], target: float | None) -> str:
         """Of the rows that are held to the best peer."""
         speedups = [
             each.seconds["best"] / each.seconds["ours"]
@@ -59,7 +59,7 @@ class Table:
             return ""
         mean = statistics.geometric_mean(speedups)
         line = f"Geometric mean of {len(speedups)} rows: {ratio(mean)}"
-        return f"{line}; {ratio(target)}: {outcome(mean >= target)}"
+        return f"{line}; {ratio(target)}: {outcome(mean >= target)}" if target else line
 
     def cliffs(self, measurements: Iterable[Measurement]) -> str:
         def slowdown(measurement: Measurement) -> float:

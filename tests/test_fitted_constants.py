@@ -12,7 +12,7 @@ PROJECT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("script", "holder", "name"),
     [
-        ("fit_gamma.py", "ops.yaml", "DIGAMMA_P_F32"),
+        ("fit_gamma.py", "library/gamma.yaml", "DIGAMMA_P_F32"),
         ("fit_erf.py", "templates/runtime/cpu/elementary.h", "kErfFar"),
     ],
 )

@@ -42,6 +42,8 @@ class Dependencies:
             compiled = replace(op, doc="", reference=None, inputs=(), bench=())
             entry = library.derivatives.get(op)
             self._definitions[op.schema.name] += _describe([compiled, entry])
+        for name in library.callees.keys() - library.overloads.keys():
+            self._definitions[name] += _describe(name.removesuffix("_"))
         self._uses = {
             name: [word for word in _words(text) if word in self._definitions]
             for name, text in self._definitions.items()

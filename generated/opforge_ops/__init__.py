@@ -11,24 +11,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling as _tracing
 
 from ._runtime.caching import tag_compile_caches as _tag_compile_caches
+from ._runtime.calling import call_overloaded as _call_overloaded
 from ._runtime.calling import callers as _callers
 from ._runtime.calling import listed as _listed
 from ._runtime.exporting import export_as_aten as _export_as_aten
 from ._runtime.loader import _PACKAGE
 from ._runtime.loader import Library as _Library
 from ._runtime.mutation import keep_in_place as _keep_in_place
+from ._runtime.overriding import Fallback as _Fallback
 from ._runtime.overriding import Override as _Override
 
 __all__ = [
-    "index_select",
-    "index_add",
-    "index_add_",
-    "gather",
-    "scatter_add",
-    "scatter_add_",
-    "bincount",
-    "embedding",
-    "embedding_bag",
     "remainder",
     "remainder_",
     "fmod",
@@ -44,6 +37,57 @@ __all__ = [
     "upsample_nearest1d",
     "upsample_nearest2d",
     "upsample_nearest3d",
+    "upsample_linear1d",
+    "upsample_bilinear2d",
+    "upsample_trilinear3d",
+    "upsample_bicubic2d",
+    "upsample_bilinear2d_aa",
+    "upsample_bicubic2d_aa",
+    "grid_sampler_2d",
+    "grid_sampler_3d",
+    "reflection_pad1d",
+    "reflection_pad2d",
+    "reflection_pad3d",
+    "replication_pad1d",
+    "replication_pad2d",
+    "replication_pad3d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool3d",
+    "max_pool3d_with_indices",
+    "max_pool3d",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
+    "max_unpool2d",
+    "max_unpool3d",
+    "nll_loss2d_forward",
+    "nll_loss2d",
+    "ctc_loss",
+    "index_select",
+    "index_add",
+    "index_add_",
+    "gather",
+    "scatter_add",
+    "scatter_add_",
+    "bincount",
+    "embedding",
+    "embedding_bag",
+    "scatter_reduce",
+    "scatter_reduce_",
+    "index_reduce",
+    "index_reduce_",
+    "index",
+    "index_put_",
+    "index_put",
+    "put_",
+    "put",
+    "cumsum",
+    "cumsum_",
+    "histc",
+    "median",
+    "nanmedian",
     "DETERMINISM",
     "override",
     "synchronize",
@@ -53,8 +97,6 @@ _library = _Library()
 _tag_compile_caches("opforge_ops", _PACKAGE.fingerprint)
 _keep_in_place(
     {
-        "opforge_ops::index_add_": "inplace",
-        "opforge_ops::scatter_add_": "inplace",
         "opforge_ops::remainder_.Tensor": "inplace",
         "opforge_ops::remainder_.Scalar": "inplace",
         "opforge_ops::fmod_.Tensor": "inplace",
@@ -62,62 +104,88 @@ _keep_in_place(
         "opforge_ops::digamma_": "inplace",
         "opforge_ops::trigamma_": "inplace",
         "opforge_ops::polygamma_": "inplace",
+        "opforge_ops::index_add_": "inplace",
+        "opforge_ops::scatter_add_": "inplace",
+        "opforge_ops::_index_copy_": "inplace",
     }
 )
-_override = _Override(_library)
-_export_as_aten(
-    {
-        "opforge_ops::index_select": "index_select",
-        "opforge_ops::index_add": "index_add",
-        "opforge_ops::gather": "gather",
-        "opforge_ops::scatter_add": "scatter_add",
-        "opforge_ops::bincount": "bincount",
-        "opforge_ops::embedding": "embedding",
-        "opforge_ops::remainder.Tensor": "remainder",
-        "opforge_ops::remainder.Scalar_Tensor": "remainder",
-        "opforge_ops::remainder.Scalar": "remainder",
-        "opforge_ops::fmod.Tensor": "fmod",
-        "opforge_ops::fmod.Scalar_Tensor": "fmod",
-        "opforge_ops::fmod.Scalar": "fmod",
-        "opforge_ops::digamma": "digamma",
-        "opforge_ops::polygamma": "polygamma",
-        "opforge_ops::unbind.int": "unbind",
-        "opforge_ops::stack": "stack",
-        "opforge_ops::upsample_nearest1d": "upsample_nearest1d",
-        "opforge_ops::upsample_nearest2d": "upsample_nearest2d",
-        "opforge_ops::upsample_nearest3d": "upsample_nearest3d",
-    }
-)
+_REPLACED = {
+    "opforge_ops::remainder.Tensor": "remainder",
+    "opforge_ops::remainder.Scalar_Tensor": "remainder",
+    "opforge_ops::remainder.Scalar": "remainder",
+    "opforge_ops::fmod.Tensor": "fmod",
+    "opforge_ops::fmod.Scalar_Tensor": "fmod",
+    "opforge_ops::fmod.Scalar": "fmod",
+    "opforge_ops::digamma": "digamma",
+    "opforge_ops::polygamma": "polygamma",
+    "opforge_ops::unbind.int": "unbind",
+    "opforge_ops::stack": "stack",
+    "opforge_ops::upsample_nearest1d": "upsample_nearest1d",
+    "opforge_ops::upsample_nearest2d": "upsample_nearest2d",
+    "opforge_ops::upsample_nearest3d": "upsample_nearest3d",
+    "opforge_ops::upsample_linear1d": "upsample_linear1d",
+    "opforge_ops::upsample_bilinear2d": "upsample_bilinear2d",
+    "opforge_ops::upsample_trilinear3d": "upsample_trilinear3d",
+    "opforge_ops::upsample_bicubic2d": "upsample_bicubic2d",
+    "opforge_ops::upsample_bilinear2d_aa": "_upsample_bilinear2d_aa",
+    "opforge_ops::upsample_bicubic2d_aa": "_upsample_bicubic2d_aa",
+    "opforge_ops::_interpolate_linear": "upsample_linear1d",
+    "opforge_ops::_interpolate_bilinear": "upsample_bilinear2d",
+    "opforge_ops::_interpolate_trilinear": "upsample_trilinear3d",
+    "opforge_ops::_interpolate_bicubic": "upsample_bicubic2d",
+    "opforge_ops::_interpolate_bilinear_aa": "_upsample_bilinear2d_aa",
+    "opforge_ops::_interpolate_bicubic_aa": "_upsample_bicubic2d_aa",
+    "opforge_ops::_interpolate_nearest1d": "upsample_nearest1d",
+    "opforge_ops::_interpolate_nearest2d": "upsample_nearest2d",
+    "opforge_ops::_interpolate_nearest3d": "upsample_nearest3d",
+    "opforge_ops::grid_sampler_2d": "grid_sampler_2d",
+    "opforge_ops::grid_sampler_3d": "grid_sampler_3d",
+    "opforge_ops::_cudnn_grid_sampler": "cudnn_grid_sampler",
+    "opforge_ops::reflection_pad1d": "reflection_pad1d",
+    "opforge_ops::reflection_pad2d": "reflection_pad2d",
+    "opforge_ops::reflection_pad3d": "reflection_pad3d",
+    "opforge_ops::replication_pad1d": "replication_pad1d",
+    "opforge_ops::replication_pad2d": "replication_pad2d",
+    "opforge_ops::replication_pad3d": "replication_pad3d",
+    "opforge_ops::adaptive_avg_pool2d": "_adaptive_avg_pool2d",
+    "opforge_ops::adaptive_avg_pool3d": "_adaptive_avg_pool3d",
+    "opforge_ops::adaptive_max_pool2d": "adaptive_max_pool2d",
+    "opforge_ops::adaptive_max_pool3d": "adaptive_max_pool3d",
+    "opforge_ops::avg_pool3d": "avg_pool3d",
+    "opforge_ops::max_pool3d_with_indices": "max_pool3d_with_indices",
+    "opforge_ops::max_pool3d": "max_pool3d",
+    "opforge_ops::fractional_max_pool2d": "fractional_max_pool2d",
+    "opforge_ops::fractional_max_pool3d": "fractional_max_pool3d",
+    "opforge_ops::max_unpool2d": "max_unpool2d",
+    "opforge_ops::max_unpool3d": "max_unpool3d",
+    "opforge_ops::nll_loss2d_forward": "nll_loss2d_forward",
+    "opforge_ops::ctc_loss.Tensor": "ctc_loss",
+    "opforge_ops::ctc_loss.IntList": "ctc_loss",
+    "opforge_ops::index_select": "index_select",
+    "opforge_ops::index_add": "index_add",
+    "opforge_ops::gather": "gather",
+    "opforge_ops::scatter_add": "scatter_add",
+    "opforge_ops::bincount": "bincount",
+    "opforge_ops::embedding": "embedding",
+    "opforge_ops::embedding_bag.padding_idx": "embedding_bag",
+    "opforge_ops::embedding_bag.aten": "embedding_bag",
+    "opforge_ops::scatter_reduce.two": "scatter_reduce",
+    "opforge_ops::index_reduce": "index_reduce",
+    "opforge_ops::index.Tensor": "index",
+    "opforge_ops::index_put_": "index_put_",
+    "opforge_ops::index_put": "index_put",
+    "opforge_ops::_index_put_impl_": "_index_put_impl_",
+    "opforge_ops::put_": "put_",
+    "opforge_ops::put": "put",
+    "opforge_ops::cumsum": "cumsum",
+    "opforge_ops::histc": "histc",
+    "opforge_ops::median.dim": "median",
+    "opforge_ops::nanmedian.dim": "nanmedian",
+}
+_override = _Override(_library, _builtins.frozenset(_REPLACED.values()))
+_export_as_aten(_REPLACED)
 
 # Looking an overload up costs as much as a small call, so each is looked up once.
-_index_select_out = _callers(torch.ops.opforge_ops.index_select.out)
-_index_select_default = _callers(torch.ops.opforge_ops.index_select.default)
-_index_add_out = _callers(torch.ops.opforge_ops.index_add.out)
-_index_add_default = _callers(torch.ops.opforge_ops.index_add.default)
-_index_add__default = _callers(torch.ops.opforge_ops.index_add_.default)
-_gather_out = _callers(torch.ops.opforge_ops.gather.out)
-_gather_default = _callers(torch.ops.opforge_ops.gather.default)
-_op__gather_default = _callers(torch.ops.opforge_ops._gather.default)
-_scatter_add_out = _callers(torch.ops.opforge_ops.scatter_add.out)
-_scatter_add_default = _callers(torch.ops.opforge_ops.scatter_add.default)
-_scatter_add__default = _callers(torch.ops.opforge_ops.scatter_add_.default)
-_bincount_out = _callers(torch.ops.opforge_ops.bincount.out)
-_bincount_default = _callers(torch.ops.opforge_ops.bincount.default)
-_op__bincount_default = _callers(torch.ops.opforge_ops._bincount.default)
-_embedding_out = _callers(torch.ops.opforge_ops.embedding.out)
-_embedding_default = _callers(torch.ops.opforge_ops.embedding.default)
-_op__embedding_backward_default = _callers(
-    torch.ops.opforge_ops._embedding_backward.default
-)
-_embedding_bag_default = _callers(torch.ops.opforge_ops.embedding_bag.default)
-_op__embedding_bag_sum_default = _callers(
-    torch.ops.opforge_ops._embedding_bag_sum.default
-)
-_op__embedding_bag_max_default = _callers(
-    torch.ops.opforge_ops._embedding_bag_max.default
-)
-_op__add_rows_default = _callers(torch.ops.opforge_ops._add_rows.default)
-_op__dot_rows_default = _callers(torch.ops.opforge_ops._dot_rows.default)
 _remainder_Scalar_Tensor_out = _callers(
     torch.ops.opforge_ops.remainder.Scalar_Tensor_out
 )
@@ -163,6 +231,200 @@ _upsample_nearest3d_default = _callers(torch.ops.opforge_ops.upsample_nearest3d.
 _op__upsample_nearest3d_backward_default = _callers(
     torch.ops.opforge_ops._upsample_nearest3d_backward.default
 )
+_upsample_linear1d_out = _callers(torch.ops.opforge_ops.upsample_linear1d.out)
+_upsample_linear1d_default = _callers(torch.ops.opforge_ops.upsample_linear1d.default)
+_upsample_bilinear2d_out = _callers(torch.ops.opforge_ops.upsample_bilinear2d.out)
+_upsample_bilinear2d_default = _callers(
+    torch.ops.opforge_ops.upsample_bilinear2d.default
+)
+_op__bilinear_default = _callers(torch.ops.opforge_ops._bilinear.default)
+_upsample_trilinear3d_out = _callers(torch.ops.opforge_ops.upsample_trilinear3d.out)
+_upsample_trilinear3d_default = _callers(
+    torch.ops.opforge_ops.upsample_trilinear3d.default
+)
+_upsample_bicubic2d_out = _callers(torch.ops.opforge_ops.upsample_bicubic2d.out)
+_upsample_bicubic2d_default = _callers(torch.ops.opforge_ops.upsample_bicubic2d.default)
+_op__bicubic_default = _callers(torch.ops.opforge_ops._bicubic.default)
+_upsample_bilinear2d_aa_out = _callers(torch.ops.opforge_ops.upsample_bilinear2d_aa.out)
+_upsample_bilinear2d_aa_default = _callers(
+    torch.ops.opforge_ops.upsample_bilinear2d_aa.default
+)
+_upsample_bicubic2d_aa_out = _callers(torch.ops.opforge_ops.upsample_bicubic2d_aa.out)
+_upsample_bicubic2d_aa_default = _callers(
+    torch.ops.opforge_ops.upsample_bicubic2d_aa.default
+)
+_op__resize_smoothly_default = _callers(torch.ops.opforge_ops._resize_smoothly.default)
+_op__resize_bytes_default = _callers(torch.ops.opforge_ops._resize_bytes.default)
+_op__interpolate_linear_default = _callers(
+    torch.ops.opforge_ops._interpolate_linear.default
+)
+_op__interpolate_bilinear_default = _callers(
+    torch.ops.opforge_ops._interpolate_bilinear.default
+)
+_op__interpolate_trilinear_default = _callers(
+    torch.ops.opforge_ops._interpolate_trilinear.default
+)
+_op__interpolate_bicubic_default = _callers(
+    torch.ops.opforge_ops._interpolate_bicubic.default
+)
+_op__interpolate_bilinear_aa_default = _callers(
+    torch.ops.opforge_ops._interpolate_bilinear_aa.default
+)
+_op__interpolate_bicubic_aa_default = _callers(
+    torch.ops.opforge_ops._interpolate_bicubic_aa.default
+)
+_op__interpolate_nearest1d_default = _callers(
+    torch.ops.opforge_ops._interpolate_nearest1d.default
+)
+_op__interpolate_nearest2d_default = _callers(
+    torch.ops.opforge_ops._interpolate_nearest2d.default
+)
+_op__interpolate_nearest3d_default = _callers(
+    torch.ops.opforge_ops._interpolate_nearest3d.default
+)
+_grid_sampler_2d_out = _callers(torch.ops.opforge_ops.grid_sampler_2d.out)
+_grid_sampler_2d_default = _callers(torch.ops.opforge_ops.grid_sampler_2d.default)
+_grid_sampler_3d_out = _callers(torch.ops.opforge_ops.grid_sampler_3d.out)
+_grid_sampler_3d_default = _callers(torch.ops.opforge_ops.grid_sampler_3d.default)
+_op__cudnn_grid_sampler_default = _callers(
+    torch.ops.opforge_ops._cudnn_grid_sampler.default
+)
+_op__pixel_positions_default = _callers(torch.ops.opforge_ops._pixel_positions.default)
+_op__sample_images_default = _callers(torch.ops.opforge_ops._sample_images.default)
+_op__sample_volumes_default = _callers(torch.ops.opforge_ops._sample_volumes.default)
+_reflection_pad1d_out = _callers(torch.ops.opforge_ops.reflection_pad1d.out)
+_reflection_pad1d_default = _callers(torch.ops.opforge_ops.reflection_pad1d.default)
+_reflection_pad2d_out = _callers(torch.ops.opforge_ops.reflection_pad2d.out)
+_reflection_pad2d_default = _callers(torch.ops.opforge_ops.reflection_pad2d.default)
+_reflection_pad3d_out = _callers(torch.ops.opforge_ops.reflection_pad3d.out)
+_reflection_pad3d_default = _callers(torch.ops.opforge_ops.reflection_pad3d.default)
+_replication_pad1d_out = _callers(torch.ops.opforge_ops.replication_pad1d.out)
+_replication_pad1d_default = _callers(torch.ops.opforge_ops.replication_pad1d.default)
+_replication_pad2d_out = _callers(torch.ops.opforge_ops.replication_pad2d.out)
+_replication_pad2d_default = _callers(torch.ops.opforge_ops.replication_pad2d.default)
+_replication_pad3d_out = _callers(torch.ops.opforge_ops.replication_pad3d.out)
+_replication_pad3d_default = _callers(torch.ops.opforge_ops.replication_pad3d.default)
+_op__pad_default = _callers(torch.ops.opforge_ops._pad.default)
+_adaptive_avg_pool2d_out = _callers(torch.ops.opforge_ops.adaptive_avg_pool2d.out)
+_adaptive_avg_pool2d_default = _callers(
+    torch.ops.opforge_ops.adaptive_avg_pool2d.default
+)
+_adaptive_avg_pool3d_out = _callers(torch.ops.opforge_ops.adaptive_avg_pool3d.out)
+_adaptive_avg_pool3d_default = _callers(
+    torch.ops.opforge_ops.adaptive_avg_pool3d.default
+)
+_op__adaptive_avg_pool_default = _callers(
+    torch.ops.opforge_ops._adaptive_avg_pool.default
+)
+_adaptive_max_pool2d_out = _callers(torch.ops.opforge_ops.adaptive_max_pool2d.out)
+_adaptive_max_pool2d_default = _callers(
+    torch.ops.opforge_ops.adaptive_max_pool2d.default
+)
+_adaptive_max_pool3d_out = _callers(torch.ops.opforge_ops.adaptive_max_pool3d.out)
+_adaptive_max_pool3d_default = _callers(
+    torch.ops.opforge_ops.adaptive_max_pool3d.default
+)
+_op__adaptive_max_pool_default = _callers(
+    torch.ops.opforge_ops._adaptive_max_pool.default
+)
+_avg_pool3d_out = _callers(torch.ops.opforge_ops.avg_pool3d.out)
+_avg_pool3d_default = _callers(torch.ops.opforge_ops.avg_pool3d.default)
+_op__avg_pool_default = _callers(torch.ops.opforge_ops._avg_pool.default)
+_max_pool3d_with_indices_out = _callers(
+    torch.ops.opforge_ops.max_pool3d_with_indices.out
+)
+_max_pool3d_with_indices_default = _callers(
+    torch.ops.opforge_ops.max_pool3d_with_indices.default
+)
+_max_pool3d_default = _callers(torch.ops.opforge_ops.max_pool3d.default)
+_op__max_pool_default = _callers(torch.ops.opforge_ops._max_pool.default)
+_fractional_max_pool2d_out = _callers(torch.ops.opforge_ops.fractional_max_pool2d.out)
+_fractional_max_pool2d_default = _callers(
+    torch.ops.opforge_ops.fractional_max_pool2d.default
+)
+_fractional_max_pool3d_out = _callers(torch.ops.opforge_ops.fractional_max_pool3d.out)
+_fractional_max_pool3d_default = _callers(
+    torch.ops.opforge_ops.fractional_max_pool3d.default
+)
+_op__fractional_max_pool_default = _callers(
+    torch.ops.opforge_ops._fractional_max_pool.default
+)
+_max_unpool2d_out = _callers(torch.ops.opforge_ops.max_unpool2d.out)
+_max_unpool2d_default = _callers(torch.ops.opforge_ops.max_unpool2d.default)
+_max_unpool3d_out = _callers(torch.ops.opforge_ops.max_unpool3d.out)
+_max_unpool3d_default = _callers(torch.ops.opforge_ops.max_unpool3d.default)
+_op__max_unpool_default = _callers(torch.ops.opforge_ops._max_unpool.default)
+_nll_loss2d_forward_out = _callers(torch.ops.opforge_ops.nll_loss2d_forward.out)
+_nll_loss2d_forward_default = _callers(torch.ops.opforge_ops.nll_loss2d_forward.default)
+_nll_loss2d_default = _callers(torch.ops.opforge_ops.nll_loss2d.default)
+_op__pixel_losses_default = _callers(torch.ops.opforge_ops._pixel_losses.default)
+_op__total_pixel_loss_default = _callers(
+    torch.ops.opforge_ops._total_pixel_loss.default
+)
+_op_ctc_loss = _callers(torch.ops.opforge_ops.ctc_loss)
+_op__split_labels_default = _callers(torch.ops.opforge_ops._split_labels.default)
+_op__ctc_loss_default = _callers(torch.ops.opforge_ops._ctc_loss.default)
+_index_select_out = _callers(torch.ops.opforge_ops.index_select.out)
+_index_select_default = _callers(torch.ops.opforge_ops.index_select.default)
+_index_add_out = _callers(torch.ops.opforge_ops.index_add.out)
+_index_add_default = _callers(torch.ops.opforge_ops.index_add.default)
+_index_add__default = _callers(torch.ops.opforge_ops.index_add_.default)
+_gather_out = _callers(torch.ops.opforge_ops.gather.out)
+_gather_default = _callers(torch.ops.opforge_ops.gather.default)
+_op__gather_default = _callers(torch.ops.opforge_ops._gather.default)
+_scatter_add_out = _callers(torch.ops.opforge_ops.scatter_add.out)
+_scatter_add_default = _callers(torch.ops.opforge_ops.scatter_add.default)
+_scatter_add__default = _callers(torch.ops.opforge_ops.scatter_add_.default)
+_bincount_out = _callers(torch.ops.opforge_ops.bincount.out)
+_bincount_default = _callers(torch.ops.opforge_ops.bincount.default)
+_op__bincount_default = _callers(torch.ops.opforge_ops._bincount.default)
+_embedding_out = _callers(torch.ops.opforge_ops.embedding.out)
+_embedding_default = _callers(torch.ops.opforge_ops.embedding.default)
+_op__embedding_backward_default = _callers(
+    torch.ops.opforge_ops._embedding_backward.default
+)
+_embedding_bag = _callers(torch.ops.opforge_ops.embedding_bag)
+_op__bag_members_default = _callers(torch.ops.opforge_ops._bag_members.default)
+_op__embedding_bag_sum_default = _callers(
+    torch.ops.opforge_ops._embedding_bag_sum.default
+)
+_op__embedding_bag_max_default = _callers(
+    torch.ops.opforge_ops._embedding_bag_max.default
+)
+_op__add_rows_default = _callers(torch.ops.opforge_ops._add_rows.default)
+_op__dot_rows_default = _callers(torch.ops.opforge_ops._dot_rows.default)
+_scatter_reduce_two_out = _callers(torch.ops.opforge_ops.scatter_reduce.two_out)
+_scatter_reduce_two = _callers(torch.ops.opforge_ops.scatter_reduce.two)
+_scatter_reduce__two = _callers(torch.ops.opforge_ops.scatter_reduce_.two)
+_index_reduce_out = _callers(torch.ops.opforge_ops.index_reduce.out)
+_index_reduce_default = _callers(torch.ops.opforge_ops.index_reduce.default)
+_index_reduce__default = _callers(torch.ops.opforge_ops.index_reduce_.default)
+_op__scatter_reduce_default = _callers(torch.ops.opforge_ops._scatter_reduce.default)
+_index_Tensor = _callers(torch.ops.opforge_ops.index.Tensor)
+_index_put__default = _callers(torch.ops.opforge_ops.index_put_.default)
+_index_put_out = _callers(torch.ops.opforge_ops.index_put.out)
+_index_put_default = _callers(torch.ops.opforge_ops.index_put.default)
+_op__index_put_impl__default = _callers(torch.ops.opforge_ops._index_put_impl_.default)
+_put__default = _callers(torch.ops.opforge_ops.put_.default)
+_put_out = _callers(torch.ops.opforge_ops.put.out)
+_put_default = _callers(torch.ops.opforge_ops.put.default)
+_op__row_major_default = _callers(torch.ops.opforge_ops._row_major.default)
+_op__index_copy_default = _callers(torch.ops.opforge_ops._index_copy.default)
+_op__index_copy__default = _callers(torch.ops.opforge_ops._index_copy_.default)
+_cumsum_out = _callers(torch.ops.opforge_ops.cumsum.out)
+_cumsum_default = _callers(torch.ops.opforge_ops.cumsum.default)
+_cumsum__default = _callers(torch.ops.opforge_ops.cumsum_.default)
+_op__cumsum_default = _callers(torch.ops.opforge_ops._cumsum.default)
+_histc_out = _callers(torch.ops.opforge_ops.histc.out)
+_histc_default = _callers(torch.ops.opforge_ops.histc.default)
+_op__histogram_default = _callers(torch.ops.opforge_ops._histogram.default)
+_median_dim_out = _callers(torch.ops.opforge_ops.median.dim_out)
+_median_dim = _callers(torch.ops.opforge_ops.median.dim)
+_nanmedian_dim_out = _callers(torch.ops.opforge_ops.nanmedian.dim_out)
+_nanmedian_dim = _callers(torch.ops.opforge_ops.nanmedian.dim)
+_op__int_key_default = _callers(torch.ops.opforge_ops._int_key.default)
+_op__long_key_default = _callers(torch.ops.opforge_ops._long_key.default)
+_op__median_position_default = _callers(torch.ops.opforge_ops._median_position.default)
 
 _REPRODUCIBLE = {
     "cpu": {
@@ -178,20 +440,6 @@ _REPRODUCIBLE = {
 }
 
 DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]]] = {
-    "index_select": _REPRODUCIBLE,
-    "index_add": _REPRODUCIBLE,
-    "gather": _REPRODUCIBLE,
-    "_gather": _REPRODUCIBLE,
-    "scatter_add": _REPRODUCIBLE,
-    "bincount": _REPRODUCIBLE,
-    "_bincount": _REPRODUCIBLE,
-    "embedding": _REPRODUCIBLE,
-    "_embedding_backward": _REPRODUCIBLE,
-    "embedding_bag": _REPRODUCIBLE,
-    "_embedding_bag_sum": _REPRODUCIBLE,
-    "_embedding_bag_max": _REPRODUCIBLE,
-    "_add_rows": _REPRODUCIBLE,
-    "_dot_rows": _REPRODUCIBLE,
     "remainder": _REPRODUCIBLE,
     "fmod": _REPRODUCIBLE,
     "digamma": _REPRODUCIBLE,
@@ -205,6 +453,97 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
     "_upsample_nearest2d_backward": _REPRODUCIBLE,
     "upsample_nearest3d": _REPRODUCIBLE,
     "_upsample_nearest3d_backward": _REPRODUCIBLE,
+    "upsample_linear1d": _REPRODUCIBLE,
+    "upsample_bilinear2d": _REPRODUCIBLE,
+    "_bilinear": _REPRODUCIBLE,
+    "upsample_trilinear3d": _REPRODUCIBLE,
+    "upsample_bicubic2d": _REPRODUCIBLE,
+    "_bicubic": _REPRODUCIBLE,
+    "upsample_bilinear2d_aa": _REPRODUCIBLE,
+    "upsample_bicubic2d_aa": _REPRODUCIBLE,
+    "_resize_smoothly": _REPRODUCIBLE,
+    "_resize_bytes": _REPRODUCIBLE,
+    "_interpolate_linear": _REPRODUCIBLE,
+    "_interpolate_bilinear": _REPRODUCIBLE,
+    "_interpolate_trilinear": _REPRODUCIBLE,
+    "_interpolate_bicubic": _REPRODUCIBLE,
+    "_interpolate_bilinear_aa": _REPRODUCIBLE,
+    "_interpolate_bicubic_aa": _REPRODUCIBLE,
+    "_interpolate_nearest1d": _REPRODUCIBLE,
+    "_interpolate_nearest2d": _REPRODUCIBLE,
+    "_interpolate_nearest3d": _REPRODUCIBLE,
+    "grid_sampler_2d": _REPRODUCIBLE,
+    "grid_sampler_3d": _REPRODUCIBLE,
+    "_cudnn_grid_sampler": _REPRODUCIBLE,
+    "_pixel_positions": _REPRODUCIBLE,
+    "_sample_images": _REPRODUCIBLE,
+    "_sample_volumes": _REPRODUCIBLE,
+    "reflection_pad1d": _REPRODUCIBLE,
+    "reflection_pad2d": _REPRODUCIBLE,
+    "reflection_pad3d": _REPRODUCIBLE,
+    "replication_pad1d": _REPRODUCIBLE,
+    "replication_pad2d": _REPRODUCIBLE,
+    "replication_pad3d": _REPRODUCIBLE,
+    "_pad": _REPRODUCIBLE,
+    "adaptive_avg_pool2d": _REPRODUCIBLE,
+    "adaptive_avg_pool3d": _REPRODUCIBLE,
+    "_adaptive_avg_pool": _REPRODUCIBLE,
+    "adaptive_max_pool2d": _REPRODUCIBLE,
+    "adaptive_max_pool3d": _REPRODUCIBLE,
+    "_adaptive_max_pool": _REPRODUCIBLE,
+    "avg_pool3d": _REPRODUCIBLE,
+    "_avg_pool": _REPRODUCIBLE,
+    "max_pool3d_with_indices": _REPRODUCIBLE,
+    "max_pool3d": _REPRODUCIBLE,
+    "_max_pool": _REPRODUCIBLE,
+    "fractional_max_pool2d": _REPRODUCIBLE,
+    "fractional_max_pool3d": _REPRODUCIBLE,
+    "_fractional_max_pool": _REPRODUCIBLE,
+    "max_unpool2d": _REPRODUCIBLE,
+    "max_unpool3d": _REPRODUCIBLE,
+    "_max_unpool": _REPRODUCIBLE,
+    "nll_loss2d_forward": _REPRODUCIBLE,
+    "nll_loss2d": _REPRODUCIBLE,
+    "_pixel_losses": _REPRODUCIBLE,
+    "_total_pixel_loss": _REPRODUCIBLE,
+    "ctc_loss": _REPRODUCIBLE,
+    "_split_labels": _REPRODUCIBLE,
+    "_ctc_loss": _REPRODUCIBLE,
+    "index_select": _REPRODUCIBLE,
+    "index_add": _REPRODUCIBLE,
+    "gather": _REPRODUCIBLE,
+    "_gather": _REPRODUCIBLE,
+    "scatter_add": _REPRODUCIBLE,
+    "bincount": _REPRODUCIBLE,
+    "_bincount": _REPRODUCIBLE,
+    "embedding": _REPRODUCIBLE,
+    "_embedding_backward": _REPRODUCIBLE,
+    "embedding_bag": _REPRODUCIBLE,
+    "_bag_members": _REPRODUCIBLE,
+    "_embedding_bag_sum": _REPRODUCIBLE,
+    "_embedding_bag_max": _REPRODUCIBLE,
+    "_add_rows": _REPRODUCIBLE,
+    "_dot_rows": _REPRODUCIBLE,
+    "scatter_reduce": _REPRODUCIBLE,
+    "index_reduce": _REPRODUCIBLE,
+    "_scatter_reduce": _REPRODUCIBLE,
+    "index": _REPRODUCIBLE,
+    "index_put_": _REPRODUCIBLE,
+    "index_put": _REPRODUCIBLE,
+    "_index_put_impl_": _REPRODUCIBLE,
+    "put_": _REPRODUCIBLE,
+    "put": _REPRODUCIBLE,
+    "_row_major": _REPRODUCIBLE,
+    "_index_copy": _REPRODUCIBLE,
+    "cumsum": _REPRODUCIBLE,
+    "_cumsum": _REPRODUCIBLE,
+    "histc": _REPRODUCIBLE,
+    "_histogram": _REPRODUCIBLE,
+    "median": _REPRODUCIBLE,
+    "nanmedian": _REPRODUCIBLE,
+    "_int_key": _REPRODUCIBLE,
+    "_long_key": _REPRODUCIBLE,
+    "_median_position": _REPRODUCIBLE,
 }
 """By op, device and pass: "reproducible", or what else the bits depend on."""
 
@@ -214,413 +553,29 @@ def synchronize() -> None:
     _library.synchronize()
 
 
-def override() -> _typing.ContextManager[None]:
-    """Within this block, in every thread, torch's eager calls of these ops run ours.
+def override(
+    *, strict: _builtins.bool = False
+) -> _typing.ContextManager[_builtins.list[_Fallback]]:
+    """Within this block, in every thread, torch's calls of these ops run ours.
 
-    bincount, digamma, embedding, fmod, gather, index_add, index_select, polygamma,
-    remainder, scatter_add, stack, unbind, upsample_nearest1d, upsample_nearest2d,
-    upsample_nearest3d.
+    _adaptive_avg_pool2d, _adaptive_avg_pool3d, _index_put_impl_,
+    _upsample_bicubic2d_aa, _upsample_bilinear2d_aa, adaptive_max_pool2d,
+    adaptive_max_pool3d, avg_pool3d, bincount, ctc_loss, cudnn_grid_sampler, cumsum,
+    digamma, embedding, embedding_bag, fmod, fractional_max_pool2d,
+    fractional_max_pool3d, gather, grid_sampler_2d, grid_sampler_3d, histc, index,
+    index_add, index_put, index_put_, index_reduce, index_select, max_pool3d,
+    max_pool3d_with_indices, max_unpool2d, max_unpool3d, median, nanmedian,
+    nll_loss2d_forward, polygamma, put, put_, reflection_pad1d, reflection_pad2d,
+    reflection_pad3d, remainder, replication_pad1d, replication_pad2d,
+    replication_pad3d, scatter_add, scatter_reduce, stack, unbind, upsample_bicubic2d,
+    upsample_bilinear2d, upsample_linear1d, upsample_nearest1d, upsample_nearest2d,
+    upsample_nearest3d, upsample_trilinear3d.
 
-    Their derivatives are ours too. Arguments that we do not take stay with torch.
+    Their derivatives are ours too. Arguments that we do not take stay with torch, and
+    the block's value lists each such op with the reason. With `strict`, they raise.
     Leaving the last block raises the error for any bad data that a CUDA kernel has met.
     """
-    return _override.block()
-
-
-def index_select(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The slices of `input` along `dim` that a 1-D `index` lists.
-
-    An index that is negative or too large is an error.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Batch invariant along A, Z, E on the CPU and CUDA, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if out is not None:
-        return _index_select_out[_tracing()](input, dim, index, out=out)
-    return _index_select_default[_tracing()](input, dim, index)
-
-
-def index_add(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    *,
-    alpha: bool | int | float = 1,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Adds `alpha` times slice `e` of `source` to slice `index[e]` of `input`, along `dim`.
-
-    Indices may repeat. Halves are summed in float32 and rounded once, and bools are or-ed.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Batch invariant along A, Z on the CPU, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if out is not None:
-        return _index_add_out[_tracing()](
-            input,
-            dim,
-            index,
-            source,
-            alpha=alpha,
-            out=out,
-        )
-    if not _tracing() and type(alpha) is int and alpha == 1:
-        return _index_add_default[False](input, dim, index, source)
-    return _index_add_default[_tracing()](input, dim, index, source, alpha=alpha)
-
-
-def index_add_(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    *,
-    alpha: bool | int | float = 1,
-) -> Tensor:
-    """`index_add`, written into `input`.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Batch invariant along A, Z on the CPU, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if not _tracing() and type(alpha) is int and alpha == 1:
-        return _index_add__default[False](input, dim, index, source)
-    return _index_add__default[_tracing()](input, dim, index, source, alpha=alpha)
-
-
-def gather(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    *,
-    sparse_grad: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """For each element of `index`, the element of `input` at the same place but along `dim`.
-
-    With `dim=0`, `result[i, j]` is `input[index[i, j], j]`. Along the other axes, `index`
-    may be shorter than `input`. With `sparse_grad`, the gradient is a sparse tensor.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if out is not None:
-        return _gather_out[_tracing()](
-            input,
-            dim,
-            index,
-            sparse_grad=sparse_grad,
-            out=out,
-        )
-    if not _tracing() and sparse_grad is False:
-        return _gather_default[False](input, dim, index)
-    return _gather_default[_tracing()](input, dim, index, sparse_grad=sparse_grad)
-
-
-def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """The kernel op `_gather`.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Batch invariant along E on the CPU and CUDA, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__gather_default[_tracing()](input, dim, index)
-
-
-def scatter_add(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Tensor,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Adds elements of `src` to `input`, at the places along `dim` that `index` gives.
-
-    With `dim=0`, `src[i, j]` is added to `input[index[i, j], j]`. `index` may be shorter
-    than `src` along any axis, and than `input`. Halves are summed in float32 and rounded
-    once, and bools are or-ed.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if out is not None:
-        return _scatter_add_out[_tracing()](input, dim, index, src, out=out)
-    return _scatter_add_default[_tracing()](input, dim, index, src)
-
-
-def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """`scatter_add`, written into `input`.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _scatter_add__default[_tracing()](input, dim, index, src)
-
-
-def bincount(
-    input: Tensor,
-    weights: Tensor | None = None,
-    minlength: int = 0,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """How often each of 0, 1, 2... occurs in a 1-D tensor of integers, none negative.
-
-    The result is as long as the largest value needs, and at least `minlength`, so a call
-    waits for the GPU. Given `weights`, it sums those instead: in float32 if they are
-    float32, and otherwise in float64.
-
-    The dtype of `input` is one of uint8, int8, int16, int32, int64.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if out is not None:
-        return _bincount_out[_tracing()](input, weights, minlength, out=out)
-    if not _tracing() and weights is None and type(minlength) is int and minlength == 0:
-        return _bincount_default[False](input)
-    return _bincount_default[_tracing()](input, weights, minlength)
-
-
-def _bincount(input: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
-    """The kernel op `_bincount`.
-
-    Its tensors' dtypes are among int32, int64, float32, float64.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__bincount_default[_tracing()](input, weights, minlength)
-
-
-def embedding(
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The rows of the matrix `weight` that `indices` lists, in the shape of `indices`.
-
-    The other arguments change only the gradient. Row `padding_idx` gets none, and a
-    negative one names no row. `scale_grad_by_freq` divides each row's by the number of
-    times that the row is listed. `sparse` makes it a sparse tensor.
-
-    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
-    bfloat16, float32, float64.
-
-    Batch invariant along D, B on the CPU and CUDA, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if out is not None:
-        return _embedding_out[_tracing()](
-            weight,
-            indices,
-            padding_idx,
-            scale_grad_by_freq,
-            sparse,
-            out=out,
-        )
-    if (
-        not _tracing()
-        and type(padding_idx) is int
-        and padding_idx == -1
-        and scale_grad_by_freq is False
-        and sparse is False
-    ):
-        return _embedding_default[False](weight, indices)
-    return _embedding_default[_tracing()](
-        weight,
-        indices,
-        padding_idx,
-        scale_grad_by_freq,
-        sparse,
-    )
-
-
-def _embedding_backward(
-    upstream: Tensor,
-    indices: Tensor,
-    rows: int,
-    padding_idx: int,
-) -> Tensor:
-    """The kernel op `_embedding_backward`.
-
-    Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
-
-    Batch invariant along D on the CPU, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__embedding_backward_default[_tracing()](
-        upstream,
-        indices,
-        rows,
-        padding_idx,
-    )
-
-
-def embedding_bag(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None = None,
-    mode: str = "mean",
-    per_sample_weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
-    scale_grad_by_freq: bool = False,
-) -> Tensor:
-    """The "sum", "mean" or "max" of each bag of rows of the matrix `weight`.
-
-    Bag `b` lists the rows `indices[offsets[b]:offsets[b + 1]]`. The last one runs to the
-    end of `indices`, unless `include_last_offset` says that `offsets` also holds its end.
-    With 2-D `indices` and no `offsets`, each row of `indices` is a bag.
-
-    An empty bag gives zeros. Row `padding_idx`, which may count from the end, is left out
-    of every bag. `per_sample_weights` has a factor for each index, and needs "sum".
-    "max" propagates NaN, and gives the gradient to the first of equals.
-    `scale_grad_by_freq` divides each row's gradient by the number of times that it is used.
-
-    The dtype of `weight` is one of float16, bfloat16, float32, float64.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    if (
-        not _tracing()
-        and offsets is None
-        and type(mode) is str
-        and mode == "mean"
-        and per_sample_weights is None
-        and include_last_offset is False
-        and padding_idx is None
-        and scale_grad_by_freq is False
-    ):
-        return _embedding_bag_default[False](weight, indices)
-    return _embedding_bag_default[_tracing()](
-        weight,
-        indices,
-        offsets,
-        mode,
-        per_sample_weights,
-        include_last_offset,
-        padding_idx,
-        scale_grad_by_freq,
-    )
-
-
-def _embedding_bag_sum(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    per_sample_weights: Tensor | None,
-    bags: int,
-    padding_idx: int | None,
-    mean: bool,
-    scale_grad_by_freq: bool,
-) -> Tensor:
-    """The kernel op `_embedding_bag_sum`.
-
-    Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
-
-    Batch invariant along D on the CPU and CUDA, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__embedding_bag_sum_default[_tracing()](
-        weight,
-        indices,
-        offsets,
-        per_sample_weights,
-        bags,
-        padding_idx,
-        mean,
-        scale_grad_by_freq,
-    )
-
-
-def _embedding_bag_max(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    bags: int,
-    padding_idx: int | None,
-) -> tuple[Tensor, Tensor]:
-    """The kernel op `_embedding_bag_max`.
-
-    Its tensors' dtypes are among float16, bfloat16, float32, float64.
-
-    Batch invariant along D on the CPU and CUDA, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__embedding_bag_max_default[_tracing()](
-        weight,
-        indices,
-        offsets,
-        bags,
-        padding_idx,
-    )
-
-
-def _add_rows(
-    source: Tensor,
-    from_rows: Tensor,
-    to_rows: Tensor,
-    factors: Tensor,
-    rows: int,
-) -> Tensor:
-    """The kernel op `_add_rows`.
-
-    Its tensors' dtypes are among float16, bfloat16, float32, float64.
-
-    Batch invariant along D on the CPU, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__add_rows_default[_tracing()](source, from_rows, to_rows, factors, rows)
-
-
-def _dot_rows(
-    left: Tensor,
-    left_rows: Tensor,
-    right: Tensor,
-    right_rows: Tensor,
-) -> Tensor:
-    """The kernel op `_dot_rows`.
-
-    Its tensors' dtypes are among float16, bfloat16, float32, float64.
-
-    Batch invariant along E on the CPU and CUDA, in the forward.
-
-    Determinism: reproducible on the CPU and CUDA, forward and backward.
-    """
-    return _op__dot_rows_default[_tracing()](left, left_rows, right, right_rows)
+    return _override.block(strict)
 
 
 def remainder(
@@ -1007,3 +962,2377 @@ def _upsample_nearest3d_backward(
         scales_h,
         scales_w,
     )
+
+
+def upsample_linear1d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Resizes the last axis of an (N, C, W) tensor, by linear interpolation.
+
+    With `align_corners`, the first and last pixels' centres meet. Otherwise the outer edges do,
+    or, given a positive scale, the left edge does and each pixel grows by that factor.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _upsample_linear1d_out[_tracing()](
+            input,
+            _listed(output_size),
+            align_corners,
+            scales,
+            out=out,
+        )
+    if not _tracing() and scales is None:
+        return _upsample_linear1d_default[False](
+            input,
+            _listed(output_size),
+            align_corners,
+        )
+    return _upsample_linear1d_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales,
+    )
+
+
+def upsample_bilinear2d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Resizes the last two axes of an (N, C, H, W) tensor, each as `upsample_linear1d` does.
+
+    uint8 is resized along W and then along H, in fixed point, as torch and Pillow do.
+
+    The dtype of `input` is one of uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _upsample_bilinear2d_out[_tracing()](
+            input,
+            _listed(output_size),
+            align_corners,
+            scales_h,
+            scales_w,
+            out=out,
+        )
+    if not _tracing() and scales_h is None and scales_w is None:
+        return _upsample_bilinear2d_default[False](
+            input,
+            _listed(output_size),
+            align_corners,
+        )
+    return _upsample_bilinear2d_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_h,
+        scales_w,
+    )
+
+
+def _bilinear(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_h: float | None,
+    scales_w: float | None,
+) -> Tensor:
+    """The kernel op `_bilinear`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__bilinear_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_h,
+        scales_w,
+    )
+
+
+def upsample_trilinear3d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_d: float | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Resizes the last three axes of an (N, C, D, H, W) tensor, each as `upsample_linear1d` does.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _upsample_trilinear3d_out[_tracing()](
+            input,
+            _listed(output_size),
+            align_corners,
+            scales_d,
+            scales_h,
+            scales_w,
+            out=out,
+        )
+    if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
+        return _upsample_trilinear3d_default[False](
+            input,
+            _listed(output_size),
+            align_corners,
+        )
+    return _upsample_trilinear3d_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_d,
+        scales_h,
+        scales_w,
+    )
+
+
+def upsample_bicubic2d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `upsample_bilinear2d`, by cubic convolution with a = -0.75. The edge pixels are repeated.
+
+    The dtype of `input` is one of uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _upsample_bicubic2d_out[_tracing()](
+            input,
+            _listed(output_size),
+            align_corners,
+            scales_h,
+            scales_w,
+            out=out,
+        )
+    if not _tracing() and scales_h is None and scales_w is None:
+        return _upsample_bicubic2d_default[False](
+            input,
+            _listed(output_size),
+            align_corners,
+        )
+    return _upsample_bicubic2d_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_h,
+        scales_w,
+    )
+
+
+def _bicubic(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_h: float | None,
+    scales_w: float | None,
+) -> Tensor:
+    """The kernel op `_bicubic`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__bicubic_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_h,
+        scales_w,
+    )
+
+
+def upsample_bilinear2d_aa(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `upsample_bilinear2d`, with antialiasing: in shrinking, the filter widens to cover all pixels.
+
+    It resizes along W and then along H, and rounds to the input's dtype in between.
+
+    The dtype of `input` is one of uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _upsample_bilinear2d_aa_out[_tracing()](
+            input,
+            _listed(output_size),
+            align_corners,
+            scales_h,
+            scales_w,
+            out=out,
+        )
+    if not _tracing() and scales_h is None and scales_w is None:
+        return _upsample_bilinear2d_aa_default[False](
+            input,
+            _listed(output_size),
+            align_corners,
+        )
+    return _upsample_bilinear2d_aa_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_h,
+        scales_w,
+    )
+
+
+def upsample_bicubic2d_aa(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `upsample_bilinear2d_aa`, by cubic convolution with a = -0.5.
+
+    The dtype of `input` is one of uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _upsample_bicubic2d_aa_out[_tracing()](
+            input,
+            _listed(output_size),
+            align_corners,
+            scales_h,
+            scales_w,
+            out=out,
+        )
+    if not _tracing() and scales_h is None and scales_w is None:
+        return _upsample_bicubic2d_aa_default[False](
+            input,
+            _listed(output_size),
+            align_corners,
+        )
+    return _upsample_bicubic2d_aa_default[_tracing()](
+        input,
+        _listed(output_size),
+        align_corners,
+        scales_h,
+        scales_w,
+    )
+
+
+def _resize_smoothly(
+    input: Tensor,
+    OH: int,
+    align_corners: bool,
+    scale: float | None,
+    is_cubic: bool,
+) -> Tensor:
+    """The kernel op `_resize_smoothly`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__resize_smoothly_default[_tracing()](
+        input,
+        OH,
+        align_corners,
+        scale,
+        is_cubic,
+    )
+
+
+def _resize_bytes(
+    input: Tensor,
+    OH: int,
+    align_corners: bool,
+    scale: float | None,
+    is_cubic: bool,
+    antialias: bool,
+) -> Tensor:
+    """The kernel op `_resize_bytes`.
+
+    Its tensors' dtypes are among uint8.
+
+    Batch invariant along N, C, W on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__resize_bytes_default[_tracing()](
+        input,
+        OH,
+        align_corners,
+        scale,
+        is_cubic,
+        antialias,
+    )
+
+
+def _interpolate_linear(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    align_corners: bool,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_linear`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_linear_default[_tracing()](
+        input,
+        output_size,
+        align_corners,
+        scale_factors,
+    )
+
+
+def _interpolate_bilinear(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    align_corners: bool,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_bilinear`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_bilinear_default[_tracing()](
+        input,
+        output_size,
+        align_corners,
+        scale_factors,
+    )
+
+
+def _interpolate_trilinear(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    align_corners: bool,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_trilinear`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_trilinear_default[_tracing()](
+        input,
+        output_size,
+        align_corners,
+        scale_factors,
+    )
+
+
+def _interpolate_bicubic(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    align_corners: bool,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_bicubic`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_bicubic_default[_tracing()](
+        input,
+        output_size,
+        align_corners,
+        scale_factors,
+    )
+
+
+def _interpolate_bilinear_aa(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    align_corners: bool,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_bilinear_aa`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_bilinear_aa_default[_tracing()](
+        input,
+        output_size,
+        align_corners,
+        scale_factors,
+    )
+
+
+def _interpolate_bicubic_aa(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    align_corners: bool,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_bicubic_aa`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_bicubic_aa_default[_tracing()](
+        input,
+        output_size,
+        align_corners,
+        scale_factors,
+    )
+
+
+def _interpolate_nearest1d(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_nearest1d`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_nearest1d_default[_tracing()](
+        input,
+        output_size,
+        scale_factors,
+    )
+
+
+def _interpolate_nearest2d(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_nearest2d`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_nearest2d_default[_tracing()](
+        input,
+        output_size,
+        scale_factors,
+    )
+
+
+def _interpolate_nearest3d(
+    input: Tensor,
+    output_size: _typing.Sequence[int] | None,
+    scale_factors: _typing.Sequence[float] | None,
+) -> Tensor:
+    """The composite op `_interpolate_nearest3d`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__interpolate_nearest3d_default[_tracing()](
+        input,
+        output_size,
+        scale_factors,
+    )
+
+
+def grid_sampler_2d(
+    input: Tensor,
+    grid: Tensor,
+    interpolation_mode: int,
+    padding_mode: int,
+    align_corners: bool,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Reads (N, C, H, W) images at the points (x, y) of an (N, OH, OW, 2) `grid`.
+
+    -1 and 1 are the outer pixels' centres with `align_corners`, and otherwise their edges.
+    `interpolation_mode` is 0 for bilinear, 1 for nearest or 2 for bicubic. Outside the image,
+    `padding_mode` is 0 for zeros, 1 for the border or 2 for reflection.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _grid_sampler_2d_out[_tracing()](
+            input,
+            grid,
+            interpolation_mode,
+            padding_mode,
+            align_corners,
+            out=out,
+        )
+    return _grid_sampler_2d_default[_tracing()](
+        input,
+        grid,
+        interpolation_mode,
+        padding_mode,
+        align_corners,
+    )
+
+
+def grid_sampler_3d(
+    input: Tensor,
+    grid: Tensor,
+    interpolation_mode: int,
+    padding_mode: int,
+    align_corners: bool,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `grid_sampler_2d`, for (N, C, D, H, W) volumes and an (N, OD, OH, OW, 3) `grid` of points
+    (x, y, z). It has no cubic mode.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _grid_sampler_3d_out[_tracing()](
+            input,
+            grid,
+            interpolation_mode,
+            padding_mode,
+            align_corners,
+            out=out,
+        )
+    return _grid_sampler_3d_default[_tracing()](
+        input,
+        grid,
+        interpolation_mode,
+        padding_mode,
+        align_corners,
+    )
+
+
+def _cudnn_grid_sampler(input: Tensor, grid: Tensor) -> Tensor:
+    """The composite op `_cudnn_grid_sampler`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__cudnn_grid_sampler_default[_tracing()](input, grid)
+
+
+def _pixel_positions(
+    points: Tensor,
+    lengths: int | _typing.Sequence[int],
+    padding_mode: int,
+    align_corners: bool,
+) -> Tensor:
+    """The kernel op `_pixel_positions`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along P on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__pixel_positions_default[_tracing()](
+        points,
+        _listed(lengths),
+        padding_mode,
+        align_corners,
+    )
+
+
+def _sample_images(
+    input: Tensor,
+    positions: Tensor,
+    interpolation_mode: int,
+    padding_mode: int,
+    align_corners: bool,
+) -> Tensor:
+    """The kernel op `_sample_images`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N, C, OH, OW on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__sample_images_default[_tracing()](
+        input,
+        positions,
+        interpolation_mode,
+        padding_mode,
+        align_corners,
+    )
+
+
+def _sample_volumes(
+    input: Tensor,
+    positions: Tensor,
+    interpolation_mode: int,
+) -> Tensor:
+    """The kernel op `_sample_volumes`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N, C, OD, OH, OW on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__sample_volumes_default[_tracing()](input, positions, interpolation_mode)
+
+
+def reflection_pad1d(
+    input: Tensor,
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Pads the last axis of an (N, C, W) or (C, W) tensor with its mirror image.
+
+    `padding` has the lengths before and after, each less than W. A negative one crops.
+    The edge is not repeated.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _reflection_pad1d_out[_tracing()](input, _listed(padding), out=out)
+    return _reflection_pad1d_default[_tracing()](input, _listed(padding))
+
+
+def reflection_pad2d(
+    input: Tensor,
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `reflection_pad1d`, for the last two axes. `padding` starts with the last.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _reflection_pad2d_out[_tracing()](input, _listed(padding), out=out)
+    return _reflection_pad2d_default[_tracing()](input, _listed(padding))
+
+
+def reflection_pad3d(
+    input: Tensor,
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `reflection_pad1d`, for the last three axes. `padding` starts with the last.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _reflection_pad3d_out[_tracing()](input, _listed(padding), out=out)
+    return _reflection_pad3d_default[_tracing()](input, _listed(padding))
+
+
+def replication_pad1d(
+    input: Tensor,
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Pads the last axis of an (N, C, W) or (C, W) tensor with copies of its ends.
+
+    `padding` has the lengths before and after. A negative one crops.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _replication_pad1d_out[_tracing()](input, _listed(padding), out=out)
+    return _replication_pad1d_default[_tracing()](input, _listed(padding))
+
+
+def replication_pad2d(
+    input: Tensor,
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `replication_pad1d`, for the last two axes. `padding` starts with the last.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _replication_pad2d_out[_tracing()](input, _listed(padding), out=out)
+    return _replication_pad2d_default[_tracing()](input, _listed(padding))
+
+
+def replication_pad3d(
+    input: Tensor,
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `replication_pad1d`, for the last three axes. `padding` starts with the last.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _replication_pad3d_out[_tracing()](input, _listed(padding), out=out)
+    return _replication_pad3d_default[_tracing()](input, _listed(padding))
+
+
+def _pad(input: Tensor, padding: int | _typing.Sequence[int], reflects: bool) -> Tensor:
+    """The kernel op `_pad`.
+
+    Its tensors' dtypes are among uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__pad_default[_tracing()](input, _listed(padding), reflects)
+
+
+def adaptive_avg_pool2d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The means of windows that divide the last two axes into `output_size` parts.
+
+    Window `o` of `O` runs from `floor(o * L / O)` up to `ceil((o + 1) * L / O)`. The input is
+    (N, C, H, W) or (C, H, W).
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _adaptive_avg_pool2d_out[_tracing()](
+            input,
+            _listed(output_size),
+            out=out,
+        )
+    return _adaptive_avg_pool2d_default[_tracing()](input, _listed(output_size))
+
+
+def adaptive_avg_pool3d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `adaptive_avg_pool2d`, for the last three axes.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _adaptive_avg_pool3d_out[_tracing()](
+            input,
+            _listed(output_size),
+            out=out,
+        )
+    return _adaptive_avg_pool3d_default[_tracing()](input, _listed(output_size))
+
+
+def _adaptive_avg_pool(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+) -> Tensor:
+    """The kernel op `_adaptive_avg_pool`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__adaptive_avg_pool_default[_tracing()](input, _listed(output_size))
+
+
+def adaptive_max_pool2d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The maxima of the windows of `adaptive_avg_pool2d`, and their positions in the plane.
+
+    The first of equals wins, and a NaN wins over all.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _adaptive_max_pool2d_out[_tracing()](
+            input,
+            _listed(output_size),
+            out0=out[0],
+            out1=out[1],
+        )
+    return _adaptive_max_pool2d_default[_tracing()](input, _listed(output_size))
+
+
+def adaptive_max_pool3d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `adaptive_max_pool2d`, for the last three axes.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _adaptive_max_pool3d_out[_tracing()](
+            input,
+            _listed(output_size),
+            out0=out[0],
+            out1=out[1],
+        )
+    return _adaptive_max_pool3d_default[_tracing()](input, _listed(output_size))
+
+
+def _adaptive_max_pool(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_adaptive_max_pool`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU, forward and backward. Batch invariant along N on
+    CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__adaptive_max_pool_default[_tracing()](input, _listed(output_size))
+
+
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    stride: int | _typing.Sequence[int] = (),
+    padding: int | _typing.Sequence[int] = (0, 0, 0),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The means of sliding windows over the last three axes of an (N, C, D, H, W) or (C, D, H, W)
+    tensor.
+
+    The padding is zeros. A sum is divided by `divisor_override`, or else by its window's size,
+    with or without the padding. int64 rounds toward zero.
+
+    The dtype of `input` is one of int64, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _avg_pool3d_out[_tracing()](
+            input,
+            _listed(kernel_size),
+            _listed(stride),
+            _listed(padding),
+            ceil_mode,
+            count_include_pad,
+            divisor_override,
+            out=out,
+        )
+    if (
+        not _tracing()
+        and ceil_mode is False
+        and count_include_pad is True
+        and divisor_override is None
+    ):
+        return _avg_pool3d_default[False](
+            input,
+            _listed(kernel_size),
+            _listed(stride),
+            _listed(padding),
+        )
+    return _avg_pool3d_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(stride),
+        _listed(padding),
+        ceil_mode,
+        count_include_pad,
+        divisor_override,
+    )
+
+
+def _avg_pool(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    stride: int | _typing.Sequence[int],
+    padding: int | _typing.Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int,
+) -> Tensor:
+    """The kernel op `_avg_pool`.
+
+    Its tensors' dtypes are among int64, float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__avg_pool_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(stride),
+        _listed(padding),
+        ceil_mode,
+        count_include_pad,
+        divisor,
+    )
+
+
+def max_pool3d_with_indices(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    stride: int | _typing.Sequence[int] = (),
+    padding: int | _typing.Sequence[int] = (0, 0, 0),
+    dilation: int | _typing.Sequence[int] = (1, 1, 1),
+    ceil_mode: bool = False,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The maxima of sliding windows over the last three axes of an (N, C, D, H, W) or (C, D, H, W)
+    tensor, and their positions in the volume.
+
+    The padding never wins. The first of equals does, and a NaN wins over all.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _max_pool3d_with_indices_out[_tracing()](
+            input,
+            _listed(kernel_size),
+            _listed(stride),
+            _listed(padding),
+            _listed(dilation),
+            ceil_mode,
+            out0=out[0],
+            out1=out[1],
+        )
+    if not _tracing() and ceil_mode is False:
+        return _max_pool3d_with_indices_default[False](
+            input,
+            _listed(kernel_size),
+            _listed(stride),
+            _listed(padding),
+            _listed(dilation),
+        )
+    return _max_pool3d_with_indices_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(stride),
+        _listed(padding),
+        _listed(dilation),
+        ceil_mode,
+    )
+
+
+def max_pool3d(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    stride: int | _typing.Sequence[int] = (),
+    padding: int | _typing.Sequence[int] = (0, 0, 0),
+    dilation: int | _typing.Sequence[int] = (1, 1, 1),
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The maxima that `max_pool3d_with_indices` gives.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and ceil_mode is False:
+        return _max_pool3d_default[False](
+            input,
+            _listed(kernel_size),
+            _listed(stride),
+            _listed(padding),
+            _listed(dilation),
+        )
+    return _max_pool3d_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(stride),
+        _listed(padding),
+        _listed(dilation),
+        ceil_mode,
+    )
+
+
+def _max_pool(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    stride: int | _typing.Sequence[int],
+    padding: int | _typing.Sequence[int],
+    dilation: int | _typing.Sequence[int],
+    ceil_mode: bool,
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_max_pool`.
+
+    Its tensors' dtypes are among int64, float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__max_pool_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(stride),
+        _listed(padding),
+        _listed(dilation),
+        ceil_mode,
+    )
+
+
+def fractional_max_pool2d(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    output_size: int | _typing.Sequence[int],
+    random_samples: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The maxima of `output_size` windows at uneven steps, and their positions in the plane.
+
+    The input is (N, C, H, W) or (C, H, W). `random_samples` is (N, C, 2), from 0 up to 1, and
+    shifts each plane's steps along W and along H.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _fractional_max_pool2d_out[_tracing()](
+            input,
+            _listed(kernel_size),
+            _listed(output_size),
+            random_samples,
+            out0=out[0],
+            out1=out[1],
+        )
+    return _fractional_max_pool2d_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(output_size),
+        random_samples,
+    )
+
+
+def fractional_max_pool3d(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    output_size: int | _typing.Sequence[int],
+    random_samples: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `fractional_max_pool2d`, for the last three axes. `random_samples` is (N, C, 3), for D, H
+    and W.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _fractional_max_pool3d_out[_tracing()](
+            input,
+            _listed(kernel_size),
+            _listed(output_size),
+            random_samples,
+            out0=out[0],
+            out1=out[1],
+        )
+    return _fractional_max_pool3d_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(output_size),
+        random_samples,
+    )
+
+
+def _fractional_max_pool(
+    input: Tensor,
+    kernel_size: int | _typing.Sequence[int],
+    output_size: int | _typing.Sequence[int],
+    samples_d: Tensor,
+    samples_h: Tensor,
+    samples_w: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_fractional_max_pool`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__fractional_max_pool_default[_tracing()](
+        input,
+        _listed(kernel_size),
+        _listed(output_size),
+        samples_d,
+        samples_h,
+        samples_w,
+    )
+
+
+def max_unpool2d(
+    input: Tensor,
+    indices: Tensor,
+    output_size: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Planes of zeros, with each element of `input` at the position that `indices` gives.
+
+    Where a position repeats, the last element stays, and only that one has a gradient.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _max_unpool2d_out[_tracing()](
+            input,
+            indices,
+            _listed(output_size),
+            out=out,
+        )
+    return _max_unpool2d_default[_tracing()](input, indices, _listed(output_size))
+
+
+def max_unpool3d(
+    input: Tensor,
+    indices: Tensor,
+    output_size: int | _typing.Sequence[int],
+    stride: int | _typing.Sequence[int],
+    padding: int | _typing.Sequence[int],
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `max_unpool2d`, for volumes. As in torch, `stride` and `padding` change nothing.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _max_unpool3d_out[_tracing()](
+            input,
+            indices,
+            _listed(output_size),
+            _listed(stride),
+            _listed(padding),
+            out=out,
+        )
+    return _max_unpool3d_default[_tracing()](
+        input,
+        indices,
+        _listed(output_size),
+        _listed(stride),
+        _listed(padding),
+    )
+
+
+def _max_unpool(input: Tensor, indices: Tensor, length: int) -> Tensor:
+    """The kernel op `_max_unpool`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__max_unpool_default[_tracing()](input, indices, length)
+
+
+def nll_loss2d_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The negative log-likelihood of (N, C, H, W) log-probabilities at (N, H, W) classes.
+
+    Each pixel counts with its class's `weight`, unless its class is `ignore_index`. `reduction`
+    is 0 for each pixel's loss, 1 for the weighted mean or 2 for the sum. `total_weight` is the
+    sum of the weights, or 0 with no reduction.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _nll_loss2d_forward_out[_tracing()](
+            input,
+            target,
+            weight,
+            reduction,
+            ignore_index,
+            output=out[0],
+            total_weight=out[1],
+        )
+    return _nll_loss2d_forward_default[_tracing()](
+        input,
+        target,
+        weight,
+        reduction,
+        ignore_index,
+    )
+
+
+def nll_loss2d(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+) -> Tensor:
+    """The loss that `nll_loss2d_forward` gives.
+
+    The dtype of `input` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if (
+        not _tracing()
+        and weight is None
+        and type(reduction) is int
+        and reduction == 1
+        and type(ignore_index) is int
+        and ignore_index == -100
+    ):
+        return _nll_loss2d_default[False](input, target)
+    return _nll_loss2d_default[_tracing()](
+        input,
+        target,
+        weight,
+        reduction,
+        ignore_index,
+    )
+
+
+def _pixel_losses(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    ignore_index: int,
+) -> Tensor:
+    """The kernel op `_pixel_losses`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N, H, W on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__pixel_losses_default[_tracing()](input, target, weight, ignore_index)
+
+
+def _total_pixel_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    ignore_index: int,
+    mean: bool,
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_total_pixel_loss`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__total_pixel_loss_default[_tracing()](
+        input,
+        target,
+        weight,
+        ignore_index,
+        mean,
+    )
+
+
+@_typing.overload
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int = 0,
+    reduction: int = 1,
+    zero_infinity: bool = False,
+) -> Tensor: ...
+
+
+@_typing.overload
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: _typing.Sequence[int],
+    target_lengths: _typing.Sequence[int],
+    blank: int = 0,
+    reduction: int = 1,
+    zero_infinity: bool = False,
+) -> Tensor: ...
+
+
+def ctc_loss(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
+    """The connectionist temporal classification loss of (T, N, C) or (T, C) log-probabilities.
+
+    `targets` has a padded row of labels for each sample, or all of them end to end. `reduction`
+    is 0 for each sample's loss, 2 for their sum, or 1 for their mean once each is divided by its
+    target's length. A target that no alignment fits has an infinite loss and a NaN gradient, or
+    with `zero_infinity` zeros for both. The gradient is the true one, also where `log_probs`
+    does not come from a `log_softmax`.
+
+    The dtype of `log_probs` is one of float32, float64.
+
+    The same, with the lengths in lists.
+
+    The dtype of `log_probs` is one of float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _call_overloaded(_op_ctc_loss, [(False, ("out",))], args, kwargs)
+
+
+def _split_labels(labels: Tensor, lengths: Tensor, ends: Tensor, S: int) -> Tensor:
+    """The kernel op `_split_labels`.
+
+    Its tensors' dtypes are among int64.
+
+    Batch invariant along B on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__split_labels_default[_tracing()](labels, lengths, ends, S)
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    zero_infinity: bool,
+) -> Tensor:
+    """The kernel op `_ctc_loss`.
+
+    Its tensors' dtypes are among float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__ctc_loss_default[_tracing()](
+        log_probs,
+        targets,
+        input_lengths,
+        target_lengths,
+        blank,
+        zero_infinity,
+    )
+
+
+def index_select(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The slices of `input` along `dim` that a 1-D `index` lists.
+
+    An index that is negative or too large is an error.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along A, Z, E on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _index_select_out[_tracing()](input, dim, index, out=out)
+    return _index_select_default[_tracing()](input, dim, index)
+
+
+def index_add(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: bool | int | float = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Adds `alpha` times slice `e` of `source` to slice `index[e]` of `input`, along `dim`.
+
+    Indices may repeat. Halves are summed in float32 and rounded once, and bools are or-ed.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along A, Z on the CPU, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _index_add_out[_tracing()](
+            input,
+            dim,
+            index,
+            source,
+            alpha=alpha,
+            out=out,
+        )
+    if not _tracing() and type(alpha) is int and alpha == 1:
+        return _index_add_default[False](input, dim, index, source)
+    return _index_add_default[_tracing()](input, dim, index, source, alpha=alpha)
+
+
+def index_add_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: bool | int | float = 1,
+) -> Tensor:
+    """`index_add`, written into `input`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along A, Z on the CPU, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and type(alpha) is int and alpha == 1:
+        return _index_add__default[False](input, dim, index, source)
+    return _index_add__default[_tracing()](input, dim, index, source, alpha=alpha)
+
+
+def gather(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    *,
+    sparse_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each element of `index`, the element of `input` at the same place but along `dim`.
+
+    With `dim=0`, `result[i, j]` is `input[index[i, j], j]`. Along the other axes, `index`
+    may be shorter than `input`. With `sparse_grad`, the gradient is a sparse tensor.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _gather_out[_tracing()](
+            input,
+            dim,
+            index,
+            sparse_grad=sparse_grad,
+            out=out,
+        )
+    if not _tracing() and sparse_grad is False:
+        return _gather_default[False](input, dim, index)
+    return _gather_default[_tracing()](input, dim, index, sparse_grad=sparse_grad)
+
+
+def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The kernel op `_gather`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along E on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__gather_default[_tracing()](input, dim, index)
+
+
+def scatter_add(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Adds elements of `src` to `input`, at the places along `dim` that `index` gives.
+
+    With `dim=0`, `src[i, j]` is added to `input[index[i, j], j]`. `index` may be shorter
+    than `src` along any axis, and than `input`. Halves are summed in float32 and rounded
+    once, and bools are or-ed.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _scatter_add_out[_tracing()](input, dim, index, src, out=out)
+    return _scatter_add_default[_tracing()](input, dim, index, src)
+
+
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, written into `input`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _scatter_add__default[_tracing()](input, dim, index, src)
+
+
+def bincount(
+    input: Tensor,
+    weights: Tensor | None = None,
+    minlength: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """How often each of 0, 1, 2... occurs in a 1-D tensor of integers, none negative.
+
+    The result is as long as the largest value needs, and at least `minlength`, so a call
+    waits for the GPU. Given `weights`, it sums those instead: in float32 if they are
+    float32, and otherwise in float64.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _bincount_out[_tracing()](input, weights, minlength, out=out)
+    if not _tracing() and weights is None and type(minlength) is int and minlength == 0:
+        return _bincount_default[False](input)
+    return _bincount_default[_tracing()](input, weights, minlength)
+
+
+def _bincount(input: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
+    """The kernel op `_bincount`.
+
+    Its tensors' dtypes are among int32, int64, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__bincount_default[_tracing()](input, weights, minlength)
+
+
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The rows of the matrix `weight` that `indices` lists, in the shape of `indices`.
+
+    The other arguments change only the gradient. Row `padding_idx` gets none, and a
+    negative one names no row. `scale_grad_by_freq` divides each row's by the number of
+    times that the row is listed. `sparse` makes it a sparse tensor.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along D, B on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _embedding_out[_tracing()](
+            weight,
+            indices,
+            padding_idx,
+            scale_grad_by_freq,
+            sparse,
+            out=out,
+        )
+    if (
+        not _tracing()
+        and type(padding_idx) is int
+        and padding_idx == -1
+        and scale_grad_by_freq is False
+        and sparse is False
+    ):
+        return _embedding_default[False](weight, indices)
+    return _embedding_default[_tracing()](
+        weight,
+        indices,
+        padding_idx,
+        scale_grad_by_freq,
+        sparse,
+    )
+
+
+def _embedding_backward(
+    upstream: Tensor,
+    indices: Tensor,
+    rows: int,
+    padding_idx: int,
+) -> Tensor:
+    """The kernel op `_embedding_backward`.
+
+    Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+
+    Batch invariant along D on the CPU, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__embedding_backward_default[_tracing()](
+        upstream,
+        indices,
+        rows,
+        padding_idx,
+    )
+
+
+@_typing.overload
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+) -> Tensor: ...
+
+
+@_typing.overload
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
+
+
+@_typing.overload
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
+
+
+def embedding_bag(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
+    """The "sum", "mean" or "max" of each bag of rows of the matrix `weight`.
+
+    Bag `b` lists the rows `indices[offsets[b]:offsets[b + 1]]`. The last one runs to the
+    end of `indices`, unless `include_last_offset` says that `offsets` also holds its end.
+    With 2-D `indices` and no `offsets`, each row of `indices` is a bag.
+
+    An empty bag gives zeros. Row `padding_idx`, which may count from the end, is left out
+    of every bag. `per_sample_weights` has a factor for each index, and needs "sum".
+    "max" propagates NaN, and gives the gradient to the first of equals.
+    `scale_grad_by_freq` divides each row's gradient by the number of times that it is used.
+
+    The dtype of `weight` is one of float16, bfloat16, float32, float64.
+
+    The same under ATen's schema, where `mode` is 0 for the sum, 1 for the mean or 2 for the max.
+
+    `sparse` makes the gradient of `weight` a sparse tensor. After the bags come the bag of each
+    index, the number of rows that each bag uses, and for the max, each element's winning row.
+
+    The dtype of `weight` is one of float16, bfloat16, float32, float64.
+
+    The same, with no padding.
+
+    The dtype of `weight` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _call_overloaded(
+        _embedding_bag,
+        [(False, ("out",)), (False, ("out0", "out1", "out2", "out3"))],
+        args,
+        kwargs,
+    )
+
+
+def _bag_members(
+    indices: Tensor,
+    offsets: Tensor,
+    bags: int,
+    padding_idx: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_bag_members`.
+
+    Its tensors' dtypes are among int64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__bag_members_default[_tracing()](indices, offsets, bags, padding_idx)
+
+
+def _embedding_bag_sum(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    bags: int,
+    padding_idx: int | None,
+    mean: bool,
+    scale_grad_by_freq: bool,
+) -> Tensor:
+    """The kernel op `_embedding_bag_sum`.
+
+    Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+
+    Batch invariant along D on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__embedding_bag_sum_default[_tracing()](
+        weight,
+        indices,
+        offsets,
+        per_sample_weights,
+        bags,
+        padding_idx,
+        mean,
+        scale_grad_by_freq,
+    )
+
+
+def _embedding_bag_max(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bags: int,
+    padding_idx: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_embedding_bag_max`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along D on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__embedding_bag_max_default[_tracing()](
+        weight,
+        indices,
+        offsets,
+        bags,
+        padding_idx,
+    )
+
+
+def _add_rows(
+    source: Tensor,
+    from_rows: Tensor,
+    to_rows: Tensor,
+    factors: Tensor,
+    rows: int,
+) -> Tensor:
+    """The kernel op `_add_rows`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along D on the CPU, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__add_rows_default[_tracing()](source, from_rows, to_rows, factors, rows)
+
+
+def _dot_rows(
+    left: Tensor,
+    left_rows: Tensor,
+    right: Tensor,
+    right_rows: Tensor,
+) -> Tensor:
+    """The kernel op `_dot_rows`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along E on the CPU and CUDA, in the forward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__dot_rows_default[_tracing()](left, left_rows, right, right_rows)
+
+
+def scatter_reduce(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `scatter_add`, where `reduce` is "sum", "prod", "mean", "amax" or "amin".
+
+    Without `include_self`, an element of `input` that receives anything is left out of its own
+    reduction. A mean of integers rounds down. Equal extremes share the gradient evenly.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _scatter_reduce_two_out[_tracing()](
+            input,
+            dim,
+            index,
+            src,
+            reduce,
+            include_self=include_self,
+            out=out,
+        )
+    if not _tracing() and include_self is True:
+        return _scatter_reduce_two[False](input, dim, index, src, reduce)
+    return _scatter_reduce_two[_tracing()](
+        input,
+        dim,
+        index,
+        src,
+        reduce,
+        include_self=include_self,
+    )
+
+
+def scatter_reduce_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Tensor:
+    """`scatter_reduce`, written into `input`.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and include_self is True:
+        return _scatter_reduce__two[False](input, dim, index, src, reduce)
+    return _scatter_reduce__two[_tracing()](
+        input,
+        dim,
+        index,
+        src,
+        reduce,
+        include_self=include_self,
+    )
+
+
+def index_reduce(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Reduces slice `e` of `source` into slice `index[e]` of `input`, along `dim`.
+
+    `reduce` is "prod", "mean", "amax" or "amin", by the rules of `scatter_reduce`.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _index_reduce_out[_tracing()](
+            input,
+            dim,
+            index,
+            source,
+            reduce,
+            include_self=include_self,
+            out=out,
+        )
+    if not _tracing() and include_self is True:
+        return _index_reduce_default[False](input, dim, index, source, reduce)
+    return _index_reduce_default[_tracing()](
+        input,
+        dim,
+        index,
+        source,
+        reduce,
+        include_self=include_self,
+    )
+
+
+def index_reduce_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Tensor:
+    """`index_reduce`, written into `input`.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and include_self is True:
+        return _index_reduce__default[False](input, dim, index, source, reduce)
+    return _index_reduce__default[_tracing()](
+        input,
+        dim,
+        index,
+        source,
+        reduce,
+        include_self=include_self,
+    )
+
+
+def _scatter_reduce(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    include_self: bool,
+) -> Tensor:
+    """The kernel op `_scatter_reduce`.
+
+    Its tensors' dtypes are among int64, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__scatter_reduce_default[_tracing()](
+        input,
+        dim,
+        index,
+        src,
+        reduce,
+        include_self,
+    )
+
+
+def index(input: Tensor, indices: _typing.Sequence[Tensor | None]) -> Tensor:
+    """`input[indices]`, where None stands for a whole axis. Its gradient is summed by `index_put`.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _index_Tensor[_tracing()](input, indices)
+
+
+def index_put_(
+    input: Tensor,
+    indices: _typing.Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+) -> Tensor:
+    """`input[indices] = values`, or with `accumulate` the sum of all that is put in each place.
+
+    `indices` has tensors of positions, which may count from the end, masks, and None for a whole
+    axis. Without `accumulate`, the last value for a place stays, and only that one has a gradient.
+
+    It writes to `input`.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and accumulate is False:
+        return _index_put__default[False](input, indices, values)
+    return _index_put__default[_tracing()](input, indices, values, accumulate)
+
+
+def index_put(
+    input: Tensor,
+    indices: _typing.Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `index_put_`, on a copy.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _index_put_out[_tracing()](input, indices, values, accumulate, out=out)
+    if not _tracing() and accumulate is False:
+        return _index_put_default[False](input, indices, values)
+    return _index_put_default[_tracing()](input, indices, values, accumulate)
+
+
+def _index_put_impl_(
+    input: Tensor,
+    indices: _typing.Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Tensor:
+    """`input[indices] = values`, or with `accumulate` the sum of all that is put in each place.
+
+    `indices` has tensors of positions, which may count from the end, masks, and None for a whole
+    axis. Without `accumulate`, the last value for a place stays, and only that one has a gradient.
+
+    It writes to `input`.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and accumulate is False and unsafe is False:
+        return _op__index_put_impl__default[False](input, indices, values)
+    return _op__index_put_impl__default[_tracing()](
+        input,
+        indices,
+        values,
+        accumulate,
+        unsafe,
+    )
+
+
+def put_(
+    input: Tensor,
+    index: Tensor,
+    source: Tensor,
+    accumulate: bool = False,
+) -> Tensor:
+    """As `index_put_`, with one index into the flattened `input` for each element of `source`.
+
+    It writes to `input`.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and accumulate is False:
+        return _put__default[False](input, index, source)
+    return _put__default[_tracing()](input, index, source, accumulate)
+
+
+def put(
+    input: Tensor,
+    index: Tensor,
+    source: Tensor,
+    accumulate: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `put_`, on a copy.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _put_out[_tracing()](input, index, source, accumulate, out=out)
+    if not _tracing() and accumulate is False:
+        return _put_default[False](input, index, source)
+    return _put_default[_tracing()](input, index, source, accumulate)
+
+
+def _row_major(outer: Tensor, index: Tensor, length: int) -> Tensor:
+    """The pointwise op `_row_major`.
+
+    Tensors broadcast, and promote to one of int64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__row_major_default[_tracing()](outer, index, length)
+
+
+def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """The kernel op `_index_copy`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along A, Z on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__index_copy_default[_tracing()](input, dim, index, source)
+
+
+def _index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`_index_copy`, written into `input`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Batch invariant along A, Z on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__index_copy__default[_tracing()](input, dim, index, source)
+
+
+def cumsum(
+    input: Tensor,
+    dim: int,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The running sums along `dim`, of the input as `dtype`.
+
+    With no `dtype`, integers and bools give int64. Halves and float32 are summed in float32.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _cumsum_out[_tracing()](input, dim, dtype=dtype, out=out)
+    if not _tracing() and dtype is None:
+        return _cumsum_default[False](input, dim)
+    return _cumsum_default[_tracing()](input, dim, dtype=dtype)
+
+
+def cumsum_(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """`cumsum`, written into `input`.
+
+    The dtype of `input` is one of bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if not _tracing() and dtype is None:
+        return _cumsum__default[False](input, dim)
+    return _cumsum__default[_tracing()](input, dim, dtype=dtype)
+
+
+def _cumsum(input: Tensor, dim: int) -> Tensor:
+    """The kernel op `_cumsum`.
+
+    Its tensors' dtypes are among int64, float16, bfloat16, float32, float64.
+
+    Batch invariant along A on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__cumsum_default[_tracing()](input, dim)
+
+
+def histc(
+    input: Tensor,
+    bins: int = 100,
+    min: bool | int | float = 0,
+    max: bool | int | float = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """How many elements fall in each of `bins` equal parts of the range from `min` to `max`.
+
+    If the two are equal, the range is the input's own. Elements outside it, and NaN, are not
+    counted. The counts are exact until they are converted to the input's dtype.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _histc_out[_tracing()](input, bins, min, max, out=out)
+    if (
+        not _tracing()
+        and type(bins) is int
+        and bins == 100
+        and type(min) is int
+        and min == 0
+        and type(max) is int
+        and max == 0
+    ):
+        return _histc_default[False](input)
+    return _histc_default[_tracing()](input, bins, min, max)
+
+
+def _histogram(input: Tensor, bins: int, low: float, high: float) -> Tensor:
+    """The kernel op `_histogram`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__histogram_default[_tracing()](input, bins, low, high)
+
+
+def median(
+    input: Tensor,
+    dim: int,
+    keepdim: bool = False,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The lower median along `dim`, and its position.
+
+    Equal elements rank in the order of their positions. A row with a NaN gives its first NaN.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _median_dim_out[_tracing()](
+            input,
+            dim,
+            keepdim,
+            values=out[0],
+            indices=out[1],
+        )
+    if not _tracing() and keepdim is False:
+        return _median_dim[False](input, dim)
+    return _median_dim[_tracing()](input, dim, keepdim)
+
+
+def nanmedian(
+    input: Tensor,
+    dim: int,
+    keepdim: bool = False,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `median`, of the elements that are not NaN. A row that has none gives its first element.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64, float16, bfloat16,
+    float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    if out is not None:
+        return _nanmedian_dim_out[_tracing()](
+            input,
+            dim,
+            keepdim,
+            values=out[0],
+            indices=out[1],
+        )
+    if not _tracing() and keepdim is False:
+        return _nanmedian_dim[False](input, dim)
+    return _nanmedian_dim[_tracing()](input, dim, keepdim)
+
+
+def _int_key(input: Tensor) -> Tensor:
+    """The pointwise op `_int_key`.
+
+    Tensors broadcast, and promote to one of uint8, int8, int16, int32, float16,
+    bfloat16, float32.
+
+    Whatever those are, `result` is int32.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__int_key_default[_tracing()](input)
+
+
+def _long_key(input: Tensor) -> Tensor:
+    """The pointwise op `_long_key`.
+
+    Tensors broadcast, and promote to one of float64.
+
+    Whatever those are, `result` is int64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__long_key_default[_tracing()](input)
+
+
+def _median_position(keys: Tensor, dim: int, nan_key: int, skips_nan: bool) -> Tensor:
+    """The kernel op `_median_position`.
+
+    Its tensors' dtypes are among int32, int64.
+
+    Batch invariant along A, Z on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__median_position_default[_tracing()](keys, dim, nan_key, skips_nan)

@@ -3,36 +3,75 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.checkpoint import _CheckpointFrame
 
+from .decompositions import bypass_decompositions
 from .loader import Library
+from .tracing import Tracing, is_traced
+
+_IsTraced = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.py_object)
+_Note = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+
+
+class Fallback(NamedTuple):
+    """A kind of call that torch's own kernel has run."""
+
+    op: str
+    reason: str
 
 
 class Override:
     """Drives torch/override.cpp."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, replaced: Collection[str]) -> None:
+        """`replaced` has the names of the ATen ops."""
         self._synchronize, self._glue = library.synchronize, library._glue
         self._glue.opforge_override.restype = ctypes.c_char_p
         self._glue.opforge_suspend.restype = ctypes.c_bool
+        # The values of the open blocks, in any thread.
+        self._fallbacks: dict[int, list[Fallback]] = {}
+        self._hooks = _IsTraced(is_traced), _Note(self._note)
+        self._glue.opforge_set_override_hooks(*self._hooks)
+        self._tracing = Tracing(replaced, self._state)
         self._follow_into_checkpoints()
+        bypass_decompositions(replaced, self._glue.opforge_is_on)
 
     @contextmanager
-    def block(self) -> Iterator[None]:
-        if error := self._glue.opforge_override(ctypes.c_bool(True)):
-            raise RuntimeError(f"cannot override torch's ops: {error.decode()}")
+    def block(self, is_strict: bool = False) -> Iterator[list[Fallback]]:
+        fallbacks: list[Fallback] = []
+        self._switch(is_entering=True, is_strict=is_strict)
         try:
+            self._fallbacks[id(fallbacks)] = fallbacks
             with self._suspended(False):
-                yield
+                yield fallbacks
         finally:
-            self._glue.opforge_override(ctypes.c_bool(False))
+            self._fallbacks.pop(id(fallbacks), None)
+            self._switch(is_entering=False, is_strict=is_strict)
         # An exception skips this, and leaves any fault for the library's next call.
         if not self._glue.opforge_open_blocks():
             self._synchronize()
+
+    def _switch(self, is_entering: bool, is_strict: bool) -> None:
+        flags = ctypes.c_bool(is_entering), ctypes.c_bool(is_strict)
+        if error := self._glue.opforge_override(*flags):
+            raise RuntimeError(f"cannot override torch's ops: {error.decode()}")
+        self._tracing.follow(self._glue.opforge_open_blocks() > 0)
+
+    def _state(self) -> str:
+        """All that decides which ops this thread's calls reach."""
+        if not self._glue.opforge_is_on():
+            return ""
+        return "strict" if self._glue.opforge_strict_blocks() else "on"
+
+    def _note(self, op: bytes, reason: bytes) -> None:
+        fallback = Fallback(op.decode(), reason.decode(errors="replace"))
+        for listed in list(self._fallbacks.values()):
+            if fallback not in listed:
+                listed.append(fallback)
 
     @contextmanager
     def _suspended(self, is_suspended: bool) -> Iterator[None]:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opforge_ops
+from support.opinfos import infos_by_name
 
 # Loading the samples takes seconds, so one worker does it.
 pytestmark = pytest.mark.xdist_group("opinfo")
@@ -90,9 +91,7 @@ TOLERANCES = {
 
 @pytest.fixture(scope="module")
 def infos():
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return {info.full_name: info for info in op_db}
+    return infos_by_name()
 
 
 def on_tensors(function, tree):

@@ -21,6 +21,7 @@ def write_corpus(folder):
     (folder / "library").mkdir(parents=True)
     for source in ROOT.glob("*.yaml"):
         shutil.copy(source, folder / "library")
+    shutil.copytree(ROOT / "library", folder / "library/library")
     for ops in [*FIXTURES.glob("*/ops.yaml"), *ROOT.glob("examples/*/ops.yaml")]:
         (folder / ops.parent.name).mkdir()
         copy_project(ops.parent.name, folder / ops.parent.name)

@@ -48,5 +48,5 @@ def test_every_op_of_the_library_passes(capfd):
 
     words = "(float64 and not int32 or bincount-int64) and not opcheck"
     assert command.run(ROOT, words) == 0, capfd.readouterr().out
-    declared = "".join(path.read_text() for path in ROOT.glob("*.yaml"))
+    declared = "".join(path.read_text() for path in ROOT.glob("library/*.yaml"))
     assert f"\n{declared.count('- func:')} ops passed" in capfd.readouterr().out

@@ -19,8 +19,9 @@ def assemble(library: Library, whole: Fragment) -> dict[str, str]:
     name, graph = library.name, CallGraph(whole.calls)
     module = python.Module(library, graph)
     entries = list(reference.entries(library, graph))
+    scripts = ["__init__.py", "__main__.py"] if module.replaced else ["__init__.py"]
     return {
-        "__init__.py": render("python/__init__.py.jinja", module=module),
+        **{name: render(f"python/{name}.jinja", module=module) for name in scripts},
         "REFERENCE.md": render(
             "docs/REFERENCE.md.jinja", library=name, entries=entries
         ),

@@ -28,6 +28,7 @@ _ANNOTATIONS = {
 _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE", "_export_as_aten"),
+    *("_Fallback", "_REPLACED"),
     "_bind_foreach",
     *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
     *("_keep_in_place", "_call_foreach", "_trace_lists", "_with_dtypes"),

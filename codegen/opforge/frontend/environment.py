@@ -113,9 +113,11 @@ class Environment:
         library = self.library
         built_in = [*BUILT_IN, *unreserved(), *REDUCTIONS]
         # A helper may be for code of either kind, so it is given the names of both.
-        on_tensors = {*TENSOR_NAMES} <= {*given} and "grid" not in given
+        may_take_tensors = {*TENSOR_NAMES} <= {*given}
+        on_tensors = may_take_tensors and "grid" not in given
         given = given if on_tensors else [*given, *UNRESERVED_SPECIALS]
-        tables = (given, self.helpers, built_in, library.overloads, library.broken)
+        ops = library.callees if may_take_tensors else library.overloads
+        tables = (given, self.helpers, built_in, ops, library.broken)
         for name, bound in syntax.free_names(code.statements) if self.complete else ():
             if not any(name.id in table for table in tables):
                 known = [word for table in (bound, *tables) for word in table]

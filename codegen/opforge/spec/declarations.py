@@ -239,3 +239,12 @@ class Library:
         for op in self.ops:
             found.setdefault(op.schema.name, []).append(op)
         return found
+
+    @cached_property
+    def callees(self) -> Mapping[str, list[Op]]:
+        """The same, and by the names of in-place forms, which tensor code may call."""
+        found = dict(self.overloads)
+        for name, ops in self.overloads.items():
+            if in_place := [op for op in ops if Autogen.INPLACE in op.autogen]:
+                found[f"{name}_"] = [*found.get(f"{name}_", ()), *in_place]
+        return found

@@ -33,6 +33,7 @@ _method("contiguous", "input, *, memory_format: format")
 _method("clone", "input, *, memory_format: format = None")
 
 _OPTIONS = "dtype: dtype = None, device: device = None"
+_function("tensor", f"data: sizes, *, {_OPTIONS}", cpp="of::py::vector(ALL)")
 _function("empty", f"*size: sizes, {_OPTIONS}")
 _method(
     "new_empty=empty", f"input: Like, *size: sizes, {_OPTIONS}", cpp="at::NAME(REST)"

@@ -74,7 +74,7 @@ def call_op(
     """One that writes, or returns nothing, becomes a statement of the block."""
     candidates = (
         ((op, form.schema), list(map(Slot.of, form.schema.arguments)))
-        for op in context.environment.library.overloads[name]
+        for op in context.environment.library.callees[name]
         for form in forms.forms(op.public)
         if form.schema.name == name
     )
@@ -86,7 +86,9 @@ def call_op(
             f"'{name}' would draw other random numbers here than the forward did; "
             "leave this derivative to be derived, or have the op return what it drew"
         )
-    given = list(zip(op.public.schema.arguments, values, strict=False))
+    # An in-place form takes its target first.
+    named = dict(zip((each.name for each in schema.arguments), values, strict=True))
+    given = [(each, named[each.name]) for each in op.public.schema.arguments]
     for parameter, value in given:
         if parameter.is_tensor:
             _note_use(context, op, parameter, value)

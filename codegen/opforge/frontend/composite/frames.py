@@ -56,7 +56,7 @@ class Frame(Statements):
             *BUILT_IN,
             *unreserved(),
             *TENSOR_NAMES,
-            *environment.library.overloads,
+            *environment.library.callees,
         ]
         if name not in known:
             raise LoweringError(f"unknown name '{name}'{suggestion(name, known)}")

@@ -81,7 +81,7 @@ def expected(subject: OpUnderTest, arguments: Arguments) -> Expected:
 def _function(subject: OpUnderTest, first: torch.dtype | None) -> Any:
     library, op = subject.library, subject.op
     names = _built_in() | {op.types[0].name: first}
-    for name, overloads in library.overloads.items():
+    for name, overloads in library.callees.items():
         if name in unreserved() and list(overloads) == [op]:
             continue
         packet = getattr(getattr(torch.ops, library.name), name)

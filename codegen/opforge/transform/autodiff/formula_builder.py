@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opforge.frontend.composite import calls, ir, iteration, operators, subscripts
@@ -69,9 +69,12 @@ class FormulaBuilder:
         overloads = [plain, replace(plain, signature=optional, result=Maybe(TENSOR))]
         return calls.call_torch(self._context, overloads, given, {})
 
-    def call_op(self, op: Op, arguments: Sequence[ir.Expr]) -> Sequence[ir.Expr]:
+    def call_op(
+        self, op: Op, arguments: Sequence[ir.Expr], keywords: Mapping[str, ir.Expr]
+    ) -> Sequence[ir.Expr]:
         """Each of its results."""
-        call = calls.call_op(self._context, self._block, op.schema.name, arguments, {})
+        name = op.schema.name
+        call = calls.call_op(self._context, self._block, name, arguments, keywords)
         return unpacked(self._block, call) if len(op.schema.results) > 1 else [call]
 
     def refuse(self, message: str) -> TensorFormula:

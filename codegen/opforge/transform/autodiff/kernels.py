@@ -53,7 +53,8 @@ class DerivedKernels:
     needs: Mapping[Parameter, frozenset[str]]
     """Those that each input's gradient needs. Zeros can stand in for the others."""
     kernels: Mapping[Derived, ShapedKernel]
-    """Without the second order, if that is zero or past the op's `grad_order`."""
+    """Without the second order, if that is zero or past the op's `grad_order`, and
+    without `tangent` if the op is said to be linear, and so is its own."""
     residuals: tuple[Parameter, ...]
     """The last arguments of `backward`. See Note [Residuals]."""
 
@@ -64,6 +65,7 @@ def derive_kernels(
     outputs: tuple[Parameter, ...],
     taken: Collection[str],
     may_save: bool,
+    is_linear: bool,
 ) -> DerivedKernels:
     """`taken` has the names of the library's ops."""
     op = kernel.op
@@ -150,13 +152,17 @@ def derive_kernels(
             kernels[role] = ShapedKernel(own, every, saving.counts, saving.forward)
 
     derive(Derived.BACKWARD, [seeds], gradients)
-    derive(Derived.TANGENT, [along], tangents)
-    is_curved = (body(variant.program, Derived.BACKWARD).active() for variant in wide)
-    if op.grad_order > 1 and any(is_curved):
+    curved = (body(variant.program, Derived.BACKWARD).active() for variant in wide)
+    is_curved = op.grad_order > 1 and any(curved)
+    if is_curved or not is_linear:
+        derive(Derived.TANGENT, [along], tangents)
+    if is_curved:
         derive(Derived.HESSIAN, [seeds, along], of_inputs)
         derive(Derived.CURVATURE, [along, across], of_outputs)
 
     reads = _tensors_read(v for each in unsaved.values() for v in each)
+    if Derived.TANGENT not in kernels:
+        reads |= _tensors_read(floating).difference(gradients)
     factors &= reads
     if saved:  # A backward that is given none runs the forward, with its checks.
         checked = {name for v in floating for name in _cannot_be_zeros(v.program)}

@@ -39,11 +39,13 @@ def differentiate_kernel(
 
     is_sized_by_data = any(behind_sizes(v.program.body) for v in kernel.variants)
     may_save = not (op.handwritten or op.schema.written or is_sized_by_data)
+    is_linear = not covered and all(r.name in entry.linear_results for r in outputs)
 
     def derive(names: set[str]) -> DerivedKernels:
         inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
         saves = may_save and source is kernel
-        return derive_kernels(source, inputs, outputs, library.overloads, saves)
+        taken = library.overloads
+        return derive_kernels(source, inputs, outputs, taken, saves, is_linear)
 
     # A second derivative of one gradient is by every input, whoever gave its formula.
     with suggesting_formula(op, unstated):

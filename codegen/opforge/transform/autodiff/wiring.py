@@ -122,7 +122,7 @@ class Wiring:
     def _builder(
         self, targets: _Targets, role: Derived | None = None
     ) -> FormulaBuilder:
-        callees = tuple(kernel.op for kernel in self._derived.kernels.values())
+        callees = self._primal, *(each.op for each in self._derived.kernels.values())
         is_given = self._role is None and role is Derived.BACKWARD
         saved = self._residuals if is_given else ()
         return FormulaBuilder(self._op, list(filter(None, targets)), callees, saved)
@@ -179,7 +179,8 @@ class Wiring:
         needs: _Needs = _ALL,
     ) -> Sequence[ir.Expr]:
         """A tensor that is not saved goes in hollow: with a shape, but with no data."""
-        callee = self._derived.kernels[role].op
+        kernel = self._derived.kernels.get(role)
+        callee = kernel.op if kernel else self._primal
 
         def with_data(value: ir.Expr) -> ir.Expr:
             return builder.call_routine("widened", value) if callee.is_rare else value
@@ -208,9 +209,15 @@ class Wiring:
             like, seed = builder.value(self._inputs[at]), builder.value(p)
             return with_data(builder.call_routine("seed_of", like, seed, flag))
 
+        if not kernel:  # A linear op gives its own tangents.
+            along = dict(zip(self._derived.inputs, map(operand, operands), strict=True))
+            named = {p: along.get(p) or argument(p) for p in self._arguments}
+            results = builder.call_op(callee, [], {p.name: named[p] for p in named})
+            places = map(callee.schema.results.index, self._derived.outputs)
+            return [results[place] for place in places]
         given = [*map(argument, self._arguments), *map(operand, operands), *flags]
         given += map(builder.value, self._residuals if role is Derived.BACKWARD else ())
-        return builder.call_op(callee, given)
+        return builder.call_op(callee, given, {})
 
 
 def _with_numbered_names(op: Op) -> Op:

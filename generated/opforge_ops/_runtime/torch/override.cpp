@@ -30,7 +30,7 @@ namespace {
 using c10::DispatchKey;
 
 // In any thread.
-std::atomic<int> open_blocks = 0;
+std::atomic<int> open_blocks = 0, strict_blocks = 0;
 // While a checkpoint recomputes what torch's own ops have run.
 thread_local bool is_suspended = false;
 
@@ -39,6 +39,19 @@ bool is_on() { return open_blocks > 0 && !is_suspended; }
 // The ops whose calls this thread is within. A body may call the op that it replaces, and a call
 // that was left to torch at one key must be left at the next.
 thread_local std::vector<const Op*> entered;
+
+// Python's, from overriding.py.
+std::atomic<bool (*)(PyObject* tensor)> is_traced = nullptr;
+std::atomic<void (*)(const char* op, const char* reason)> note_fallback = nullptr;
+
+// Why no op takes a tensor, or null.
+const char* why_foreign(const Tensor& tensor) {
+  if (tensor.is_complex()) return "a tensor is complex";
+  if (tensor.layout() != at::kStrided || tensor.is_nested()) return "a tensor is sparse or nested";
+  if (!tensor.key_set().has(DispatchKey::Python)) return nullptr;
+  PyObject* const object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  return object && is_traced.load()(object) ? nullptr : "a tensor is of a subclass";
+}
 
 // Grows with each write to a call's targets.
 int64_t version_of_targets(const Frame& frame) {
@@ -58,18 +71,24 @@ class Replacement {
     const bool is_offered = is_on() && !std::ranges::count(entered, &ours_.op);
     entered.push_back(&ours_.op);
     const auto leave = c10::make_scope_exit([] { entered.pop_back(); });
-    if (!is_offered || !takes(stack)) theirs_.callBoxed(handle, keys, &stack);
+    if (!is_offered) return theirs_.callBoxed(handle, keys, &stack);
+    const std::optional<std::string> refusal = offer(stack);
+    if (!refusal) return;
+    const std::string name = c10::toString(handle.operator_name());
+    TORCH_CHECK(strict_blocks == 0, "override(strict=True) does not leave ", name,
+                " to torch, and ", library_name(), " refuses it: ", *refusal);
+    theirs_.callBoxed(handle, keys, &stack);
+    // A call that torch refuses too has run nowhere.
+    note_fallback.load()(name.c_str(), refusal->c_str());
   }
 
  private:
-  // Makes the call, unless the op refuses its arguments.
-  bool takes(Stack& stack) const {
+  // Makes the call, or says why the op refuses its arguments.
+  std::optional<std::string> offer(Stack& stack) const {
     const Frame frame(ours_, stack);
-    const auto is_foreign = [](const Tensor& tensor) {
-      return tensor.is_complex() || tensor.layout() != at::kStrided || tensor.is_nested() ||
-             tensor.key_set().has(DispatchKey::Python);
-    };
-    if (frame.any_tensor(is_foreign)) return false;
+    const char* foreign = nullptr;
+    if (frame.any_tensor([&](const Tensor& t) { return (foreign = why_foreign(t)) != nullptr; }))
+      return foreign;
     Stack values(stack.end() - ours_.handle.schema().arguments().size(), stack.end());
     const int64_t version = version_of_targets(frame), failures = handwritten_failures;
     // A composite may fail after a write, which an inference tensor has no version to show.
@@ -83,21 +102,21 @@ class Replacement {
     };
     try {
       ours_.handle.callBoxed(values);
-    } catch (const Refusal&) {
+    } catch (const Refusal& refusal) {
       if (version_of_targets(frame) != version) throw;
-      return restore(), false;
+      return restore(), refusal.what();
     } catch (const c10::OutOfMemoryError&) {
       // Whose kernel runs, and so the result, must not depend on the state of the device.
       throw;
     } catch (const c10::AcceleratorError&) {
       throw;
-    } catch (const c10::Error&) {
+    } catch (const c10::Error& error) {
       // A generated kernel's bad data is no c10::Error. After a write, torch would repeat it.
       if (handwritten_failures != failures || version_of_targets(frame) != version) throw;
-      return restore(), false;
+      return restore(), error.what_without_backtrace();
     }
     frame.finish_with(std::move(values));
-    return true;
+    return std::nullopt;
   }
 
   const Overload& ours_;
@@ -166,7 +185,15 @@ std::unique_ptr<torch::Library> replace_all() {
 }  // namespace
 }  // namespace of
 
+extern "C" OF_EXPORT void opforge_set_override_hooks(bool (*is_traced)(PyObject*),
+                                                     void (*note)(const char*, const char*)) {
+  of::is_traced = is_traced;
+  of::note_fallback = note;
+}
+
 extern "C" OF_EXPORT int opforge_open_blocks() { return of::open_blocks; }
+
+extern "C" OF_EXPORT int opforge_strict_blocks() { return of::strict_blocks; }
 
 extern "C" OF_EXPORT int opforge_is_on() { return of::is_on(); }
 
@@ -176,7 +203,7 @@ extern "C" OF_EXPORT bool opforge_suspend(bool is_suspended) {
 }
 
 // Enters or leaves a block. Returns what went wrong, or an empty text.
-extern "C" OF_EXPORT const char* opforge_override(bool is_entering) {
+extern "C" OF_EXPORT const char* opforge_override(bool is_entering, bool is_strict) {
   static std::mutex mutex;
   // Never destroyed, since the dispatcher may be gone by then.
   static auto& library = *new std::unique_ptr<torch::Library>();
@@ -184,6 +211,7 @@ extern "C" OF_EXPORT const char* opforge_override(bool is_entering) {
     const std::lock_guard lock(mutex);
     if (is_entering && of::open_blocks == 0) library = of::replace_all();
     of::open_blocks += is_entering ? 1 : -1;
+    if (is_strict) of::strict_blocks += is_entering ? 1 : -1;
     if (of::open_blocks == 0) library.reset();
     return "";
   });

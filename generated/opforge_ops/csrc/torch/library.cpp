@@ -6,17 +6,6 @@ namespace opforge_ops_cpu {
 }  // namespace opforge_ops_cpu
 
 namespace opforge_ops_cuda {
-OF_OPTIONAL void index_select_kernel(const of::Call&);
-OF_OPTIONAL void index_add_kernel(const of::Call&);
-OF_OPTIONAL void gather_kernel_2(const of::Call&);
-OF_OPTIONAL void scatter_add_kernel(const of::Call&);
-OF_OPTIONAL void bincount_kernel_2(const of::Call&);
-OF_OPTIONAL void embedding_kernel(const of::Call&);
-OF_OPTIONAL void embedding_backward_kernel(const of::Call&);
-OF_OPTIONAL void embedding_bag_sum_kernel(const of::Call&);
-OF_OPTIONAL void embedding_bag_max_kernel(const of::Call&);
-OF_OPTIONAL void add_rows_kernel(const of::Call&);
-OF_OPTIONAL void dot_rows_kernel(const of::Call&);
 OF_OPTIONAL void remainder_Tensor_kernel(const of::Call&);
 OF_OPTIONAL void remainder_Tensor_backward(const of::Call&);
 OF_OPTIONAL void fmod_Tensor_kernel(const of::Call&);
@@ -33,6 +22,77 @@ OF_OPTIONAL void upsample_nearest2d_kernel(const of::Call&);
 OF_OPTIONAL void upsample_nearest2d_backward_kernel(const of::Call&);
 OF_OPTIONAL void upsample_nearest3d_kernel(const of::Call&);
 OF_OPTIONAL void upsample_nearest3d_backward_kernel(const of::Call&);
+OF_OPTIONAL void upsample_linear1d_kernel(const of::Call&);
+OF_OPTIONAL void upsample_linear1d_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void bilinear_kernel(const of::Call&);
+OF_OPTIONAL void bilinear_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void upsample_trilinear3d_kernel(const of::Call&);
+OF_OPTIONAL void upsample_trilinear3d_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void bicubic_kernel(const of::Call&);
+OF_OPTIONAL void bicubic_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void resize_smoothly_kernel(const of::Call&);
+OF_OPTIONAL void resize_smoothly_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void resize_bytes_kernel(const of::Call&);
+OF_OPTIONAL void pixel_positions_kernel(const of::Call&);
+OF_OPTIONAL void pixel_positions_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void pixel_positions_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void sample_images_kernel(const of::Call&);
+OF_OPTIONAL void sample_images_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void sample_images_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void sample_images_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void sample_images_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void sample_volumes_kernel(const of::Call&);
+OF_OPTIONAL void sample_volumes_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void sample_volumes_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void sample_volumes_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void sample_volumes_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void pad_kernel(const of::Call&);
+OF_OPTIONAL void pad_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void adaptive_avg_pool_kernel(const of::Call&);
+OF_OPTIONAL void adaptive_avg_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void adaptive_max_pool_kernel(const of::Call&);
+OF_OPTIONAL void adaptive_max_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void adaptive_max_pool_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void avg_pool_kernel(const of::Call&);
+OF_OPTIONAL void avg_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void max_pool_kernel(const of::Call&);
+OF_OPTIONAL void max_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void max_pool_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void fractional_max_pool_kernel(const of::Call&);
+OF_OPTIONAL void max_unpool_kernel(const of::Call&);
+OF_OPTIONAL void max_unpool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void pixel_losses_kernel(const of::Call&);
+OF_OPTIONAL void pixel_losses_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void total_pixel_loss_kernel(const of::Call&);
+OF_OPTIONAL void total_pixel_loss_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void split_labels_kernel(const of::Call&);
+OF_OPTIONAL void ctc_loss_kernel(const of::Call&);
+OF_OPTIONAL void ctc_loss_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void ctc_loss_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void ctc_loss_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void ctc_loss_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void index_select_kernel(const of::Call&);
+OF_OPTIONAL void index_add_kernel(const of::Call&);
+OF_OPTIONAL void gather_kernel_2(const of::Call&);
+OF_OPTIONAL void scatter_add_kernel(const of::Call&);
+OF_OPTIONAL void bincount_kernel_2(const of::Call&);
+OF_OPTIONAL void embedding_kernel(const of::Call&);
+OF_OPTIONAL void embedding_backward_kernel(const of::Call&);
+OF_OPTIONAL void bag_members_kernel(const of::Call&);
+OF_OPTIONAL void embedding_bag_sum_kernel(const of::Call&);
+OF_OPTIONAL void embedding_bag_max_kernel(const of::Call&);
+OF_OPTIONAL void add_rows_kernel(const of::Call&);
+OF_OPTIONAL void dot_rows_kernel(const of::Call&);
+OF_OPTIONAL void scatter_reduce_kernel(const of::Call&);
+OF_OPTIONAL void row_major_kernel(const of::Call&);
+OF_OPTIONAL void index_copy_kernel(const of::Call&);
+OF_OPTIONAL void index_copy_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void cumsum_kernel_2(const of::Call&);
+OF_OPTIONAL void cumsum_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void histogram_kernel(const of::Call&);
+OF_OPTIONAL void int_key_kernel(const of::Call&);
+OF_OPTIONAL void long_key_kernel(const of::Call&);
+OF_OPTIONAL void median_position_kernel(const of::Call&);
 OF_OPTIONAL void opforge_builtin_kernel(const of::Call&);
 OF_OPTIONAL void opforge_builtin_backward(const of::Call&);
 }  // namespace opforge_ops_cuda
@@ -44,6 +104,61 @@ OF_OPTIONAL void digamma_backward(of::TensorCall&);
 OF_OPTIONAL void trigamma_backward(of::TensorCall&);
 OF_OPTIONAL void polygamma_backward(of::TensorCall&);
 OF_OPTIONAL void opforge_builtin_backward(of::TensorCall&);
+extern const of::ShapeFunction upsample_nearest1d_shapes;
+extern const of::ShapeFunction upsample_nearest1d_backward_shapes;
+extern const of::ShapeFunction upsample_nearest2d_shapes;
+extern const of::ShapeFunction upsample_nearest2d_backward_shapes;
+extern const of::ShapeFunction upsample_nearest3d_shapes;
+extern const of::ShapeFunction upsample_nearest3d_backward_shapes;
+extern const of::ShapeFunction upsample_linear1d_shapes;
+extern const of::ShapeFunction upsample_linear1d_derived_backward_shapes;
+extern const of::ShapeFunction bilinear_shapes;
+extern const of::ShapeFunction bilinear_derived_backward_shapes;
+extern const of::ShapeFunction upsample_trilinear3d_shapes;
+extern const of::ShapeFunction upsample_trilinear3d_derived_backward_shapes;
+extern const of::ShapeFunction bicubic_shapes;
+extern const of::ShapeFunction bicubic_derived_backward_shapes;
+extern const of::ShapeFunction resize_smoothly_shapes;
+extern const of::ShapeFunction resize_smoothly_derived_backward_shapes;
+extern const of::ShapeFunction resize_bytes_shapes;
+extern const of::ShapeFunction pixel_positions_shapes;
+extern const of::ShapeFunction pixel_positions_derived_backward_shapes;
+extern const of::ShapeFunction pixel_positions_derived_tangent_shapes;
+extern const of::ShapeFunction sample_images_shapes;
+extern const of::ShapeFunction sample_images_derived_backward_shapes;
+extern const of::ShapeFunction sample_images_derived_tangent_shapes;
+extern const of::ShapeFunction sample_images_derived_hessian_shapes;
+extern const of::ShapeFunction sample_images_derived_curvature_shapes;
+extern const of::ShapeFunction sample_volumes_shapes;
+extern const of::ShapeFunction sample_volumes_derived_backward_shapes;
+extern const of::ShapeFunction sample_volumes_derived_tangent_shapes;
+extern const of::ShapeFunction sample_volumes_derived_hessian_shapes;
+extern const of::ShapeFunction sample_volumes_derived_curvature_shapes;
+extern const of::ShapeFunction pad_shapes;
+extern const of::ShapeFunction pad_derived_backward_shapes;
+extern const of::ShapeFunction adaptive_avg_pool_shapes;
+extern const of::ShapeFunction adaptive_avg_pool_derived_backward_shapes;
+extern const of::ShapeFunction adaptive_max_pool_shapes;
+extern const of::ShapeFunction adaptive_max_pool_derived_backward_shapes;
+extern const of::ShapeFunction adaptive_max_pool_derived_tangent_shapes;
+extern const of::ShapeFunction avg_pool_shapes;
+extern const of::ShapeFunction avg_pool_derived_backward_shapes;
+extern const of::ShapeFunction max_pool_shapes;
+extern const of::ShapeFunction max_pool_derived_backward_shapes;
+extern const of::ShapeFunction max_pool_derived_tangent_shapes;
+extern const of::ShapeFunction fractional_max_pool_shapes;
+extern const of::ShapeFunction max_unpool_shapes;
+extern const of::ShapeFunction max_unpool_derived_backward_shapes;
+extern const of::ShapeFunction pixel_losses_shapes;
+extern const of::ShapeFunction pixel_losses_derived_backward_shapes;
+extern const of::ShapeFunction total_pixel_loss_shapes;
+extern const of::ShapeFunction total_pixel_loss_derived_backward_shapes;
+extern const of::ShapeFunction split_labels_shapes;
+extern const of::ShapeFunction ctc_loss_shapes;
+extern const of::ShapeFunction ctc_loss_derived_backward_shapes;
+extern const of::ShapeFunction ctc_loss_derived_tangent_shapes;
+extern const of::ShapeFunction ctc_loss_derived_hessian_shapes;
+extern const of::ShapeFunction ctc_loss_derived_curvature_shapes;
 extern const of::ShapeFunction index_select_shapes;
 extern const of::ShapeFunction index_add_shapes;
 extern const of::ShapeFunction gather_shapes_2;
@@ -51,16 +166,196 @@ extern const of::ShapeFunction scatter_add_shapes;
 extern const of::ShapeFunction bincount_shapes_2;
 extern const of::ShapeFunction embedding_shapes;
 extern const of::ShapeFunction embedding_backward_shapes;
+extern const of::ShapeFunction bag_members_shapes;
 extern const of::ShapeFunction embedding_bag_sum_shapes;
 extern const of::ShapeFunction embedding_bag_max_shapes;
 extern const of::ShapeFunction add_rows_shapes;
 extern const of::ShapeFunction dot_rows_shapes;
-extern const of::ShapeFunction upsample_nearest1d_shapes;
-extern const of::ShapeFunction upsample_nearest1d_backward_shapes;
-extern const of::ShapeFunction upsample_nearest2d_shapes;
-extern const of::ShapeFunction upsample_nearest2d_backward_shapes;
-extern const of::ShapeFunction upsample_nearest3d_shapes;
-extern const of::ShapeFunction upsample_nearest3d_backward_shapes;
+extern const of::ShapeFunction scatter_reduce_shapes;
+extern const of::ShapeFunction index_copy_shapes;
+extern const of::ShapeFunction index_copy_derived_backward_shapes;
+extern const of::ShapeFunction cumsum_shapes_2;
+extern const of::ShapeFunction cumsum_derived_backward_shapes;
+extern const of::ShapeFunction histogram_shapes;
+extern const of::ShapeFunction median_position_shapes;
+OF_OPTIONAL of::Results unbind_int_kernel(const of::Values&);
+OF_OPTIONAL of::Results unbind_int_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results stack_kernel(const of::Values&);
+OF_OPTIONAL of::Results stack_tensors_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest1d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest2d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest3d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_linear1d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_linear1d_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_linear1d_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_linear1d_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results upsample_bilinear2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results bilinear_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results bilinear_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results bilinear_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results bilinear_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results upsample_trilinear3d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_trilinear3d_derived_backward_grad_result_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results upsample_trilinear3d_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_trilinear3d_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results upsample_bicubic2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results bicubic_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results bicubic_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results bicubic_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results bicubic_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results upsample_bilinear2d_aa_kernel(const of::Values&);
+OF_OPTIONAL of::Results upsample_bicubic2d_aa_kernel(const of::Values&);
+OF_OPTIONAL of::Results resize_smoothly_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results resize_smoothly_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results resize_smoothly_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results resize_smoothly_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results interpolate_linear_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_bilinear_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_trilinear_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_bicubic_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_bilinear_aa_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_bicubic_aa_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_nearest1d_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_nearest2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results interpolate_nearest3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results grid_sampler_2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results grid_sampler_3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results cudnn_grid_sampler_kernel(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_points_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_derived_backward_points_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_derived_backward_grad_points_tangent(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_derived_tangent_points_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_derived_tangent_points_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_positions_derived_tangent_result_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results sample_images_input_and_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_images_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_backward_input_and_positions_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_backward_grad_input_and_grad_positions_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_tangent_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_tangent_input_and_positions_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_tangent_result_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_hessian_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_hessian_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_hessian_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_curvature_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_curvature_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_images_derived_curvature_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_input_and_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_backward_input_and_positions_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_backward_grad_input_and_grad_positions_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_tangent_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_tangent_input_and_positions_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_tangent_result_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_hessian_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_hessian_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_hessian_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_curvature_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_curvature_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_volumes_derived_curvature_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results reflection_pad1d_kernel(const of::Values&);
+OF_OPTIONAL of::Results reflection_pad2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results reflection_pad3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results replication_pad1d_kernel(const of::Values&);
+OF_OPTIONAL of::Results replication_pad2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results replication_pad3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results pad_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results pad_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results pad_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results pad_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results adaptive_avg_pool2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results adaptive_avg_pool3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results adaptive_avg_pool_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_avg_pool_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_avg_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_avg_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_values_tangent(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_derived_backward_grad_values_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_derived_tangent_self_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_derived_tangent_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results adaptive_max_pool_derived_tangent_values_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results avg_pool3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results avg_pool_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results avg_pool_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results avg_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results avg_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results max_pool3d_with_indices_kernel(const of::Values&);
+OF_OPTIONAL of::Results max_pool3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results max_pool_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_pool_values_tangent(const of::Values&);
+OF_OPTIONAL of::Results max_pool_derived_backward_grad_values_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results max_pool_derived_tangent_self_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_pool_derived_tangent_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_pool_derived_tangent_values_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results fractional_max_pool2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results fractional_max_pool3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results fractional_max_pool_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results fractional_max_pool_values_tangent(const of::Values&);
+OF_OPTIONAL of::Results max_unpool2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results max_unpool3d_kernel(const of::Values&);
+OF_OPTIONAL of::Results max_unpool_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_unpool_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_unpool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results max_unpool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results nll_loss2d_forward_kernel(const of::Values&);
+OF_OPTIONAL of::Results nll_loss2d_kernel(const of::Values&);
+OF_OPTIONAL of::Results pixel_losses_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_losses_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_losses_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results pixel_losses_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results total_pixel_loss_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results total_pixel_loss_derived_backward_grad_loss_gradient(const of::Values&);
+OF_OPTIONAL of::Results total_pixel_loss_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results total_pixel_loss_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_Tensor_kernel(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_IntList_kernel(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_backward_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_tangent_log_probs_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_tangent_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_tangent_result_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_hessian_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_hessian_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_curvature_log_probs_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_curvature_log_probs_across_gradient(const of::Values&);
+OF_OPTIONAL of::Results ctc_loss_derived_curvature_log_probs_gradient(const of::Values&);
 OF_OPTIONAL of::Results index_select_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results index_add_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results index_add_source_gradient(const of::Values&);
@@ -74,6 +369,8 @@ OF_OPTIONAL of::Results bincount_weights_gradient(const of::Values&);
 OF_OPTIONAL of::Results embedding_weight_gradient(const of::Values&);
 OF_OPTIONAL of::Results embedding_backward_upstream_gradient(const of::Values&);
 OF_OPTIONAL of::Results embedding_bag_kernel(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_padding_idx_kernel(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_aten_kernel(const of::Values&);
 OF_OPTIONAL of::Results embedding_bag_sum_weight_gradient(const of::Values&);
 OF_OPTIONAL of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values&);
 OF_OPTIONAL of::Results embedding_bag_sum_result_tangent(const of::Values&);
@@ -85,16 +382,30 @@ OF_OPTIONAL of::Results add_rows_result_tangent(const of::Values&);
 OF_OPTIONAL of::Results dot_rows_left_gradient(const of::Values&);
 OF_OPTIONAL of::Results dot_rows_right_gradient(const of::Values&);
 OF_OPTIONAL of::Results dot_rows_result_tangent(const of::Values&);
-OF_OPTIONAL of::Results unbind_int_kernel(const of::Values&);
-OF_OPTIONAL of::Results unbind_int_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results stack_kernel(const of::Values&);
-OF_OPTIONAL of::Results stack_tensors_gradient(const of::Values&);
-OF_OPTIONAL of::Results upsample_nearest1d_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values&);
-OF_OPTIONAL of::Results upsample_nearest2d_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values&);
-OF_OPTIONAL of::Results upsample_nearest3d_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results scatter_reduce_two_kernel(const of::Values&);
+OF_OPTIONAL of::Results index_reduce_kernel(const of::Values&);
+OF_OPTIONAL of::Results scatter_reduce_self_and_src_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_Tensor_kernel(const of::Values&);
+OF_OPTIONAL of::Results index_Tensor_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_put_kernel(const of::Values&);
+OF_OPTIONAL of::Results index_put_kernel_2(const of::Values&);
+OF_OPTIONAL of::Results index_put_impl_kernel(const of::Values&);
+OF_OPTIONAL of::Results put_kernel(const of::Values&);
+OF_OPTIONAL of::Results put_kernel_2(const of::Values&);
+OF_OPTIONAL of::Results index_copy_self_and_source_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_copy_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_copy_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_copy_derived_backward_source_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_copy_derived_backward_grad_self_and_grad_source_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results cumsum_kernel(const of::Values&);
+OF_OPTIONAL of::Results cumsum_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results cumsum_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results cumsum_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results cumsum_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results histc_kernel(const of::Values&);
+OF_OPTIONAL of::Results median_dim_kernel(const of::Values&);
+OF_OPTIONAL of::Results nanmedian_dim_kernel(const of::Values&);
 }  // namespace opforge_ops_formulas
 
 namespace {
@@ -102,545 +413,6 @@ namespace {
 namespace cpu = opforge_ops_cpu;
 namespace cuda = opforge_ops_cuda;
 namespace formulas = opforge_ops_formulas;
-
-of::Op index_select_op() {
-  return {
-    .name = "index_select",
-    .body = of::Body::kernel,
-    .arguments = 3,
-    .results = 1,
-    .operands = {0, 2},
-    .target = 0,
-    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-               of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .replaces = "index_select",
-    .kernels = {"index_select_kernel", cuda::index_select_kernel},
-    .shapes = formulas::index_select_shapes,
-    .symbolic = {},
-    .cuts = {{0, of::kWhole, of::kWhole, 0}, {2, of::kWhole, of::kWhole, 2},
-             {of::kWhole, of::kWhole, 0, 1}},
-    .forms = {
-      {"index_select(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
-       /*functional=*/0},
-      {"index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)",
-       of::Mode::out, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "IndexSelectBackward",
-      .gradients = {
-        {.position = 0, .saves = {2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"index_select_self_gradient", formulas::index_select_self_gradient}, /*targets=*/{0}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {2},
-    },
-  };
-}
-
-of::Op index_add_op() {
-  return {
-    .name = "index_add",
-    .body = of::Body::kernel,
-    .arguments = 5,
-    .results = 1,
-    .operands = {0, 2, 3},
-    .target = 0,
-    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-               of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .replaces = "index_add",
-    .kernels = {"index_add_kernel", cuda::index_add_kernel},
-    .shapes = formulas::index_add_shapes,
-    .symbolic = {},
-    .cuts = {{0, of::kWhole, of::kWhole, 0, of::kWhole, 0},
-             {2, of::kWhole, of::kWhole, 2, of::kWhole, 2}},
-    .forms = {
-      {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-      {"index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)",
-       of::Mode::inplace, /*functional=*/0},
-      {"index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)",
-       of::Mode::out, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "IndexAddBackward",
-      .gradients = {
-        {.position = 0, .saves = {}},
-        {.position = 3, .saves = {2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"index_add_self_gradient", formulas::index_add_self_gradient}, /*targets=*/{0}},
-        {{"index_add_source_gradient", formulas::index_add_source_gradient}, /*targets=*/{3}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {2},
-    },
-  };
-}
-
-of::Op gather_op() {
-  return {
-    .name = "gather",
-    .body = of::Body::composite,
-    .arguments = 4,
-    .results = 1,
-    .operands = {0, 2},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .replaces = "gather",
-    .composite = {"gather_kernel", formulas::gather_kernel},
-    .bases = {},
-    .forms = {
-      {"gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-      {"gather.out(Tensor self, int dim, Tensor index, *, bool sparse_grad=False, Tensor(a!) out) -> Tensor(a!)",
-       of::Mode::out, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "GatherBackward",
-      .gradients = {
-        {.position = 0, .saves = {2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"gather_self_gradient", formulas::gather_self_gradient}, /*targets=*/{0}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {},
-    },
-  };
-}
-
-of::Op gather_op_2() {
-  return {
-    .name = "_gather",
-    .body = of::Body::kernel,
-    .arguments = 3,
-    .results = 1,
-    .operands = {0, 2},
-    .target = 0,
-    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-               of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"gather_kernel_2", cuda::gather_kernel_2},
-    .shapes = formulas::gather_shapes_2,
-    .symbolic = {},
-    .cuts = {{of::kWhole, of::kWhole, 1, 1}},
-    .forms = {
-      {"_gather(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
-       /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "GatherBackward",
-      .gradients = {
-        {.position = 0, .saves = {2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"gather_self_gradient_2", formulas::gather_self_gradient_2}, /*targets=*/{0}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {2},
-    },
-  };
-}
-
-of::Op scatter_add_op() {
-  return {
-    .name = "scatter_add",
-    .body = of::Body::kernel,
-    .arguments = 4,
-    .results = 1,
-    .operands = {0, 2, 3},
-    .target = 0,
-    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-               of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .replaces = "scatter_add",
-    .kernels = {"scatter_add_kernel", cuda::scatter_add_kernel},
-    .shapes = formulas::scatter_add_shapes,
-    .symbolic = {},
-    .cuts = {},
-    .forms = {
-      {"scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-      {"scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)",
-       of::Mode::inplace, /*functional=*/0},
-      {"scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)",
-       of::Mode::out, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "ScatterAddBackward",
-      .gradients = {
-        {.position = 0, .saves = {}},
-        {.position = 3, .saves = {2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"scatter_add_self_gradient", formulas::scatter_add_self_gradient}, /*targets=*/{0}},
-        {{"scatter_add_src_gradient", formulas::scatter_add_src_gradient}, /*targets=*/{3}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {2},
-    },
-  };
-}
-
-of::Op bincount_op() {
-  return {
-    .name = "bincount",
-    .body = of::Body::composite,
-    .arguments = 3,
-    .results = 1,
-    .operands = {0, 1},
-    .target = 0,
-    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .replaces = "bincount",
-    .waits = true,
-    .composite = {"bincount_kernel", formulas::bincount_kernel},
-    .bases = {},
-    .forms = {
-      {"bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-      {"bincount.out(Tensor self, Tensor? weights=None, SymInt minlength=0, *, Tensor(a!) out) -> Tensor(a!)",
-       of::Mode::out, /*functional=*/0},
-    },
-  };
-}
-
-of::Op bincount_op_2() {
-  return {
-    .name = "_bincount",
-    .body = of::Body::kernel,
-    .arguments = 3,
-    .results = 1,
-    .operands = {0, 1},
-    .target = 0,
-    .dtypes = {of::i32, of::i64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .waits = true,
-    .kernels = {"bincount_kernel_2", cuda::bincount_kernel_2},
-    .shapes = formulas::bincount_shapes_2,
-    .symbolic = {2},
-    .cuts = {},
-    .forms = {
-      {"_bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor", of::Mode::functional,
-       /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "BincountBackward",
-      .gradients = {
-        {.position = 1, .saves = {0}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"bincount_weights_gradient", formulas::bincount_weights_gradient}, /*targets=*/{1}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {0},
-    },
-  };
-}
-
-of::Op embedding_op() {
-  return {
-    .name = "embedding",
-    .body = of::Body::kernel,
-    .arguments = 5,
-    .results = 1,
-    .operands = {0, 1},
-    .target = 0,
-    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-               of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .replaces = "embedding",
-    .kernels = {"embedding_kernel", cuda::embedding_kernel},
-    .shapes = formulas::embedding_shapes,
-    .symbolic = {2},
-    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
-             {of::kWhole, 0, of::kWhole, of::kWhole, of::kWhole, 0}},
-    .forms = {
-      {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-      {"embedding.out(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False, *, Tensor(a!) out) -> Tensor(a!)",
-       of::Mode::out, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "EmbeddingBackward",
-      .gradients = {
-        {.position = 0, .saves = {1}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"embedding_weight_gradient", formulas::embedding_weight_gradient}, /*targets=*/{0}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {1},
-      .may_be_sparse = true,
-    },
-  };
-}
-
-of::Op embedding_backward_op() {
-  return {
-    .name = "_embedding_backward",
-    .body = of::Body::kernel,
-    .arguments = 4,
-    .results = 1,
-    .operands = {0, 1},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"embedding_backward_kernel", cuda::embedding_backward_kernel},
-    .shapes = formulas::embedding_backward_shapes,
-    .symbolic = {2, 3},
-    .cuts =
-        {{0, 0, of::kWhole, of::kWhole, of::kSummed}, {1, of::kWhole, of::kWhole, of::kWhole, 1}},
-    .forms = {
-      {"_embedding_backward(Tensor upstream, Tensor indices, SymInt rows, SymInt padding_idx) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "EmbeddingBackwardBackward",
-      .gradients = {
-        {.position = 0, .saves = {1}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"embedding_backward_upstream_gradient", formulas::embedding_backward_upstream_gradient},
-         /*targets=*/{0}},
-      },
-      .forward = {
-      },
-      .linear_results = {0},
-      .is_transposable = true,
-      .unstated = {1},
-    },
-  };
-}
-
-of::Op embedding_bag_op() {
-  return {
-    .name = "embedding_bag",
-    .body = of::Body::composite,
-    .arguments = 8,
-    .results = 1,
-    .operands = {0, 1, 2, 4},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .composite = {"embedding_bag_kernel", formulas::embedding_bag_kernel},
-    .bases = {},
-    .forms = {
-      {"embedding_bag(Tensor weight, Tensor indices, Tensor? offsets=None, str mode=\"mean\", Tensor? per_sample_weights=None, bool include_last_offset=False, SymInt? padding_idx=None, bool scale_grad_by_freq=False) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-    },
-  };
-}
-
-of::Op embedding_bag_sum_op() {
-  return {
-    .name = "_embedding_bag_sum",
-    .body = of::Body::kernel,
-    .arguments = 8,
-    .results = 1,
-    .operands = {0, 1, 2, 3},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"embedding_bag_sum_kernel", cuda::embedding_bag_sum_kernel},
-    .shapes = formulas::embedding_bag_sum_shapes,
-    .symbolic = {4, 5},
-    .cuts = {
-        {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1}},
-    .forms = {
-      {"_embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "EmbeddingBagSumBackward",
-      .gradients = {
-        {.position = 0, .saves = {1, 2, 3}},
-        {.position = 3, .saves = {0, 1, 2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"embedding_bag_sum_weight_gradient", formulas::embedding_bag_sum_weight_gradient},
-         /*targets=*/{0}},
-        {{"embedding_bag_sum_per_sample_weights_gradient",
-          formulas::embedding_bag_sum_per_sample_weights_gradient},
-         /*targets=*/{3}},
-      },
-      .forward = {
-        {{"embedding_bag_sum_result_tangent", formulas::embedding_bag_sum_result_tangent},
-         /*targets=*/{8}},
-      },
-      .linear_results = {},
-      .is_transposable = true,
-      .unstated = {1, 2},
-    },
-  };
-}
-
-of::Op embedding_bag_max_op() {
-  return {
-    .name = "_embedding_bag_max",
-    .body = of::Body::kernel,
-    .arguments = 5,
-    .results = 2,
-    .operands = {0, 1, 2},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"embedding_bag_max_kernel", cuda::embedding_bag_max_kernel},
-    .shapes = formulas::embedding_bag_max_shapes,
-    .symbolic = {3, 4},
-    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1}},
-    .forms = {
-      {"_embedding_bag_max(Tensor weight, Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor values, Tensor winners)",
-       of::Mode::functional, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "EmbeddingBagMaxBackward",
-      .gradients = {
-        {.position = 0, .saves = {6}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"embedding_bag_max_weight_gradient", formulas::embedding_bag_max_weight_gradient},
-         /*targets=*/{0}},
-      },
-      .forward = {
-        {{"embedding_bag_max_values_tangent", formulas::embedding_bag_max_values_tangent},
-         /*targets=*/{5}},
-      },
-      .linear_results = {},
-      .is_transposable = true,
-      .unstated = {1, 2},
-    },
-  };
-}
-
-of::Op add_rows_op() {
-  return {
-    .name = "_add_rows",
-    .body = of::Body::kernel,
-    .arguments = 5,
-    .results = 1,
-    .operands = {0, 1, 2, 3},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"add_rows_kernel", cuda::add_rows_kernel},
-    .shapes = formulas::add_rows_shapes,
-    .symbolic = {4},
-    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
-             {of::kWhole, 0, 0, 0, of::kWhole, of::kSummed}},
-    .forms = {
-      {"_add_rows(Tensor source, Tensor from_rows, Tensor to_rows, Tensor factors, SymInt rows) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "AddRowsBackward",
-      .gradients = {
-        {.position = 0, .saves = {1, 2, 3}},
-        {.position = 3, .saves = {0, 1, 2}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"add_rows_source_gradient", formulas::add_rows_source_gradient}, /*targets=*/{0}},
-        {{"add_rows_factors_gradient", formulas::add_rows_factors_gradient}, /*targets=*/{3}},
-      },
-      .forward = {
-        {{"add_rows_result_tangent", formulas::add_rows_result_tangent}, /*targets=*/{5}},
-      },
-      .linear_results = {},
-      .is_transposable = true,
-      .unstated = {1, 2},
-    },
-  };
-}
-
-of::Op dot_rows_op() {
-  return {
-    .name = "_dot_rows",
-    .body = of::Body::kernel,
-    .arguments = 4,
-    .results = 1,
-    .operands = {0, 1, 2, 3},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"dot_rows_kernel", cuda::dot_rows_kernel},
-    .shapes = formulas::dot_rows_shapes,
-    .symbolic = {},
-    .cuts = {{of::kWhole, 0, of::kWhole, 0, 0}},
-    .forms = {
-      {"_dot_rows(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
-       of::Mode::functional, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "DotRowsBackward",
-      .gradients = {
-        {.position = 0, .saves = {1, 2, 3}},
-        {.position = 2, .saves = {0, 1, 3}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"dot_rows_left_gradient", formulas::dot_rows_left_gradient}, /*targets=*/{0}},
-        {{"dot_rows_right_gradient", formulas::dot_rows_right_gradient}, /*targets=*/{2}},
-      },
-      .forward = {
-        {{"dot_rows_result_tangent", formulas::dot_rows_result_tangent}, /*targets=*/{4}},
-      },
-      .linear_results = {},
-      .is_transposable = true,
-      .unstated = {1, 3},
-    },
-  };
-}
 
 of::Op remainder_Tensor_op() {
   return {
@@ -1142,6 +914,4262 @@ of::Op upsample_nearest3d_backward_op() {
   };
 }
 
+of::Op upsample_linear1d_op() {
+  return {
+    .name = "upsample_linear1d",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_linear1d",
+    .kernels = {"upsample_linear1d_kernel", cuda::upsample_linear1d_kernel},
+    .shapes = formulas::upsample_linear1d_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"upsample_linear1d(Tensor self, SymInt[1] output_size, bool align_corners, float? scales=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_linear1d.out(Tensor self, SymInt[1] output_size, bool align_corners, float? scales=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleLinear1dBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_linear1d_self_gradient", formulas::upsample_linear1d_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op upsample_linear1d_derived_backward_op() {
+  return {
+    .name = "_upsample_linear1d_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"upsample_linear1d_derived_backward_kernel",
+                cuda::upsample_linear1d_derived_backward_kernel},
+    .shapes = formulas::upsample_linear1d_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"_upsample_linear1d_derived_backward(Tensor self, SymInt[1] output_size, bool align_corners, float? scales, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleLinear1dDerivedBackwardBackward",
+      .gradients = {
+        {.position = 4, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_linear1d_derived_backward_grad_result_gradient",
+          formulas::upsample_linear1d_derived_backward_grad_result_gradient},
+         /*targets=*/{4}},
+        {{"upsample_linear1d_derived_backward_self_gradient",
+          formulas::upsample_linear1d_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"upsample_linear1d_derived_backward_grad_self_tangent",
+          formulas::upsample_linear1d_derived_backward_grad_self_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op upsample_bilinear2d_op() {
+  return {
+    .name = "upsample_bilinear2d",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_bilinear2d",
+    .composite = {"upsample_bilinear2d_kernel", formulas::upsample_bilinear2d_kernel},
+    .bases = {},
+    .forms = {
+      {"upsample_bilinear2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_bilinear2d.out(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op bilinear_op() {
+  return {
+    .name = "_bilinear",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"bilinear_kernel", cuda::bilinear_kernel},
+    .shapes = formulas::bilinear_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"_bilinear(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "BilinearBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"bilinear_self_gradient", formulas::bilinear_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op bilinear_derived_backward_op() {
+  return {
+    .name = "__bilinear_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"bilinear_derived_backward_kernel", cuda::bilinear_derived_backward_kernel},
+    .shapes = formulas::bilinear_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"__bilinear_derived_backward(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "BilinearDerivedBackwardBackward",
+      .gradients = {
+        {.position = 5, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"bilinear_derived_backward_grad_result_gradient",
+          formulas::bilinear_derived_backward_grad_result_gradient},
+         /*targets=*/{5}},
+        {{"bilinear_derived_backward_self_gradient",
+          formulas::bilinear_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"bilinear_derived_backward_grad_self_tangent",
+          formulas::bilinear_derived_backward_grad_self_tangent},
+         /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op upsample_trilinear3d_op() {
+  return {
+    .name = "upsample_trilinear3d",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_trilinear3d",
+    .kernels = {"upsample_trilinear3d_kernel", cuda::upsample_trilinear3d_kernel},
+    .shapes = formulas::upsample_trilinear3d_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"upsample_trilinear3d(Tensor self, SymInt[3] output_size, bool align_corners, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_trilinear3d.out(Tensor self, SymInt[3] output_size, bool align_corners, float? scales_d=None, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleTrilinear3dBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_trilinear3d_self_gradient", formulas::upsample_trilinear3d_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op upsample_trilinear3d_derived_backward_op() {
+  return {
+    .name = "_upsample_trilinear3d_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"upsample_trilinear3d_derived_backward_kernel",
+                cuda::upsample_trilinear3d_derived_backward_kernel},
+    .shapes = formulas::upsample_trilinear3d_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"_upsample_trilinear3d_derived_backward(Tensor self, SymInt[3] output_size, bool align_corners, float? scales_d, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleTrilinear3dDerivedBackwardBackward",
+      .gradients = {
+        {.position = 6, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_trilinear3d_derived_backward_grad_result_gradient",
+          formulas::upsample_trilinear3d_derived_backward_grad_result_gradient},
+         /*targets=*/{6}},
+        {{"upsample_trilinear3d_derived_backward_self_gradient",
+          formulas::upsample_trilinear3d_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"upsample_trilinear3d_derived_backward_grad_self_tangent",
+          formulas::upsample_trilinear3d_derived_backward_grad_self_tangent},
+         /*targets=*/{7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op upsample_bicubic2d_op() {
+  return {
+    .name = "upsample_bicubic2d",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_bicubic2d",
+    .composite = {"upsample_bicubic2d_kernel", formulas::upsample_bicubic2d_kernel},
+    .bases = {},
+    .forms = {
+      {"upsample_bicubic2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_bicubic2d.out(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op bicubic_op() {
+  return {
+    .name = "_bicubic",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"bicubic_kernel", cuda::bicubic_kernel},
+    .shapes = formulas::bicubic_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"_bicubic(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "BicubicBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"bicubic_self_gradient", formulas::bicubic_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op bicubic_derived_backward_op() {
+  return {
+    .name = "__bicubic_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"bicubic_derived_backward_kernel", cuda::bicubic_derived_backward_kernel},
+    .shapes = formulas::bicubic_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"__bicubic_derived_backward(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "BicubicDerivedBackwardBackward",
+      .gradients = {
+        {.position = 5, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"bicubic_derived_backward_grad_result_gradient",
+          formulas::bicubic_derived_backward_grad_result_gradient},
+         /*targets=*/{5}},
+        {{"bicubic_derived_backward_self_gradient",
+          formulas::bicubic_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"bicubic_derived_backward_grad_self_tangent",
+          formulas::bicubic_derived_backward_grad_self_tangent},
+         /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op upsample_bilinear2d_aa_op() {
+  return {
+    .name = "upsample_bilinear2d_aa",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_upsample_bilinear2d_aa",
+    .composite = {"upsample_bilinear2d_aa_kernel", formulas::upsample_bilinear2d_aa_kernel},
+    .bases = {},
+    .forms = {
+      {"upsample_bilinear2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_bilinear2d_aa.out(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op upsample_bicubic2d_aa_op() {
+  return {
+    .name = "upsample_bicubic2d_aa",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_upsample_bicubic2d_aa",
+    .composite = {"upsample_bicubic2d_aa_kernel", formulas::upsample_bicubic2d_aa_kernel},
+    .bases = {},
+    .forms = {
+      {"upsample_bicubic2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_bicubic2d_aa.out(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op resize_smoothly_op() {
+  return {
+    .name = "_resize_smoothly",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"resize_smoothly_kernel", cuda::resize_smoothly_kernel},
+    .shapes = formulas::resize_smoothly_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0},
+             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3}},
+    .forms = {
+      {"_resize_smoothly(Tensor self, SymInt OH, bool align_corners, float? scale, bool is_cubic) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "ResizeSmoothlyBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"resize_smoothly_self_gradient", formulas::resize_smoothly_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op resize_smoothly_derived_backward_op() {
+  return {
+    .name = "__resize_smoothly_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"resize_smoothly_derived_backward_kernel", cuda::resize_smoothly_derived_backward_kernel},
+    .shapes = formulas::resize_smoothly_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0},
+             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1},
+             {3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3, 3}},
+    .forms = {
+      {"__resize_smoothly_derived_backward(Tensor self, SymInt OH, bool align_corners, float? scale, bool is_cubic, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "ResizeSmoothlyDerivedBackwardBackward",
+      .gradients = {
+        {.position = 5, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"resize_smoothly_derived_backward_grad_result_gradient",
+          formulas::resize_smoothly_derived_backward_grad_result_gradient},
+         /*targets=*/{5}},
+        {{"resize_smoothly_derived_backward_self_gradient",
+          formulas::resize_smoothly_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"resize_smoothly_derived_backward_grad_self_tangent",
+          formulas::resize_smoothly_derived_backward_grad_self_tangent},
+         /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op resize_bytes_op() {
+  return {
+    .name = "_resize_bytes",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"resize_bytes_kernel", cuda::resize_bytes_kernel},
+    .shapes = formulas::resize_bytes_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0},
+             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3}},
+    .forms = {
+      {"_resize_bytes(Tensor self, SymInt OH, bool align_corners, float? scale, bool is_cubic, bool antialias) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_linear_op() {
+  return {
+    .name = "_interpolate_linear",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_linear1d",
+    .composite = {"interpolate_linear_kernel", formulas::interpolate_linear_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_linear(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_bilinear_op() {
+  return {
+    .name = "_interpolate_bilinear",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_bilinear2d",
+    .composite = {"interpolate_bilinear_kernel", formulas::interpolate_bilinear_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_bilinear(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_trilinear_op() {
+  return {
+    .name = "_interpolate_trilinear",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_trilinear3d",
+    .composite = {"interpolate_trilinear_kernel", formulas::interpolate_trilinear_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_trilinear(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_bicubic_op() {
+  return {
+    .name = "_interpolate_bicubic",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_bicubic2d",
+    .composite = {"interpolate_bicubic_kernel", formulas::interpolate_bicubic_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_bicubic(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_bilinear_aa_op() {
+  return {
+    .name = "_interpolate_bilinear_aa",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_upsample_bilinear2d_aa",
+    .composite = {"interpolate_bilinear_aa_kernel", formulas::interpolate_bilinear_aa_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_bilinear_aa(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_bicubic_aa_op() {
+  return {
+    .name = "_interpolate_bicubic_aa",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_upsample_bicubic2d_aa",
+    .composite = {"interpolate_bicubic_aa_kernel", formulas::interpolate_bicubic_aa_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_bicubic_aa(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_nearest1d_op() {
+  return {
+    .name = "_interpolate_nearest1d",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_nearest1d",
+    .composite = {"interpolate_nearest1d_kernel", formulas::interpolate_nearest1d_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_nearest1d(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_nearest2d_op() {
+  return {
+    .name = "_interpolate_nearest2d",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_nearest2d",
+    .composite = {"interpolate_nearest2d_kernel", formulas::interpolate_nearest2d_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_nearest2d(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op interpolate_nearest3d_op() {
+  return {
+    .name = "_interpolate_nearest3d",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_nearest3d",
+    .composite = {"interpolate_nearest3d_kernel", formulas::interpolate_nearest3d_kernel},
+    .bases = {},
+    .forms = {
+      {"_interpolate_nearest3d(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op grid_sampler_2d_op() {
+  return {
+    .name = "grid_sampler_2d",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "grid_sampler_2d",
+    .composite = {"grid_sampler_2d_kernel", formulas::grid_sampler_2d_kernel},
+    .bases = {},
+    .forms = {
+      {"grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"grid_sampler_2d.out(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op grid_sampler_3d_op() {
+  return {
+    .name = "grid_sampler_3d",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "grid_sampler_3d",
+    .composite = {"grid_sampler_3d_kernel", formulas::grid_sampler_3d_kernel},
+    .bases = {},
+    .forms = {
+      {"grid_sampler_3d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"grid_sampler_3d.out(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op cudnn_grid_sampler_op() {
+  return {
+    .name = "_cudnn_grid_sampler",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "cudnn_grid_sampler",
+    .composite = {"cudnn_grid_sampler_kernel", formulas::cudnn_grid_sampler_kernel},
+    .bases = {},
+    .forms = {
+      {"_cudnn_grid_sampler(Tensor self, Tensor grid) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+  };
+}
+
+of::Op pixel_positions_op() {
+  return {
+    .name = "_pixel_positions",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"pixel_positions_kernel", cuda::pixel_positions_kernel},
+    .shapes = formulas::pixel_positions_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 1}},
+    .forms = {
+      {"_pixel_positions(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PixelPositionsBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pixel_positions_points_gradient", formulas::pixel_positions_points_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"pixel_positions_result_tangent", formulas::pixel_positions_result_tangent},
+         /*targets=*/{4}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op pixel_positions_derived_backward_op() {
+  return {
+    .name = "__pixel_positions_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"pixel_positions_derived_backward_kernel", cuda::pixel_positions_derived_backward_kernel},
+    .shapes = formulas::pixel_positions_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 1, 0}},
+    .forms = {
+      {"__pixel_positions_derived_backward(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners, Tensor grad_result) -> Tensor grad_points",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PixelPositionsDerivedBackwardBackward",
+      .gradients = {
+        {.position = 4, .saves = {0}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pixel_positions_derived_backward_grad_result_gradient",
+          formulas::pixel_positions_derived_backward_grad_result_gradient},
+         /*targets=*/{4}},
+        {{"pixel_positions_derived_backward_points_gradient",
+          formulas::pixel_positions_derived_backward_points_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"pixel_positions_derived_backward_grad_points_tangent",
+          formulas::pixel_positions_derived_backward_grad_points_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op pixel_positions_derived_tangent_op() {
+  return {
+    .name = "__pixel_positions_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"pixel_positions_derived_tangent_kernel", cuda::pixel_positions_derived_tangent_kernel},
+    .shapes = formulas::pixel_positions_derived_tangent_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0, 1}},
+    .forms = {
+      {"__pixel_positions_derived_tangent(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners, Tensor points_along) -> Tensor result_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PixelPositionsDerivedTangentBackward",
+      .gradients = {
+        {.position = 4, .saves = {0}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pixel_positions_derived_tangent_points_along_gradient",
+          formulas::pixel_positions_derived_tangent_points_along_gradient},
+         /*targets=*/{4}},
+        {{"pixel_positions_derived_tangent_points_gradient",
+          formulas::pixel_positions_derived_tangent_points_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"pixel_positions_derived_tangent_result_tangent_tangent",
+          formulas::pixel_positions_derived_tangent_result_tangent_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_images_op() {
+  return {
+    .name = "_sample_images",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"sample_images_kernel", cuda::sample_images_kernel},
+    .shapes = formulas::sample_images_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, of::kWhole, of::kWhole, 0},
+             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {of::kWhole, 2, of::kWhole, of::kWhole, of::kWhole, 2},
+             {of::kWhole, 3, of::kWhole, of::kWhole, of::kWhole, 3}},
+    .forms = {
+      {"_sample_images(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleImagesBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+        {.position = 1, .saves = {0, 1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_images_input_and_positions_gradient",
+          formulas::sample_images_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"sample_images_result_tangent", formulas::sample_images_result_tangent}, /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_images_derived_backward_op() {
+  return {
+    .name = "__sample_images_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 2,
+    .operands = {0, 1, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"sample_images_derived_backward_kernel", cuda::sample_images_derived_backward_kernel},
+    .shapes = formulas::sample_images_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"__sample_images_derived_backward(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor grad_result, bool wants_input, bool wants_positions) -> (Tensor grad_input, Tensor grad_positions)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleImagesDerivedBackwardBackward",
+      .gradients = {
+        {.position = 5, .saves = {0, 1}},
+        {.position = 0, .saves = {0, 1, 5}},
+        {.position = 1, .saves = {0, 1, 5}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_images_derived_backward_grad_result_gradient",
+          formulas::sample_images_derived_backward_grad_result_gradient},
+         /*targets=*/{5}},
+        {{"sample_images_derived_backward_input_and_positions_gradient",
+          formulas::sample_images_derived_backward_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"sample_images_derived_backward_grad_input_and_grad_positions_tangent",
+          formulas::sample_images_derived_backward_grad_input_and_grad_positions_tangent},
+         /*targets=*/{8, 9}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_images_derived_tangent_op() {
+  return {
+    .name = "__sample_images_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1, 5, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"sample_images_derived_tangent_kernel", cuda::sample_images_derived_tangent_kernel},
+    .shapes = formulas::sample_images_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, of::kWhole, of::kWhole, 0, 1, 0},
+             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 2, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 2, 2},
+             {of::kWhole, 3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3, 3}},
+    .forms = {
+      {"__sample_images_derived_tangent(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor input_along, Tensor positions_along) -> Tensor result_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleImagesDerivedTangentBackward",
+      .gradients = {
+        {.position = 5, .saves = {0, 1}},
+        {.position = 6, .saves = {0, 1}},
+        {.position = 0, .saves = {0, 1, 5, 6}},
+        {.position = 1, .saves = {0, 1, 5, 6}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_images_derived_tangent_input_along_and_positions_along_gradient",
+          formulas::sample_images_derived_tangent_input_along_and_positions_along_gradient},
+         /*targets=*/{5, 6}},
+        {{"sample_images_derived_tangent_input_and_positions_gradient",
+          formulas::sample_images_derived_tangent_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"sample_images_derived_tangent_result_tangent_tangent",
+          formulas::sample_images_derived_tangent_result_tangent_tangent},
+         /*targets=*/{7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_images_derived_hessian_op() {
+  return {
+    .name = "__sample_images_derived_hessian",
+    .body = of::Body::kernel,
+    .arguments = 10,
+    .results = 2,
+    .operands = {0, 1, 5, 6, 7},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"sample_images_derived_hessian_kernel", cuda::sample_images_derived_hessian_kernel},
+    .shapes = formulas::sample_images_derived_hessian_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"__sample_images_derived_hessian(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor grad_result, Tensor input_along, Tensor positions_along, bool wants_input, bool wants_positions) -> (Tensor input_change, Tensor positions_change)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleImagesDerivedHessianBackward",
+      .gradients = {
+        {.position = 5, .saves = {0, 1, 6, 7}},
+        {.position = 6, .saves = {0, 1, 5}},
+        {.position = 7, .saves = {0, 1, 5}},
+        {.position = 0, .saves = {}},
+        {.position = 1, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_images_derived_hessian_grad_result_gradient",
+          formulas::sample_images_derived_hessian_grad_result_gradient},
+         /*targets=*/{5}},
+        {{"sample_images_derived_hessian_input_along_and_positions_along_gradient",
+          formulas::sample_images_derived_hessian_input_along_and_positions_along_gradient},
+         /*targets=*/{6, 7}},
+        {{"sample_images_derived_hessian_input_gradient",
+          formulas::sample_images_derived_hessian_input_gradient},
+         /*targets=*/{0}},
+        {{"sample_images_derived_hessian_positions_gradient",
+          formulas::sample_images_derived_hessian_positions_gradient},
+         /*targets=*/{1}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_images_derived_curvature_op() {
+  return {
+    .name = "__sample_images_derived_curvature",
+    .body = of::Body::kernel,
+    .arguments = 9,
+    .results = 1,
+    .operands = {0, 1, 5, 6, 7, 8},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"sample_images_derived_curvature_kernel", cuda::sample_images_derived_curvature_kernel},
+    .shapes = formulas::sample_images_derived_curvature_shapes,
+    .symbolic = {},
+    .cuts = {
+        {0, 1, of::kWhole, of::kWhole, of::kWhole, 0, 1, 0, 1, 0},
+        {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, of::kWhole, 1, of::kWhole, 1},
+        {of::kWhole, 2, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 2, of::kWhole, 2, 2},
+        {of::kWhole, 3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3, of::kWhole, 3, 3}},
+    .forms = {
+      {"__sample_images_derived_curvature(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor input_along, Tensor positions_along, Tensor input_across, Tensor positions_across) -> Tensor result_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleImagesDerivedCurvatureBackward",
+      .gradients = {
+        {.position = 5, .saves = {0, 1, 7, 8}},
+        {.position = 6, .saves = {0, 1, 7, 8}},
+        {.position = 7, .saves = {0, 1, 5, 6}},
+        {.position = 8, .saves = {0, 1, 5, 6}},
+        {.position = 0, .saves = {}},
+        {.position = 1, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_images_derived_curvature_input_along_and_positions_along_gradient",
+          formulas::sample_images_derived_curvature_input_along_and_positions_along_gradient},
+         /*targets=*/{5, 6}},
+        {{"sample_images_derived_curvature_input_across_and_positions_across_gradient",
+          formulas::sample_images_derived_curvature_input_across_and_positions_across_gradient},
+         /*targets=*/{7, 8}},
+        {{"sample_images_derived_curvature_input_gradient",
+          formulas::sample_images_derived_curvature_input_gradient},
+         /*targets=*/{0}},
+        {{"sample_images_derived_curvature_positions_gradient",
+          formulas::sample_images_derived_curvature_positions_gradient},
+         /*targets=*/{1}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_volumes_op() {
+  return {
+    .name = "_sample_volumes",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"sample_volumes_kernel", cuda::sample_volumes_kernel},
+    .shapes = formulas::sample_volumes_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0}, {1, of::kWhole, of::kWhole, 1}, {of::kWhole, 2, of::kWhole, 2},
+             {of::kWhole, 3, of::kWhole, 3}, {of::kWhole, 4, of::kWhole, 4}},
+    .forms = {
+      {"_sample_volumes(Tensor input, Tensor positions, int interpolation_mode) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleVolumesBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+        {.position = 1, .saves = {0, 1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_volumes_input_and_positions_gradient",
+          formulas::sample_volumes_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"sample_volumes_result_tangent", formulas::sample_volumes_result_tangent},
+         /*targets=*/{3}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_volumes_derived_backward_op() {
+  return {
+    .name = "__sample_volumes_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 2,
+    .operands = {0, 1, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"sample_volumes_derived_backward_kernel", cuda::sample_volumes_derived_backward_kernel},
+    .shapes = formulas::sample_volumes_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0, of::kWhole, of::kWhole, 0, 1},
+             {of::kWhole, 2, of::kWhole, 2, of::kWhole, of::kWhole, of::kSummed, 2},
+             {of::kWhole, 3, of::kWhole, 3, of::kWhole, of::kWhole, of::kSummed, 3}},
+    .forms = {
+      {"__sample_volumes_derived_backward(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, bool wants_input, bool wants_positions) -> (Tensor grad_input, Tensor grad_positions)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleVolumesDerivedBackwardBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1}},
+        {.position = 0, .saves = {0, 1, 3}},
+        {.position = 1, .saves = {0, 1, 3}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_volumes_derived_backward_grad_result_gradient",
+          formulas::sample_volumes_derived_backward_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"sample_volumes_derived_backward_input_and_positions_gradient",
+          formulas::sample_volumes_derived_backward_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"sample_volumes_derived_backward_grad_input_and_grad_positions_tangent",
+          formulas::sample_volumes_derived_backward_grad_input_and_grad_positions_tangent},
+         /*targets=*/{6, 7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_volumes_derived_tangent_op() {
+  return {
+    .name = "__sample_volumes_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 3, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"sample_volumes_derived_tangent_kernel", cuda::sample_volumes_derived_tangent_kernel},
+    .shapes = formulas::sample_volumes_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0, 1, 0}, {1, of::kWhole, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 2, of::kWhole, of::kWhole, 2, 2},
+             {of::kWhole, 3, of::kWhole, of::kWhole, 3, 3},
+             {of::kWhole, 4, of::kWhole, of::kWhole, 4, 4}},
+    .forms = {
+      {"__sample_volumes_derived_tangent(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along) -> Tensor result_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleVolumesDerivedTangentBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1}},
+        {.position = 4, .saves = {0, 1}},
+        {.position = 0, .saves = {0, 1, 3, 4}},
+        {.position = 1, .saves = {0, 1, 3, 4}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_volumes_derived_tangent_input_along_and_positions_along_gradient",
+          formulas::sample_volumes_derived_tangent_input_along_and_positions_along_gradient},
+         /*targets=*/{3, 4}},
+        {{"sample_volumes_derived_tangent_input_and_positions_gradient",
+          formulas::sample_volumes_derived_tangent_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"sample_volumes_derived_tangent_result_tangent_tangent",
+          formulas::sample_volumes_derived_tangent_result_tangent_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_volumes_derived_hessian_op() {
+  return {
+    .name = "__sample_volumes_derived_hessian",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 2,
+    .operands = {0, 1, 3, 4, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"sample_volumes_derived_hessian_kernel", cuda::sample_volumes_derived_hessian_kernel},
+    .shapes = formulas::sample_volumes_derived_hessian_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0, 0, 1, of::kWhole, of::kWhole, 0, 1}},
+    .forms = {
+      {"__sample_volumes_derived_hessian(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, Tensor input_along, Tensor positions_along, bool wants_input, bool wants_positions) -> (Tensor input_change, Tensor positions_change)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleVolumesDerivedHessianBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1, 4, 5}},
+        {.position = 4, .saves = {0, 1, 3}},
+        {.position = 5, .saves = {0, 1, 3}},
+        {.position = 0, .saves = {}},
+        {.position = 1, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_volumes_derived_hessian_grad_result_gradient",
+          formulas::sample_volumes_derived_hessian_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"sample_volumes_derived_hessian_input_along_and_positions_along_gradient",
+          formulas::sample_volumes_derived_hessian_input_along_and_positions_along_gradient},
+         /*targets=*/{4, 5}},
+        {{"sample_volumes_derived_hessian_input_gradient",
+          formulas::sample_volumes_derived_hessian_input_gradient},
+         /*targets=*/{0}},
+        {{"sample_volumes_derived_hessian_positions_gradient",
+          formulas::sample_volumes_derived_hessian_positions_gradient},
+         /*targets=*/{1}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_volumes_derived_curvature_op() {
+  return {
+    .name = "__sample_volumes_derived_curvature",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1, 3, 4, 5, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels =
+        {"sample_volumes_derived_curvature_kernel", cuda::sample_volumes_derived_curvature_kernel},
+    .shapes = formulas::sample_volumes_derived_curvature_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0, 1, 0, 1, 0},
+             {1, of::kWhole, of::kWhole, 1, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 2, of::kWhole, of::kWhole, 2, of::kWhole, 2, 2},
+             {of::kWhole, 3, of::kWhole, of::kWhole, 3, of::kWhole, 3, 3},
+             {of::kWhole, 4, of::kWhole, of::kWhole, 4, of::kWhole, 4, 4}},
+    .forms = {
+      {"__sample_volumes_derived_curvature(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along, Tensor input_across, Tensor positions_across) -> Tensor result_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleVolumesDerivedCurvatureBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1, 5, 6}},
+        {.position = 4, .saves = {0, 1, 5, 6}},
+        {.position = 5, .saves = {0, 1, 3, 4}},
+        {.position = 6, .saves = {0, 1, 3, 4}},
+        {.position = 0, .saves = {}},
+        {.position = 1, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_volumes_derived_curvature_input_along_and_positions_along_gradient",
+          formulas::sample_volumes_derived_curvature_input_along_and_positions_along_gradient},
+         /*targets=*/{3, 4}},
+        {{"sample_volumes_derived_curvature_input_across_and_positions_across_gradient",
+          formulas::sample_volumes_derived_curvature_input_across_and_positions_across_gradient},
+         /*targets=*/{5, 6}},
+        {{"sample_volumes_derived_curvature_input_gradient",
+          formulas::sample_volumes_derived_curvature_input_gradient},
+         /*targets=*/{0}},
+        {{"sample_volumes_derived_curvature_positions_gradient",
+          formulas::sample_volumes_derived_curvature_positions_gradient},
+         /*targets=*/{1}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op reflection_pad1d_op() {
+  return {
+    .name = "reflection_pad1d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "reflection_pad1d",
+    .composite = {"reflection_pad1d_kernel", formulas::reflection_pad1d_kernel},
+    .bases = {},
+    .forms = {
+      {"reflection_pad1d(Tensor self, SymInt[2] padding) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"reflection_pad1d.out(Tensor self, SymInt[2] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op reflection_pad2d_op() {
+  return {
+    .name = "reflection_pad2d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "reflection_pad2d",
+    .composite = {"reflection_pad2d_kernel", formulas::reflection_pad2d_kernel},
+    .bases = {},
+    .forms = {
+      {"reflection_pad2d(Tensor self, SymInt[4] padding) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"reflection_pad2d.out(Tensor self, SymInt[4] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op reflection_pad3d_op() {
+  return {
+    .name = "reflection_pad3d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "reflection_pad3d",
+    .composite = {"reflection_pad3d_kernel", formulas::reflection_pad3d_kernel},
+    .bases = {},
+    .forms = {
+      {"reflection_pad3d(Tensor self, SymInt[6] padding) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"reflection_pad3d.out(Tensor self, SymInt[6] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op replication_pad1d_op() {
+  return {
+    .name = "replication_pad1d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "replication_pad1d",
+    .composite = {"replication_pad1d_kernel", formulas::replication_pad1d_kernel},
+    .bases = {},
+    .forms = {
+      {"replication_pad1d(Tensor self, SymInt[2] padding) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"replication_pad1d.out(Tensor self, SymInt[2] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op replication_pad2d_op() {
+  return {
+    .name = "replication_pad2d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "replication_pad2d",
+    .composite = {"replication_pad2d_kernel", formulas::replication_pad2d_kernel},
+    .bases = {},
+    .forms = {
+      {"replication_pad2d(Tensor self, SymInt[4] padding) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"replication_pad2d.out(Tensor self, SymInt[4] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op replication_pad3d_op() {
+  return {
+    .name = "replication_pad3d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "replication_pad3d",
+    .composite = {"replication_pad3d_kernel", formulas::replication_pad3d_kernel},
+    .bases = {},
+    .forms = {
+      {"replication_pad3d(Tensor self, SymInt[6] padding) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"replication_pad3d.out(Tensor self, SymInt[6] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op pad_op() {
+  return {
+    .name = "_pad",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"pad_kernel", cuda::pad_kernel},
+    .shapes = formulas::pad_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"_pad(Tensor self, SymInt[6] padding, bool reflects) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PadBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pad_self_gradient", formulas::pad_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op pad_derived_backward_op() {
+  return {
+    .name = "__pad_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 3},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"pad_derived_backward_kernel", cuda::pad_derived_backward_kernel},
+    .shapes = formulas::pad_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"__pad_derived_backward(Tensor self, SymInt[6] padding, bool reflects, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PadDerivedBackwardBackward",
+      .gradients = {
+        {.position = 3, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pad_derived_backward_grad_result_gradient",
+          formulas::pad_derived_backward_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"pad_derived_backward_self_gradient", formulas::pad_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"pad_derived_backward_grad_self_tangent",
+          formulas::pad_derived_backward_grad_self_tangent},
+         /*targets=*/{4}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op adaptive_avg_pool2d_op() {
+  return {
+    .name = "adaptive_avg_pool2d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_adaptive_avg_pool2d",
+    .composite = {"adaptive_avg_pool2d_kernel", formulas::adaptive_avg_pool2d_kernel},
+    .bases = {},
+    .forms = {
+      {"adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"adaptive_avg_pool2d.out(Tensor self, SymInt[2] output_size, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op adaptive_avg_pool3d_op() {
+  return {
+    .name = "adaptive_avg_pool3d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_adaptive_avg_pool3d",
+    .composite = {"adaptive_avg_pool3d_kernel", formulas::adaptive_avg_pool3d_kernel},
+    .bases = {},
+    .forms = {
+      {"adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"adaptive_avg_pool3d.out(Tensor self, SymInt[3] output_size, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op adaptive_avg_pool_op() {
+  return {
+    .name = "_adaptive_avg_pool",
+    .body = of::Body::kernel,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"adaptive_avg_pool_kernel", cuda::adaptive_avg_pool_kernel},
+    .shapes = formulas::adaptive_avg_pool_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, 0}, {1, of::kWhole, 1}},
+    .forms = {
+      {"_adaptive_avg_pool(Tensor self, SymInt[3] output_size) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AdaptiveAvgPoolBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"adaptive_avg_pool_self_gradient", formulas::adaptive_avg_pool_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op adaptive_avg_pool_derived_backward_op() {
+  return {
+    .name = "__adaptive_avg_pool_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"adaptive_avg_pool_derived_backward_kernel",
+                cuda::adaptive_avg_pool_derived_backward_kernel},
+    .shapes = formulas::adaptive_avg_pool_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, 0, 0}, {1, of::kWhole, 1, 1}},
+    .forms = {
+      {"__adaptive_avg_pool_derived_backward(Tensor self, SymInt[3] output_size, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AdaptiveAvgPoolDerivedBackwardBackward",
+      .gradients = {
+        {.position = 2, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"adaptive_avg_pool_derived_backward_grad_result_gradient",
+          formulas::adaptive_avg_pool_derived_backward_grad_result_gradient},
+         /*targets=*/{2}},
+        {{"adaptive_avg_pool_derived_backward_self_gradient",
+          formulas::adaptive_avg_pool_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"adaptive_avg_pool_derived_backward_grad_self_tangent",
+          formulas::adaptive_avg_pool_derived_backward_grad_self_tangent},
+         /*targets=*/{3}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op adaptive_max_pool2d_op() {
+  return {
+    .name = "adaptive_max_pool2d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "adaptive_max_pool2d",
+    .composite = {"adaptive_max_pool2d_kernel", formulas::adaptive_max_pool2d_kernel},
+    .bases = {},
+    .forms = {
+      {"adaptive_max_pool2d(Tensor self, int[2] output_size) -> (Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+      {"adaptive_max_pool2d.out(Tensor self, int[2] output_size, *, Tensor(a!) out0, Tensor(b!) out1) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op adaptive_max_pool3d_op() {
+  return {
+    .name = "adaptive_max_pool3d",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "adaptive_max_pool3d",
+    .composite = {"adaptive_max_pool3d_kernel", formulas::adaptive_max_pool3d_kernel},
+    .bases = {},
+    .forms = {
+      {"adaptive_max_pool3d(Tensor self, int[3] output_size) -> (Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+      {"adaptive_max_pool3d.out(Tensor self, int[3] output_size, *, Tensor(a!) out0, Tensor(b!) out1) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op adaptive_max_pool_op() {
+  return {
+    .name = "_adaptive_max_pool",
+    .body = of::Body::kernel,
+    .arguments = 2,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"adaptive_max_pool_kernel", cuda::adaptive_max_pool_kernel},
+    .shapes = formulas::adaptive_max_pool_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, 0, 0}},
+    .residuals = {
+      .results = {2, 3, 4},
+      .schema = "_opforge_saving__adaptive_max_pool(Tensor self, int[3] output_size) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+      .is_forward = true,
+      .added = 3,
+      .optional = 3,
+      .cuts = {{0, of::kWhole, 0, 0, 0, 0, 0}},
+    },
+    .forms = {
+      {"_adaptive_max_pool(Tensor self, int[3] output_size) -> (Tensor values, Tensor indices)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AdaptiveMaxPoolBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"adaptive_max_pool_self_gradient", formulas::adaptive_max_pool_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"adaptive_max_pool_values_tangent", formulas::adaptive_max_pool_values_tangent},
+         /*targets=*/{2}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op adaptive_max_pool_derived_backward_op() {
+  return {
+    .name = "__adaptive_max_pool_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 2, 3, 4, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"adaptive_max_pool_derived_backward_kernel",
+                cuda::adaptive_max_pool_derived_backward_kernel},
+    .shapes = formulas::adaptive_max_pool_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, 0, 0, 0, 0, 0}},
+    .residuals = {
+      .results = {2, 3, 4},
+      .schema = "_opforge_saving__adaptive_max_pool(Tensor self, int[3] output_size) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    },
+    .forms = {
+      {"__adaptive_max_pool_derived_backward(Tensor self, int[3] output_size, Tensor grad_values, Tensor? saved_0=None, Tensor? saved_1=None, Tensor? saved_2=None) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AdaptiveMaxPoolDerivedBackwardBackward",
+      .gradients = {
+        {.position = 2, .saves = {0}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"adaptive_max_pool_derived_backward_grad_values_gradient",
+          formulas::adaptive_max_pool_derived_backward_grad_values_gradient},
+         /*targets=*/{2}},
+        {{"adaptive_max_pool_derived_backward_self_gradient",
+          formulas::adaptive_max_pool_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"adaptive_max_pool_derived_backward_grad_self_tangent",
+          formulas::adaptive_max_pool_derived_backward_grad_self_tangent},
+         /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op adaptive_max_pool_derived_tangent_op() {
+  return {
+    .name = "__adaptive_max_pool_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"adaptive_max_pool_derived_tangent_kernel",
+                cuda::adaptive_max_pool_derived_tangent_kernel},
+    .shapes = formulas::adaptive_max_pool_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, 0, 0}},
+    .forms = {
+      {"__adaptive_max_pool_derived_tangent(Tensor self, int[3] output_size, Tensor self_along) -> Tensor values_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AdaptiveMaxPoolDerivedTangentBackward",
+      .gradients = {
+        {.position = 2, .saves = {0}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"adaptive_max_pool_derived_tangent_self_along_gradient",
+          formulas::adaptive_max_pool_derived_tangent_self_along_gradient},
+         /*targets=*/{2}},
+        {{"adaptive_max_pool_derived_tangent_self_gradient",
+          formulas::adaptive_max_pool_derived_tangent_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"adaptive_max_pool_derived_tangent_values_tangent_tangent",
+          formulas::adaptive_max_pool_derived_tangent_values_tangent_tangent},
+         /*targets=*/{3}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op avg_pool3d_op() {
+  return {
+    .name = "avg_pool3d",
+    .body = of::Body::composite,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "avg_pool3d",
+    .composite = {"avg_pool3d_kernel", formulas::avg_pool3d_kernel},
+    .bases = {},
+    .forms = {
+      {"avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=[0, 0, 0], bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"avg_pool3d.out(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=[0, 0, 0], bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op avg_pool_op() {
+  return {
+    .name = "_avg_pool",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"avg_pool_kernel", cuda::avg_pool_kernel},
+    .shapes = formulas::avg_pool_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"_avg_pool(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, bool ceil_mode, bool count_include_pad, int divisor) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AvgPoolBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"avg_pool_self_gradient", formulas::avg_pool_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op avg_pool_derived_backward_op() {
+  return {
+    .name = "__avg_pool_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 7},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"avg_pool_derived_backward_kernel", cuda::avg_pool_derived_backward_kernel},
+    .shapes = formulas::avg_pool_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"__avg_pool_derived_backward(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, bool ceil_mode, bool count_include_pad, int divisor, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AvgPoolDerivedBackwardBackward",
+      .gradients = {
+        {.position = 7, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"avg_pool_derived_backward_grad_result_gradient",
+          formulas::avg_pool_derived_backward_grad_result_gradient},
+         /*targets=*/{7}},
+        {{"avg_pool_derived_backward_self_gradient",
+          formulas::avg_pool_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"avg_pool_derived_backward_grad_self_tangent",
+          formulas::avg_pool_derived_backward_grad_self_tangent},
+         /*targets=*/{8}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op max_pool3d_with_indices_op() {
+  return {
+    .name = "max_pool3d_with_indices",
+    .body = of::Body::composite,
+    .arguments = 6,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "max_pool3d_with_indices",
+    .composite = {"max_pool3d_with_indices_kernel", formulas::max_pool3d_with_indices_kernel},
+    .bases = {},
+    .forms = {
+      {"max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=[0, 0, 0], int[3] dilation=[1, 1, 1], bool ceil_mode=False) -> (Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+      {"max_pool3d_with_indices.out(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=[0, 0, 0], int[3] dilation=[1, 1, 1], bool ceil_mode=False, *, Tensor(a!) out0, Tensor(b!) out1) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op max_pool3d_op() {
+  return {
+    .name = "max_pool3d",
+    .body = of::Body::composite,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "max_pool3d",
+    .composite = {"max_pool3d_kernel", formulas::max_pool3d_kernel},
+    .bases = {},
+    .forms = {
+      {"max_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=[0, 0, 0], int[3] dilation=[1, 1, 1], bool ceil_mode=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op max_pool_op() {
+  return {
+    .name = "_max_pool",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"max_pool_kernel", cuda::max_pool_kernel},
+    .shapes = formulas::max_pool_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .residuals = {
+      .results = {2, 3, 4},
+      .schema = "_opforge_saving__max_pool(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+      .is_forward = true,
+      .added = 3,
+      .optional = 3,
+      .cuts = {},
+    },
+    .forms = {
+      {"_max_pool(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode) -> (Tensor values, Tensor indices)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "MaxPoolBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"max_pool_self_gradient", formulas::max_pool_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+        {{"max_pool_values_tangent", formulas::max_pool_values_tangent}, /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op max_pool_derived_backward_op() {
+  return {
+    .name = "__max_pool_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 10,
+    .results = 1,
+    .operands = {0, 6, 7, 8, 9},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"max_pool_derived_backward_kernel", cuda::max_pool_derived_backward_kernel},
+    .shapes = formulas::max_pool_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0, 0, 0, 0}},
+    .residuals = {
+      .results = {2, 3, 4},
+      .schema = "_opforge_saving__max_pool(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    },
+    .forms = {
+      {"__max_pool_derived_backward(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor grad_values, Tensor? saved_0=None, Tensor? saved_1=None, Tensor? saved_2=None) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "MaxPoolDerivedBackwardBackward",
+      .gradients = {
+        {.position = 6, .saves = {0}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"max_pool_derived_backward_grad_values_gradient",
+          formulas::max_pool_derived_backward_grad_values_gradient},
+         /*targets=*/{6}},
+        {{"max_pool_derived_backward_self_gradient",
+          formulas::max_pool_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"max_pool_derived_backward_grad_self_tangent",
+          formulas::max_pool_derived_backward_grad_self_tangent},
+         /*targets=*/{10}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op max_pool_derived_tangent_op() {
+  return {
+    .name = "__max_pool_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 6},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"max_pool_derived_tangent_kernel", cuda::max_pool_derived_tangent_kernel},
+    .shapes = formulas::max_pool_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
+    .forms = {
+      {"__max_pool_derived_tangent(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor self_along) -> Tensor values_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "MaxPoolDerivedTangentBackward",
+      .gradients = {
+        {.position = 6, .saves = {0}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"max_pool_derived_tangent_self_along_gradient",
+          formulas::max_pool_derived_tangent_self_along_gradient},
+         /*targets=*/{6}},
+        {{"max_pool_derived_tangent_self_gradient",
+          formulas::max_pool_derived_tangent_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"max_pool_derived_tangent_values_tangent_tangent",
+          formulas::max_pool_derived_tangent_values_tangent_tangent},
+         /*targets=*/{7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op fractional_max_pool2d_op() {
+  return {
+    .name = "fractional_max_pool2d",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 2,
+    .operands = {0, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "fractional_max_pool2d",
+    .composite = {"fractional_max_pool2d_kernel", formulas::fractional_max_pool2d_kernel},
+    .bases = {},
+    .forms = {
+      {"fractional_max_pool2d(Tensor self, int[2] kernel_size, int[2] output_size, Tensor random_samples) -> (Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+      {"fractional_max_pool2d.out(Tensor self, int[2] kernel_size, int[2] output_size, Tensor random_samples, *, Tensor(a!) out0, Tensor(b!) out1) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op fractional_max_pool3d_op() {
+  return {
+    .name = "fractional_max_pool3d",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 2,
+    .operands = {0, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "fractional_max_pool3d",
+    .composite = {"fractional_max_pool3d_kernel", formulas::fractional_max_pool3d_kernel},
+    .bases = {},
+    .forms = {
+      {"fractional_max_pool3d(Tensor self, int[3] kernel_size, int[3] output_size, Tensor random_samples) -> (Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+      {"fractional_max_pool3d.out(Tensor self, int[3] kernel_size, int[3] output_size, Tensor random_samples, *, Tensor(a!) out0, Tensor(b!) out1) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op fractional_max_pool_op() {
+  return {
+    .name = "_fractional_max_pool",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 2,
+    .operands = {0, 3, 4, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"fractional_max_pool_kernel", cuda::fractional_max_pool_kernel},
+    .shapes = formulas::fractional_max_pool_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, 0, 0, 0, 0, 0}},
+    .forms = {
+      {"_fractional_max_pool(Tensor self, int[3] kernel_size, int[3] output_size, Tensor samples_d, Tensor samples_h, Tensor samples_w) -> (Tensor values, Tensor indices)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "FractionalMaxPoolBackward",
+      .gradients = {
+        {.position = 0, .saves = {7}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"fractional_max_pool_self_gradient", formulas::fractional_max_pool_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"fractional_max_pool_values_tangent", formulas::fractional_max_pool_values_tangent},
+         /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op max_unpool2d_op() {
+  return {
+    .name = "max_unpool2d",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "max_unpool2d",
+    .composite = {"max_unpool2d_kernel", formulas::max_unpool2d_kernel},
+    .bases = {},
+    .forms = {
+      {"max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"max_unpool2d.out(Tensor self, Tensor indices, SymInt[2] output_size, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op max_unpool3d_op() {
+  return {
+    .name = "max_unpool3d",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "max_unpool3d",
+    .composite = {"max_unpool3d_kernel", formulas::max_unpool3d_kernel},
+    .bases = {},
+    .forms = {
+      {"max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"max_unpool3d.out(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op max_unpool_op() {
+  return {
+    .name = "_max_unpool",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"max_unpool_kernel", cuda::max_unpool_kernel},
+    .shapes = formulas::max_unpool_shapes,
+    .symbolic = {2},
+    .cuts = {{0, 0, of::kWhole, 0}},
+    .forms = {
+      {"_max_unpool(Tensor self, Tensor indices, SymInt length) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "MaxUnpoolBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"max_unpool_self_gradient", formulas::max_unpool_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op max_unpool_derived_backward_op() {
+  return {
+    .name = "__max_unpool_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"max_unpool_derived_backward_kernel", cuda::max_unpool_derived_backward_kernel},
+    .shapes = formulas::max_unpool_derived_backward_shapes,
+    .symbolic = {2},
+    .cuts = {{0, 0, of::kWhole, 0, 0}},
+    .forms = {
+      {"__max_unpool_derived_backward(Tensor self, Tensor indices, SymInt length, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "MaxUnpoolDerivedBackwardBackward",
+      .gradients = {
+        {.position = 3, .saves = {1}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"max_unpool_derived_backward_grad_result_gradient",
+          formulas::max_unpool_derived_backward_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"max_unpool_derived_backward_self_gradient",
+          formulas::max_unpool_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"max_unpool_derived_backward_grad_self_tangent",
+          formulas::max_unpool_derived_backward_grad_self_tangent},
+         /*targets=*/{4}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op nll_loss2d_forward_op() {
+  return {
+    .name = "nll_loss2d_forward",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 2,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "nll_loss2d_forward",
+    .composite = {"nll_loss2d_forward_kernel", formulas::nll_loss2d_forward_kernel},
+    .bases = {},
+    .forms = {
+      {"nll_loss2d_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) -> (Tensor output, Tensor total_weight)",
+       of::Mode::functional, /*functional=*/0},
+      {"nll_loss2d_forward.out(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index, *, Tensor(a!) output, Tensor(b!) total_weight) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op nll_loss2d_op() {
+  return {
+    .name = "nll_loss2d",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .composite = {"nll_loss2d_kernel", formulas::nll_loss2d_kernel},
+    .bases = {},
+    .forms = {
+      {"nll_loss2d(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op pixel_losses_op() {
+  return {
+    .name = "_pixel_losses",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"pixel_losses_kernel", cuda::pixel_losses_kernel},
+    .shapes = formulas::pixel_losses_shapes,
+    .symbolic = {3},
+    .cuts = {{0, 0, of::kWhole, of::kWhole, 0}, {2, 1, of::kWhole, of::kWhole, 1},
+             {3, 2, of::kWhole, of::kWhole, 2}},
+    .forms = {
+      {"_pixel_losses(Tensor self, Tensor target, Tensor weight, SymInt ignore_index) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PixelLossesBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pixel_losses_self_gradient", formulas::pixel_losses_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op pixel_losses_derived_backward_op() {
+  return {
+    .name = "__pixel_losses_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 2, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"pixel_losses_derived_backward_kernel", cuda::pixel_losses_derived_backward_kernel},
+    .shapes = formulas::pixel_losses_derived_backward_shapes,
+    .symbolic = {3},
+    .cuts = {{0, 0, of::kWhole, of::kWhole, 0, 0}, {2, 1, of::kWhole, of::kWhole, 1, 2},
+             {3, 2, of::kWhole, of::kWhole, 2, 3}},
+    .forms = {
+      {"__pixel_losses_derived_backward(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PixelLossesDerivedBackwardBackward",
+      .gradients = {
+        {.position = 4, .saves = {1, 2}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"pixel_losses_derived_backward_grad_result_gradient",
+          formulas::pixel_losses_derived_backward_grad_result_gradient},
+         /*targets=*/{4}},
+        {{"pixel_losses_derived_backward_self_gradient",
+          formulas::pixel_losses_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"pixel_losses_derived_backward_grad_self_tangent",
+          formulas::pixel_losses_derived_backward_grad_self_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op total_pixel_loss_op() {
+  return {
+    .name = "_total_pixel_loss",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 2,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"total_pixel_loss_kernel", cuda::total_pixel_loss_kernel},
+    .shapes = formulas::total_pixel_loss_shapes,
+    .symbolic = {3},
+    .cuts = {},
+    .residuals = {
+      .results = {2},
+      .schema = "_opforge_saving__total_pixel_loss(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean) -> (Tensor, Tensor, Tensor)",
+      .is_forward = true,
+      .added = 1,
+      .optional = 1,
+      .cuts = {},
+    },
+    .forms = {
+      {"_total_pixel_loss(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean) -> (Tensor loss, Tensor total_weight)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "TotalPixelLossBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2}},
+      },
+      .constant_results = {1},
+      .backward = {
+        {{"total_pixel_loss_self_gradient", formulas::total_pixel_loss_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op total_pixel_loss_derived_backward_op() {
+  return {
+    .name = "__total_pixel_loss_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1, 2, 5, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"total_pixel_loss_derived_backward_kernel",
+                cuda::total_pixel_loss_derived_backward_kernel},
+    .shapes = formulas::total_pixel_loss_derived_backward_shapes,
+    .symbolic = {3},
+    .cuts = {{0, 0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0},
+             {2, 1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 2},
+             {3, 2, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3}},
+    .residuals = {
+      .results = {2},
+      .schema = "_opforge_saving__total_pixel_loss(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean) -> (Tensor, Tensor, Tensor)",
+    },
+    .forms = {
+      {"__total_pixel_loss_derived_backward(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean, Tensor grad_loss, Tensor? saved_0=None) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "TotalPixelLossDerivedBackwardBackward",
+      .gradients = {
+        {.position = 5, .saves = {1, 2}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"total_pixel_loss_derived_backward_grad_loss_gradient",
+          formulas::total_pixel_loss_derived_backward_grad_loss_gradient},
+         /*targets=*/{5}},
+        {{"total_pixel_loss_derived_backward_self_gradient",
+          formulas::total_pixel_loss_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"total_pixel_loss_derived_backward_grad_self_tangent",
+          formulas::total_pixel_loss_derived_backward_grad_self_tangent},
+         /*targets=*/{7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op ctc_loss_Tensor_op() {
+  return {
+    .name = "ctc_loss",
+    .body = of::Body::composite,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "ctc_loss",
+    .waits = true,
+    .composite = {"ctc_loss_Tensor_kernel", formulas::ctc_loss_Tensor_kernel},
+    .bases = {},
+    .forms = {
+      {"ctc_loss.Tensor(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank=0, int reduction=1, bool zero_infinity=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op ctc_loss_IntList_op() {
+  return {
+    .name = "ctc_loss",
+    .body = of::Body::composite,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "ctc_loss",
+    .waits = true,
+    .composite = {"ctc_loss_IntList_kernel", formulas::ctc_loss_IntList_kernel},
+    .bases = {},
+    .forms = {
+      {"ctc_loss.IntList(Tensor log_probs, Tensor targets, int[] input_lengths, int[] target_lengths, int blank=0, int reduction=1, bool zero_infinity=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op split_labels_op() {
+  return {
+    .name = "_split_labels",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"split_labels_kernel", cuda::split_labels_kernel},
+    .shapes = formulas::split_labels_shapes,
+    .symbolic = {3},
+    .cuts = {{of::kWhole, 0, 0, of::kWhole, 0}},
+    .forms = {
+      {"_split_labels(Tensor labels, Tensor lengths, Tensor ends, SymInt S) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op ctc_loss_op() {
+  return {
+    .name = "_ctc_loss",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"ctc_loss_kernel", cuda::ctc_loss_kernel},
+    .shapes = formulas::ctc_loss_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .residuals = {
+      .results = {1},
+      .schema = "_opforge_saving__ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity) -> (Tensor, Tensor)",
+      .is_forward = true,
+      .added = 1,
+      .optional = 0,
+      .cuts = {},
+    },
+    .forms = {
+      {"_ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CtcLossBackward",
+      .gradients = {
+        {.position = 0, .saves = {0, 1, 2, 3}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"ctc_loss_log_probs_gradient", formulas::ctc_loss_log_probs_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+        {{"ctc_loss_result_tangent", formulas::ctc_loss_result_tangent}, /*targets=*/{6}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op ctc_loss_derived_backward_op() {
+  return {
+    .name = "__ctc_loss_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 3, 6, 7},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"ctc_loss_derived_backward_kernel", cuda::ctc_loss_derived_backward_kernel},
+    .shapes = formulas::ctc_loss_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .residuals = {
+      .results = {1},
+      .schema = "_opforge_saving__ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity) -> (Tensor, Tensor)",
+    },
+    .forms = {
+      {"__ctc_loss_derived_backward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor grad_result, Tensor? saved_0=None) -> Tensor grad_log_probs",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CtcLossDerivedBackwardBackward",
+      .gradients = {
+        {.position = 6, .saves = {0, 1, 2, 3}},
+        {.position = 0, .saves = {0, 1, 2, 3, 6}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"ctc_loss_derived_backward_grad_result_gradient",
+          formulas::ctc_loss_derived_backward_grad_result_gradient},
+         /*targets=*/{6}},
+        {{"ctc_loss_derived_backward_log_probs_gradient",
+          formulas::ctc_loss_derived_backward_log_probs_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"ctc_loss_derived_backward_grad_log_probs_tangent",
+          formulas::ctc_loss_derived_backward_grad_log_probs_tangent},
+         /*targets=*/{8}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op ctc_loss_derived_tangent_op() {
+  return {
+    .name = "__ctc_loss_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1, 2, 3, 6},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"ctc_loss_derived_tangent_kernel", cuda::ctc_loss_derived_tangent_kernel},
+    .shapes = formulas::ctc_loss_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"__ctc_loss_derived_tangent(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor log_probs_along) -> Tensor result_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CtcLossDerivedTangentBackward",
+      .gradients = {
+        {.position = 6, .saves = {0, 1, 2, 3}},
+        {.position = 0, .saves = {0, 1, 2, 3, 6}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"ctc_loss_derived_tangent_log_probs_along_gradient",
+          formulas::ctc_loss_derived_tangent_log_probs_along_gradient},
+         /*targets=*/{6}},
+        {{"ctc_loss_derived_tangent_log_probs_gradient",
+          formulas::ctc_loss_derived_tangent_log_probs_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"ctc_loss_derived_tangent_result_tangent_tangent",
+          formulas::ctc_loss_derived_tangent_result_tangent_tangent},
+         /*targets=*/{7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op ctc_loss_derived_hessian_op() {
+  return {
+    .name = "__ctc_loss_derived_hessian",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 3, 6, 7},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"ctc_loss_derived_hessian_kernel", cuda::ctc_loss_derived_hessian_kernel},
+    .shapes = formulas::ctc_loss_derived_hessian_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"__ctc_loss_derived_hessian(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor grad_result, Tensor log_probs_along) -> Tensor log_probs_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CtcLossDerivedHessianBackward",
+      .gradients = {
+        {.position = 6, .saves = {0, 1, 2, 3, 7}},
+        {.position = 7, .saves = {0, 1, 2, 3, 6}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"ctc_loss_derived_hessian_grad_result_gradient",
+          formulas::ctc_loss_derived_hessian_grad_result_gradient},
+         /*targets=*/{6}},
+        {{"ctc_loss_derived_hessian_log_probs_along_gradient",
+          formulas::ctc_loss_derived_hessian_log_probs_along_gradient},
+         /*targets=*/{7}},
+        {{"ctc_loss_derived_hessian_log_probs_gradient",
+          formulas::ctc_loss_derived_hessian_log_probs_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op ctc_loss_derived_curvature_op() {
+  return {
+    .name = "__ctc_loss_derived_curvature",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 3, 6, 7},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"ctc_loss_derived_curvature_kernel", cuda::ctc_loss_derived_curvature_kernel},
+    .shapes = formulas::ctc_loss_derived_curvature_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"__ctc_loss_derived_curvature(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor log_probs_along, Tensor log_probs_across) -> Tensor result_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CtcLossDerivedCurvatureBackward",
+      .gradients = {
+        {.position = 6, .saves = {0, 1, 2, 3, 7}},
+        {.position = 7, .saves = {0, 1, 2, 3, 6}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"ctc_loss_derived_curvature_log_probs_along_gradient",
+          formulas::ctc_loss_derived_curvature_log_probs_along_gradient},
+         /*targets=*/{6}},
+        {{"ctc_loss_derived_curvature_log_probs_across_gradient",
+          formulas::ctc_loss_derived_curvature_log_probs_across_gradient},
+         /*targets=*/{7}},
+        {{"ctc_loss_derived_curvature_log_probs_gradient",
+          formulas::ctc_loss_derived_curvature_log_probs_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op index_select_op() {
+  return {
+    .name = "index_select",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_select",
+    .kernels = {"index_select_kernel", cuda::index_select_kernel},
+    .shapes = formulas::index_select_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, 0}, {2, of::kWhole, of::kWhole, 2},
+             {of::kWhole, of::kWhole, 0, 1}},
+    .forms = {
+      {"index_select(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexSelectBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_select_self_gradient", formulas::index_select_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
+  };
+}
+
+of::Op index_add_op() {
+  return {
+    .name = "index_add",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_add",
+    .kernels = {"index_add_kernel", cuda::index_add_kernel},
+    .shapes = formulas::index_add_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, 0, of::kWhole, 0},
+             {2, of::kWhole, of::kWhole, 2, of::kWhole, 2}},
+    .forms = {
+      {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexAddBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+        {.position = 3, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_add_self_gradient", formulas::index_add_self_gradient}, /*targets=*/{0}},
+        {{"index_add_source_gradient", formulas::index_add_source_gradient}, /*targets=*/{3}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
+  };
+}
+
+of::Op gather_op() {
+  return {
+    .name = "gather",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "gather",
+    .composite = {"gather_kernel", formulas::gather_kernel},
+    .bases = {},
+    .forms = {
+      {"gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"gather.out(Tensor self, int dim, Tensor index, *, bool sparse_grad=False, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "GatherBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"gather_self_gradient", formulas::gather_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op gather_op_2() {
+  return {
+    .name = "_gather",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"gather_kernel_2", cuda::gather_kernel_2},
+    .shapes = formulas::gather_shapes_2,
+    .symbolic = {},
+    .cuts = {{of::kWhole, of::kWhole, 1, 1}},
+    .forms = {
+      {"_gather(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "GatherBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"gather_self_gradient_2", formulas::gather_self_gradient_2}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
+  };
+}
+
+of::Op scatter_add_op() {
+  return {
+    .name = "scatter_add",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "scatter_add",
+    .kernels = {"scatter_add_kernel", cuda::scatter_add_kernel},
+    .shapes = formulas::scatter_add_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "ScatterAddBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+        {.position = 3, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"scatter_add_self_gradient", formulas::scatter_add_self_gradient}, /*targets=*/{0}},
+        {{"scatter_add_src_gradient", formulas::scatter_add_src_gradient}, /*targets=*/{3}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
+  };
+}
+
+of::Op bincount_op() {
+  return {
+    .name = "bincount",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "bincount",
+    .waits = true,
+    .composite = {"bincount_kernel", formulas::bincount_kernel},
+    .bases = {},
+    .forms = {
+      {"bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"bincount.out(Tensor self, Tensor? weights=None, SymInt minlength=0, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op bincount_op_2() {
+  return {
+    .name = "_bincount",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::i32, of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .waits = true,
+    .kernels = {"bincount_kernel_2", cuda::bincount_kernel_2},
+    .shapes = formulas::bincount_shapes_2,
+    .symbolic = {2},
+    .cuts = {},
+    .forms = {
+      {"_bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "BincountBackward",
+      .gradients = {
+        {.position = 1, .saves = {0}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"bincount_weights_gradient", formulas::bincount_weights_gradient}, /*targets=*/{1}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {0},
+    },
+  };
+}
+
+of::Op embedding_op() {
+  return {
+    .name = "embedding",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "embedding",
+    .kernels = {"embedding_kernel", cuda::embedding_kernel},
+    .shapes = formulas::embedding_shapes,
+    .symbolic = {2},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {of::kWhole, 0, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"embedding.out(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_weight_gradient", formulas::embedding_weight_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {1},
+      .may_be_sparse = true,
+    },
+  };
+}
+
+of::Op embedding_backward_op() {
+  return {
+    .name = "_embedding_backward",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"embedding_backward_kernel", cuda::embedding_backward_kernel},
+    .shapes = formulas::embedding_backward_shapes,
+    .symbolic = {2, 3},
+    .cuts =
+        {{0, 0, of::kWhole, of::kWhole, of::kSummed}, {1, of::kWhole, of::kWhole, of::kWhole, 1}},
+    .forms = {
+      {"_embedding_backward(Tensor upstream, Tensor indices, SymInt rows, SymInt padding_idx) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBackwardBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_backward_upstream_gradient", formulas::embedding_backward_upstream_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {1},
+    },
+  };
+}
+
+of::Op embedding_bag_op() {
+  return {
+    .name = "embedding_bag",
+    .body = of::Body::composite,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .composite = {"embedding_bag_kernel", formulas::embedding_bag_kernel},
+    .bases = {},
+    .forms = {
+      {"embedding_bag(Tensor weight, Tensor indices, Tensor? offsets=None, str mode=\"mean\", Tensor? per_sample_weights=None, bool include_last_offset=False, SymInt? padding_idx=None, bool scale_grad_by_freq=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op embedding_bag_padding_idx_op() {
+  return {
+    .name = "embedding_bag",
+    .body = of::Body::composite,
+    .arguments = 9,
+    .results = 4,
+    .operands = {0, 1, 2, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "embedding_bag",
+    .composite = {"embedding_bag_padding_idx_kernel", formulas::embedding_bag_padding_idx_kernel},
+    .bases = {},
+    .forms = {
+      {"embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> (Tensor, Tensor, Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op embedding_bag_aten_op() {
+  return {
+    .name = "embedding_bag",
+    .body = of::Body::composite,
+    .arguments = 8,
+    .results = 4,
+    .operands = {0, 1, 2, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "embedding_bag",
+    .composite = {"embedding_bag_aten_kernel", formulas::embedding_bag_aten_kernel},
+    .bases = {},
+    .forms = {
+      {"embedding_bag.aten(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False) -> (Tensor, Tensor, Tensor, Tensor)",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op bag_members_op() {
+  return {
+    .name = "_bag_members",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 2,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"bag_members_kernel", cuda::bag_members_kernel},
+    .shapes = formulas::bag_members_shapes,
+    .symbolic = {2, 3},
+    .cuts = {},
+    .forms = {
+      {"_bag_members(Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor members, Tensor sizes)",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op embedding_bag_sum_op() {
+  return {
+    .name = "_embedding_bag_sum",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"embedding_bag_sum_kernel", cuda::embedding_bag_sum_kernel},
+    .shapes = formulas::embedding_bag_sum_shapes,
+    .symbolic = {4, 5},
+    .cuts = {
+        {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1}},
+    .forms = {
+      {"_embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBagSumBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2, 3}},
+        {.position = 3, .saves = {0, 1, 2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_bag_sum_weight_gradient", formulas::embedding_bag_sum_weight_gradient},
+         /*targets=*/{0}},
+        {{"embedding_bag_sum_per_sample_weights_gradient",
+          formulas::embedding_bag_sum_per_sample_weights_gradient},
+         /*targets=*/{3}},
+      },
+      .forward = {
+        {{"embedding_bag_sum_result_tangent", formulas::embedding_bag_sum_result_tangent},
+         /*targets=*/{8}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 2},
+    },
+  };
+}
+
+of::Op embedding_bag_max_op() {
+  return {
+    .name = "_embedding_bag_max",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 2,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"embedding_bag_max_kernel", cuda::embedding_bag_max_kernel},
+    .shapes = formulas::embedding_bag_max_shapes,
+    .symbolic = {3, 4},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1}},
+    .forms = {
+      {"_embedding_bag_max(Tensor weight, Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor values, Tensor winners)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBagMaxBackward",
+      .gradients = {
+        {.position = 0, .saves = {6}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_bag_max_weight_gradient", formulas::embedding_bag_max_weight_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"embedding_bag_max_values_tangent", formulas::embedding_bag_max_values_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 2},
+    },
+  };
+}
+
+of::Op add_rows_op() {
+  return {
+    .name = "_add_rows",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"add_rows_kernel", cuda::add_rows_kernel},
+    .shapes = formulas::add_rows_shapes,
+    .symbolic = {4},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {of::kWhole, 0, 0, 0, of::kWhole, of::kSummed}},
+    .forms = {
+      {"_add_rows(Tensor source, Tensor from_rows, Tensor to_rows, Tensor factors, SymInt rows) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AddRowsBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2, 3}},
+        {.position = 3, .saves = {0, 1, 2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"add_rows_source_gradient", formulas::add_rows_source_gradient}, /*targets=*/{0}},
+        {{"add_rows_factors_gradient", formulas::add_rows_factors_gradient}, /*targets=*/{3}},
+      },
+      .forward = {
+        {{"add_rows_result_tangent", formulas::add_rows_result_tangent}, /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 2},
+    },
+  };
+}
+
+of::Op dot_rows_op() {
+  return {
+    .name = "_dot_rows",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"dot_rows_kernel", cuda::dot_rows_kernel},
+    .shapes = formulas::dot_rows_shapes,
+    .symbolic = {},
+    .cuts = {{of::kWhole, 0, of::kWhole, 0, 0}},
+    .forms = {
+      {"_dot_rows(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "DotRowsBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2, 3}},
+        {.position = 2, .saves = {0, 1, 3}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"dot_rows_left_gradient", formulas::dot_rows_left_gradient}, /*targets=*/{0}},
+        {{"dot_rows_right_gradient", formulas::dot_rows_right_gradient}, /*targets=*/{2}},
+      },
+      .forward = {
+        {{"dot_rows_result_tangent", formulas::dot_rows_result_tangent}, /*targets=*/{4}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 3},
+    },
+  };
+}
+
+of::Op scatter_reduce_two_op() {
+  return {
+    .name = "scatter_reduce",
+    .body = of::Body::composite,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "scatter_reduce",
+    .composite = {"scatter_reduce_two_kernel", formulas::scatter_reduce_two_kernel},
+    .bases = {},
+    .forms = {
+      {"scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"scatter_reduce_.two(Tensor(a!) self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"scatter_reduce.two_out(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op index_reduce_op() {
+  return {
+    .name = "index_reduce",
+    .body = of::Body::composite,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_reduce",
+    .composite = {"index_reduce_kernel", formulas::index_reduce_kernel},
+    .bases = {},
+    .forms = {
+      {"index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"index_reduce_(Tensor(a!) self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"index_reduce.out(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op scatter_reduce_op() {
+  return {
+    .name = "_scatter_reduce",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"scatter_reduce_kernel", cuda::scatter_reduce_kernel},
+    .shapes = formulas::scatter_reduce_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"_scatter_reduce(Tensor self, int dim, Tensor index, Tensor src, str reduce, bool include_self) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "ScatterReduceBackward",
+      .gradients = {
+        {.position = 0, .saves = {0, 2, 3, 6}},
+        {.position = 3, .saves = {0, 2, 3, 6}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"scatter_reduce_self_and_src_gradient", formulas::scatter_reduce_self_and_src_gradient},
+         /*targets=*/{0, 3}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {2},
+    },
+  };
+}
+
+of::Op index_Tensor_op() {
+  return {
+    .name = "index",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index",
+    .waits = true,
+    .composite = {"index_Tensor_kernel", formulas::index_Tensor_kernel},
+    .bases = {},
+    .forms = {
+      {"index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_Tensor_self_gradient", formulas::index_Tensor_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {1},
+    },
+  };
+}
+
+of::Op index_put_op() {
+  return {
+    .name = "index_put_",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 0,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .written = {0},
+    .returns = {0},
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_put_",
+    .waits = true,
+    .composite = {"index_put_kernel", formulas::index_put_kernel},
+    .bases = {},
+    .forms = {
+      {"index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor(a!)",
+       of::Mode::mutating, /*functional=*/0},
+    },
+  };
+}
+
+of::Op index_put_op_2() {
+  return {
+    .name = "index_put",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_put",
+    .waits = true,
+    .composite = {"index_put_kernel_2", formulas::index_put_kernel_2},
+    .bases = {},
+    .forms = {
+      {"index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"index_put.out(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op index_put_impl_op() {
+  return {
+    .name = "_index_put_impl_",
+    .body = of::Body::composite,
+    .arguments = 5,
+    .results = 0,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .written = {0},
+    .returns = {0},
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "_index_put_impl_",
+    .waits = true,
+    .composite = {"index_put_impl_kernel", formulas::index_put_impl_kernel},
+    .bases = {},
+    .forms = {
+      {"_index_put_impl_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False, bool unsafe=False) -> Tensor(a!)",
+       of::Mode::mutating, /*functional=*/0},
+    },
+  };
+}
+
+of::Op put_op() {
+  return {
+    .name = "put_",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 0,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .written = {0},
+    .returns = {0},
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "put_",
+    .composite = {"put_kernel", formulas::put_kernel},
+    .bases = {},
+    .forms = {
+      {"put_(Tensor(a!) self, Tensor index, Tensor source, bool accumulate=False) -> Tensor(a!)",
+       of::Mode::mutating, /*functional=*/0},
+    },
+  };
+}
+
+of::Op put_op_2() {
+  return {
+    .name = "put",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "put",
+    .composite = {"put_kernel_2", formulas::put_kernel_2},
+    .bases = {},
+    .forms = {
+      {"put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"put.out(Tensor self, Tensor index, Tensor source, bool accumulate=False, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op row_major_op() {
+  return {
+    .name = "_row_major",
+    .body = of::Body::pointwise,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"row_major_kernel", cuda::row_major_kernel},
+    .forms = {
+      {"_row_major(Tensor outer, Tensor index, SymInt length) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+  };
+}
+
+of::Op index_copy_op() {
+  return {
+    .name = "_index_copy",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"index_copy_kernel", cuda::index_copy_kernel},
+    .shapes = formulas::index_copy_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, 0, 0}, {2, of::kWhole, of::kWhole, 2, 2}},
+    .forms = {
+      {"_index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"_index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexCopyBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+        {.position = 3, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_copy_self_and_source_gradient", formulas::index_copy_self_and_source_gradient},
+         /*targets=*/{0, 3}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op index_copy_derived_backward_op() {
+  return {
+    .name = "__index_copy_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 2,
+    .operands = {0, 2, 3, 4},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"index_copy_derived_backward_kernel", cuda::index_copy_derived_backward_kernel},
+    .shapes = formulas::index_copy_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"__index_copy_derived_backward(Tensor self, int dim, Tensor index, Tensor source, Tensor grad_result, bool wants_self, bool wants_source) -> (Tensor grad_self, Tensor grad_source)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexCopyDerivedBackwardBackward",
+      .gradients = {
+        {.position = 4, .saves = {2}},
+        {.position = 0, .saves = {}},
+        {.position = 3, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_copy_derived_backward_grad_result_gradient",
+          formulas::index_copy_derived_backward_grad_result_gradient},
+         /*targets=*/{4}},
+        {{"index_copy_derived_backward_self_gradient",
+          formulas::index_copy_derived_backward_self_gradient},
+         /*targets=*/{0}},
+        {{"index_copy_derived_backward_source_gradient",
+          formulas::index_copy_derived_backward_source_gradient},
+         /*targets=*/{3}},
+      },
+      .forward = {
+        {{"index_copy_derived_backward_grad_self_and_grad_source_tangent",
+          formulas::index_copy_derived_backward_grad_self_and_grad_source_tangent},
+         /*targets=*/{7, 8}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op cumsum_op() {
+  return {
+    .name = "cumsum",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "cumsum",
+    .composite = {"cumsum_kernel", formulas::cumsum_kernel},
+    .bases = {},
+    .forms = {
+      {"cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"cumsum_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"cumsum.out(Tensor self, int dim, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op cumsum_op_2() {
+  return {
+    .name = "_cumsum",
+    .body = of::Body::kernel,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"cumsum_kernel_2", cuda::cumsum_kernel_2},
+    .shapes = formulas::cumsum_shapes_2,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, 0}, {2, of::kWhole, 2}},
+    .forms = {
+      {"_cumsum(Tensor self, int dim) -> Tensor", of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CumsumBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"cumsum_self_gradient", formulas::cumsum_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op cumsum_derived_backward_op() {
+  return {
+    .name = "__cumsum_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"cumsum_derived_backward_kernel", cuda::cumsum_derived_backward_kernel},
+    .shapes = formulas::cumsum_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, 0, 0}, {2, of::kWhole, 2, 2}},
+    .forms = {
+      {"__cumsum_derived_backward(Tensor self, int dim, Tensor grad_result) -> Tensor grad_self",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CumsumDerivedBackwardBackward",
+      .gradients = {
+        {.position = 2, .saves = {}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"cumsum_derived_backward_grad_result_gradient",
+          formulas::cumsum_derived_backward_grad_result_gradient},
+         /*targets=*/{2}},
+        {{"cumsum_derived_backward_self_gradient", formulas::cumsum_derived_backward_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"cumsum_derived_backward_grad_self_tangent",
+          formulas::cumsum_derived_backward_grad_self_tangent},
+         /*targets=*/{3}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op histc_op() {
+  return {
+    .name = "histc",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "histc",
+    .composite = {"histc_kernel", formulas::histc_kernel},
+    .bases = {},
+    .forms = {
+      {"histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"histc.out(Tensor self, int bins=100, Scalar min=0, Scalar max=0, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .grad_order = 0,
+    .derivative = of::Derivative{
+      .node_name = "HistcBackward",
+      .gradients = {{.position = 0}},
+      .constant_results = {},
+    },
+  };
+}
+
+of::Op histogram_op() {
+  return {
+    .name = "_histogram",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"histogram_kernel", cuda::histogram_kernel},
+    .shapes = formulas::histogram_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"_histogram(Tensor self, int bins, float low, float high) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+  };
+}
+
+of::Op median_dim_op() {
+  return {
+    .name = "median",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "median",
+    .composite = {"median_dim_kernel", formulas::median_dim_kernel},
+    .bases = {},
+    .forms = {
+      {"median.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+       of::Mode::functional, /*functional=*/0},
+      {"median.dim_out(Tensor self, int dim, bool keepdim=False, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op nanmedian_dim_op() {
+  return {
+    .name = "nanmedian",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "nanmedian",
+    .composite = {"nanmedian_dim_kernel", formulas::nanmedian_dim_kernel},
+    .bases = {},
+    .forms = {
+      {"nanmedian.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+       of::Mode::functional, /*functional=*/0},
+      {"nanmedian.dim_out(Tensor self, int dim, bool keepdim=False, *, Tensor(a!) values, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
+       of::Mode::out, /*functional=*/0},
+    },
+  };
+}
+
+of::Op int_key_op() {
+  return {
+    .name = "_int_key",
+    .body = of::Body::pointwise,
+    .arguments = 1,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::f16, of::bf16, of::f32},
+    .declared = {std::nullopt, of::i32},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"int_key_kernel", cuda::int_key_kernel},
+    .forms = {
+      {"_int_key(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op long_key_op() {
+  return {
+    .name = "_long_key",
+    .body = of::Body::pointwise,
+    .arguments = 1,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f64},
+    .declared = {std::nullopt, of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"long_key_kernel", cuda::long_key_kernel},
+    .forms = {
+      {"_long_key(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
+of::Op median_position_op() {
+  return {
+    .name = "_median_position",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::i32, of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"median_position_kernel", cuda::median_position_kernel},
+    .shapes = formulas::median_position_shapes,
+    .symbolic = {},
+    .cuts =
+        {{0, of::kWhole, of::kWhole, of::kWhole, 0}, {2, of::kWhole, of::kWhole, of::kWhole, 1}},
+    .forms = {
+      {"_median_position(Tensor keys, int dim, int nan_key, bool skips_nan) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+  };
+}
+
 of::Op opforge_builtin_op() {
   return {
     .name = "_opforge_builtin",
@@ -1174,20 +5202,6 @@ of::Op opforge_builtin_op() {
 }
 
 [[maybe_unused]] const bool is_defined = of::define_library("opforge_ops", [] {
-  of::define(index_select_op());
-  of::define(index_add_op());
-  of::define(gather_op());
-  of::define(gather_op_2());
-  of::define(scatter_add_op());
-  of::define(bincount_op());
-  of::define(bincount_op_2());
-  of::define(embedding_op());
-  of::define(embedding_backward_op());
-  of::define(embedding_bag_op());
-  of::define(embedding_bag_sum_op());
-  of::define(embedding_bag_max_op());
-  of::define(add_rows_op());
-  of::define(dot_rows_op());
   of::define(remainder_Tensor_op());
   of::define(fmod_Tensor_op());
   of::define(digamma_op());
@@ -1201,6 +5215,131 @@ of::Op opforge_builtin_op() {
   of::define(upsample_nearest2d_backward_op());
   of::define(upsample_nearest3d_op());
   of::define(upsample_nearest3d_backward_op());
+  of::define(upsample_linear1d_op());
+  of::define(upsample_linear1d_derived_backward_op());
+  of::define(upsample_bilinear2d_op());
+  of::define(bilinear_op());
+  of::define(bilinear_derived_backward_op());
+  of::define(upsample_trilinear3d_op());
+  of::define(upsample_trilinear3d_derived_backward_op());
+  of::define(upsample_bicubic2d_op());
+  of::define(bicubic_op());
+  of::define(bicubic_derived_backward_op());
+  of::define(upsample_bilinear2d_aa_op());
+  of::define(upsample_bicubic2d_aa_op());
+  of::define(resize_smoothly_op());
+  of::define(resize_smoothly_derived_backward_op());
+  of::define(resize_bytes_op());
+  of::define(interpolate_linear_op());
+  of::define(interpolate_bilinear_op());
+  of::define(interpolate_trilinear_op());
+  of::define(interpolate_bicubic_op());
+  of::define(interpolate_bilinear_aa_op());
+  of::define(interpolate_bicubic_aa_op());
+  of::define(interpolate_nearest1d_op());
+  of::define(interpolate_nearest2d_op());
+  of::define(interpolate_nearest3d_op());
+  of::define(grid_sampler_2d_op());
+  of::define(grid_sampler_3d_op());
+  of::define(cudnn_grid_sampler_op());
+  of::define(pixel_positions_op());
+  of::define(pixel_positions_derived_backward_op());
+  of::define(pixel_positions_derived_tangent_op());
+  of::define(sample_images_op());
+  of::define(sample_images_derived_backward_op());
+  of::define(sample_images_derived_tangent_op());
+  of::define(sample_images_derived_hessian_op());
+  of::define(sample_images_derived_curvature_op());
+  of::define(sample_volumes_op());
+  of::define(sample_volumes_derived_backward_op());
+  of::define(sample_volumes_derived_tangent_op());
+  of::define(sample_volumes_derived_hessian_op());
+  of::define(sample_volumes_derived_curvature_op());
+  of::define(reflection_pad1d_op());
+  of::define(reflection_pad2d_op());
+  of::define(reflection_pad3d_op());
+  of::define(replication_pad1d_op());
+  of::define(replication_pad2d_op());
+  of::define(replication_pad3d_op());
+  of::define(pad_op());
+  of::define(pad_derived_backward_op());
+  of::define(adaptive_avg_pool2d_op());
+  of::define(adaptive_avg_pool3d_op());
+  of::define(adaptive_avg_pool_op());
+  of::define(adaptive_avg_pool_derived_backward_op());
+  of::define(adaptive_max_pool2d_op());
+  of::define(adaptive_max_pool3d_op());
+  of::define(adaptive_max_pool_op());
+  of::define(adaptive_max_pool_derived_backward_op());
+  of::define(adaptive_max_pool_derived_tangent_op());
+  of::define(avg_pool3d_op());
+  of::define(avg_pool_op());
+  of::define(avg_pool_derived_backward_op());
+  of::define(max_pool3d_with_indices_op());
+  of::define(max_pool3d_op());
+  of::define(max_pool_op());
+  of::define(max_pool_derived_backward_op());
+  of::define(max_pool_derived_tangent_op());
+  of::define(fractional_max_pool2d_op());
+  of::define(fractional_max_pool3d_op());
+  of::define(fractional_max_pool_op());
+  of::define(max_unpool2d_op());
+  of::define(max_unpool3d_op());
+  of::define(max_unpool_op());
+  of::define(max_unpool_derived_backward_op());
+  of::define(nll_loss2d_forward_op());
+  of::define(nll_loss2d_op());
+  of::define(pixel_losses_op());
+  of::define(pixel_losses_derived_backward_op());
+  of::define(total_pixel_loss_op());
+  of::define(total_pixel_loss_derived_backward_op());
+  of::define(ctc_loss_Tensor_op());
+  of::define(ctc_loss_IntList_op());
+  of::define(split_labels_op());
+  of::define(ctc_loss_op());
+  of::define(ctc_loss_derived_backward_op());
+  of::define(ctc_loss_derived_tangent_op());
+  of::define(ctc_loss_derived_hessian_op());
+  of::define(ctc_loss_derived_curvature_op());
+  of::define(index_select_op());
+  of::define(index_add_op());
+  of::define(gather_op());
+  of::define(gather_op_2());
+  of::define(scatter_add_op());
+  of::define(bincount_op());
+  of::define(bincount_op_2());
+  of::define(embedding_op());
+  of::define(embedding_backward_op());
+  of::define(embedding_bag_op());
+  of::define(embedding_bag_padding_idx_op());
+  of::define(embedding_bag_aten_op());
+  of::define(bag_members_op());
+  of::define(embedding_bag_sum_op());
+  of::define(embedding_bag_max_op());
+  of::define(add_rows_op());
+  of::define(dot_rows_op());
+  of::define(scatter_reduce_two_op());
+  of::define(index_reduce_op());
+  of::define(scatter_reduce_op());
+  of::define(index_Tensor_op());
+  of::define(index_put_op());
+  of::define(index_put_op_2());
+  of::define(index_put_impl_op());
+  of::define(put_op());
+  of::define(put_op_2());
+  of::define(row_major_op());
+  of::define(index_copy_op());
+  of::define(index_copy_derived_backward_op());
+  of::define(cumsum_op());
+  of::define(cumsum_op_2());
+  of::define(cumsum_derived_backward_op());
+  of::define(histc_op());
+  of::define(histogram_op());
+  of::define(median_dim_op());
+  of::define(nanmedian_dim_op());
+  of::define(int_key_op());
+  of::define(long_key_op());
+  of::define(median_position_op());
   of::define(opforge_builtin_op());
 });
 

@@ -5,211 +5,6 @@
 
 namespace {
 
-bool index_select_shapes_rule(of::ShapeCall& call) {
-  const int64_t dim = call[1].as<int64_t>();
-  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
-  const of::Size A = call.size(0, 0);
-  const of::Size Z = call.size(0, 2);
-  call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
-  const of::Size E = call.size(2, 0);
-  call.create(3, "result", {of::group(0), of::axis(E), of::group(1)});
-  return true;
-}
-
-bool index_add_shapes_rule(of::ShapeCall& call) {
-  const int64_t dim = call[1].as<int64_t>();
-  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
-  const of::Size A = call.size(0, 0);
-  const of::Size N = call.size(0, 1);
-  const of::Size Z = call.size(0, 2);
-  call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
-  const of::Size E = call.size(2, 0);
-  call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
-  call.require(call.size(3, 1) == E,
-               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
-               call.size(3, 1));
-  call.create(5, "result", {of::group(0), of::axis(N), of::group(1)});
-  return true;
-}
-
-bool index_add_shapes_rule_2(of::ShapeCall& call) {
-  const int64_t dim = call[1].as<int64_t>();
-  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
-  const of::Size A = call.size(0, 0);
-  const of::Size N = call.size(0, 1);
-  const of::Size Z = call.size(0, 2);
-  call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
-  const of::Size E = call.size(2, 0);
-  call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
-  call.require(call.size(3, 1) == E,
-               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
-               call.size(3, 1));
-  call.create(5, "result", {of::group(0), of::axis(N), of::group(1)});
-  call.require(
-      of::floor_modulo(call[4].as<double>(), 1.0) == 0.0 && of::abs(call[4].as<double>()) < 256.0,
-      "alpha does not fit uint8 (alpha = {})", call[4].as<double>());
-  return true;
-}
-
-bool gather_shapes_2_rule(of::ShapeCall& call) {
-  const int64_t dim = call[1].as<int64_t>();
-  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
-  call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
-  const of::Size A = call.size(2, 0);
-  const of::Size E = call.size(2, 1);
-  const of::Size Z = call.size(2, 2);
-  call.require(call.within(2, 0) && call.within(3, 1),
-               "index must have the input's rank, and be no larger but along dim");
-  call.create(3, "result", {of::group(2), of::axis(E), of::group(3)});
-  call.subview(4, "self", {of::group(2), of::axis(), of::group(3)}, /*base=*/0);
-  return true;
-}
-
-bool scatter_add_shapes_rule(of::ShapeCall& call) {
-  const int64_t dim = call[1].as<int64_t>();
-  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
-  const of::Size SA = call.size(0, 0);
-  const of::Size N = call.size(0, 1);
-  const of::Size SZ = call.size(0, 2);
-  call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
-  const of::Size E = call.size(2, 1);
-  call.match(3, "src", {of::group(4), of::axis().at(dim), of::group(5)}, "[*RA, M @ dim, *RZ]");
-  const of::Size M = call.size(3, 1);
-  call.require(call.within(2, 0) && call.within(3, 1),
-               "index must have the input's rank, and be no larger but along dim");
-  call.require(call.within(2, 4) && (E <= M && call.within(3, 5)),
-               "index must have the rank of src, and be no larger (E = {}, M = {})", E, M);
-  call.create(4, "result", {of::group(0), of::axis(N), of::group(1)});
-  call.subview(5, "src", {of::group(2), of::axis(), of::group(3)}, /*base=*/3);
-  call.subview(6, "result", {of::group(2), of::axis(), of::group(3)}, /*base=*/4);
-  return true;
-}
-
-bool bincount_shapes_2_rule(of::ShapeCall& call) {
-  const of::Size minlength = call.symbol(2);
-  call.match(0, "self", {of::axis()}, "[E]");
-  call.require(minlength >= 0, "minlength must not be negative (minlength = {})", minlength);
-  call.create(3, "result", {of::axis(call.unknown(0))});
-  return true;
-}
-
-bool bincount_shapes_2_rule_2(of::ShapeCall& call) {
-  const of::Size minlength = call.symbol(2);
-  call.match(0, "self", {of::axis()}, "[E]");
-  const of::Size E = call.size(0, 0);
-  call.match(1, "weights", {of::axis()}, "[E]");
-  call.require(call.size(1, 0) == E,
-               "weights must have shape [E] with E = {}, but its size there is {}", E,
-               call.size(1, 0));
-  call.require(minlength >= 0, "minlength must not be negative (minlength = {})", minlength);
-  call.create(3, "result", {of::axis(call.unknown(0))});
-  return true;
-}
-
-bool embedding_shapes_rule(of::ShapeCall& call) {
-  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D = call.size(0, 1);
-  call.match(1, "indices", {of::group(0)}, "[*B]");
-  const of::Size B = call.size(1, 0);
-  call.create(5, "result", {of::group(0), of::axis(D)});
-  return true;
-}
-
-bool embedding_backward_shapes_rule(of::ShapeCall& call) {
-  const of::Size rows = call.symbol(2);
-  call.match(0, "upstream", {of::axis(), of::axis()}, "[E, D]");
-  const of::Size E = call.size(0, 0);
-  const of::Size D = call.size(0, 1);
-  call.match(1, "indices", {of::axis()}, "[E]");
-  call.require(call.size(1, 0) == E,
-               "indices must have shape [E] with E = {}, but its size there is {}", E,
-               call.size(1, 0));
-  call.require(rows >= 0, "result would have shape [rows, D], but rows is {}", rows);
-  call.create(4, "result", {of::axis(rows), of::axis(D)});
-  return true;
-}
-
-bool embedding_bag_sum_shapes_rule(of::ShapeCall& call) {
-  const of::Size bags = call.symbol(4);
-  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D = call.size(0, 1);
-  call.match(1, "indices", {of::axis()}, "[E]");
-  call.match(2, "offsets", {of::axis()}, "[S]");
-  const of::Size S = call.size(2, 0);
-  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
-  call.require(bags >= 0, "result would have shape [bags, D], but bags is {}", bags);
-  call.create(8, "result", {of::axis(bags), of::axis(D)});
-  return true;
-}
-
-bool embedding_bag_sum_shapes_rule_2(of::ShapeCall& call) {
-  const of::Size bags = call.symbol(4);
-  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D = call.size(0, 1);
-  call.match(1, "indices", {of::axis()}, "[E]");
-  const of::Size E = call.size(1, 0);
-  call.match(2, "offsets", {of::axis()}, "[S]");
-  const of::Size S = call.size(2, 0);
-  call.match(3, "per_sample_weights", {of::axis()}, "[E]");
-  call.require(call.size(3, 0) == E,
-               "per_sample_weights must have shape [E] with E = {}, but its size there is {}", E,
-               call.size(3, 0));
-  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
-  call.require(bags >= 0, "result would have shape [bags, D], but bags is {}", bags);
-  call.create(8, "result", {of::axis(bags), of::axis(D)});
-  return true;
-}
-
-bool embedding_bag_max_shapes_rule(of::ShapeCall& call) {
-  const of::Size bags = call.symbol(3);
-  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
-  const of::Size D = call.size(0, 1);
-  call.match(1, "indices", {of::axis()}, "[E]");
-  call.match(2, "offsets", {of::axis()}, "[S]");
-  const of::Size S = call.size(2, 0);
-  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
-  call.require(bags >= 0, "values would have shape [bags, D], but bags is {}", bags);
-  call.create(5, "values", {of::axis(bags), of::axis(D)});
-  call.create(6, "winners", {of::axis(bags), of::axis(D)});
-  return true;
-}
-
-bool add_rows_shapes_rule(of::ShapeCall& call) {
-  const of::Size rows = call.symbol(4);
-  call.match(0, "source", {of::axis(), of::axis()}, "[N, D]");
-  const of::Size D = call.size(0, 1);
-  call.match(1, "from_rows", {of::axis()}, "[E]");
-  const of::Size E = call.size(1, 0);
-  call.match(2, "to_rows", {of::axis()}, "[E]");
-  call.require(call.size(2, 0) == E,
-               "to_rows must have shape [E] with E = {}, but its size there is {}", E,
-               call.size(2, 0));
-  call.match(3, "factors", {of::axis()}, "[E]");
-  call.require(call.size(3, 0) == E,
-               "factors must have shape [E] with E = {}, but its size there is {}", E,
-               call.size(3, 0));
-  call.require(rows >= 0, "result would have shape [rows, D], but rows is {}", rows);
-  call.create(5, "result", {of::axis(rows), of::axis(D)});
-  return true;
-}
-
-bool dot_rows_shapes_rule(of::ShapeCall& call) {
-  call.match(0, "left", {of::axis(), of::axis()}, "[M, D]");
-  const of::Size D = call.size(0, 1);
-  call.match(1, "left_rows", {of::axis()}, "[E]");
-  const of::Size E = call.size(1, 0);
-  call.match(2, "right", {of::axis(), of::axis()}, "[N, D]");
-  call.require(call.size(2, 1) == D,
-               "right must have shape [N, D] with D = {}, but its size there is {}", D,
-               call.size(2, 1));
-  call.match(3, "right_rows", {of::axis()}, "[E]");
-  call.require(call.size(3, 0) == E,
-               "right_rows must have shape [E] with E = {}, but its size there is {}", E,
-               call.size(3, 0));
-  call.create(4, "result", {of::axis(E)});
-  return true;
-}
-
 bool upsample_nearest1d_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 1, "output_size must have 1 item");
   call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, W]");
@@ -391,9 +186,6795 @@ bool upsample_nearest3d_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
+bool upsample_linear1d_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 1, "output_size must have 1 item");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size W = call.size(0, 2);
+  const of::Size OW = call.symbol(1, 0);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  call.require(W > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W, outputs);
+  call.create(4, "result", {of::axis(N), of::axis(C), of::axis(OW)});
+  return true;
+}
+
+bool upsample_linear1d_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 1, "output_size must have 1 item");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size W = call.size(0, 2);
+  const of::Size OW = call.symbol(1, 0);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  call.require(W > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W, outputs);
+  call.match(4, "grad_result", {of::axis(), of::axis(), of::axis()}, "[N, C, OW]");
+  call.require(call.size(4, 0) == N,
+               "grad_result must have shape [N, C, OW], but has size {} for {}", call.size(4, 0),
+               N);
+  call.require(call.size(4, 1) == C,
+               "grad_result must have shape [N, C, OW], but has size {} for {}", call.size(4, 1),
+               C);
+  call.require(call.size(4, 2) == OW,
+               "grad_result must have shape [N, C, OW], but has size {} for {}", call.size(4, 2),
+               OW);
+  call.create(5, "grad_self", {of::axis(N), of::axis(C), of::axis(W)});
+  return true;
+}
+
+bool bilinear_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "output_size must have 2 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  const of::Size OH = call.symbol(1, 0);
+  const of::Size OW = call.symbol(1, 1);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  const of::Size outputs_2 = call.symbol(1, 1);
+  call.require(H > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H, outputs);
+  call.require(W > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
+               outputs_2);
+  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)}, /*like=*/0);
+  return true;
+}
+
+bool bilinear_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "output_size must have 2 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  const of::Size OH = call.symbol(1, 0);
+  const of::Size OW = call.symbol(1, 1);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  const of::Size outputs_2 = call.symbol(1, 1);
+  call.require(H > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H, outputs);
+  call.require(W > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
+               outputs_2);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  call.create(6, "grad_self", {of::axis(N), of::axis(C), of::axis(H), of::axis(W)}, /*like=*/5);
+  return true;
+}
+
+bool upsample_trilinear3d_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size OD = call.symbol(1, 0);
+  const of::Size OH = call.symbol(1, 1);
+  const of::Size OW = call.symbol(1, 2);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  const of::Size outputs_2 = call.symbol(1, 1);
+  const of::Size outputs_3 = call.symbol(1, 2);
+  call.require(D > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (D = {}, outputs = {})", D, outputs);
+  call.require(H > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H,
+               outputs_2);
+  call.require(W > 0 && outputs_3 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
+               outputs_3);
+  call.create(6, "result", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  return true;
+}
+
+bool upsample_trilinear3d_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size OD = call.symbol(1, 0);
+  const of::Size OH = call.symbol(1, 1);
+  const of::Size OW = call.symbol(1, 2);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  const of::Size outputs_2 = call.symbol(1, 1);
+  const of::Size outputs_3 = call.symbol(1, 2);
+  call.require(D > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (D = {}, outputs = {})", D, outputs);
+  call.require(H > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H,
+               outputs_2);
+  call.require(W > 0 && outputs_3 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
+               outputs_3);
+  call.match(6, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(6, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 0), N);
+  call.require(call.size(6, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 1), C);
+  call.require(call.size(6, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 2), OD);
+  call.require(call.size(6, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 3), OH);
+  call.require(call.size(6, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 4), OW);
+  call.create(7, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
+              /*like=*/6);
+  return true;
+}
+
+bool bicubic_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "output_size must have 2 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  const of::Size OH = call.symbol(1, 0);
+  const of::Size OW = call.symbol(1, 1);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  const of::Size outputs_2 = call.symbol(1, 1);
+  call.require(H > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H, outputs);
+  call.require(W > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
+               outputs_2);
+  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)}, /*like=*/0);
+  return true;
+}
+
+bool bicubic_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "output_size must have 2 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  const of::Size OH = call.symbol(1, 0);
+  const of::Size OW = call.symbol(1, 1);
+  call.require(C > 0, "the input must have a channel (C = {})", C);
+  const of::Size outputs = call.symbol(1, 0);
+  const of::Size outputs_2 = call.symbol(1, 1);
+  call.require(H > 0 && outputs > 0,
+               "input and output sizes must be greater than 0 (H = {}, outputs = {})", H, outputs);
+  call.require(W > 0 && outputs_2 > 0,
+               "input and output sizes must be greater than 0 (W = {}, outputs = {})", W,
+               outputs_2);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  call.create(6, "grad_self", {of::axis(N), of::axis(C), of::axis(H), of::axis(W)}, /*like=*/5);
+  return true;
+}
+
+bool resize_smoothly_shapes_rule(of::ShapeCall& call) {
+  const of::Size OH = call.symbol(1);
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.require(H > 0 && OH > 0, "input and output sizes must be greater than 0 (H = {}, OH = {})",
+               H, OH);
+  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(W)}, /*like=*/0);
+  return true;
+}
+
+bool resize_smoothly_derived_backward_shapes_rule(of::ShapeCall& call) {
+  const of::Size OH = call.symbol(1);
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.require(H > 0 && OH > 0, "input and output sizes must be greater than 0 (H = {}, OH = {})",
+               H, OH);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, W]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, W], but has size {} for {}", call.size(5, 0),
+               N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, W], but has size {} for {}", call.size(5, 1),
+               C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, W], but has size {} for {}", call.size(5, 2),
+               OH);
+  call.require(call.size(5, 3) == W,
+               "grad_result must have shape [N, C, OH, W], but has size {} for {}", call.size(5, 3),
+               W);
+  call.create(6, "grad_self", {of::axis(N), of::axis(C), of::axis(H), of::axis(W)}, /*like=*/5);
+  return true;
+}
+
+bool resize_bytes_shapes_rule(of::ShapeCall& call) {
+  const of::Size OH = call.symbol(1);
+  const bool align_corners = call[2].as<bool>();
+  const bool is_cubic = call[4].as<bool>();
+  const bool antialias = call[5].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.require(H > 0 && OH > 0, "input and output sizes must be greater than 0 (H = {}, OH = {})",
+               H, OH);
+  double resize_step{};
+  if (align_corners) {
+    double resize_step_2{};
+    if (of::concrete(OH > 1)) {
+      resize_step_2 =
+          of::cast<double>(of::concrete(of::subtract(H, of::Size(int64_t{1})))) /
+              of::cast<double>(of::concrete(of::subtract(OH, of::Size(int64_t{1}))));
+    } else {
+      resize_step_2 = 0.0;
+    }
+    resize_step = resize_step_2;
+  } else {
+    double resize_step_2{};
+    if (call[3].present && call[3].as<double>() > 0.0) {
+      resize_step_2 = 1.0 / call[3].as<double>();
+    } else {
+      resize_step_2 = of::cast<double>(of::concrete(H)) / of::cast<double>(of::concrete(OH));
+    }
+    resize_step = resize_step_2;
+  }
+  of::Size K{};
+  if (antialias) {
+    const double radius = is_cubic ? 2.0 : 1.0;
+    K = of::min(
+        of::Size(
+            of::add(
+                of::multiply(int64_t{2},
+                             of::cast<int64_t>(::ceil(radius * of::max(resize_step, 1.0)))),
+                int64_t{1})),
+        of::add(of::multiply(of::Size(int64_t{2}), H), of::Size(int64_t{1})));
+  } else {
+    const int64_t radius = is_cubic ? int64_t{2} : int64_t{1};
+    K = of::Size(of::multiply(int64_t{2}, radius));
+  }
+  call.require(K >= 0, "weights would have shape [OH, K], but K is {}", K);
+  const bool plain_is_cubic = of::unless_symbolic(is_cubic);
+  const double plain_is_cubic_value = plain_is_cubic ? 2.0 : 1.0;
+  const bool plain_align_corners = of::unless_symbolic(align_corners);
+  const int64_t plain_OH = of::unless_symbolic(OH);
+  const bool plain_OH_above_1 = plain_OH > 1;
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_H_minus_1 = of::subtract(plain_H, int64_t{1});
+  const double plain_H_minus_1_f64 = of::cast<double>(plain_H_minus_1);
+  const int64_t plain_OH_minus_1 = of::subtract(plain_OH, int64_t{1});
+  const double plain_OH_minus_1_f64 = of::cast<double>(plain_OH_minus_1);
+  const double plain_H_minus_1_f64_ratio = plain_H_minus_1_f64 / plain_OH_minus_1_f64;
+  const double plain_OH_above_1_value = plain_OH_above_1 ? plain_H_minus_1_f64_ratio : 0.0;
+  const bool plain_has_scale = of::unless_symbolic(call[3].present);
+  const bool scale_above_0 = call[3].as<double>() > 0.0;
+  const bool plain_has_scale_condition = plain_has_scale && scale_above_0;
+  const double inverse_scale = 1.0 / call[3].as<double>();
+  const double plain_H_f64 = of::cast<double>(plain_H);
+  const double plain_OH_f64 = of::cast<double>(plain_OH);
+  const double plain_H_f64_ratio = plain_H_f64 / plain_OH_f64;
+  const double plain_has_scale_condition_value =
+      plain_has_scale_condition ? inverse_scale : plain_H_f64_ratio;
+  const double plain_align_corners_value =
+      plain_align_corners ? plain_OH_above_1_value : plain_has_scale_condition_value;
+  const double plain_align_corners_value_value = of::max(plain_align_corners_value, 1.0);
+  const double plain_is_cubic_value_product =
+      plain_is_cubic_value * plain_align_corners_value_value;
+  const double plain_is_cubic_value_product_value = ::ceil(plain_is_cubic_value_product);
+  const int64_t plain_is_cubic_value_product_value_2 =
+      of::cast<int64_t>(plain_is_cubic_value_product_value);
+  const bool plain_antialias = of::unless_symbolic(antialias);
+  const int64_t plain_is_cubic_value_product_product =
+      of::multiply(int64_t{2}, plain_is_cubic_value_product_value_2);
+  call.require(
+      !plain_antialias ||
+          (plain_is_cubic_value_product_value_2 >= -4611686018427387904 &&
+           plain_is_cubic_value_product_value_2 <= 4611686018427387903),
+      "a size of weights overflows i64");
+  call.require(!plain_antialias || plain_is_cubic_value_product_product <= 9223372036854775806,
+               "a size of weights overflows i64");
+  call.create(7, "weights", {of::axis(OH), of::axis(K)});
+  call.create(8, "starts", {of::axis(OH)});
+  call.create(9, "fixed", {of::axis(OH), of::axis(K)});
+  call.create(6, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(W)}, /*like=*/0);
+  call.require(0 < OH && 0 < K, "max() of an empty sequence");
+  return true;
+}
+
+bool pixel_positions_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "lengths must have 3 items");
+  call.match(0, "points", {of::axis(), of::axis()}, "[P, K]");
+  const of::Size P = call.size(0, 0);
+  const of::Size K = call.size(0, 1);
+  call.create(4, "result", {of::axis(K), of::axis(P)});
+  return true;
+}
+
+bool pixel_positions_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "lengths must have 3 items");
+  call.match(0, "points", {of::axis(), of::axis()}, "[P, K]");
+  const of::Size P = call.size(0, 0);
+  const of::Size K = call.size(0, 1);
+  call.match(4, "grad_result", {of::axis(), of::axis()}, "[K, P]");
+  call.require(call.size(4, 0) == K, "grad_result must have shape [K, P], but has size {} for {}",
+               call.size(4, 0), K);
+  call.require(call.size(4, 1) == P, "grad_result must have shape [K, P], but has size {} for {}",
+               call.size(4, 1), P);
+  call.create(5, "grad_points", {of::axis(P), of::axis(K)});
+  return true;
+}
+
+bool pixel_positions_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "lengths must have 3 items");
+  call.match(0, "points", {of::axis(), of::axis()}, "[P, K]");
+  const of::Size P = call.size(0, 0);
+  const of::Size K = call.size(0, 1);
+  call.match(4, "points_along", {of::axis(), of::axis()}, "[P, K]");
+  call.require(call.size(4, 0) == P, "points_along must have shape [P, K], but has size {} for {}",
+               call.size(4, 0), P);
+  call.require(call.size(4, 1) == K, "points_along must have shape [P, K], but has size {} for {}",
+               call.size(4, 1), K);
+  call.create(5, "result_tangent", {of::axis(K), of::axis(P)});
+  return true;
+}
+
+bool sample_images_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool sample_images_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_positions = call[7].as<bool>();
+  call.create(
+      8, "grad_input",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      9, "grad_positions",
+      {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
+       of::axis(OW)});
+  return true;
+}
+
+bool sample_images_derived_backward_shapes_rule_2(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_positions = call[7].as<bool>();
+  call.create(
+      8, "grad_input",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      9, "grad_positions",
+      {of::axis(int64_t{2}), of::axis(N), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  return true;
+}
+
+bool sample_images_derived_backward_shapes_rule_3(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_positions = call[7].as<bool>();
+  call.create(
+      8, "grad_input",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      9, "grad_positions",
+      {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
+       of::axis(OW)});
+  call.create(
+      10, "grad_positions_kept",
+      {of::axis(N), of::axis(C), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  call.create(
+      11, "grad_positions_kept",
+      {of::axis(N), of::axis(C), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  return true;
+}
+
+bool sample_images_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(5, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 0),
+               N);
+  call.require(call.size(5, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 1),
+               C);
+  call.require(call.size(5, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 2),
+               H);
+  call.require(call.size(5, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 3),
+               W);
+  call.match(6, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(6, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 0), int64_t{2});
+  call.require(call.size(6, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 1), N);
+  call.require(call.size(6, 2) == OH,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 2), OH);
+  call.require(call.size(6, 3) == OW,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 3), OW);
+  call.create(7, "result_tangent", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool sample_images_derived_hessian_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  call.match(6, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(6, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 0),
+               N);
+  call.require(call.size(6, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 1),
+               C);
+  call.require(call.size(6, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 2),
+               H);
+  call.require(call.size(6, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 3),
+               W);
+  call.match(7, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(7, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 0), int64_t{2});
+  call.require(call.size(7, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 1), N);
+  call.require(call.size(7, 2) == OH,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 2), OH);
+  call.require(call.size(7, 3) == OW,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 3), OW);
+  const bool wants_input = call[8].as<bool>();
+  const bool wants_positions = call[9].as<bool>();
+  call.create(
+      10, "input_change",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      11, "positions_change",
+      {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
+       of::axis(OW)});
+  return true;
+}
+
+bool sample_images_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  call.match(6, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(6, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 0),
+               N);
+  call.require(call.size(6, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 1),
+               C);
+  call.require(call.size(6, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 2),
+               H);
+  call.require(call.size(6, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 3),
+               W);
+  call.match(7, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(7, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 0), int64_t{2});
+  call.require(call.size(7, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 1), N);
+  call.require(call.size(7, 2) == OH,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 2), OH);
+  call.require(call.size(7, 3) == OW,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 3), OW);
+  const bool wants_input = call[8].as<bool>();
+  const bool wants_positions = call[9].as<bool>();
+  call.create(
+      10, "input_change",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      11, "positions_change",
+      {of::axis(int64_t{2}), of::axis(N), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  return true;
+}
+
+bool sample_images_derived_hessian_shapes_rule_3(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(5, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 2), OH);
+  call.require(call.size(5, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(5, 3), OW);
+  call.match(6, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(6, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 0),
+               N);
+  call.require(call.size(6, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 1),
+               C);
+  call.require(call.size(6, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 2),
+               H);
+  call.require(call.size(6, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 3),
+               W);
+  call.match(7, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(7, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 0), int64_t{2});
+  call.require(call.size(7, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 1), N);
+  call.require(call.size(7, 2) == OH,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 2), OH);
+  call.require(call.size(7, 3) == OW,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(7, 3), OW);
+  const bool wants_input = call[8].as<bool>();
+  const bool wants_positions = call[9].as<bool>();
+  call.create(
+      10, "input_change",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      11, "positions_change",
+      {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
+       of::axis(OW)});
+  call.create(
+      12, "positions_change_kept",
+      {of::axis(N), of::axis(C), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  call.create(
+      13, "positions_change_kept",
+      {of::axis(N), of::axis(C), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  return true;
+}
+
+bool sample_images_derived_curvature_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(5, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(5, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 0),
+               N);
+  call.require(call.size(5, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 1),
+               C);
+  call.require(call.size(5, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 2),
+               H);
+  call.require(call.size(5, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 3),
+               W);
+  call.match(6, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(6, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 0), int64_t{2});
+  call.require(call.size(6, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 1), N);
+  call.require(call.size(6, 2) == OH,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 2), OH);
+  call.require(call.size(6, 3) == OW,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 3), OW);
+  call.match(7, "input_across", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(7, 0) == N,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 0),
+               N);
+  call.require(call.size(7, 1) == C,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 1),
+               C);
+  call.require(call.size(7, 2) == H,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 2),
+               H);
+  call.require(call.size(7, 3) == W,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 3),
+               W);
+  call.match(8, "positions_across", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(8, 0) == 2,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(8, 0), int64_t{2});
+  call.require(call.size(8, 1) == N,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(8, 1), N);
+  call.require(call.size(8, 2) == OH,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(8, 2), OH);
+  call.require(call.size(8, 3) == OW,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(8, 3), OW);
+  call.create(9, "result_change", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool sample_volumes_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.create(3, "result", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool sample_volumes_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 2), OD);
+  call.require(call.size(3, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 3), OH);
+  call.require(call.size(3, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 4), OW);
+  const bool wants_input = call[4].as<bool>();
+  const bool wants_positions = call[5].as<bool>();
+  call.create(
+      6, "grad_input",
+      {of::axis(N), of::axis(C), of::axis(D), of::axis(H),
+       of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      7, "grad_positions",
+      {of::axis(wants_positions ? int64_t{3} : int64_t{0}), of::axis(N), of::axis(OD), of::axis(OH),
+       of::axis(OW)});
+  return true;
+}
+
+bool sample_volumes_derived_backward_shapes_rule_2(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 2), OD);
+  call.require(call.size(3, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 3), OH);
+  call.require(call.size(3, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 4), OW);
+  const bool wants_input = call[4].as<bool>();
+  const bool wants_positions = call[5].as<bool>();
+  call.create(
+      6, "grad_input",
+      {of::axis(N), of::axis(C), of::axis(D), of::axis(H),
+       of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      7, "grad_positions",
+      {of::axis(int64_t{3}), of::axis(N), of::axis(OD), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  return true;
+}
+
+bool sample_volumes_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(3, "input_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(3, 0) == N,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == D,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 2), D);
+  call.require(call.size(3, 3) == H,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 3), H);
+  call.require(call.size(3, 4) == W,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 4), W);
+  call.match(4, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(4, 0) == 3,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 0), int64_t{3});
+  call.require(call.size(4, 1) == N,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 1), N);
+  call.require(call.size(4, 2) == OD,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 2), OD);
+  call.require(call.size(4, 3) == OH,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 3), OH);
+  call.require(call.size(4, 4) == OW,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 4), OW);
+  call.create(5, "result_tangent",
+              {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool sample_volumes_derived_hessian_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 2), OD);
+  call.require(call.size(3, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 3), OH);
+  call.require(call.size(3, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 4), OW);
+  call.match(4, "input_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(4, 0) == N,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 0), N);
+  call.require(call.size(4, 1) == C,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 1), C);
+  call.require(call.size(4, 2) == D,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 2), D);
+  call.require(call.size(4, 3) == H,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 3), H);
+  call.require(call.size(4, 4) == W,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 4), W);
+  call.match(5, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(5, 0) == 3,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 0), int64_t{3});
+  call.require(call.size(5, 1) == N,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 1), N);
+  call.require(call.size(5, 2) == OD,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 2), OD);
+  call.require(call.size(5, 3) == OH,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 3), OH);
+  call.require(call.size(5, 4) == OW,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 4), OW);
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_positions = call[7].as<bool>();
+  call.create(
+      8, "input_change",
+      {of::axis(N), of::axis(C), of::axis(D), of::axis(H),
+       of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      9, "positions_change",
+      {of::axis(wants_positions ? int64_t{3} : int64_t{0}), of::axis(N), of::axis(OD), of::axis(OH),
+       of::axis(OW)});
+  return true;
+}
+
+bool sample_volumes_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 2), OD);
+  call.require(call.size(3, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 3), OH);
+  call.require(call.size(3, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 4), OW);
+  call.match(4, "input_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(4, 0) == N,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 0), N);
+  call.require(call.size(4, 1) == C,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 1), C);
+  call.require(call.size(4, 2) == D,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 2), D);
+  call.require(call.size(4, 3) == H,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 3), H);
+  call.require(call.size(4, 4) == W,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(4, 4), W);
+  call.match(5, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(5, 0) == 3,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 0), int64_t{3});
+  call.require(call.size(5, 1) == N,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 1), N);
+  call.require(call.size(5, 2) == OD,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 2), OD);
+  call.require(call.size(5, 3) == OH,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 3), OH);
+  call.require(call.size(5, 4) == OW,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(5, 4), OW);
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_positions = call[7].as<bool>();
+  call.create(
+      8, "input_change",
+      {of::axis(N), of::axis(C), of::axis(D), of::axis(H),
+       of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      9, "positions_change",
+      {of::axis(int64_t{3}), of::axis(N), of::axis(OD), of::axis(OH),
+       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+  return true;
+}
+
+bool sample_volumes_derived_curvature_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(1, 0) == 3,
+               "positions must have shape [3, N, OD, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(
+      call.size(1, 1) == N,
+      "positions must have shape [3, N, OD, OH, OW] with N = {}, but its size there is {}", N,
+      call.size(1, 1));
+  const of::Size OD = call.size(1, 2);
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(3, "input_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(3, 0) == N,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == D,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 2), D);
+  call.require(call.size(3, 3) == H,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 3), H);
+  call.require(call.size(3, 4) == W,
+               "input_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(3, 4), W);
+  call.match(4, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(4, 0) == 3,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 0), int64_t{3});
+  call.require(call.size(4, 1) == N,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 1), N);
+  call.require(call.size(4, 2) == OD,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 2), OD);
+  call.require(call.size(4, 3) == OH,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 3), OH);
+  call.require(call.size(4, 4) == OW,
+               "positions_along must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(4, 4), OW);
+  call.match(5, "input_across", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(5, 0) == N,
+               "input_across must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "input_across must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == D,
+               "input_across must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(5, 2), D);
+  call.require(call.size(5, 3) == H,
+               "input_across must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(5, 3), H);
+  call.require(call.size(5, 4) == W,
+               "input_across must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(5, 4), W);
+  call.match(6, "positions_across", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[3, N, OD, OH, OW]");
+  call.require(call.size(6, 0) == 3,
+               "positions_across must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(6, 0), int64_t{3});
+  call.require(call.size(6, 1) == N,
+               "positions_across must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(6, 1), N);
+  call.require(call.size(6, 2) == OD,
+               "positions_across must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(6, 2), OD);
+  call.require(call.size(6, 3) == OH,
+               "positions_across must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(6, 3), OH);
+  call.require(call.size(6, 4) == OW,
+               "positions_across must have shape [3, N, OD, OH, OW], but has size {} for {}",
+               call.size(6, 4), OW);
+  call.create(7, "result_change",
+              {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool pad_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 6, "padding must have 6 items");
+  const bool reflects = call[2].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size left = call.symbol(1, 0);
+  const of::Size right = call.symbol(1, 1);
+  const of::Size top = call.symbol(1, 2);
+  const of::Size bottom = call.symbol(1, 3);
+  const of::Size front = call.symbol(1, 4);
+  const of::Size back = call.symbol(1, 5);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  of::Truth is_short{};
+  if (of::concrete(of::max(left, right) < W)) {
+    is_short = of::max(top, bottom) < H && of::max(front, back) < D;
+  } else {
+    is_short = of::Truth(false);
+  }
+  call.require(is_short || !reflects, "the padding must be shorter than its axis");
+  const of::Size OD = of::add(of::add(front, D), back);
+  const of::Size OH = of::add(of::add(top, H), bottom);
+  const of::Size OW = of::add(of::add(left, W), right);
+  call.require(OD > 0 && (OH > 0 && OW > 0),
+               "the padding must leave something of each axis (OD = {}, OH = {}, OW = {})", OD, OH,
+               OW);
+  const int64_t plain_front = of::unless_symbolic(front);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_front_plus_plain_D = of::add(plain_front, plain_D);
+  const int64_t plain_back = of::unless_symbolic(back);
+  const int64_t plain_top = of::unless_symbolic(top);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_top_plus_plain_H = of::add(plain_top, plain_H);
+  const int64_t plain_bottom = of::unless_symbolic(bottom);
+  const int64_t plain_left = of::unless_symbolic(left);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_left_plus_plain_W = of::add(plain_left, plain_W);
+  const int64_t plain_right = of::unless_symbolic(right);
+  call.require((of::add(plain_front, plain_D) < plain_front) != (plain_D >= 0),
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_front_plus_plain_D, plain_back) < plain_front_plus_plain_D) !=
+          (plain_back >= 0),
+      "a size of result overflows i64");
+  call.require((of::add(plain_top, plain_H) < plain_top) != (plain_H >= 0),
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_top_plus_plain_H, plain_bottom) < plain_top_plus_plain_H) !=
+          (plain_bottom >= 0),
+      "a size of result overflows i64");
+  call.require((of::add(plain_left, plain_W) < plain_left) != (plain_W >= 0),
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_left_plus_plain_W, plain_right) < plain_left_plus_plain_W) !=
+          (plain_right >= 0),
+      "a size of result overflows i64");
+  call.create(3, "result", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  const int64_t plain_front_plus_plain_D_sum = of::add(plain_front_plus_plain_D, plain_back);
+  const bool plain_front_plus_plain_D_sum_condition = 0 < plain_front_plus_plain_D_sum;
+  int64_t plain_front_plus_plain_D_sum_difference =
+      of::subtract(plain_front_plus_plain_D_sum, int64_t{1});
+  const int64_t plain_front_plus_plain_D_sum_value =
+      plain_front_plus_plain_D_sum_condition ? plain_front_plus_plain_D_sum_difference : int64_t{0};
+  const bool plain_reflects = of::unless_symbolic(reflects);
+  const int64_t plain_front_from_0 = of::subtract(int64_t{0}, plain_front);
+  plain_front_plus_plain_D_sum_difference =
+      of::subtract(plain_front_plus_plain_D_sum_value, plain_front);
+  const int64_t plain_D_minus_1 = of::subtract(plain_D, int64_t{1});
+  const int64_t abs_plain_front_from_0 = of::abs(plain_front_from_0);
+  const int64_t plain_front_plus_plain_D_sum_value_2 =
+      of::abs(plain_front_plus_plain_D_sum_difference);
+  const int64_t min_0_abs_plain_front_from_0 = of::min(int64_t{0}, abs_plain_front_from_0);
+  const int64_t min_0_abs_plain_front_from_0_value =
+      of::min(min_0_abs_plain_front_from_0, plain_front_plus_plain_D_sum_value_2);
+  const int64_t max_0_abs_plain_front_from_0 = of::max(int64_t{0}, abs_plain_front_from_0);
+  const int64_t max_0_abs_plain_front_from_0_value =
+      of::max(max_0_abs_plain_front_from_0, plain_front_plus_plain_D_sum_value_2);
+  const int64_t plain_D_minus_1_difference =
+      of::subtract(plain_D_minus_1, max_0_abs_plain_front_from_0_value);
+  const int64_t plain_D_minus_1_difference_2 =
+      of::subtract(plain_D_minus_1, min_0_abs_plain_front_from_0_value);
+  const int64_t plain_D_minus_1_difference_value = of::abs(plain_D_minus_1_difference);
+  const int64_t plain_D_minus_1_difference_value_2 = of::abs(plain_D_minus_1_difference_2);
+  int64_t plain_D_minus_1_difference_v_value =
+      of::min(int64_t{0}, plain_D_minus_1_difference_value);
+  plain_D_minus_1_difference_v_value =
+      of::min(plain_D_minus_1_difference_v_value, plain_D_minus_1_difference_value_2);
+  int64_t plain_D_minus_1_difference_v_value_2 =
+      of::max(int64_t{0}, plain_D_minus_1_difference_value);
+  plain_D_minus_1_difference_v_value_2 =
+      of::max(plain_D_minus_1_difference_v_value_2, plain_D_minus_1_difference_value_2);
+  const bool not_plain_reflects = !plain_reflects;
+  const int64_t plain_top_plus_plain_H_sum = of::add(plain_top_plus_plain_H, plain_bottom);
+  const bool plain_top_plus_plain_H_sum_condition = 0 < plain_top_plus_plain_H_sum;
+  const int64_t plain_top_plus_plain_H_sum_difference =
+      of::subtract(plain_top_plus_plain_H_sum, int64_t{1});
+  const int64_t plain_top_plus_plain_H_sum_c_value =
+      plain_top_plus_plain_H_sum_condition ? plain_top_plus_plain_H_sum_difference : int64_t{0};
+  const int64_t plain_top_from_0 = of::subtract(int64_t{0}, plain_top);
+  const int64_t plain_top_plus_plain_H_sum_c_difference =
+      of::subtract(plain_top_plus_plain_H_sum_c_value, plain_top);
+  const int64_t plain_H_minus_1 = of::subtract(plain_H, int64_t{1});
+  const int64_t abs_plain_top_from_0 = of::abs(plain_top_from_0);
+  const int64_t plain_top_plus_plain_H_sum_c_value_2 =
+      of::abs(plain_top_plus_plain_H_sum_c_difference);
+  const int64_t min_0_abs_plain_top_from_0 = of::min(int64_t{0}, abs_plain_top_from_0);
+  const int64_t min_0_abs_plain_top_from_0_value =
+      of::min(min_0_abs_plain_top_from_0, plain_top_plus_plain_H_sum_c_value_2);
+  const int64_t max_0_abs_plain_top_from_0 = of::max(int64_t{0}, abs_plain_top_from_0);
+  const int64_t max_0_abs_plain_top_from_0_value =
+      of::max(max_0_abs_plain_top_from_0, plain_top_plus_plain_H_sum_c_value_2);
+  const int64_t plain_H_minus_1_difference =
+      of::subtract(plain_H_minus_1, max_0_abs_plain_top_from_0_value);
+  const int64_t plain_H_minus_1_difference_2 =
+      of::subtract(plain_H_minus_1, min_0_abs_plain_top_from_0_value);
+  const int64_t plain_H_minus_1_difference_value = of::abs(plain_H_minus_1_difference);
+  const int64_t plain_H_minus_1_difference_value_2 = of::abs(plain_H_minus_1_difference_2);
+  int64_t plain_H_minus_1_difference_v_value =
+      of::min(int64_t{0}, plain_H_minus_1_difference_value);
+  plain_H_minus_1_difference_v_value =
+      of::min(plain_H_minus_1_difference_v_value, plain_H_minus_1_difference_value_2);
+  int64_t plain_H_minus_1_difference_v_value_2 =
+      of::max(int64_t{0}, plain_H_minus_1_difference_value);
+  plain_H_minus_1_difference_v_value_2 =
+      of::max(plain_H_minus_1_difference_v_value_2, plain_H_minus_1_difference_value_2);
+  const int64_t plain_left_plus_plain_W_sum = of::add(plain_left_plus_plain_W, plain_right);
+  const bool plain_left_plus_plain_W_sum_condition = 0 < plain_left_plus_plain_W_sum;
+  const int64_t plain_left_plus_plain_W_sum_difference =
+      of::subtract(plain_left_plus_plain_W_sum, int64_t{1});
+  const int64_t plain_left_plus_plain_W_sum_value =
+      plain_left_plus_plain_W_sum_condition ? plain_left_plus_plain_W_sum_difference : int64_t{0};
+  const int64_t plain_left_from_0 = of::subtract(int64_t{0}, plain_left);
+  const int64_t plain_left_plus_plain_W_sum_difference_2 =
+      of::subtract(plain_left_plus_plain_W_sum_value, plain_left);
+  const int64_t plain_W_minus_1 = of::subtract(plain_W, int64_t{1});
+  const int64_t abs_plain_left_from_0 = of::abs(plain_left_from_0);
+  const int64_t plain_left_plus_plain_W_sum_value_2 =
+      of::abs(plain_left_plus_plain_W_sum_difference_2);
+  const int64_t min_0_abs_plain_left_from_0 = of::min(int64_t{0}, abs_plain_left_from_0);
+  const int64_t min_0_abs_plain_left_from_0_value =
+      of::min(min_0_abs_plain_left_from_0, plain_left_plus_plain_W_sum_value_2);
+  const int64_t max_0_abs_plain_left_from_0 = of::max(int64_t{0}, abs_plain_left_from_0);
+  const int64_t max_0_abs_plain_left_from_0_value =
+      of::max(max_0_abs_plain_left_from_0, plain_left_plus_plain_W_sum_value_2);
+  const int64_t plain_W_minus_1_difference =
+      of::subtract(plain_W_minus_1, max_0_abs_plain_left_from_0_value);
+  const int64_t plain_W_minus_1_difference_2 =
+      of::subtract(plain_W_minus_1, min_0_abs_plain_left_from_0_value);
+  const int64_t plain_W_minus_1_difference_value = of::abs(plain_W_minus_1_difference);
+  const int64_t plain_W_minus_1_difference_value_2 = of::abs(plain_W_minus_1_difference_2);
+  int64_t plain_W_minus_1_difference_v_value =
+      of::min(int64_t{0}, plain_W_minus_1_difference_value);
+  plain_W_minus_1_difference_v_value =
+      of::min(plain_W_minus_1_difference_v_value, plain_W_minus_1_difference_value_2);
+  int64_t plain_W_minus_1_difference_v_value_2 =
+      of::max(int64_t{0}, plain_W_minus_1_difference_value);
+  plain_W_minus_1_difference_v_value_2 =
+      of::max(plain_W_minus_1_difference_v_value_2, plain_W_minus_1_difference_value_2);
+  call.require(
+      !plain_reflects || (of::subtract(int64_t{0}, plain_front) > 0) != (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_front_plus_plain_D_sum_value, plain_front) >
+           plain_front_plus_plain_D_sum_value) !=
+              (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_front_from_0)) -
+                  of::cast<float>(of::abs(plain_front_from_0))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_front_plus_plain_D_sum_difference)) -
+                  of::cast<float>(of::abs(plain_front_plus_plain_D_sum_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, max_0_abs_plain_front_from_0_value) > plain_D_minus_1) !=
+              (max_0_abs_plain_front_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, min_0_abs_plain_front_from_0_value) > plain_D_minus_1) !=
+              (min_0_abs_plain_front_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_D_minus_1_difference)) -
+                  of::cast<float>(of::abs(plain_D_minus_1_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_D_minus_1_difference_2)) -
+                  of::cast<float>(of::abs(plain_D_minus_1_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, plain_D_minus_1_difference_v_value_2) > plain_D_minus_1) !=
+              (plain_D_minus_1_difference_v_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, plain_D_minus_1_difference_v_value) > plain_D_minus_1) !=
+              (plain_D_minus_1_difference_v_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects || (of::subtract(int64_t{0}, plain_front) > 0) != (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects ||
+          (of::subtract(plain_front_plus_plain_D_sum_value, plain_front) >
+           plain_front_plus_plain_D_sum_value) !=
+              (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(!plain_reflects || (of::subtract(int64_t{0}, plain_top) > 0) != (plain_top >= 0),
+               "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_top_plus_plain_H_sum_c_value, plain_top) >
+           plain_top_plus_plain_H_sum_c_value) !=
+              (plain_top >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_top_from_0)) -
+                  of::cast<float>(of::abs(plain_top_from_0))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_top_plus_plain_H_sum_c_difference)) -
+                  of::cast<float>(of::abs(plain_top_plus_plain_H_sum_c_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, max_0_abs_plain_top_from_0_value) > plain_H_minus_1) !=
+              (max_0_abs_plain_top_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, min_0_abs_plain_top_from_0_value) > plain_H_minus_1) !=
+              (min_0_abs_plain_top_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_H_minus_1_difference)) -
+                  of::cast<float>(of::abs(plain_H_minus_1_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_H_minus_1_difference_2)) -
+                  of::cast<float>(of::abs(plain_H_minus_1_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, plain_H_minus_1_difference_v_value_2) > plain_H_minus_1) !=
+              (plain_H_minus_1_difference_v_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, plain_H_minus_1_difference_v_value) > plain_H_minus_1) !=
+              (plain_H_minus_1_difference_v_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects || (of::subtract(int64_t{0}, plain_top) > 0) != (plain_top >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects ||
+          (of::subtract(plain_top_plus_plain_H_sum_c_value, plain_top) >
+           plain_top_plus_plain_H_sum_c_value) !=
+              (plain_top >= 0),
+      "a subscript of self overflows i64");
+  call.require(!plain_reflects || (of::subtract(int64_t{0}, plain_left) > 0) != (plain_left >= 0),
+               "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_left_plus_plain_W_sum_value, plain_left) >
+           plain_left_plus_plain_W_sum_value) !=
+              (plain_left >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_left_from_0)) -
+                  of::cast<float>(of::abs(plain_left_from_0))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_left_plus_plain_W_sum_difference_2)) -
+                  of::cast<float>(of::abs(plain_left_plus_plain_W_sum_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, max_0_abs_plain_left_from_0_value) > plain_W_minus_1) !=
+              (max_0_abs_plain_left_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, min_0_abs_plain_left_from_0_value) > plain_W_minus_1) !=
+              (min_0_abs_plain_left_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_W_minus_1_difference)) -
+                  of::cast<float>(of::abs(plain_W_minus_1_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_W_minus_1_difference_2)) -
+                  of::cast<float>(of::abs(plain_W_minus_1_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, plain_W_minus_1_difference_v_value_2) > plain_W_minus_1) !=
+              (plain_W_minus_1_difference_v_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, plain_W_minus_1_difference_v_value) > plain_W_minus_1) !=
+              (plain_W_minus_1_difference_v_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects || (of::subtract(int64_t{0}, plain_left) > 0) != (plain_left >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects ||
+          (of::subtract(plain_left_plus_plain_W_sum_value, plain_left) >
+           plain_left_plus_plain_W_sum_value) !=
+              (plain_left >= 0),
+      "a subscript of self overflows i64");
+  return true;
+}
+
+bool pad_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 6, "padding must have 6 items");
+  const bool reflects = call[2].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size left = call.symbol(1, 0);
+  const of::Size right = call.symbol(1, 1);
+  const of::Size top = call.symbol(1, 2);
+  const of::Size bottom = call.symbol(1, 3);
+  const of::Size front = call.symbol(1, 4);
+  const of::Size back = call.symbol(1, 5);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  of::Truth is_short{};
+  if (of::concrete(of::max(left, right) < W)) {
+    is_short = of::max(top, bottom) < H && of::max(front, back) < D;
+  } else {
+    is_short = of::Truth(false);
+  }
+  call.require(is_short || !reflects, "the padding must be shorter than its axis");
+  const of::Size OD = of::add(of::add(front, D), back);
+  const of::Size OH = of::add(of::add(top, H), bottom);
+  const of::Size OW = of::add(of::add(left, W), right);
+  call.require(OD > 0 && (OH > 0 && OW > 0),
+               "the padding must leave something of each axis (OD = {}, OH = {}, OW = {})", OD, OH,
+               OW);
+  const int64_t plain_front = of::unless_symbolic(front);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_front_plus_plain_D = of::add(plain_front, plain_D);
+  const int64_t plain_back = of::unless_symbolic(back);
+  const int64_t plain_top = of::unless_symbolic(top);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_top_plus_plain_H = of::add(plain_top, plain_H);
+  const int64_t plain_bottom = of::unless_symbolic(bottom);
+  const int64_t plain_left = of::unless_symbolic(left);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_left_plus_plain_W = of::add(plain_left, plain_W);
+  const int64_t plain_right = of::unless_symbolic(right);
+  call.require((of::add(plain_front, plain_D) < plain_front) != (plain_D >= 0),
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_front_plus_plain_D, plain_back) < plain_front_plus_plain_D) !=
+          (plain_back >= 0),
+      "a size of result overflows i64");
+  call.require((of::add(plain_top, plain_H) < plain_top) != (plain_H >= 0),
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_top_plus_plain_H, plain_bottom) < plain_top_plus_plain_H) !=
+          (plain_bottom >= 0),
+      "a size of result overflows i64");
+  call.require((of::add(plain_left, plain_W) < plain_left) != (plain_W >= 0),
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_left_plus_plain_W, plain_right) < plain_left_plus_plain_W) !=
+          (plain_right >= 0),
+      "a size of result overflows i64");
+  const int64_t plain_front_plus_plain_D_sum = of::add(plain_front_plus_plain_D, plain_back);
+  const bool plain_front_plus_plain_D_sum_condition = 0 < plain_front_plus_plain_D_sum;
+  int64_t plain_front_plus_plain_D_sum_difference =
+      of::subtract(plain_front_plus_plain_D_sum, int64_t{1});
+  const int64_t plain_front_plus_plain_D_sum_value =
+      plain_front_plus_plain_D_sum_condition ? plain_front_plus_plain_D_sum_difference : int64_t{0};
+  const bool plain_reflects = of::unless_symbolic(reflects);
+  const int64_t plain_front_from_0 = of::subtract(int64_t{0}, plain_front);
+  plain_front_plus_plain_D_sum_difference =
+      of::subtract(plain_front_plus_plain_D_sum_value, plain_front);
+  const int64_t plain_D_minus_1 = of::subtract(plain_D, int64_t{1});
+  const int64_t abs_plain_front_from_0 = of::abs(plain_front_from_0);
+  const int64_t plain_front_plus_plain_D_sum_value_2 =
+      of::abs(plain_front_plus_plain_D_sum_difference);
+  const int64_t min_0_abs_plain_front_from_0 = of::min(int64_t{0}, abs_plain_front_from_0);
+  const int64_t min_0_abs_plain_front_from_0_value =
+      of::min(min_0_abs_plain_front_from_0, plain_front_plus_plain_D_sum_value_2);
+  const int64_t max_0_abs_plain_front_from_0 = of::max(int64_t{0}, abs_plain_front_from_0);
+  const int64_t max_0_abs_plain_front_from_0_value =
+      of::max(max_0_abs_plain_front_from_0, plain_front_plus_plain_D_sum_value_2);
+  const int64_t plain_D_minus_1_difference =
+      of::subtract(plain_D_minus_1, max_0_abs_plain_front_from_0_value);
+  const int64_t plain_D_minus_1_difference_2 =
+      of::subtract(plain_D_minus_1, min_0_abs_plain_front_from_0_value);
+  const int64_t plain_D_minus_1_difference_value = of::abs(plain_D_minus_1_difference);
+  const int64_t plain_D_minus_1_difference_value_2 = of::abs(plain_D_minus_1_difference_2);
+  int64_t plain_D_minus_1_difference_v_value =
+      of::min(int64_t{0}, plain_D_minus_1_difference_value);
+  plain_D_minus_1_difference_v_value =
+      of::min(plain_D_minus_1_difference_v_value, plain_D_minus_1_difference_value_2);
+  int64_t plain_D_minus_1_difference_v_value_2 =
+      of::max(int64_t{0}, plain_D_minus_1_difference_value);
+  plain_D_minus_1_difference_v_value_2 =
+      of::max(plain_D_minus_1_difference_v_value_2, plain_D_minus_1_difference_value_2);
+  const bool not_plain_reflects = !plain_reflects;
+  const int64_t plain_top_plus_plain_H_sum = of::add(plain_top_plus_plain_H, plain_bottom);
+  const bool plain_top_plus_plain_H_sum_condition = 0 < plain_top_plus_plain_H_sum;
+  const int64_t plain_top_plus_plain_H_sum_difference =
+      of::subtract(plain_top_plus_plain_H_sum, int64_t{1});
+  const int64_t plain_top_plus_plain_H_sum_c_value =
+      plain_top_plus_plain_H_sum_condition ? plain_top_plus_plain_H_sum_difference : int64_t{0};
+  const int64_t plain_top_from_0 = of::subtract(int64_t{0}, plain_top);
+  const int64_t plain_top_plus_plain_H_sum_c_difference =
+      of::subtract(plain_top_plus_plain_H_sum_c_value, plain_top);
+  const int64_t plain_H_minus_1 = of::subtract(plain_H, int64_t{1});
+  const int64_t abs_plain_top_from_0 = of::abs(plain_top_from_0);
+  const int64_t plain_top_plus_plain_H_sum_c_value_2 =
+      of::abs(plain_top_plus_plain_H_sum_c_difference);
+  const int64_t min_0_abs_plain_top_from_0 = of::min(int64_t{0}, abs_plain_top_from_0);
+  const int64_t min_0_abs_plain_top_from_0_value =
+      of::min(min_0_abs_plain_top_from_0, plain_top_plus_plain_H_sum_c_value_2);
+  const int64_t max_0_abs_plain_top_from_0 = of::max(int64_t{0}, abs_plain_top_from_0);
+  const int64_t max_0_abs_plain_top_from_0_value =
+      of::max(max_0_abs_plain_top_from_0, plain_top_plus_plain_H_sum_c_value_2);
+  const int64_t plain_H_minus_1_difference =
+      of::subtract(plain_H_minus_1, max_0_abs_plain_top_from_0_value);
+  const int64_t plain_H_minus_1_difference_2 =
+      of::subtract(plain_H_minus_1, min_0_abs_plain_top_from_0_value);
+  const int64_t plain_H_minus_1_difference_value = of::abs(plain_H_minus_1_difference);
+  const int64_t plain_H_minus_1_difference_value_2 = of::abs(plain_H_minus_1_difference_2);
+  int64_t plain_H_minus_1_difference_v_value =
+      of::min(int64_t{0}, plain_H_minus_1_difference_value);
+  plain_H_minus_1_difference_v_value =
+      of::min(plain_H_minus_1_difference_v_value, plain_H_minus_1_difference_value_2);
+  int64_t plain_H_minus_1_difference_v_value_2 =
+      of::max(int64_t{0}, plain_H_minus_1_difference_value);
+  plain_H_minus_1_difference_v_value_2 =
+      of::max(plain_H_minus_1_difference_v_value_2, plain_H_minus_1_difference_value_2);
+  const int64_t plain_left_plus_plain_W_sum = of::add(plain_left_plus_plain_W, plain_right);
+  const bool plain_left_plus_plain_W_sum_condition = 0 < plain_left_plus_plain_W_sum;
+  const int64_t plain_left_plus_plain_W_sum_difference =
+      of::subtract(plain_left_plus_plain_W_sum, int64_t{1});
+  const int64_t plain_left_plus_plain_W_sum_value =
+      plain_left_plus_plain_W_sum_condition ? plain_left_plus_plain_W_sum_difference : int64_t{0};
+  const int64_t plain_left_from_0 = of::subtract(int64_t{0}, plain_left);
+  const int64_t plain_left_plus_plain_W_sum_difference_2 =
+      of::subtract(plain_left_plus_plain_W_sum_value, plain_left);
+  const int64_t plain_W_minus_1 = of::subtract(plain_W, int64_t{1});
+  const int64_t abs_plain_left_from_0 = of::abs(plain_left_from_0);
+  const int64_t plain_left_plus_plain_W_sum_value_2 =
+      of::abs(plain_left_plus_plain_W_sum_difference_2);
+  const int64_t min_0_abs_plain_left_from_0 = of::min(int64_t{0}, abs_plain_left_from_0);
+  const int64_t min_0_abs_plain_left_from_0_value =
+      of::min(min_0_abs_plain_left_from_0, plain_left_plus_plain_W_sum_value_2);
+  const int64_t max_0_abs_plain_left_from_0 = of::max(int64_t{0}, abs_plain_left_from_0);
+  const int64_t max_0_abs_plain_left_from_0_value =
+      of::max(max_0_abs_plain_left_from_0, plain_left_plus_plain_W_sum_value_2);
+  const int64_t plain_W_minus_1_difference =
+      of::subtract(plain_W_minus_1, max_0_abs_plain_left_from_0_value);
+  const int64_t plain_W_minus_1_difference_2 =
+      of::subtract(plain_W_minus_1, min_0_abs_plain_left_from_0_value);
+  const int64_t plain_W_minus_1_difference_value = of::abs(plain_W_minus_1_difference);
+  const int64_t plain_W_minus_1_difference_value_2 = of::abs(plain_W_minus_1_difference_2);
+  int64_t plain_W_minus_1_difference_v_value =
+      of::min(int64_t{0}, plain_W_minus_1_difference_value);
+  plain_W_minus_1_difference_v_value =
+      of::min(plain_W_minus_1_difference_v_value, plain_W_minus_1_difference_value_2);
+  int64_t plain_W_minus_1_difference_v_value_2 =
+      of::max(int64_t{0}, plain_W_minus_1_difference_value);
+  plain_W_minus_1_difference_v_value_2 =
+      of::max(plain_W_minus_1_difference_v_value_2, plain_W_minus_1_difference_value_2);
+  call.require(
+      !plain_reflects || (of::subtract(int64_t{0}, plain_front) > 0) != (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_front_plus_plain_D_sum_value, plain_front) >
+           plain_front_plus_plain_D_sum_value) !=
+              (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_front_from_0)) -
+                  of::cast<float>(of::abs(plain_front_from_0))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_front_plus_plain_D_sum_difference)) -
+                  of::cast<float>(of::abs(plain_front_plus_plain_D_sum_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, max_0_abs_plain_front_from_0_value) > plain_D_minus_1) !=
+              (max_0_abs_plain_front_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, min_0_abs_plain_front_from_0_value) > plain_D_minus_1) !=
+              (min_0_abs_plain_front_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_D_minus_1_difference)) -
+                  of::cast<float>(of::abs(plain_D_minus_1_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_D_minus_1_difference_2)) -
+                  of::cast<float>(of::abs(plain_D_minus_1_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, plain_D_minus_1_difference_v_value_2) > plain_D_minus_1) !=
+              (plain_D_minus_1_difference_v_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_D_minus_1, plain_D_minus_1_difference_v_value) > plain_D_minus_1) !=
+              (plain_D_minus_1_difference_v_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects || (of::subtract(int64_t{0}, plain_front) > 0) != (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects ||
+          (of::subtract(plain_front_plus_plain_D_sum_value, plain_front) >
+           plain_front_plus_plain_D_sum_value) !=
+              (plain_front >= 0),
+      "a subscript of self overflows i64");
+  call.require(!plain_reflects || (of::subtract(int64_t{0}, plain_top) > 0) != (plain_top >= 0),
+               "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_top_plus_plain_H_sum_c_value, plain_top) >
+           plain_top_plus_plain_H_sum_c_value) !=
+              (plain_top >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_top_from_0)) -
+                  of::cast<float>(of::abs(plain_top_from_0))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_top_plus_plain_H_sum_c_difference)) -
+                  of::cast<float>(of::abs(plain_top_plus_plain_H_sum_c_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, max_0_abs_plain_top_from_0_value) > plain_H_minus_1) !=
+              (max_0_abs_plain_top_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, min_0_abs_plain_top_from_0_value) > plain_H_minus_1) !=
+              (min_0_abs_plain_top_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_H_minus_1_difference)) -
+                  of::cast<float>(of::abs(plain_H_minus_1_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_H_minus_1_difference_2)) -
+                  of::cast<float>(of::abs(plain_H_minus_1_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, plain_H_minus_1_difference_v_value_2) > plain_H_minus_1) !=
+              (plain_H_minus_1_difference_v_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_H_minus_1, plain_H_minus_1_difference_v_value) > plain_H_minus_1) !=
+              (plain_H_minus_1_difference_v_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects || (of::subtract(int64_t{0}, plain_top) > 0) != (plain_top >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects ||
+          (of::subtract(plain_top_plus_plain_H_sum_c_value, plain_top) >
+           plain_top_plus_plain_H_sum_c_value) !=
+              (plain_top >= 0),
+      "a subscript of self overflows i64");
+  call.require(!plain_reflects || (of::subtract(int64_t{0}, plain_left) > 0) != (plain_left >= 0),
+               "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_left_plus_plain_W_sum_value, plain_left) >
+           plain_left_plus_plain_W_sum_value) !=
+              (plain_left >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_left_from_0)) -
+                  of::cast<float>(of::abs(plain_left_from_0))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_left_plus_plain_W_sum_difference_2)) -
+                  of::cast<float>(of::abs(plain_left_plus_plain_W_sum_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, max_0_abs_plain_left_from_0_value) > plain_W_minus_1) !=
+              (max_0_abs_plain_left_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, min_0_abs_plain_left_from_0_value) > plain_W_minus_1) !=
+              (min_0_abs_plain_left_from_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_W_minus_1_difference)) -
+                  of::cast<float>(of::abs(plain_W_minus_1_difference))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          of::abs(of::abs(of::cast<float>(plain_W_minus_1_difference_2)) -
+                  of::cast<float>(of::abs(plain_W_minus_1_difference_2))) <
+              4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, plain_W_minus_1_difference_v_value_2) > plain_W_minus_1) !=
+              (plain_W_minus_1_difference_v_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !plain_reflects ||
+          (of::subtract(plain_W_minus_1, plain_W_minus_1_difference_v_value) > plain_W_minus_1) !=
+              (plain_W_minus_1_difference_v_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects || (of::subtract(int64_t{0}, plain_left) > 0) != (plain_left >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      !not_plain_reflects ||
+          (of::subtract(plain_left_plus_plain_W_sum_value, plain_left) >
+           plain_left_plus_plain_W_sum_value) !=
+              (plain_left >= 0),
+      "a subscript of self overflows i64");
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 2), OD);
+  call.require(call.size(3, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 3), OH);
+  call.require(call.size(3, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(3, 4), OW);
+  call.create(4, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
+              /*like=*/3);
+  return true;
+}
+
+bool adaptive_avg_pool_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size OD = call.symbol(1, 0);
+  const of::Size OH = call.symbol(1, 1);
+  const of::Size OW = call.symbol(1, 2);
+  call.require(D > 0 && (H > 0 && W > 0),
+               "a pooled axis must not be empty (D = {}, H = {}, W = {})", D, H, W);
+  call.require(OD >= 0, "result would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "result would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "result would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.create(2, "result", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  return true;
+}
+
+bool adaptive_avg_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const of::Size OD = call.symbol(1, 0);
+  const of::Size OH = call.symbol(1, 1);
+  const of::Size OW = call.symbol(1, 2);
+  call.require(D > 0 && (H > 0 && W > 0),
+               "a pooled axis must not be empty (D = {}, H = {}, W = {})", D, H, W);
+  call.require(OD >= 0, "result would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "result would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "result would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.match(2, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(2, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 0), N);
+  call.require(call.size(2, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 1), C);
+  call.require(call.size(2, 2) == OD,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 2), OD);
+  call.require(call.size(2, 3) == OH,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 3), OH);
+  call.require(call.size(2, 4) == OW,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 4), OW);
+  call.create(3, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
+              /*like=*/2);
+  return true;
+}
+
+bool adaptive_max_pool_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t OD = call[1].item<int64_t>(0);
+  const int64_t OH = call[1].item<int64_t>(1);
+  const int64_t OW = call[1].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(OD >= 0, "values would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "values would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "values would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.create(2, "values", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  call.create(3, "indices", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  call.create(4, "saved_best_z",
+              {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)}, /*like=*/0);
+  call.create(5, "saved_best_y",
+              {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)}, /*like=*/0);
+  call.create(6, "saved_best_x",
+              {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)}, /*like=*/0);
+  return true;
+}
+
+bool adaptive_max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t OD = call[1].item<int64_t>(0);
+  const int64_t OH = call[1].item<int64_t>(1);
+  const int64_t OW = call[1].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(OD >= 0, "values would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "values would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "values would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.match(3, "saved_best_z", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "that the forward gave it");
+  call.require(call.size(3, 0) == N,
+               "saved_best_z must have shape that the forward gave it, but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "saved_best_z must have shape that the forward gave it, but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OD,
+               "saved_best_z must have shape that the forward gave it, but has size {} for {}",
+               call.size(3, 2), OD);
+  call.require(call.size(3, 3) == OH,
+               "saved_best_z must have shape that the forward gave it, but has size {} for {}",
+               call.size(3, 3), OH);
+  call.require(call.size(3, 4) == OW,
+               "saved_best_z must have shape that the forward gave it, but has size {} for {}",
+               call.size(3, 4), OW);
+  call.match(4, "saved_best_y", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "that the forward gave it");
+  call.require(call.size(4, 0) == N,
+               "saved_best_y must have shape that the forward gave it, but has size {} for {}",
+               call.size(4, 0), N);
+  call.require(call.size(4, 1) == C,
+               "saved_best_y must have shape that the forward gave it, but has size {} for {}",
+               call.size(4, 1), C);
+  call.require(call.size(4, 2) == OD,
+               "saved_best_y must have shape that the forward gave it, but has size {} for {}",
+               call.size(4, 2), OD);
+  call.require(call.size(4, 3) == OH,
+               "saved_best_y must have shape that the forward gave it, but has size {} for {}",
+               call.size(4, 3), OH);
+  call.require(call.size(4, 4) == OW,
+               "saved_best_y must have shape that the forward gave it, but has size {} for {}",
+               call.size(4, 4), OW);
+  call.match(5, "saved_best_x", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "that the forward gave it");
+  call.require(call.size(5, 0) == N,
+               "saved_best_x must have shape that the forward gave it, but has size {} for {}",
+               call.size(5, 0), N);
+  call.require(call.size(5, 1) == C,
+               "saved_best_x must have shape that the forward gave it, but has size {} for {}",
+               call.size(5, 1), C);
+  call.require(call.size(5, 2) == OD,
+               "saved_best_x must have shape that the forward gave it, but has size {} for {}",
+               call.size(5, 2), OD);
+  call.require(call.size(5, 3) == OH,
+               "saved_best_x must have shape that the forward gave it, but has size {} for {}",
+               call.size(5, 3), OH);
+  call.require(call.size(5, 4) == OW,
+               "saved_best_x must have shape that the forward gave it, but has size {} for {}",
+               call.size(5, 4), OW);
+  call.match(2, "grad_values", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(2, 0) == N,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 0), N);
+  call.require(call.size(2, 1) == C,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 1), C);
+  call.require(call.size(2, 2) == OD,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 2), OD);
+  call.require(call.size(2, 3) == OH,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 3), OH);
+  call.require(call.size(2, 4) == OW,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(2, 4), OW);
+  call.create(6, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
+              /*like=*/0);
+  return true;
+}
+
+bool adaptive_max_pool_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t OD = call[1].item<int64_t>(0);
+  const int64_t OH = call[1].item<int64_t>(1);
+  const int64_t OW = call[1].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(OD >= 0, "values would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "values would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "values would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.match(2, "self_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(2, 0) == N,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(2, 0), N);
+  call.require(call.size(2, 1) == C,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(2, 1), C);
+  call.require(call.size(2, 2) == D,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(2, 2), D);
+  call.require(call.size(2, 3) == H,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(2, 3), H);
+  call.require(call.size(2, 4) == W,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(2, 4), W);
+  call.create(3, "values_tangent",
+              {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)}, /*like=*/0);
+  return true;
+}
+
+bool avg_pool_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "stride must have 3 items");
+  call.require(call[3].length == 3, "padding must have 3 items");
+  const bool ceil_mode = call[4].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t SD = call[2].item<int64_t>(0);
+  const int64_t SH = call[2].item<int64_t>(1);
+  const int64_t SW = call[2].item<int64_t>(2);
+  const int64_t PD = call[3].item<int64_t>(0);
+  const int64_t PH = call[3].item<int64_t>(1);
+  const int64_t PW = call[3].item<int64_t>(2);
+  call.require(C > 0, "only the batch may be empty (C = {})", C);
+  call.require(KD <= D && (KH <= H && KW <= W),
+               "the input is smaller than kernel_size (KD = {}, D = {}, KH = {}, H = {})", KD, D,
+               KH, H);
+  call.require(KD > 0, "kernel_size must be greater than 0 (KD = {})", KD);
+  call.require(SD > 0, "stride must be greater than 0 (SD = {})", SD);
+  call.require(0 <= PD && PD <= of::floor_divide(KD, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PD = {}, KD = {})", PD, KD);
+  of::Size room = of::subtract(
+      of::subtract(of::add(D, of::Size(of::multiply(int64_t{2}, PD))),
+                   of::Size(of::subtract(KD, int64_t{1}))),
+      of::Size(int64_t{1}));
+  of::Size count = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SD, int64_t{1}) : int64_t{0})),
+          of::Size(SD)),
+      of::Size(int64_t{1}));
+  count = of::subtract(
+      count,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count, of::Size(int64_t{1})), of::Size(SD)) >=
+                  of::add(D, of::Size(PD)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count > 0, "the padded input is smaller than a window (count = {})", count);
+  call.require(KH > 0, "kernel_size must be greater than 0 (KH = {})", KH);
+  call.require(SH > 0, "stride must be greater than 0 (SH = {})", SH);
+  call.require(0 <= PH && PH <= of::floor_divide(KH, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PH = {}, KH = {})", PH, KH);
+  room = of::subtract(
+      of::subtract(of::add(H, of::Size(of::multiply(int64_t{2}, PH))),
+                   of::Size(of::subtract(KH, int64_t{1}))),
+      of::Size(int64_t{1}));
+  of::Size count_2 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SH, int64_t{1}) : int64_t{0})),
+          of::Size(SH)),
+      of::Size(int64_t{1}));
+  count_2 = of::subtract(
+      count_2,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_2, of::Size(int64_t{1})), of::Size(SH)) >=
+                  of::add(H, of::Size(PH)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_2 > 0, "the padded input is smaller than a window (count = {})", count_2);
+  call.require(KW > 0, "kernel_size must be greater than 0 (KW = {})", KW);
+  call.require(SW > 0, "stride must be greater than 0 (SW = {})", SW);
+  call.require(0 <= PW && PW <= of::floor_divide(KW, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PW = {}, KW = {})", PW, KW);
+  room = of::subtract(
+      of::subtract(of::add(W, of::Size(of::multiply(int64_t{2}, PW))),
+                   of::Size(of::subtract(KW, int64_t{1}))),
+      of::Size(int64_t{1}));
+  of::Size count_3 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SW, int64_t{1}) : int64_t{0})),
+          of::Size(SW)),
+      of::Size(int64_t{1}));
+  count_3 = of::subtract(
+      count_3,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_3, of::Size(int64_t{1})), of::Size(SW)) >=
+                  of::add(W, of::Size(PW)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_3 > 0, "the padded input is smaller than a window (count = {})", count_3);
+  const int64_t plain_PD = of::unless_symbolic(PD);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_PD_times_2 = of::multiply(int64_t{2}, plain_PD);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_D_sum = of::add(plain_D, plain_PD_times_2);
+  const int64_t plain_KD_minus_1 = of::subtract(plain_KD, int64_t{1});
+  const int64_t plain_D_sum_difference = of::subtract(plain_D_sum, plain_KD_minus_1);
+  const int64_t plain_SD = of::unless_symbolic(SD);
+  const bool plain_ceil_mode = of::unless_symbolic(ceil_mode);
+  const int64_t plain_D_sum_difference_difference =
+      of::subtract(plain_D_sum_difference, int64_t{1});
+  const int64_t plain_SD_minus_1 = of::subtract(plain_SD, int64_t{1});
+  const int64_t plain_ceil_mode_value = plain_ceil_mode ? plain_SD_minus_1 : int64_t{0};
+  int64_t plain_D_sum_difference_diffe_sum =
+      of::add(plain_D_sum_difference_difference, plain_ceil_mode_value);
+  int64_t plain_D_sum_difference_diffe_value =
+      of::floor_divide(plain_D_sum_difference_diffe_sum, plain_SD);
+  plain_D_sum_difference_diffe_sum = of::add(plain_D_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_product =
+      of::multiply(plain_D_sum_difference_diffe_difference, plain_SD);
+  const int64_t plain_D_plus_plain_PD = of::add(plain_D, plain_PD);
+  bool plain_D_sum_difference_diffe_condition =
+      plain_D_sum_difference_diffe_product >= plain_D_plus_plain_PD;
+  bool plain_ceil_mode_condition = plain_ceil_mode && plain_D_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PH = of::unless_symbolic(PH);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_PH_times_2 = of::multiply(int64_t{2}, plain_PH);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_H_sum = of::add(plain_H, plain_PH_times_2);
+  const int64_t plain_KH_minus_1 = of::subtract(plain_KH, int64_t{1});
+  const int64_t plain_H_sum_difference = of::subtract(plain_H_sum, plain_KH_minus_1);
+  const int64_t plain_SH = of::unless_symbolic(SH);
+  const int64_t plain_H_sum_difference_difference =
+      of::subtract(plain_H_sum_difference, int64_t{1});
+  const int64_t plain_SH_minus_1 = of::subtract(plain_SH, int64_t{1});
+  const int64_t plain_ceil_mode_value_2 = plain_ceil_mode ? plain_SH_minus_1 : int64_t{0};
+  int64_t plain_H_sum_difference_diffe_sum =
+      of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2);
+  int64_t plain_H_sum_difference_diffe_value =
+      of::floor_divide(plain_H_sum_difference_diffe_sum, plain_SH);
+  plain_H_sum_difference_diffe_sum = of::add(plain_H_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_product =
+      of::multiply(plain_H_sum_difference_diffe_difference, plain_SH);
+  const int64_t plain_H_plus_plain_PH = of::add(plain_H, plain_PH);
+  bool plain_H_sum_difference_diffe_condition =
+      plain_H_sum_difference_diffe_product >= plain_H_plus_plain_PH;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_H_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_2 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PW = of::unless_symbolic(PW);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_PW_times_2 = of::multiply(int64_t{2}, plain_PW);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_W_sum = of::add(plain_W, plain_PW_times_2);
+  const int64_t plain_KW_minus_1 = of::subtract(plain_KW, int64_t{1});
+  const int64_t plain_W_sum_difference = of::subtract(plain_W_sum, plain_KW_minus_1);
+  const int64_t plain_SW = of::unless_symbolic(SW);
+  const int64_t plain_W_sum_difference_difference =
+      of::subtract(plain_W_sum_difference, int64_t{1});
+  const int64_t plain_SW_minus_1 = of::subtract(plain_SW, int64_t{1});
+  const int64_t plain_ceil_mode_value_3 = plain_ceil_mode ? plain_SW_minus_1 : int64_t{0};
+  int64_t plain_W_sum_difference_diffe_sum =
+      of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3);
+  int64_t plain_W_sum_difference_diffe_value =
+      of::floor_divide(plain_W_sum_difference_diffe_sum, plain_SW);
+  plain_W_sum_difference_diffe_sum = of::add(plain_W_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_product =
+      of::multiply(plain_W_sum_difference_diffe_difference, plain_SW);
+  const int64_t plain_W_plus_plain_PW = of::add(plain_W, plain_PW);
+  bool plain_W_sum_difference_diffe_condition =
+      plain_W_sum_difference_diffe_product >= plain_W_plus_plain_PW;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_W_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_3 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  call.require(plain_PD >= -4611686018427387904 && plain_PD <= 4611686018427387903,
+               "a size of result overflows i64");
+  call.require((of::add(plain_D, plain_PD_times_2) < plain_D) != (plain_PD_times_2 >= 0),
+               "a size of result overflows i64");
+  call.require(plain_KD >= -9223372036854775807, "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum, plain_KD_minus_1) > plain_D_sum) != (plain_KD_minus_1 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_D_sum_difference >= -9223372036854775807, "a size of result overflows i64");
+  call.require(!plain_ceil_mode || plain_SD >= -9223372036854775807,
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_difference, plain_ceil_mode_value) <
+       plain_D_sum_difference_difference) !=
+          (plain_ceil_mode_value >= 0),
+      "a size of result overflows i64");
+  call.require(plain_D_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value) >
+       plain_D_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value >= 0),
+      "a size of result overflows i64");
+  call.require(plain_PH >= -4611686018427387904 && plain_PH <= 4611686018427387903,
+               "a size of result overflows i64");
+  call.require((of::add(plain_H, plain_PH_times_2) < plain_H) != (plain_PH_times_2 >= 0),
+               "a size of result overflows i64");
+  call.require(plain_KH >= -9223372036854775807, "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum, plain_KH_minus_1) > plain_H_sum) != (plain_KH_minus_1 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_H_sum_difference >= -9223372036854775807, "a size of result overflows i64");
+  call.require(!plain_ceil_mode || plain_SH >= -9223372036854775807,
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2) <
+       plain_H_sum_difference_difference) !=
+          (plain_ceil_mode_value_2 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_H_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2) >
+       plain_H_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_2 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_PW >= -4611686018427387904 && plain_PW <= 4611686018427387903,
+               "a size of result overflows i64");
+  call.require((of::add(plain_W, plain_PW_times_2) < plain_W) != (plain_PW_times_2 >= 0),
+               "a size of result overflows i64");
+  call.require(plain_KW >= -9223372036854775807, "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum, plain_KW_minus_1) > plain_W_sum) != (plain_KW_minus_1 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_W_sum_difference >= -9223372036854775807, "a size of result overflows i64");
+  call.require(!plain_ceil_mode || plain_SW >= -9223372036854775807,
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3) <
+       plain_W_sum_difference_difference) !=
+          (plain_ceil_mode_value_3 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_W_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3) >
+       plain_W_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_3 >= 0),
+      "a size of result overflows i64");
+  call.create(7, "result",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value);
+  plain_D_sum_difference_diffe_condition = 0 < plain_D_sum_difference_diffe_difference;
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_difference, int64_t{1});
+  plain_D_sum_difference_diffe_value =
+      plain_D_sum_difference_diffe_condition ? plain_D_sum_difference_diffe_difference : int64_t{0};
+  plain_D_sum_difference_diffe_product = of::multiply(plain_D_sum_difference_diffe_value, plain_SD);
+  const int64_t plain_D_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const int64_t plain_D_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_D_sum_difference_diffe_product);
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD);
+  const bool plain_KD_above_0 = 0 < plain_KD;
+  const int64_t plain_KD_above_0_value = plain_KD_above_0 ? plain_KD_minus_1 : int64_t{0};
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2);
+  plain_H_sum_difference_diffe_condition = 0 < plain_H_sum_difference_diffe_difference;
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_difference, int64_t{1});
+  plain_H_sum_difference_diffe_value =
+      plain_H_sum_difference_diffe_condition ? plain_H_sum_difference_diffe_difference : int64_t{0};
+  plain_H_sum_difference_diffe_product = of::multiply(plain_H_sum_difference_diffe_value, plain_SH);
+  const int64_t plain_H_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const int64_t plain_H_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_H_sum_difference_diffe_product);
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH);
+  const bool plain_KH_above_0 = 0 < plain_KH;
+  const int64_t plain_KH_above_0_value = plain_KH_above_0 ? plain_KH_minus_1 : int64_t{0};
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3);
+  plain_W_sum_difference_diffe_condition = 0 < plain_W_sum_difference_diffe_difference;
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_difference, int64_t{1});
+  plain_W_sum_difference_diffe_value =
+      plain_W_sum_difference_diffe_condition ? plain_W_sum_difference_diffe_difference : int64_t{0};
+  plain_W_sum_difference_diffe_product = of::multiply(plain_W_sum_difference_diffe_value, plain_SW);
+  const int64_t plain_W_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const int64_t plain_W_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_W_sum_difference_diffe_product);
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW);
+  const bool plain_KW_above_0 = 0 < plain_KW;
+  const int64_t plain_KW_above_0_value = plain_KW_above_0 ? plain_KW_minus_1 : int64_t{0};
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(
+      of::abs(of::cast<float>(plain_D_sum_difference_diffe_value) * of::cast<float>(plain_SD) -
+              of::cast<float>(of::multiply(plain_D_sum_difference_diffe_value, plain_SD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD) >
+       plain_D_sum_difference_diffe_value_2) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD) >
+       plain_D_sum_difference_diffe_value_3) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference, plain_KD_above_0_value) <
+       plain_D_sum_difference_diffe_difference) !=
+          (plain_KD_above_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_H_sum_difference_diffe_value) * of::cast<float>(plain_SH) -
+              of::cast<float>(of::multiply(plain_H_sum_difference_diffe_value, plain_SH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH) >
+       plain_H_sum_difference_diffe_value_2) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH) >
+       plain_H_sum_difference_diffe_value_3) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference, plain_KH_above_0_value) <
+       plain_H_sum_difference_diffe_difference) !=
+          (plain_KH_above_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_W_sum_difference_diffe_value) * of::cast<float>(plain_SW) -
+              of::cast<float>(of::multiply(plain_W_sum_difference_diffe_value, plain_SW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW) >
+       plain_W_sum_difference_diffe_value_2) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW) >
+       plain_W_sum_difference_diffe_value_3) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference, plain_KW_above_0_value) <
+       plain_W_sum_difference_diffe_difference) !=
+          (plain_KW_above_0_value >= 0),
+      "a subscript of self overflows i64");
+  return true;
+}
+
+bool avg_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "stride must have 3 items");
+  call.require(call[3].length == 3, "padding must have 3 items");
+  const bool ceil_mode = call[4].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t SD = call[2].item<int64_t>(0);
+  const int64_t SH = call[2].item<int64_t>(1);
+  const int64_t SW = call[2].item<int64_t>(2);
+  const int64_t PD = call[3].item<int64_t>(0);
+  const int64_t PH = call[3].item<int64_t>(1);
+  const int64_t PW = call[3].item<int64_t>(2);
+  call.require(C > 0, "only the batch may be empty (C = {})", C);
+  call.require(KD <= D && (KH <= H && KW <= W),
+               "the input is smaller than kernel_size (KD = {}, D = {}, KH = {}, H = {})", KD, D,
+               KH, H);
+  call.require(KD > 0, "kernel_size must be greater than 0 (KD = {})", KD);
+  call.require(SD > 0, "stride must be greater than 0 (SD = {})", SD);
+  call.require(0 <= PD && PD <= of::floor_divide(KD, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PD = {}, KD = {})", PD, KD);
+  of::Size room = of::subtract(
+      of::subtract(of::add(D, of::Size(of::multiply(int64_t{2}, PD))),
+                   of::Size(of::subtract(KD, int64_t{1}))),
+      of::Size(int64_t{1}));
+  of::Size count = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SD, int64_t{1}) : int64_t{0})),
+          of::Size(SD)),
+      of::Size(int64_t{1}));
+  count = of::subtract(
+      count,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count, of::Size(int64_t{1})), of::Size(SD)) >=
+                  of::add(D, of::Size(PD)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count > 0, "the padded input is smaller than a window (count = {})", count);
+  call.require(KH > 0, "kernel_size must be greater than 0 (KH = {})", KH);
+  call.require(SH > 0, "stride must be greater than 0 (SH = {})", SH);
+  call.require(0 <= PH && PH <= of::floor_divide(KH, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PH = {}, KH = {})", PH, KH);
+  room = of::subtract(
+      of::subtract(of::add(H, of::Size(of::multiply(int64_t{2}, PH))),
+                   of::Size(of::subtract(KH, int64_t{1}))),
+      of::Size(int64_t{1}));
+  of::Size count_2 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SH, int64_t{1}) : int64_t{0})),
+          of::Size(SH)),
+      of::Size(int64_t{1}));
+  count_2 = of::subtract(
+      count_2,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_2, of::Size(int64_t{1})), of::Size(SH)) >=
+                  of::add(H, of::Size(PH)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_2 > 0, "the padded input is smaller than a window (count = {})", count_2);
+  call.require(KW > 0, "kernel_size must be greater than 0 (KW = {})", KW);
+  call.require(SW > 0, "stride must be greater than 0 (SW = {})", SW);
+  call.require(0 <= PW && PW <= of::floor_divide(KW, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PW = {}, KW = {})", PW, KW);
+  room = of::subtract(
+      of::subtract(of::add(W, of::Size(of::multiply(int64_t{2}, PW))),
+                   of::Size(of::subtract(KW, int64_t{1}))),
+      of::Size(int64_t{1}));
+  of::Size count_3 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SW, int64_t{1}) : int64_t{0})),
+          of::Size(SW)),
+      of::Size(int64_t{1}));
+  count_3 = of::subtract(
+      count_3,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_3, of::Size(int64_t{1})), of::Size(SW)) >=
+                  of::add(W, of::Size(PW)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_3 > 0, "the padded input is smaller than a window (count = {})", count_3);
+  const int64_t plain_PD = of::unless_symbolic(PD);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_PD_times_2 = of::multiply(int64_t{2}, plain_PD);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_D_sum = of::add(plain_D, plain_PD_times_2);
+  const int64_t plain_KD_minus_1 = of::subtract(plain_KD, int64_t{1});
+  const int64_t plain_D_sum_difference = of::subtract(plain_D_sum, plain_KD_minus_1);
+  const int64_t plain_SD = of::unless_symbolic(SD);
+  const bool plain_ceil_mode = of::unless_symbolic(ceil_mode);
+  const int64_t plain_D_sum_difference_difference =
+      of::subtract(plain_D_sum_difference, int64_t{1});
+  const int64_t plain_SD_minus_1 = of::subtract(plain_SD, int64_t{1});
+  const int64_t plain_ceil_mode_value = plain_ceil_mode ? plain_SD_minus_1 : int64_t{0};
+  int64_t plain_D_sum_difference_diffe_sum =
+      of::add(plain_D_sum_difference_difference, plain_ceil_mode_value);
+  int64_t plain_D_sum_difference_diffe_value =
+      of::floor_divide(plain_D_sum_difference_diffe_sum, plain_SD);
+  plain_D_sum_difference_diffe_sum = of::add(plain_D_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_product =
+      of::multiply(plain_D_sum_difference_diffe_difference, plain_SD);
+  const int64_t plain_D_plus_plain_PD = of::add(plain_D, plain_PD);
+  bool plain_D_sum_difference_diffe_condition =
+      plain_D_sum_difference_diffe_product >= plain_D_plus_plain_PD;
+  bool plain_ceil_mode_condition = plain_ceil_mode && plain_D_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PH = of::unless_symbolic(PH);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_PH_times_2 = of::multiply(int64_t{2}, plain_PH);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_H_sum = of::add(plain_H, plain_PH_times_2);
+  const int64_t plain_KH_minus_1 = of::subtract(plain_KH, int64_t{1});
+  const int64_t plain_H_sum_difference = of::subtract(plain_H_sum, plain_KH_minus_1);
+  const int64_t plain_SH = of::unless_symbolic(SH);
+  const int64_t plain_H_sum_difference_difference =
+      of::subtract(plain_H_sum_difference, int64_t{1});
+  const int64_t plain_SH_minus_1 = of::subtract(plain_SH, int64_t{1});
+  const int64_t plain_ceil_mode_value_2 = plain_ceil_mode ? plain_SH_minus_1 : int64_t{0};
+  int64_t plain_H_sum_difference_diffe_sum =
+      of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2);
+  int64_t plain_H_sum_difference_diffe_value =
+      of::floor_divide(plain_H_sum_difference_diffe_sum, plain_SH);
+  plain_H_sum_difference_diffe_sum = of::add(plain_H_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_product =
+      of::multiply(plain_H_sum_difference_diffe_difference, plain_SH);
+  const int64_t plain_H_plus_plain_PH = of::add(plain_H, plain_PH);
+  bool plain_H_sum_difference_diffe_condition =
+      plain_H_sum_difference_diffe_product >= plain_H_plus_plain_PH;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_H_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_2 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PW = of::unless_symbolic(PW);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_PW_times_2 = of::multiply(int64_t{2}, plain_PW);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_W_sum = of::add(plain_W, plain_PW_times_2);
+  const int64_t plain_KW_minus_1 = of::subtract(plain_KW, int64_t{1});
+  const int64_t plain_W_sum_difference = of::subtract(plain_W_sum, plain_KW_minus_1);
+  const int64_t plain_SW = of::unless_symbolic(SW);
+  const int64_t plain_W_sum_difference_difference =
+      of::subtract(plain_W_sum_difference, int64_t{1});
+  const int64_t plain_SW_minus_1 = of::subtract(plain_SW, int64_t{1});
+  const int64_t plain_ceil_mode_value_3 = plain_ceil_mode ? plain_SW_minus_1 : int64_t{0};
+  int64_t plain_W_sum_difference_diffe_sum =
+      of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3);
+  int64_t plain_W_sum_difference_diffe_value =
+      of::floor_divide(plain_W_sum_difference_diffe_sum, plain_SW);
+  plain_W_sum_difference_diffe_sum = of::add(plain_W_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_product =
+      of::multiply(plain_W_sum_difference_diffe_difference, plain_SW);
+  const int64_t plain_W_plus_plain_PW = of::add(plain_W, plain_PW);
+  bool plain_W_sum_difference_diffe_condition =
+      plain_W_sum_difference_diffe_product >= plain_W_plus_plain_PW;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_W_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_3 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  call.require(plain_PD >= -4611686018427387904 && plain_PD <= 4611686018427387903,
+               "a size of result overflows i64");
+  call.require((of::add(plain_D, plain_PD_times_2) < plain_D) != (plain_PD_times_2 >= 0),
+               "a size of result overflows i64");
+  call.require(plain_KD >= -9223372036854775807, "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum, plain_KD_minus_1) > plain_D_sum) != (plain_KD_minus_1 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_D_sum_difference >= -9223372036854775807, "a size of result overflows i64");
+  call.require(!plain_ceil_mode || plain_SD >= -9223372036854775807,
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_difference, plain_ceil_mode_value) <
+       plain_D_sum_difference_difference) !=
+          (plain_ceil_mode_value >= 0),
+      "a size of result overflows i64");
+  call.require(plain_D_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value) >
+       plain_D_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value >= 0),
+      "a size of result overflows i64");
+  call.require(plain_PH >= -4611686018427387904 && plain_PH <= 4611686018427387903,
+               "a size of result overflows i64");
+  call.require((of::add(plain_H, plain_PH_times_2) < plain_H) != (plain_PH_times_2 >= 0),
+               "a size of result overflows i64");
+  call.require(plain_KH >= -9223372036854775807, "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum, plain_KH_minus_1) > plain_H_sum) != (plain_KH_minus_1 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_H_sum_difference >= -9223372036854775807, "a size of result overflows i64");
+  call.require(!plain_ceil_mode || plain_SH >= -9223372036854775807,
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2) <
+       plain_H_sum_difference_difference) !=
+          (plain_ceil_mode_value_2 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_H_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2) >
+       plain_H_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_2 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_PW >= -4611686018427387904 && plain_PW <= 4611686018427387903,
+               "a size of result overflows i64");
+  call.require((of::add(plain_W, plain_PW_times_2) < plain_W) != (plain_PW_times_2 >= 0),
+               "a size of result overflows i64");
+  call.require(plain_KW >= -9223372036854775807, "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum, plain_KW_minus_1) > plain_W_sum) != (plain_KW_minus_1 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_W_sum_difference >= -9223372036854775807, "a size of result overflows i64");
+  call.require(!plain_ceil_mode || plain_SW >= -9223372036854775807,
+               "a size of result overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3) <
+       plain_W_sum_difference_difference) !=
+          (plain_ceil_mode_value_3 >= 0),
+      "a size of result overflows i64");
+  call.require(plain_W_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of result overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3) >
+       plain_W_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_3 >= 0),
+      "a size of result overflows i64");
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value);
+  plain_D_sum_difference_diffe_condition = 0 < plain_D_sum_difference_diffe_difference;
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_difference, int64_t{1});
+  plain_D_sum_difference_diffe_value =
+      plain_D_sum_difference_diffe_condition ? plain_D_sum_difference_diffe_difference : int64_t{0};
+  plain_D_sum_difference_diffe_product = of::multiply(plain_D_sum_difference_diffe_value, plain_SD);
+  const int64_t plain_D_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const int64_t plain_D_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_D_sum_difference_diffe_product);
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD);
+  const bool plain_KD_above_0 = 0 < plain_KD;
+  const int64_t plain_KD_above_0_value = plain_KD_above_0 ? plain_KD_minus_1 : int64_t{0};
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2);
+  plain_H_sum_difference_diffe_condition = 0 < plain_H_sum_difference_diffe_difference;
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_difference, int64_t{1});
+  plain_H_sum_difference_diffe_value =
+      plain_H_sum_difference_diffe_condition ? plain_H_sum_difference_diffe_difference : int64_t{0};
+  plain_H_sum_difference_diffe_product = of::multiply(plain_H_sum_difference_diffe_value, plain_SH);
+  const int64_t plain_H_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const int64_t plain_H_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_H_sum_difference_diffe_product);
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH);
+  const bool plain_KH_above_0 = 0 < plain_KH;
+  const int64_t plain_KH_above_0_value = plain_KH_above_0 ? plain_KH_minus_1 : int64_t{0};
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3);
+  plain_W_sum_difference_diffe_condition = 0 < plain_W_sum_difference_diffe_difference;
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_difference, int64_t{1});
+  plain_W_sum_difference_diffe_value =
+      plain_W_sum_difference_diffe_condition ? plain_W_sum_difference_diffe_difference : int64_t{0};
+  plain_W_sum_difference_diffe_product = of::multiply(plain_W_sum_difference_diffe_value, plain_SW);
+  const int64_t plain_W_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const int64_t plain_W_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_W_sum_difference_diffe_product);
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW);
+  const bool plain_KW_above_0 = 0 < plain_KW;
+  const int64_t plain_KW_above_0_value = plain_KW_above_0 ? plain_KW_minus_1 : int64_t{0};
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(
+      of::abs(of::cast<float>(plain_D_sum_difference_diffe_value) * of::cast<float>(plain_SD) -
+              of::cast<float>(of::multiply(plain_D_sum_difference_diffe_value, plain_SD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD) >
+       plain_D_sum_difference_diffe_value_2) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD) >
+       plain_D_sum_difference_diffe_value_3) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference, plain_KD_above_0_value) <
+       plain_D_sum_difference_diffe_difference) !=
+          (plain_KD_above_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_H_sum_difference_diffe_value) * of::cast<float>(plain_SH) -
+              of::cast<float>(of::multiply(plain_H_sum_difference_diffe_value, plain_SH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH) >
+       plain_H_sum_difference_diffe_value_2) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH) >
+       plain_H_sum_difference_diffe_value_3) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference, plain_KH_above_0_value) <
+       plain_H_sum_difference_diffe_difference) !=
+          (plain_KH_above_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_W_sum_difference_diffe_value) * of::cast<float>(plain_SW) -
+              of::cast<float>(of::multiply(plain_W_sum_difference_diffe_value, plain_SW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW) >
+       plain_W_sum_difference_diffe_value_2) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW) >
+       plain_W_sum_difference_diffe_value_3) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference, plain_KW_above_0_value) <
+       plain_W_sum_difference_diffe_difference) !=
+          (plain_KW_above_0_value >= 0),
+      "a subscript of self overflows i64");
+  call.match(7, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(7, 0) == N,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(7, 0), N);
+  call.require(call.size(7, 1) == C,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(7, 1), C);
+  call.require(call.size(7, 2) == count,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(7, 2), count);
+  call.require(call.size(7, 3) == count_2,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(7, 3), count_2);
+  call.require(call.size(7, 4) == count_3,
+               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(7, 4), count_3);
+  call.create(8, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
+              /*like=*/7);
+  return true;
+}
+
+bool max_pool_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "stride must have 3 items");
+  call.require(call[3].length == 3, "padding must have 3 items");
+  call.require(call[4].length == 3, "dilation must have 3 items");
+  const bool ceil_mode = call[5].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t SD = call[2].item<int64_t>(0);
+  const int64_t SH = call[2].item<int64_t>(1);
+  const int64_t SW = call[2].item<int64_t>(2);
+  const int64_t PD = call[3].item<int64_t>(0);
+  const int64_t PH = call[3].item<int64_t>(1);
+  const int64_t PW = call[3].item<int64_t>(2);
+  const int64_t GD = call[4].item<int64_t>(0);
+  const int64_t GH = call[4].item<int64_t>(1);
+  const int64_t GW = call[4].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(KD > 0, "kernel_size must be greater than 0 (KD = {})", KD);
+  call.require(SD > 0, "stride must be greater than 0 (SD = {})", SD);
+  call.require(GD > 0, "dilation must be greater than 0 (GD = {})", GD);
+  call.require(0 <= PD && PD <= of::floor_divide(KD, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PD = {}, KD = {})", PD, KD);
+  of::Size room = of::subtract(
+      of::subtract(of::add(D, of::Size(of::multiply(int64_t{2}, PD))),
+                   of::Size(of::multiply(GD, of::subtract(KD, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SD, int64_t{1}) : int64_t{0})),
+          of::Size(SD)),
+      of::Size(int64_t{1}));
+  count = of::subtract(
+      count,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count, of::Size(int64_t{1})), of::Size(SD)) >=
+                  of::add(D, of::Size(PD)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count > 0, "the padded input is smaller than a window (count = {})", count);
+  call.require(KH > 0, "kernel_size must be greater than 0 (KH = {})", KH);
+  call.require(SH > 0, "stride must be greater than 0 (SH = {})", SH);
+  call.require(GH > 0, "dilation must be greater than 0 (GH = {})", GH);
+  call.require(0 <= PH && PH <= of::floor_divide(KH, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PH = {}, KH = {})", PH, KH);
+  room = of::subtract(
+      of::subtract(of::add(H, of::Size(of::multiply(int64_t{2}, PH))),
+                   of::Size(of::multiply(GH, of::subtract(KH, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_2 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SH, int64_t{1}) : int64_t{0})),
+          of::Size(SH)),
+      of::Size(int64_t{1}));
+  count_2 = of::subtract(
+      count_2,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_2, of::Size(int64_t{1})), of::Size(SH)) >=
+                  of::add(H, of::Size(PH)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_2 > 0, "the padded input is smaller than a window (count = {})", count_2);
+  call.require(KW > 0, "kernel_size must be greater than 0 (KW = {})", KW);
+  call.require(SW > 0, "stride must be greater than 0 (SW = {})", SW);
+  call.require(GW > 0, "dilation must be greater than 0 (GW = {})", GW);
+  call.require(0 <= PW && PW <= of::floor_divide(KW, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PW = {}, KW = {})", PW, KW);
+  room = of::subtract(
+      of::subtract(of::add(W, of::Size(of::multiply(int64_t{2}, PW))),
+                   of::Size(of::multiply(GW, of::subtract(KW, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_3 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SW, int64_t{1}) : int64_t{0})),
+          of::Size(SW)),
+      of::Size(int64_t{1}));
+  count_3 = of::subtract(
+      count_3,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_3, of::Size(int64_t{1})), of::Size(SW)) >=
+                  of::add(W, of::Size(PW)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_3 > 0, "the padded input is smaller than a window (count = {})", count_3);
+  const int64_t plain_PD = of::unless_symbolic(PD);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_PD_times_2 = of::multiply(int64_t{2}, plain_PD);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_GD = of::unless_symbolic(GD);
+  const int64_t plain_KD_minus_1 = of::subtract(plain_KD, int64_t{1});
+  const int64_t plain_D_sum = of::add(plain_D, plain_PD_times_2);
+  const int64_t plain_GD_product = of::multiply(plain_GD, plain_KD_minus_1);
+  const int64_t plain_D_sum_difference = of::subtract(plain_D_sum, plain_GD_product);
+  const int64_t plain_SD = of::unless_symbolic(SD);
+  const bool plain_ceil_mode = of::unless_symbolic(ceil_mode);
+  const int64_t plain_D_sum_difference_difference =
+      of::subtract(plain_D_sum_difference, int64_t{1});
+  const int64_t plain_SD_minus_1 = of::subtract(plain_SD, int64_t{1});
+  const int64_t plain_ceil_mode_value = plain_ceil_mode ? plain_SD_minus_1 : int64_t{0};
+  int64_t plain_D_sum_difference_diffe_sum =
+      of::add(plain_D_sum_difference_difference, plain_ceil_mode_value);
+  int64_t plain_D_sum_difference_diffe_value =
+      of::floor_divide(plain_D_sum_difference_diffe_sum, plain_SD);
+  plain_D_sum_difference_diffe_sum = of::add(plain_D_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_product =
+      of::multiply(plain_D_sum_difference_diffe_difference, plain_SD);
+  const int64_t plain_D_plus_plain_PD = of::add(plain_D, plain_PD);
+  bool plain_D_sum_difference_diffe_condition =
+      plain_D_sum_difference_diffe_product >= plain_D_plus_plain_PD;
+  bool plain_ceil_mode_condition = plain_ceil_mode && plain_D_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PH = of::unless_symbolic(PH);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_PH_times_2 = of::multiply(int64_t{2}, plain_PH);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_GH = of::unless_symbolic(GH);
+  const int64_t plain_KH_minus_1 = of::subtract(plain_KH, int64_t{1});
+  const int64_t plain_H_sum = of::add(plain_H, plain_PH_times_2);
+  const int64_t plain_GH_product = of::multiply(plain_GH, plain_KH_minus_1);
+  const int64_t plain_H_sum_difference = of::subtract(plain_H_sum, plain_GH_product);
+  const int64_t plain_SH = of::unless_symbolic(SH);
+  const int64_t plain_H_sum_difference_difference =
+      of::subtract(plain_H_sum_difference, int64_t{1});
+  const int64_t plain_SH_minus_1 = of::subtract(plain_SH, int64_t{1});
+  const int64_t plain_ceil_mode_value_2 = plain_ceil_mode ? plain_SH_minus_1 : int64_t{0};
+  int64_t plain_H_sum_difference_diffe_sum =
+      of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2);
+  int64_t plain_H_sum_difference_diffe_value =
+      of::floor_divide(plain_H_sum_difference_diffe_sum, plain_SH);
+  plain_H_sum_difference_diffe_sum = of::add(plain_H_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_product =
+      of::multiply(plain_H_sum_difference_diffe_difference, plain_SH);
+  const int64_t plain_H_plus_plain_PH = of::add(plain_H, plain_PH);
+  bool plain_H_sum_difference_diffe_condition =
+      plain_H_sum_difference_diffe_product >= plain_H_plus_plain_PH;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_H_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_2 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PW = of::unless_symbolic(PW);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_PW_times_2 = of::multiply(int64_t{2}, plain_PW);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_GW = of::unless_symbolic(GW);
+  const int64_t plain_KW_minus_1 = of::subtract(plain_KW, int64_t{1});
+  const int64_t plain_W_sum = of::add(plain_W, plain_PW_times_2);
+  const int64_t plain_GW_product = of::multiply(plain_GW, plain_KW_minus_1);
+  const int64_t plain_W_sum_difference = of::subtract(plain_W_sum, plain_GW_product);
+  const int64_t plain_SW = of::unless_symbolic(SW);
+  const int64_t plain_W_sum_difference_difference =
+      of::subtract(plain_W_sum_difference, int64_t{1});
+  const int64_t plain_SW_minus_1 = of::subtract(plain_SW, int64_t{1});
+  const int64_t plain_ceil_mode_value_3 = plain_ceil_mode ? plain_SW_minus_1 : int64_t{0};
+  int64_t plain_W_sum_difference_diffe_sum =
+      of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3);
+  int64_t plain_W_sum_difference_diffe_value =
+      of::floor_divide(plain_W_sum_difference_diffe_sum, plain_SW);
+  plain_W_sum_difference_diffe_sum = of::add(plain_W_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_product =
+      of::multiply(plain_W_sum_difference_diffe_difference, plain_SW);
+  const int64_t plain_W_plus_plain_PW = of::add(plain_W, plain_PW);
+  bool plain_W_sum_difference_diffe_condition =
+      plain_W_sum_difference_diffe_product >= plain_W_plus_plain_PW;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_W_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_3 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  call.require(plain_PD >= -4611686018427387904 && plain_PD <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_D, plain_PD_times_2) < plain_D) != (plain_PD_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KD >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GD) * of::cast<float>(plain_KD_minus_1) -
+              of::cast<float>(of::multiply(plain_GD, plain_KD_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum, plain_GD_product) > plain_D_sum) != (plain_GD_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SD >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_difference, plain_ceil_mode_value) <
+       plain_D_sum_difference_difference) !=
+          (plain_ceil_mode_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value) >
+       plain_D_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PH >= -4611686018427387904 && plain_PH <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_H, plain_PH_times_2) < plain_H) != (plain_PH_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KH >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GH) * of::cast<float>(plain_KH_minus_1) -
+              of::cast<float>(of::multiply(plain_GH, plain_KH_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum, plain_GH_product) > plain_H_sum) != (plain_GH_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SH >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2) <
+       plain_H_sum_difference_difference) !=
+          (plain_ceil_mode_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2) >
+       plain_H_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PW >= -4611686018427387904 && plain_PW <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_W, plain_PW_times_2) < plain_W) != (plain_PW_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KW >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GW) * of::cast<float>(plain_KW_minus_1) -
+              of::cast<float>(of::multiply(plain_GW, plain_KW_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum, plain_GW_product) > plain_W_sum) != (plain_GW_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SW >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3) <
+       plain_W_sum_difference_difference) !=
+          (plain_ceil_mode_value_3 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3) >
+       plain_W_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_3 >= 0),
+      "a size of values overflows i64");
+  call.create(6, "values",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  call.create(7, "indices",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value);
+  plain_D_sum_difference_diffe_condition = 0 < plain_D_sum_difference_diffe_difference;
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_difference, int64_t{1});
+  plain_D_sum_difference_diffe_value =
+      plain_D_sum_difference_diffe_condition ? plain_D_sum_difference_diffe_difference : int64_t{0};
+  plain_D_sum_difference_diffe_product = of::multiply(plain_D_sum_difference_diffe_value, plain_SD);
+  const int64_t plain_D_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const int64_t plain_D_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const bool plain_KD_above_0 = 0 < plain_KD;
+  const int64_t plain_KD_above_0_value = plain_KD_above_0 ? plain_KD_minus_1 : int64_t{0};
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD);
+  const int64_t plain_D_sum_difference_diffe_difference_2 =
+      of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD);
+  const int64_t plain_KD_above_0_value_product = of::multiply(plain_KD_above_0_value, plain_GD);
+  const int64_t plain_KD_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KD_above_0_value_product);
+  const int64_t plain_KD_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KD_above_0_value_product);
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2);
+  plain_H_sum_difference_diffe_condition = 0 < plain_H_sum_difference_diffe_difference;
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_difference, int64_t{1});
+  plain_H_sum_difference_diffe_value =
+      plain_H_sum_difference_diffe_condition ? plain_H_sum_difference_diffe_difference : int64_t{0};
+  plain_H_sum_difference_diffe_product = of::multiply(plain_H_sum_difference_diffe_value, plain_SH);
+  const int64_t plain_H_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const int64_t plain_H_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const bool plain_KH_above_0 = 0 < plain_KH;
+  const int64_t plain_KH_above_0_value = plain_KH_above_0 ? plain_KH_minus_1 : int64_t{0};
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH);
+  const int64_t plain_H_sum_difference_diffe_difference_2 =
+      of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH);
+  const int64_t plain_KH_above_0_value_product = of::multiply(plain_KH_above_0_value, plain_GH);
+  const int64_t plain_KH_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KH_above_0_value_product);
+  const int64_t plain_KH_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KH_above_0_value_product);
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3);
+  plain_W_sum_difference_diffe_condition = 0 < plain_W_sum_difference_diffe_difference;
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_difference, int64_t{1});
+  plain_W_sum_difference_diffe_value =
+      plain_W_sum_difference_diffe_condition ? plain_W_sum_difference_diffe_difference : int64_t{0};
+  plain_W_sum_difference_diffe_product = of::multiply(plain_W_sum_difference_diffe_value, plain_SW);
+  const int64_t plain_W_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const int64_t plain_W_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const bool plain_KW_above_0 = 0 < plain_KW;
+  const int64_t plain_KW_above_0_value = plain_KW_above_0 ? plain_KW_minus_1 : int64_t{0};
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW);
+  const int64_t plain_W_sum_difference_diffe_difference_2 =
+      of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW);
+  const int64_t plain_KW_above_0_value_product = of::multiply(plain_KW_above_0_value, plain_GW);
+  const int64_t plain_KW_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KW_above_0_value_product);
+  const int64_t plain_KW_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KW_above_0_value_product);
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(
+      of::abs(of::cast<float>(plain_D_sum_difference_diffe_value) * of::cast<float>(plain_SD) -
+              of::cast<float>(of::multiply(plain_D_sum_difference_diffe_value, plain_SD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD) >
+       plain_D_sum_difference_diffe_value_2) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD) >
+       plain_D_sum_difference_diffe_value_3) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KD_above_0_value) * of::cast<float>(plain_GD) -
+              of::cast<float>(of::multiply(plain_KD_above_0_value, plain_GD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference, plain_KD_above_0_value_produ_value) <
+       plain_D_sum_difference_diffe_difference) !=
+          (plain_KD_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference_2, plain_KD_above_0_value_produ_value_2) <
+       plain_D_sum_difference_diffe_difference_2) !=
+          (plain_KD_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_H_sum_difference_diffe_value) * of::cast<float>(plain_SH) -
+              of::cast<float>(of::multiply(plain_H_sum_difference_diffe_value, plain_SH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH) >
+       plain_H_sum_difference_diffe_value_2) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH) >
+       plain_H_sum_difference_diffe_value_3) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KH_above_0_value) * of::cast<float>(plain_GH) -
+              of::cast<float>(of::multiply(plain_KH_above_0_value, plain_GH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference, plain_KH_above_0_value_produ_value) <
+       plain_H_sum_difference_diffe_difference) !=
+          (plain_KH_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference_2, plain_KH_above_0_value_produ_value_2) <
+       plain_H_sum_difference_diffe_difference_2) !=
+          (plain_KH_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_W_sum_difference_diffe_value) * of::cast<float>(plain_SW) -
+              of::cast<float>(of::multiply(plain_W_sum_difference_diffe_value, plain_SW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW) >
+       plain_W_sum_difference_diffe_value_2) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW) >
+       plain_W_sum_difference_diffe_value_3) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KW_above_0_value) * of::cast<float>(plain_GW) -
+              of::cast<float>(of::multiply(plain_KW_above_0_value, plain_GW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference, plain_KW_above_0_value_produ_value) <
+       plain_W_sum_difference_diffe_difference) !=
+          (plain_KW_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference_2, plain_KW_above_0_value_produ_value_2) <
+       plain_W_sum_difference_diffe_difference_2) !=
+          (plain_KW_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.create(8, "unused", {of::axis(int64_t{0})});
+  call.create(9, "unused", {of::axis(int64_t{0})});
+  call.create(10, "unused", {of::axis(int64_t{0})});
+  return true;
+}
+
+bool max_pool_shapes_rule_2(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "stride must have 3 items");
+  call.require(call[3].length == 3, "padding must have 3 items");
+  call.require(call[4].length == 3, "dilation must have 3 items");
+  const bool ceil_mode = call[5].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t SD = call[2].item<int64_t>(0);
+  const int64_t SH = call[2].item<int64_t>(1);
+  const int64_t SW = call[2].item<int64_t>(2);
+  const int64_t PD = call[3].item<int64_t>(0);
+  const int64_t PH = call[3].item<int64_t>(1);
+  const int64_t PW = call[3].item<int64_t>(2);
+  const int64_t GD = call[4].item<int64_t>(0);
+  const int64_t GH = call[4].item<int64_t>(1);
+  const int64_t GW = call[4].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(KD > 0, "kernel_size must be greater than 0 (KD = {})", KD);
+  call.require(SD > 0, "stride must be greater than 0 (SD = {})", SD);
+  call.require(GD > 0, "dilation must be greater than 0 (GD = {})", GD);
+  call.require(0 <= PD && PD <= of::floor_divide(KD, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PD = {}, KD = {})", PD, KD);
+  of::Size room = of::subtract(
+      of::subtract(of::add(D, of::Size(of::multiply(int64_t{2}, PD))),
+                   of::Size(of::multiply(GD, of::subtract(KD, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SD, int64_t{1}) : int64_t{0})),
+          of::Size(SD)),
+      of::Size(int64_t{1}));
+  count = of::subtract(
+      count,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count, of::Size(int64_t{1})), of::Size(SD)) >=
+                  of::add(D, of::Size(PD)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count > 0, "the padded input is smaller than a window (count = {})", count);
+  call.require(KH > 0, "kernel_size must be greater than 0 (KH = {})", KH);
+  call.require(SH > 0, "stride must be greater than 0 (SH = {})", SH);
+  call.require(GH > 0, "dilation must be greater than 0 (GH = {})", GH);
+  call.require(0 <= PH && PH <= of::floor_divide(KH, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PH = {}, KH = {})", PH, KH);
+  room = of::subtract(
+      of::subtract(of::add(H, of::Size(of::multiply(int64_t{2}, PH))),
+                   of::Size(of::multiply(GH, of::subtract(KH, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_2 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SH, int64_t{1}) : int64_t{0})),
+          of::Size(SH)),
+      of::Size(int64_t{1}));
+  count_2 = of::subtract(
+      count_2,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_2, of::Size(int64_t{1})), of::Size(SH)) >=
+                  of::add(H, of::Size(PH)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_2 > 0, "the padded input is smaller than a window (count = {})", count_2);
+  call.require(KW > 0, "kernel_size must be greater than 0 (KW = {})", KW);
+  call.require(SW > 0, "stride must be greater than 0 (SW = {})", SW);
+  call.require(GW > 0, "dilation must be greater than 0 (GW = {})", GW);
+  call.require(0 <= PW && PW <= of::floor_divide(KW, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PW = {}, KW = {})", PW, KW);
+  room = of::subtract(
+      of::subtract(of::add(W, of::Size(of::multiply(int64_t{2}, PW))),
+                   of::Size(of::multiply(GW, of::subtract(KW, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_3 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SW, int64_t{1}) : int64_t{0})),
+          of::Size(SW)),
+      of::Size(int64_t{1}));
+  count_3 = of::subtract(
+      count_3,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_3, of::Size(int64_t{1})), of::Size(SW)) >=
+                  of::add(W, of::Size(PW)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_3 > 0, "the padded input is smaller than a window (count = {})", count_3);
+  const int64_t plain_PD = of::unless_symbolic(PD);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_PD_times_2 = of::multiply(int64_t{2}, plain_PD);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_GD = of::unless_symbolic(GD);
+  const int64_t plain_KD_minus_1 = of::subtract(plain_KD, int64_t{1});
+  const int64_t plain_D_sum = of::add(plain_D, plain_PD_times_2);
+  const int64_t plain_GD_product = of::multiply(plain_GD, plain_KD_minus_1);
+  const int64_t plain_D_sum_difference = of::subtract(plain_D_sum, plain_GD_product);
+  const int64_t plain_SD = of::unless_symbolic(SD);
+  const bool plain_ceil_mode = of::unless_symbolic(ceil_mode);
+  const int64_t plain_D_sum_difference_difference =
+      of::subtract(plain_D_sum_difference, int64_t{1});
+  const int64_t plain_SD_minus_1 = of::subtract(plain_SD, int64_t{1});
+  const int64_t plain_ceil_mode_value = plain_ceil_mode ? plain_SD_minus_1 : int64_t{0};
+  int64_t plain_D_sum_difference_diffe_sum =
+      of::add(plain_D_sum_difference_difference, plain_ceil_mode_value);
+  int64_t plain_D_sum_difference_diffe_value =
+      of::floor_divide(plain_D_sum_difference_diffe_sum, plain_SD);
+  plain_D_sum_difference_diffe_sum = of::add(plain_D_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_product =
+      of::multiply(plain_D_sum_difference_diffe_difference, plain_SD);
+  const int64_t plain_D_plus_plain_PD = of::add(plain_D, plain_PD);
+  bool plain_D_sum_difference_diffe_condition =
+      plain_D_sum_difference_diffe_product >= plain_D_plus_plain_PD;
+  bool plain_ceil_mode_condition = plain_ceil_mode && plain_D_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PH = of::unless_symbolic(PH);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_PH_times_2 = of::multiply(int64_t{2}, plain_PH);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_GH = of::unless_symbolic(GH);
+  const int64_t plain_KH_minus_1 = of::subtract(plain_KH, int64_t{1});
+  const int64_t plain_H_sum = of::add(plain_H, plain_PH_times_2);
+  const int64_t plain_GH_product = of::multiply(plain_GH, plain_KH_minus_1);
+  const int64_t plain_H_sum_difference = of::subtract(plain_H_sum, plain_GH_product);
+  const int64_t plain_SH = of::unless_symbolic(SH);
+  const int64_t plain_H_sum_difference_difference =
+      of::subtract(plain_H_sum_difference, int64_t{1});
+  const int64_t plain_SH_minus_1 = of::subtract(plain_SH, int64_t{1});
+  const int64_t plain_ceil_mode_value_2 = plain_ceil_mode ? plain_SH_minus_1 : int64_t{0};
+  int64_t plain_H_sum_difference_diffe_sum =
+      of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2);
+  int64_t plain_H_sum_difference_diffe_value =
+      of::floor_divide(plain_H_sum_difference_diffe_sum, plain_SH);
+  plain_H_sum_difference_diffe_sum = of::add(plain_H_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_product =
+      of::multiply(plain_H_sum_difference_diffe_difference, plain_SH);
+  const int64_t plain_H_plus_plain_PH = of::add(plain_H, plain_PH);
+  bool plain_H_sum_difference_diffe_condition =
+      plain_H_sum_difference_diffe_product >= plain_H_plus_plain_PH;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_H_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_2 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PW = of::unless_symbolic(PW);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_PW_times_2 = of::multiply(int64_t{2}, plain_PW);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_GW = of::unless_symbolic(GW);
+  const int64_t plain_KW_minus_1 = of::subtract(plain_KW, int64_t{1});
+  const int64_t plain_W_sum = of::add(plain_W, plain_PW_times_2);
+  const int64_t plain_GW_product = of::multiply(plain_GW, plain_KW_minus_1);
+  const int64_t plain_W_sum_difference = of::subtract(plain_W_sum, plain_GW_product);
+  const int64_t plain_SW = of::unless_symbolic(SW);
+  const int64_t plain_W_sum_difference_difference =
+      of::subtract(plain_W_sum_difference, int64_t{1});
+  const int64_t plain_SW_minus_1 = of::subtract(plain_SW, int64_t{1});
+  const int64_t plain_ceil_mode_value_3 = plain_ceil_mode ? plain_SW_minus_1 : int64_t{0};
+  int64_t plain_W_sum_difference_diffe_sum =
+      of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3);
+  int64_t plain_W_sum_difference_diffe_value =
+      of::floor_divide(plain_W_sum_difference_diffe_sum, plain_SW);
+  plain_W_sum_difference_diffe_sum = of::add(plain_W_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_product =
+      of::multiply(plain_W_sum_difference_diffe_difference, plain_SW);
+  const int64_t plain_W_plus_plain_PW = of::add(plain_W, plain_PW);
+  bool plain_W_sum_difference_diffe_condition =
+      plain_W_sum_difference_diffe_product >= plain_W_plus_plain_PW;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_W_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_3 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  call.require(plain_PD >= -4611686018427387904 && plain_PD <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_D, plain_PD_times_2) < plain_D) != (plain_PD_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KD >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GD) * of::cast<float>(plain_KD_minus_1) -
+              of::cast<float>(of::multiply(plain_GD, plain_KD_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum, plain_GD_product) > plain_D_sum) != (plain_GD_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SD >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_difference, plain_ceil_mode_value) <
+       plain_D_sum_difference_difference) !=
+          (plain_ceil_mode_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value) >
+       plain_D_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PH >= -4611686018427387904 && plain_PH <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_H, plain_PH_times_2) < plain_H) != (plain_PH_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KH >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GH) * of::cast<float>(plain_KH_minus_1) -
+              of::cast<float>(of::multiply(plain_GH, plain_KH_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum, plain_GH_product) > plain_H_sum) != (plain_GH_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SH >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2) <
+       plain_H_sum_difference_difference) !=
+          (plain_ceil_mode_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2) >
+       plain_H_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PW >= -4611686018427387904 && plain_PW <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_W, plain_PW_times_2) < plain_W) != (plain_PW_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KW >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GW) * of::cast<float>(plain_KW_minus_1) -
+              of::cast<float>(of::multiply(plain_GW, plain_KW_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum, plain_GW_product) > plain_W_sum) != (plain_GW_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SW >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3) <
+       plain_W_sum_difference_difference) !=
+          (plain_ceil_mode_value_3 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3) >
+       plain_W_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_3 >= 0),
+      "a size of values overflows i64");
+  call.create(6, "values",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  call.create(7, "indices",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value);
+  plain_D_sum_difference_diffe_condition = 0 < plain_D_sum_difference_diffe_difference;
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_difference, int64_t{1});
+  plain_D_sum_difference_diffe_value =
+      plain_D_sum_difference_diffe_condition ? plain_D_sum_difference_diffe_difference : int64_t{0};
+  plain_D_sum_difference_diffe_product = of::multiply(plain_D_sum_difference_diffe_value, plain_SD);
+  const int64_t plain_D_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const int64_t plain_D_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const bool plain_KD_above_0 = 0 < plain_KD;
+  const int64_t plain_KD_above_0_value = plain_KD_above_0 ? plain_KD_minus_1 : int64_t{0};
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD);
+  const int64_t plain_D_sum_difference_diffe_difference_2 =
+      of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD);
+  const int64_t plain_KD_above_0_value_product = of::multiply(plain_KD_above_0_value, plain_GD);
+  const int64_t plain_KD_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KD_above_0_value_product);
+  const int64_t plain_KD_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KD_above_0_value_product);
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2);
+  plain_H_sum_difference_diffe_condition = 0 < plain_H_sum_difference_diffe_difference;
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_difference, int64_t{1});
+  plain_H_sum_difference_diffe_value =
+      plain_H_sum_difference_diffe_condition ? plain_H_sum_difference_diffe_difference : int64_t{0};
+  plain_H_sum_difference_diffe_product = of::multiply(plain_H_sum_difference_diffe_value, plain_SH);
+  const int64_t plain_H_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const int64_t plain_H_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const bool plain_KH_above_0 = 0 < plain_KH;
+  const int64_t plain_KH_above_0_value = plain_KH_above_0 ? plain_KH_minus_1 : int64_t{0};
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH);
+  const int64_t plain_H_sum_difference_diffe_difference_2 =
+      of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH);
+  const int64_t plain_KH_above_0_value_product = of::multiply(plain_KH_above_0_value, plain_GH);
+  const int64_t plain_KH_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KH_above_0_value_product);
+  const int64_t plain_KH_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KH_above_0_value_product);
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3);
+  plain_W_sum_difference_diffe_condition = 0 < plain_W_sum_difference_diffe_difference;
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_difference, int64_t{1});
+  plain_W_sum_difference_diffe_value =
+      plain_W_sum_difference_diffe_condition ? plain_W_sum_difference_diffe_difference : int64_t{0};
+  plain_W_sum_difference_diffe_product = of::multiply(plain_W_sum_difference_diffe_value, plain_SW);
+  const int64_t plain_W_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const int64_t plain_W_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const bool plain_KW_above_0 = 0 < plain_KW;
+  const int64_t plain_KW_above_0_value = plain_KW_above_0 ? plain_KW_minus_1 : int64_t{0};
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW);
+  const int64_t plain_W_sum_difference_diffe_difference_2 =
+      of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW);
+  const int64_t plain_KW_above_0_value_product = of::multiply(plain_KW_above_0_value, plain_GW);
+  const int64_t plain_KW_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KW_above_0_value_product);
+  const int64_t plain_KW_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KW_above_0_value_product);
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(
+      of::abs(of::cast<float>(plain_D_sum_difference_diffe_value) * of::cast<float>(plain_SD) -
+              of::cast<float>(of::multiply(plain_D_sum_difference_diffe_value, plain_SD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD) >
+       plain_D_sum_difference_diffe_value_2) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD) >
+       plain_D_sum_difference_diffe_value_3) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KD_above_0_value) * of::cast<float>(plain_GD) -
+              of::cast<float>(of::multiply(plain_KD_above_0_value, plain_GD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference, plain_KD_above_0_value_produ_value) <
+       plain_D_sum_difference_diffe_difference) !=
+          (plain_KD_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference_2, plain_KD_above_0_value_produ_value_2) <
+       plain_D_sum_difference_diffe_difference_2) !=
+          (plain_KD_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_H_sum_difference_diffe_value) * of::cast<float>(plain_SH) -
+              of::cast<float>(of::multiply(plain_H_sum_difference_diffe_value, plain_SH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH) >
+       plain_H_sum_difference_diffe_value_2) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH) >
+       plain_H_sum_difference_diffe_value_3) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KH_above_0_value) * of::cast<float>(plain_GH) -
+              of::cast<float>(of::multiply(plain_KH_above_0_value, plain_GH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference, plain_KH_above_0_value_produ_value) <
+       plain_H_sum_difference_diffe_difference) !=
+          (plain_KH_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference_2, plain_KH_above_0_value_produ_value_2) <
+       plain_H_sum_difference_diffe_difference_2) !=
+          (plain_KH_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_W_sum_difference_diffe_value) * of::cast<float>(plain_SW) -
+              of::cast<float>(of::multiply(plain_W_sum_difference_diffe_value, plain_SW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW) >
+       plain_W_sum_difference_diffe_value_2) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW) >
+       plain_W_sum_difference_diffe_value_3) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KW_above_0_value) * of::cast<float>(plain_GW) -
+              of::cast<float>(of::multiply(plain_KW_above_0_value, plain_GW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference, plain_KW_above_0_value_produ_value) <
+       plain_W_sum_difference_diffe_difference) !=
+          (plain_KW_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference_2, plain_KW_above_0_value_produ_value_2) <
+       plain_W_sum_difference_diffe_difference_2) !=
+          (plain_KW_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.create(8, "saved_best_i",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  call.create(9, "saved_best_j",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  call.create(10, "saved_best_k",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  return true;
+}
+
+bool max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "stride must have 3 items");
+  call.require(call[3].length == 3, "padding must have 3 items");
+  call.require(call[4].length == 3, "dilation must have 3 items");
+  const bool ceil_mode = call[5].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t SD = call[2].item<int64_t>(0);
+  const int64_t SH = call[2].item<int64_t>(1);
+  const int64_t SW = call[2].item<int64_t>(2);
+  const int64_t PD = call[3].item<int64_t>(0);
+  const int64_t PH = call[3].item<int64_t>(1);
+  const int64_t PW = call[3].item<int64_t>(2);
+  const int64_t GD = call[4].item<int64_t>(0);
+  const int64_t GH = call[4].item<int64_t>(1);
+  const int64_t GW = call[4].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(KD > 0, "kernel_size must be greater than 0 (KD = {})", KD);
+  call.require(SD > 0, "stride must be greater than 0 (SD = {})", SD);
+  call.require(GD > 0, "dilation must be greater than 0 (GD = {})", GD);
+  call.require(0 <= PD && PD <= of::floor_divide(KD, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PD = {}, KD = {})", PD, KD);
+  of::Size room = of::subtract(
+      of::subtract(of::add(D, of::Size(of::multiply(int64_t{2}, PD))),
+                   of::Size(of::multiply(GD, of::subtract(KD, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SD, int64_t{1}) : int64_t{0})),
+          of::Size(SD)),
+      of::Size(int64_t{1}));
+  count = of::subtract(
+      count,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count, of::Size(int64_t{1})), of::Size(SD)) >=
+                  of::add(D, of::Size(PD)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count > 0, "the padded input is smaller than a window (count = {})", count);
+  call.require(KH > 0, "kernel_size must be greater than 0 (KH = {})", KH);
+  call.require(SH > 0, "stride must be greater than 0 (SH = {})", SH);
+  call.require(GH > 0, "dilation must be greater than 0 (GH = {})", GH);
+  call.require(0 <= PH && PH <= of::floor_divide(KH, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PH = {}, KH = {})", PH, KH);
+  room = of::subtract(
+      of::subtract(of::add(H, of::Size(of::multiply(int64_t{2}, PH))),
+                   of::Size(of::multiply(GH, of::subtract(KH, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_2 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SH, int64_t{1}) : int64_t{0})),
+          of::Size(SH)),
+      of::Size(int64_t{1}));
+  count_2 = of::subtract(
+      count_2,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_2, of::Size(int64_t{1})), of::Size(SH)) >=
+                  of::add(H, of::Size(PH)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_2 > 0, "the padded input is smaller than a window (count = {})", count_2);
+  call.require(KW > 0, "kernel_size must be greater than 0 (KW = {})", KW);
+  call.require(SW > 0, "stride must be greater than 0 (SW = {})", SW);
+  call.require(GW > 0, "dilation must be greater than 0 (GW = {})", GW);
+  call.require(0 <= PW && PW <= of::floor_divide(KW, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PW = {}, KW = {})", PW, KW);
+  room = of::subtract(
+      of::subtract(of::add(W, of::Size(of::multiply(int64_t{2}, PW))),
+                   of::Size(of::multiply(GW, of::subtract(KW, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_3 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SW, int64_t{1}) : int64_t{0})),
+          of::Size(SW)),
+      of::Size(int64_t{1}));
+  count_3 = of::subtract(
+      count_3,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_3, of::Size(int64_t{1})), of::Size(SW)) >=
+                  of::add(W, of::Size(PW)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_3 > 0, "the padded input is smaller than a window (count = {})", count_3);
+  const int64_t plain_PD = of::unless_symbolic(PD);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_PD_times_2 = of::multiply(int64_t{2}, plain_PD);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_GD = of::unless_symbolic(GD);
+  const int64_t plain_KD_minus_1 = of::subtract(plain_KD, int64_t{1});
+  const int64_t plain_D_sum = of::add(plain_D, plain_PD_times_2);
+  const int64_t plain_GD_product = of::multiply(plain_GD, plain_KD_minus_1);
+  const int64_t plain_D_sum_difference = of::subtract(plain_D_sum, plain_GD_product);
+  const int64_t plain_SD = of::unless_symbolic(SD);
+  const bool plain_ceil_mode = of::unless_symbolic(ceil_mode);
+  const int64_t plain_D_sum_difference_difference =
+      of::subtract(plain_D_sum_difference, int64_t{1});
+  const int64_t plain_SD_minus_1 = of::subtract(plain_SD, int64_t{1});
+  const int64_t plain_ceil_mode_value = plain_ceil_mode ? plain_SD_minus_1 : int64_t{0};
+  int64_t plain_D_sum_difference_diffe_sum =
+      of::add(plain_D_sum_difference_difference, plain_ceil_mode_value);
+  int64_t plain_D_sum_difference_diffe_value =
+      of::floor_divide(plain_D_sum_difference_diffe_sum, plain_SD);
+  plain_D_sum_difference_diffe_sum = of::add(plain_D_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_product =
+      of::multiply(plain_D_sum_difference_diffe_difference, plain_SD);
+  const int64_t plain_D_plus_plain_PD = of::add(plain_D, plain_PD);
+  bool plain_D_sum_difference_diffe_condition =
+      plain_D_sum_difference_diffe_product >= plain_D_plus_plain_PD;
+  bool plain_ceil_mode_condition = plain_ceil_mode && plain_D_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PH = of::unless_symbolic(PH);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_PH_times_2 = of::multiply(int64_t{2}, plain_PH);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_GH = of::unless_symbolic(GH);
+  const int64_t plain_KH_minus_1 = of::subtract(plain_KH, int64_t{1});
+  const int64_t plain_H_sum = of::add(plain_H, plain_PH_times_2);
+  const int64_t plain_GH_product = of::multiply(plain_GH, plain_KH_minus_1);
+  const int64_t plain_H_sum_difference = of::subtract(plain_H_sum, plain_GH_product);
+  const int64_t plain_SH = of::unless_symbolic(SH);
+  const int64_t plain_H_sum_difference_difference =
+      of::subtract(plain_H_sum_difference, int64_t{1});
+  const int64_t plain_SH_minus_1 = of::subtract(plain_SH, int64_t{1});
+  const int64_t plain_ceil_mode_value_2 = plain_ceil_mode ? plain_SH_minus_1 : int64_t{0};
+  int64_t plain_H_sum_difference_diffe_sum =
+      of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2);
+  int64_t plain_H_sum_difference_diffe_value =
+      of::floor_divide(plain_H_sum_difference_diffe_sum, plain_SH);
+  plain_H_sum_difference_diffe_sum = of::add(plain_H_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_product =
+      of::multiply(plain_H_sum_difference_diffe_difference, plain_SH);
+  const int64_t plain_H_plus_plain_PH = of::add(plain_H, plain_PH);
+  bool plain_H_sum_difference_diffe_condition =
+      plain_H_sum_difference_diffe_product >= plain_H_plus_plain_PH;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_H_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_2 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PW = of::unless_symbolic(PW);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_PW_times_2 = of::multiply(int64_t{2}, plain_PW);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_GW = of::unless_symbolic(GW);
+  const int64_t plain_KW_minus_1 = of::subtract(plain_KW, int64_t{1});
+  const int64_t plain_W_sum = of::add(plain_W, plain_PW_times_2);
+  const int64_t plain_GW_product = of::multiply(plain_GW, plain_KW_minus_1);
+  const int64_t plain_W_sum_difference = of::subtract(plain_W_sum, plain_GW_product);
+  const int64_t plain_SW = of::unless_symbolic(SW);
+  const int64_t plain_W_sum_difference_difference =
+      of::subtract(plain_W_sum_difference, int64_t{1});
+  const int64_t plain_SW_minus_1 = of::subtract(plain_SW, int64_t{1});
+  const int64_t plain_ceil_mode_value_3 = plain_ceil_mode ? plain_SW_minus_1 : int64_t{0};
+  int64_t plain_W_sum_difference_diffe_sum =
+      of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3);
+  int64_t plain_W_sum_difference_diffe_value =
+      of::floor_divide(plain_W_sum_difference_diffe_sum, plain_SW);
+  plain_W_sum_difference_diffe_sum = of::add(plain_W_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_product =
+      of::multiply(plain_W_sum_difference_diffe_difference, plain_SW);
+  const int64_t plain_W_plus_plain_PW = of::add(plain_W, plain_PW);
+  bool plain_W_sum_difference_diffe_condition =
+      plain_W_sum_difference_diffe_product >= plain_W_plus_plain_PW;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_W_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_3 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  call.require(plain_PD >= -4611686018427387904 && plain_PD <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_D, plain_PD_times_2) < plain_D) != (plain_PD_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KD >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GD) * of::cast<float>(plain_KD_minus_1) -
+              of::cast<float>(of::multiply(plain_GD, plain_KD_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum, plain_GD_product) > plain_D_sum) != (plain_GD_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SD >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_difference, plain_ceil_mode_value) <
+       plain_D_sum_difference_difference) !=
+          (plain_ceil_mode_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value) >
+       plain_D_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PH >= -4611686018427387904 && plain_PH <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_H, plain_PH_times_2) < plain_H) != (plain_PH_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KH >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GH) * of::cast<float>(plain_KH_minus_1) -
+              of::cast<float>(of::multiply(plain_GH, plain_KH_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum, plain_GH_product) > plain_H_sum) != (plain_GH_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SH >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2) <
+       plain_H_sum_difference_difference) !=
+          (plain_ceil_mode_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2) >
+       plain_H_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PW >= -4611686018427387904 && plain_PW <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_W, plain_PW_times_2) < plain_W) != (plain_PW_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KW >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GW) * of::cast<float>(plain_KW_minus_1) -
+              of::cast<float>(of::multiply(plain_GW, plain_KW_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum, plain_GW_product) > plain_W_sum) != (plain_GW_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SW >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3) <
+       plain_W_sum_difference_difference) !=
+          (plain_ceil_mode_value_3 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3) >
+       plain_W_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_3 >= 0),
+      "a size of values overflows i64");
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value);
+  plain_D_sum_difference_diffe_condition = 0 < plain_D_sum_difference_diffe_difference;
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_difference, int64_t{1});
+  plain_D_sum_difference_diffe_value =
+      plain_D_sum_difference_diffe_condition ? plain_D_sum_difference_diffe_difference : int64_t{0};
+  plain_D_sum_difference_diffe_product = of::multiply(plain_D_sum_difference_diffe_value, plain_SD);
+  const int64_t plain_D_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const int64_t plain_D_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const bool plain_KD_above_0 = 0 < plain_KD;
+  const int64_t plain_KD_above_0_value = plain_KD_above_0 ? plain_KD_minus_1 : int64_t{0};
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD);
+  const int64_t plain_D_sum_difference_diffe_difference_2 =
+      of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD);
+  const int64_t plain_KD_above_0_value_product = of::multiply(plain_KD_above_0_value, plain_GD);
+  const int64_t plain_KD_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KD_above_0_value_product);
+  const int64_t plain_KD_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KD_above_0_value_product);
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2);
+  plain_H_sum_difference_diffe_condition = 0 < plain_H_sum_difference_diffe_difference;
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_difference, int64_t{1});
+  plain_H_sum_difference_diffe_value =
+      plain_H_sum_difference_diffe_condition ? plain_H_sum_difference_diffe_difference : int64_t{0};
+  plain_H_sum_difference_diffe_product = of::multiply(plain_H_sum_difference_diffe_value, plain_SH);
+  const int64_t plain_H_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const int64_t plain_H_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const bool plain_KH_above_0 = 0 < plain_KH;
+  const int64_t plain_KH_above_0_value = plain_KH_above_0 ? plain_KH_minus_1 : int64_t{0};
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH);
+  const int64_t plain_H_sum_difference_diffe_difference_2 =
+      of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH);
+  const int64_t plain_KH_above_0_value_product = of::multiply(plain_KH_above_0_value, plain_GH);
+  const int64_t plain_KH_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KH_above_0_value_product);
+  const int64_t plain_KH_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KH_above_0_value_product);
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3);
+  plain_W_sum_difference_diffe_condition = 0 < plain_W_sum_difference_diffe_difference;
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_difference, int64_t{1});
+  plain_W_sum_difference_diffe_value =
+      plain_W_sum_difference_diffe_condition ? plain_W_sum_difference_diffe_difference : int64_t{0};
+  plain_W_sum_difference_diffe_product = of::multiply(plain_W_sum_difference_diffe_value, plain_SW);
+  const int64_t plain_W_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const int64_t plain_W_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const bool plain_KW_above_0 = 0 < plain_KW;
+  const int64_t plain_KW_above_0_value = plain_KW_above_0 ? plain_KW_minus_1 : int64_t{0};
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW);
+  const int64_t plain_W_sum_difference_diffe_difference_2 =
+      of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW);
+  const int64_t plain_KW_above_0_value_product = of::multiply(plain_KW_above_0_value, plain_GW);
+  const int64_t plain_KW_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KW_above_0_value_product);
+  const int64_t plain_KW_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KW_above_0_value_product);
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(
+      of::abs(of::cast<float>(plain_D_sum_difference_diffe_value) * of::cast<float>(plain_SD) -
+              of::cast<float>(of::multiply(plain_D_sum_difference_diffe_value, plain_SD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD) >
+       plain_D_sum_difference_diffe_value_2) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD) >
+       plain_D_sum_difference_diffe_value_3) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KD_above_0_value) * of::cast<float>(plain_GD) -
+              of::cast<float>(of::multiply(plain_KD_above_0_value, plain_GD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference, plain_KD_above_0_value_produ_value) <
+       plain_D_sum_difference_diffe_difference) !=
+          (plain_KD_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference_2, plain_KD_above_0_value_produ_value_2) <
+       plain_D_sum_difference_diffe_difference_2) !=
+          (plain_KD_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_H_sum_difference_diffe_value) * of::cast<float>(plain_SH) -
+              of::cast<float>(of::multiply(plain_H_sum_difference_diffe_value, plain_SH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH) >
+       plain_H_sum_difference_diffe_value_2) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH) >
+       plain_H_sum_difference_diffe_value_3) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KH_above_0_value) * of::cast<float>(plain_GH) -
+              of::cast<float>(of::multiply(plain_KH_above_0_value, plain_GH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference, plain_KH_above_0_value_produ_value) <
+       plain_H_sum_difference_diffe_difference) !=
+          (plain_KH_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference_2, plain_KH_above_0_value_produ_value_2) <
+       plain_H_sum_difference_diffe_difference_2) !=
+          (plain_KH_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_W_sum_difference_diffe_value) * of::cast<float>(plain_SW) -
+              of::cast<float>(of::multiply(plain_W_sum_difference_diffe_value, plain_SW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW) >
+       plain_W_sum_difference_diffe_value_2) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW) >
+       plain_W_sum_difference_diffe_value_3) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KW_above_0_value) * of::cast<float>(plain_GW) -
+              of::cast<float>(of::multiply(plain_KW_above_0_value, plain_GW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference, plain_KW_above_0_value_produ_value) <
+       plain_W_sum_difference_diffe_difference) !=
+          (plain_KW_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference_2, plain_KW_above_0_value_produ_value_2) <
+       plain_W_sum_difference_diffe_difference_2) !=
+          (plain_KW_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.match(7, "saved_best_i", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "that the forward gave it");
+  call.require(call.size(7, 0) == N,
+               "saved_best_i must have shape that the forward gave it, but has size {} for {}",
+               call.size(7, 0), N);
+  call.require(call.size(7, 1) == C,
+               "saved_best_i must have shape that the forward gave it, but has size {} for {}",
+               call.size(7, 1), C);
+  call.require(call.size(7, 2) == count,
+               "saved_best_i must have shape that the forward gave it, but has size {} for {}",
+               call.size(7, 2), count);
+  call.require(call.size(7, 3) == count_2,
+               "saved_best_i must have shape that the forward gave it, but has size {} for {}",
+               call.size(7, 3), count_2);
+  call.require(call.size(7, 4) == count_3,
+               "saved_best_i must have shape that the forward gave it, but has size {} for {}",
+               call.size(7, 4), count_3);
+  call.match(8, "saved_best_j", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "that the forward gave it");
+  call.require(call.size(8, 0) == N,
+               "saved_best_j must have shape that the forward gave it, but has size {} for {}",
+               call.size(8, 0), N);
+  call.require(call.size(8, 1) == C,
+               "saved_best_j must have shape that the forward gave it, but has size {} for {}",
+               call.size(8, 1), C);
+  call.require(call.size(8, 2) == count,
+               "saved_best_j must have shape that the forward gave it, but has size {} for {}",
+               call.size(8, 2), count);
+  call.require(call.size(8, 3) == count_2,
+               "saved_best_j must have shape that the forward gave it, but has size {} for {}",
+               call.size(8, 3), count_2);
+  call.require(call.size(8, 4) == count_3,
+               "saved_best_j must have shape that the forward gave it, but has size {} for {}",
+               call.size(8, 4), count_3);
+  call.match(9, "saved_best_k", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "that the forward gave it");
+  call.require(call.size(9, 0) == N,
+               "saved_best_k must have shape that the forward gave it, but has size {} for {}",
+               call.size(9, 0), N);
+  call.require(call.size(9, 1) == C,
+               "saved_best_k must have shape that the forward gave it, but has size {} for {}",
+               call.size(9, 1), C);
+  call.require(call.size(9, 2) == count,
+               "saved_best_k must have shape that the forward gave it, but has size {} for {}",
+               call.size(9, 2), count);
+  call.require(call.size(9, 3) == count_2,
+               "saved_best_k must have shape that the forward gave it, but has size {} for {}",
+               call.size(9, 3), count_2);
+  call.require(call.size(9, 4) == count_3,
+               "saved_best_k must have shape that the forward gave it, but has size {} for {}",
+               call.size(9, 4), count_3);
+  call.match(6, "grad_values", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, OD, OH, OW]");
+  call.require(call.size(6, 0) == N,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 0), N);
+  call.require(call.size(6, 1) == C,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 1), C);
+  call.require(call.size(6, 2) == count,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 2), count);
+  call.require(call.size(6, 3) == count_2,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 3), count_2);
+  call.require(call.size(6, 4) == count_3,
+               "grad_values must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               call.size(6, 4), count_3);
+  call.require(KD < 2147483648, "a window of {} elements is too long to differentiate", KD);
+  call.require(KH < 2147483648, "a window of {} elements is too long to differentiate", KH);
+  call.require(KW < 2147483648, "a window of {} elements is too long to differentiate", KW);
+  call.create(10, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
+              /*like=*/0);
+  return true;
+}
+
+bool max_pool_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "stride must have 3 items");
+  call.require(call[3].length == 3, "padding must have 3 items");
+  call.require(call[4].length == 3, "dilation must have 3 items");
+  const bool ceil_mode = call[5].as<bool>();
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t SD = call[2].item<int64_t>(0);
+  const int64_t SH = call[2].item<int64_t>(1);
+  const int64_t SW = call[2].item<int64_t>(2);
+  const int64_t PD = call[3].item<int64_t>(0);
+  const int64_t PH = call[3].item<int64_t>(1);
+  const int64_t PW = call[3].item<int64_t>(2);
+  const int64_t GD = call[4].item<int64_t>(0);
+  const int64_t GH = call[4].item<int64_t>(1);
+  const int64_t GW = call[4].item<int64_t>(2);
+  of::Truth value{};
+  if (of::concrete(C > 0)) {
+    value = D > 0 && (H > 0 && W > 0);
+  } else {
+    value = of::Truth(false);
+  }
+  call.require(value, "only the batch may be empty");
+  call.require(KD > 0, "kernel_size must be greater than 0 (KD = {})", KD);
+  call.require(SD > 0, "stride must be greater than 0 (SD = {})", SD);
+  call.require(GD > 0, "dilation must be greater than 0 (GD = {})", GD);
+  call.require(0 <= PD && PD <= of::floor_divide(KD, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PD = {}, KD = {})", PD, KD);
+  of::Size room = of::subtract(
+      of::subtract(of::add(D, of::Size(of::multiply(int64_t{2}, PD))),
+                   of::Size(of::multiply(GD, of::subtract(KD, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SD, int64_t{1}) : int64_t{0})),
+          of::Size(SD)),
+      of::Size(int64_t{1}));
+  count = of::subtract(
+      count,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count, of::Size(int64_t{1})), of::Size(SD)) >=
+                  of::add(D, of::Size(PD)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count > 0, "the padded input is smaller than a window (count = {})", count);
+  call.require(KH > 0, "kernel_size must be greater than 0 (KH = {})", KH);
+  call.require(SH > 0, "stride must be greater than 0 (SH = {})", SH);
+  call.require(GH > 0, "dilation must be greater than 0 (GH = {})", GH);
+  call.require(0 <= PH && PH <= of::floor_divide(KH, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PH = {}, KH = {})", PH, KH);
+  room = of::subtract(
+      of::subtract(of::add(H, of::Size(of::multiply(int64_t{2}, PH))),
+                   of::Size(of::multiply(GH, of::subtract(KH, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_2 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SH, int64_t{1}) : int64_t{0})),
+          of::Size(SH)),
+      of::Size(int64_t{1}));
+  count_2 = of::subtract(
+      count_2,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_2, of::Size(int64_t{1})), of::Size(SH)) >=
+                  of::add(H, of::Size(PH)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_2 > 0, "the padded input is smaller than a window (count = {})", count_2);
+  call.require(KW > 0, "kernel_size must be greater than 0 (KW = {})", KW);
+  call.require(SW > 0, "stride must be greater than 0 (SW = {})", SW);
+  call.require(GW > 0, "dilation must be greater than 0 (GW = {})", GW);
+  call.require(0 <= PW && PW <= of::floor_divide(KW, int64_t{2}),
+               "padding must be from 0 to half of kernel_size (PW = {}, KW = {})", PW, KW);
+  room = of::subtract(
+      of::subtract(of::add(W, of::Size(of::multiply(int64_t{2}, PW))),
+                   of::Size(of::multiply(GW, of::subtract(KW, int64_t{1})))),
+      of::Size(int64_t{1}));
+  of::Size count_3 = of::add(
+      of::floor_divide(
+          of::add(room, of::Size(ceil_mode ? of::subtract(SW, int64_t{1}) : int64_t{0})),
+          of::Size(SW)),
+      of::Size(int64_t{1}));
+  count_3 = of::subtract(
+      count_3,
+      of::Size(
+          of::concrete(
+              ceil_mode &&
+              of::multiply(of::subtract(count_3, of::Size(int64_t{1})), of::Size(SW)) >=
+                  of::add(W, of::Size(PW)))
+          ? int64_t{1} : int64_t{0}));
+  call.require(count_3 > 0, "the padded input is smaller than a window (count = {})", count_3);
+  const int64_t plain_PD = of::unless_symbolic(PD);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_PD_times_2 = of::multiply(int64_t{2}, plain_PD);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_GD = of::unless_symbolic(GD);
+  const int64_t plain_KD_minus_1 = of::subtract(plain_KD, int64_t{1});
+  const int64_t plain_D_sum = of::add(plain_D, plain_PD_times_2);
+  const int64_t plain_GD_product = of::multiply(plain_GD, plain_KD_minus_1);
+  const int64_t plain_D_sum_difference = of::subtract(plain_D_sum, plain_GD_product);
+  const int64_t plain_SD = of::unless_symbolic(SD);
+  const bool plain_ceil_mode = of::unless_symbolic(ceil_mode);
+  const int64_t plain_D_sum_difference_difference =
+      of::subtract(plain_D_sum_difference, int64_t{1});
+  const int64_t plain_SD_minus_1 = of::subtract(plain_SD, int64_t{1});
+  const int64_t plain_ceil_mode_value = plain_ceil_mode ? plain_SD_minus_1 : int64_t{0};
+  int64_t plain_D_sum_difference_diffe_sum =
+      of::add(plain_D_sum_difference_difference, plain_ceil_mode_value);
+  int64_t plain_D_sum_difference_diffe_value =
+      of::floor_divide(plain_D_sum_difference_diffe_sum, plain_SD);
+  plain_D_sum_difference_diffe_sum = of::add(plain_D_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_D_sum_difference_diffe_product =
+      of::multiply(plain_D_sum_difference_diffe_difference, plain_SD);
+  const int64_t plain_D_plus_plain_PD = of::add(plain_D, plain_PD);
+  bool plain_D_sum_difference_diffe_condition =
+      plain_D_sum_difference_diffe_product >= plain_D_plus_plain_PD;
+  bool plain_ceil_mode_condition = plain_ceil_mode && plain_D_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PH = of::unless_symbolic(PH);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_PH_times_2 = of::multiply(int64_t{2}, plain_PH);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_GH = of::unless_symbolic(GH);
+  const int64_t plain_KH_minus_1 = of::subtract(plain_KH, int64_t{1});
+  const int64_t plain_H_sum = of::add(plain_H, plain_PH_times_2);
+  const int64_t plain_GH_product = of::multiply(plain_GH, plain_KH_minus_1);
+  const int64_t plain_H_sum_difference = of::subtract(plain_H_sum, plain_GH_product);
+  const int64_t plain_SH = of::unless_symbolic(SH);
+  const int64_t plain_H_sum_difference_difference =
+      of::subtract(plain_H_sum_difference, int64_t{1});
+  const int64_t plain_SH_minus_1 = of::subtract(plain_SH, int64_t{1});
+  const int64_t plain_ceil_mode_value_2 = plain_ceil_mode ? plain_SH_minus_1 : int64_t{0};
+  int64_t plain_H_sum_difference_diffe_sum =
+      of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2);
+  int64_t plain_H_sum_difference_diffe_value =
+      of::floor_divide(plain_H_sum_difference_diffe_sum, plain_SH);
+  plain_H_sum_difference_diffe_sum = of::add(plain_H_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_H_sum_difference_diffe_product =
+      of::multiply(plain_H_sum_difference_diffe_difference, plain_SH);
+  const int64_t plain_H_plus_plain_PH = of::add(plain_H, plain_PH);
+  bool plain_H_sum_difference_diffe_condition =
+      plain_H_sum_difference_diffe_product >= plain_H_plus_plain_PH;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_H_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_2 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  const int64_t plain_PW = of::unless_symbolic(PW);
+  const int64_t plain_W = of::unless_symbolic(W);
+  const int64_t plain_PW_times_2 = of::multiply(int64_t{2}, plain_PW);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_GW = of::unless_symbolic(GW);
+  const int64_t plain_KW_minus_1 = of::subtract(plain_KW, int64_t{1});
+  const int64_t plain_W_sum = of::add(plain_W, plain_PW_times_2);
+  const int64_t plain_GW_product = of::multiply(plain_GW, plain_KW_minus_1);
+  const int64_t plain_W_sum_difference = of::subtract(plain_W_sum, plain_GW_product);
+  const int64_t plain_SW = of::unless_symbolic(SW);
+  const int64_t plain_W_sum_difference_difference =
+      of::subtract(plain_W_sum_difference, int64_t{1});
+  const int64_t plain_SW_minus_1 = of::subtract(plain_SW, int64_t{1});
+  const int64_t plain_ceil_mode_value_3 = plain_ceil_mode ? plain_SW_minus_1 : int64_t{0};
+  int64_t plain_W_sum_difference_diffe_sum =
+      of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3);
+  int64_t plain_W_sum_difference_diffe_value =
+      of::floor_divide(plain_W_sum_difference_diffe_sum, plain_SW);
+  plain_W_sum_difference_diffe_sum = of::add(plain_W_sum_difference_diffe_value, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, int64_t{1});
+  int64_t plain_W_sum_difference_diffe_product =
+      of::multiply(plain_W_sum_difference_diffe_difference, plain_SW);
+  const int64_t plain_W_plus_plain_PW = of::add(plain_W, plain_PW);
+  bool plain_W_sum_difference_diffe_condition =
+      plain_W_sum_difference_diffe_product >= plain_W_plus_plain_PW;
+  plain_ceil_mode_condition = plain_ceil_mode && plain_W_sum_difference_diffe_condition;
+  const int64_t plain_ceil_mode_condition_value_3 =
+      plain_ceil_mode_condition ? int64_t{1} : int64_t{0};
+  call.require(plain_PD >= -4611686018427387904 && plain_PD <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_D, plain_PD_times_2) < plain_D) != (plain_PD_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KD >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GD) * of::cast<float>(plain_KD_minus_1) -
+              of::cast<float>(of::multiply(plain_GD, plain_KD_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum, plain_GD_product) > plain_D_sum) != (plain_GD_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SD >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_difference, plain_ceil_mode_value) <
+       plain_D_sum_difference_difference) !=
+          (plain_ceil_mode_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_D_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value) >
+       plain_D_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PH >= -4611686018427387904 && plain_PH <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_H, plain_PH_times_2) < plain_H) != (plain_PH_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KH >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GH) * of::cast<float>(plain_KH_minus_1) -
+              of::cast<float>(of::multiply(plain_GH, plain_KH_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum, plain_GH_product) > plain_H_sum) != (plain_GH_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SH >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_difference, plain_ceil_mode_value_2) <
+       plain_H_sum_difference_difference) !=
+          (plain_ceil_mode_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_H_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2) >
+       plain_H_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_2 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_PW >= -4611686018427387904 && plain_PW <= 4611686018427387903,
+               "a size of values overflows i64");
+  call.require((of::add(plain_W, plain_PW_times_2) < plain_W) != (plain_PW_times_2 >= 0),
+               "a size of values overflows i64");
+  call.require(plain_KW >= -9223372036854775807, "a size of values overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_GW) * of::cast<float>(plain_KW_minus_1) -
+              of::cast<float>(of::multiply(plain_GW, plain_KW_minus_1))) <
+          4.611686e+18f,
+      "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum, plain_GW_product) > plain_W_sum) != (plain_GW_product >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference >= -9223372036854775807, "a size of values overflows i64");
+  call.require(!plain_ceil_mode || plain_SW >= -9223372036854775807,
+               "a size of values overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_difference, plain_ceil_mode_value_3) <
+       plain_W_sum_difference_difference) !=
+          (plain_ceil_mode_value_3 >= 0),
+      "a size of values overflows i64");
+  call.require(plain_W_sum_difference_diffe_value <= 9223372036854775806,
+               "a size of values overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3) >
+       plain_W_sum_difference_diffe_sum) !=
+          (plain_ceil_mode_condition_value_3 >= 0),
+      "a size of values overflows i64");
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_sum, plain_ceil_mode_condition_value);
+  plain_D_sum_difference_diffe_condition = 0 < plain_D_sum_difference_diffe_difference;
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_difference, int64_t{1});
+  plain_D_sum_difference_diffe_value =
+      plain_D_sum_difference_diffe_condition ? plain_D_sum_difference_diffe_difference : int64_t{0};
+  plain_D_sum_difference_diffe_product = of::multiply(plain_D_sum_difference_diffe_value, plain_SD);
+  const int64_t plain_D_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const int64_t plain_D_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_D_sum_difference_diffe_product);
+  const bool plain_KD_above_0 = 0 < plain_KD;
+  const int64_t plain_KD_above_0_value = plain_KD_above_0 ? plain_KD_minus_1 : int64_t{0};
+  plain_D_sum_difference_diffe_difference =
+      of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD);
+  const int64_t plain_D_sum_difference_diffe_difference_2 =
+      of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD);
+  const int64_t plain_KD_above_0_value_product = of::multiply(plain_KD_above_0_value, plain_GD);
+  const int64_t plain_KD_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KD_above_0_value_product);
+  const int64_t plain_KD_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KD_above_0_value_product);
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_sum, plain_ceil_mode_condition_value_2);
+  plain_H_sum_difference_diffe_condition = 0 < plain_H_sum_difference_diffe_difference;
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_difference, int64_t{1});
+  plain_H_sum_difference_diffe_value =
+      plain_H_sum_difference_diffe_condition ? plain_H_sum_difference_diffe_difference : int64_t{0};
+  plain_H_sum_difference_diffe_product = of::multiply(plain_H_sum_difference_diffe_value, plain_SH);
+  const int64_t plain_H_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const int64_t plain_H_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_H_sum_difference_diffe_product);
+  const bool plain_KH_above_0 = 0 < plain_KH;
+  const int64_t plain_KH_above_0_value = plain_KH_above_0 ? plain_KH_minus_1 : int64_t{0};
+  plain_H_sum_difference_diffe_difference =
+      of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH);
+  const int64_t plain_H_sum_difference_diffe_difference_2 =
+      of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH);
+  const int64_t plain_KH_above_0_value_product = of::multiply(plain_KH_above_0_value, plain_GH);
+  const int64_t plain_KH_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KH_above_0_value_product);
+  const int64_t plain_KH_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KH_above_0_value_product);
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_sum, plain_ceil_mode_condition_value_3);
+  plain_W_sum_difference_diffe_condition = 0 < plain_W_sum_difference_diffe_difference;
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_difference, int64_t{1});
+  plain_W_sum_difference_diffe_value =
+      plain_W_sum_difference_diffe_condition ? plain_W_sum_difference_diffe_difference : int64_t{0};
+  plain_W_sum_difference_diffe_product = of::multiply(plain_W_sum_difference_diffe_value, plain_SW);
+  const int64_t plain_W_sum_difference_diffe_value_2 =
+      of::min(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const int64_t plain_W_sum_difference_diffe_value_3 =
+      of::max(int64_t{0}, plain_W_sum_difference_diffe_product);
+  const bool plain_KW_above_0 = 0 < plain_KW;
+  const int64_t plain_KW_above_0_value = plain_KW_above_0 ? plain_KW_minus_1 : int64_t{0};
+  plain_W_sum_difference_diffe_difference =
+      of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW);
+  const int64_t plain_W_sum_difference_diffe_difference_2 =
+      of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW);
+  const int64_t plain_KW_above_0_value_product = of::multiply(plain_KW_above_0_value, plain_GW);
+  const int64_t plain_KW_above_0_value_produ_value =
+      of::min(int64_t{0}, plain_KW_above_0_value_product);
+  const int64_t plain_KW_above_0_value_produ_value_2 =
+      of::max(int64_t{0}, plain_KW_above_0_value_product);
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(
+      of::abs(of::cast<float>(plain_D_sum_difference_diffe_value) * of::cast<float>(plain_SD) -
+              of::cast<float>(of::multiply(plain_D_sum_difference_diffe_value, plain_SD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_2, plain_PD) >
+       plain_D_sum_difference_diffe_value_2) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_D_sum_difference_diffe_value_3, plain_PD) >
+       plain_D_sum_difference_diffe_value_3) !=
+          (plain_PD >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KD_above_0_value) * of::cast<float>(plain_GD) -
+              of::cast<float>(of::multiply(plain_KD_above_0_value, plain_GD))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference, plain_KD_above_0_value_produ_value) <
+       plain_D_sum_difference_diffe_difference) !=
+          (plain_KD_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_D_sum_difference_diffe_difference_2, plain_KD_above_0_value_produ_value_2) <
+       plain_D_sum_difference_diffe_difference_2) !=
+          (plain_KD_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_H_sum_difference_diffe_value) * of::cast<float>(plain_SH) -
+              of::cast<float>(of::multiply(plain_H_sum_difference_diffe_value, plain_SH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_2, plain_PH) >
+       plain_H_sum_difference_diffe_value_2) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_H_sum_difference_diffe_value_3, plain_PH) >
+       plain_H_sum_difference_diffe_value_3) !=
+          (plain_PH >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KH_above_0_value) * of::cast<float>(plain_GH) -
+              of::cast<float>(of::multiply(plain_KH_above_0_value, plain_GH))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference, plain_KH_above_0_value_produ_value) <
+       plain_H_sum_difference_diffe_difference) !=
+          (plain_KH_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_H_sum_difference_diffe_difference_2, plain_KH_above_0_value_produ_value_2) <
+       plain_H_sum_difference_diffe_difference_2) !=
+          (plain_KH_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_W_sum_difference_diffe_value) * of::cast<float>(plain_SW) -
+              of::cast<float>(of::multiply(plain_W_sum_difference_diffe_value, plain_SW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_2, plain_PW) >
+       plain_W_sum_difference_diffe_value_2) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::subtract(plain_W_sum_difference_diffe_value_3, plain_PW) >
+       plain_W_sum_difference_diffe_value_3) !=
+          (plain_PW >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      of::abs(of::cast<float>(plain_KW_above_0_value) * of::cast<float>(plain_GW) -
+              of::cast<float>(of::multiply(plain_KW_above_0_value, plain_GW))) <
+          4.611686e+18f,
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference, plain_KW_above_0_value_produ_value) <
+       plain_W_sum_difference_diffe_difference) !=
+          (plain_KW_above_0_value_produ_value >= 0),
+      "a subscript of self overflows i64");
+  call.require(
+      (of::add(plain_W_sum_difference_diffe_difference_2, plain_KW_above_0_value_produ_value_2) <
+       plain_W_sum_difference_diffe_difference_2) !=
+          (plain_KW_above_0_value_produ_value_2 >= 0),
+      "a subscript of self overflows i64");
+  call.match(6, "self_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  call.require(call.size(6, 0) == N,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(6, 0), N);
+  call.require(call.size(6, 1) == C,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(6, 1), C);
+  call.require(call.size(6, 2) == D,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(6, 2), D);
+  call.require(call.size(6, 3) == H,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(6, 3), H);
+  call.require(call.size(6, 4) == W,
+               "self_along must have shape [N, C, D, H, W], but has size {} for {}",
+               call.size(6, 4), W);
+  call.create(7, "values_tangent",
+              {of::axis(N), of::axis(C), of::axis(count), of::axis(count_2), of::axis(count_3)},
+              /*like=*/0);
+  return true;
+}
+
+bool fractional_max_pool_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 3, "kernel_size must have 3 items");
+  call.require(call[2].length == 3, "output_size must have 3 items");
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[N, C, D, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size D = call.size(0, 2);
+  const of::Size H = call.size(0, 3);
+  const of::Size W = call.size(0, 4);
+  call.match(3, "samples_d", {of::axis(), of::axis()}, "[N, C]");
+  call.require(call.size(3, 0) == N,
+               "samples_d must have shape [N, C] with N = {}, but its size there is {}", N,
+               call.size(3, 0));
+  call.require(call.size(3, 1) == C,
+               "samples_d must have shape [N, C] with C = {}, but its size there is {}", C,
+               call.size(3, 1));
+  call.match(4, "samples_h", {of::axis(), of::axis()}, "[N, C]");
+  call.require(call.size(4, 0) == N,
+               "samples_h must have shape [N, C] with N = {}, but its size there is {}", N,
+               call.size(4, 0));
+  call.require(call.size(4, 1) == C,
+               "samples_h must have shape [N, C] with C = {}, but its size there is {}", C,
+               call.size(4, 1));
+  call.match(5, "samples_w", {of::axis(), of::axis()}, "[N, C]");
+  call.require(call.size(5, 0) == N,
+               "samples_w must have shape [N, C] with N = {}, but its size there is {}", N,
+               call.size(5, 0));
+  call.require(call.size(5, 1) == C,
+               "samples_w must have shape [N, C] with C = {}, but its size there is {}", C,
+               call.size(5, 1));
+  const int64_t KD = call[1].item<int64_t>(0);
+  const int64_t KH = call[1].item<int64_t>(1);
+  const int64_t KW = call[1].item<int64_t>(2);
+  const int64_t OD = call[2].item<int64_t>(0);
+  const int64_t OH = call[2].item<int64_t>(1);
+  const int64_t OW = call[2].item<int64_t>(2);
+  call.require(C > 0, "only the batch may be empty (C = {})", C);
+  int64_t size = call[1].item<int64_t>(0);
+  int64_t outputs = call[2].item<int64_t>(0);
+  call.require(size > 0, "kernel_size must be greater than 0 (size = {})", size);
+  call.require(
+      of::subtract(of::add(outputs, size), int64_t{1}) <= D,
+      "kernel_size and output_size are too large for the input (outputs = {}, size = {}, D = {})",
+      outputs, size, D);
+  size = call[1].item<int64_t>(1);
+  outputs = call[2].item<int64_t>(1);
+  call.require(size > 0, "kernel_size must be greater than 0 (size = {})", size);
+  call.require(
+      of::subtract(of::add(outputs, size), int64_t{1}) <= H,
+      "kernel_size and output_size are too large for the input (outputs = {}, size = {}, H = {})",
+      outputs, size, H);
+  size = call[1].item<int64_t>(2);
+  outputs = call[2].item<int64_t>(2);
+  call.require(size > 0, "kernel_size must be greater than 0 (size = {})", size);
+  call.require(
+      of::subtract(of::add(outputs, size), int64_t{1}) <= W,
+      "kernel_size and output_size are too large for the input (outputs = {}, size = {}, W = {})",
+      outputs, size, W);
+  call.require(OD >= 0, "values would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "values would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "values would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.create(6, "values", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  call.create(7, "indices", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+              /*like=*/0);
+  const int64_t plain_KD = of::unless_symbolic(KD);
+  const int64_t plain_KH = of::unless_symbolic(KH);
+  const int64_t plain_KW = of::unless_symbolic(KW);
+  const int64_t plain_D = of::unless_symbolic(D);
+  const int64_t plain_H = of::unless_symbolic(H);
+  const int64_t plain_W = of::unless_symbolic(W);
+  call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
+  call.require((of::subtract(plain_D, plain_KD) > plain_D) != (plain_KD >= 0),
+               "a subscript of self overflows i64");
+  call.require((of::subtract(plain_H, plain_KH) > plain_H) != (plain_KH >= 0),
+               "a subscript of self overflows i64");
+  call.require((of::subtract(plain_W, plain_KW) > plain_W) != (plain_KW >= 0),
+               "a subscript of self overflows i64");
+  return true;
+}
+
+bool max_unpool_shapes_rule(of::ShapeCall& call) {
+  const of::Size length = call.symbol(2);
+  call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, E]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size E = call.size(0, 2);
+  call.match(1, "indices", {of::axis(), of::axis(), of::axis()}, "[N, C, E]");
+  call.require(call.size(1, 0) == N,
+               "indices must have shape [N, C, E] with N = {}, but its size there is {}", N,
+               call.size(1, 0));
+  call.require(call.size(1, 1) == C,
+               "indices must have shape [N, C, E] with C = {}, but its size there is {}", C,
+               call.size(1, 1));
+  call.require(call.size(1, 2) == E,
+               "indices must have shape [N, C, E] with E = {}, but its size there is {}", E,
+               call.size(1, 2));
+  call.require(C > 0 && E > 0, "only the batch may be empty (C = {}, E = {})", C, E);
+  call.require(length >= 0, "result would have shape [N, C, length], but length is {}", length);
+  call.create(3, "result", {of::axis(N), of::axis(C), of::axis(length)}, /*like=*/0);
+  return true;
+}
+
+bool max_unpool_derived_backward_shapes_rule(of::ShapeCall& call) {
+  const of::Size length = call.symbol(2);
+  call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, E]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size E = call.size(0, 2);
+  call.match(1, "indices", {of::axis(), of::axis(), of::axis()}, "[N, C, E]");
+  call.require(call.size(1, 0) == N,
+               "indices must have shape [N, C, E] with N = {}, but its size there is {}", N,
+               call.size(1, 0));
+  call.require(call.size(1, 1) == C,
+               "indices must have shape [N, C, E] with C = {}, but its size there is {}", C,
+               call.size(1, 1));
+  call.require(call.size(1, 2) == E,
+               "indices must have shape [N, C, E] with E = {}, but its size there is {}", E,
+               call.size(1, 2));
+  call.require(C > 0 && E > 0, "only the batch may be empty (C = {}, E = {})", C, E);
+  call.require(length >= 0, "result would have shape [N, C, length], but length is {}", length);
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis()}, "[N, C, length]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, length], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, length], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == length,
+               "grad_result must have shape [N, C, length], but has size {} for {}",
+               call.size(3, 2), length);
+  call.create(5, "result_last_e", {of::axis(N), of::axis(C), of::axis(length)});
+  call.create(4, "grad_self", {of::axis(N), of::axis(C), of::axis(E)}, /*like=*/3);
+  return true;
+}
+
+bool pixel_losses_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "target", {of::axis(), of::axis(), of::axis()}, "[N, H, W]");
+  call.require(call.size(1, 0) == N,
+               "target must have shape [N, H, W] with N = {}, but its size there is {}", N,
+               call.size(1, 0));
+  call.require(call.size(1, 1) == H,
+               "target must have shape [N, H, W] with H = {}, but its size there is {}", H,
+               call.size(1, 1));
+  call.require(call.size(1, 2) == W,
+               "target must have shape [N, H, W] with W = {}, but its size there is {}", W,
+               call.size(1, 2));
+  call.match(2, "weight", {of::axis()}, "[C]");
+  call.require(call.size(2, 0) == C,
+               "weight must have shape [C] with C = {}, but its size there is {}", C,
+               call.size(2, 0));
+  call.create(4, "result", {of::axis(N), of::axis(H), of::axis(W)});
+  return true;
+}
+
+bool pixel_losses_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "target", {of::axis(), of::axis(), of::axis()}, "[N, H, W]");
+  call.require(call.size(1, 0) == N,
+               "target must have shape [N, H, W] with N = {}, but its size there is {}", N,
+               call.size(1, 0));
+  call.require(call.size(1, 1) == H,
+               "target must have shape [N, H, W] with H = {}, but its size there is {}", H,
+               call.size(1, 1));
+  call.require(call.size(1, 2) == W,
+               "target must have shape [N, H, W] with W = {}, but its size there is {}", W,
+               call.size(1, 2));
+  call.match(2, "weight", {of::axis()}, "[C]");
+  call.require(call.size(2, 0) == C,
+               "weight must have shape [C] with C = {}, but its size there is {}", C,
+               call.size(2, 0));
+  call.match(4, "grad_result", {of::axis(), of::axis(), of::axis()}, "[N, H, W]");
+  call.require(call.size(4, 0) == N,
+               "grad_result must have shape [N, H, W], but has size {} for {}", call.size(4, 0), N);
+  call.require(call.size(4, 1) == H,
+               "grad_result must have shape [N, H, W], but has size {} for {}", call.size(4, 1), H);
+  call.require(call.size(4, 2) == W,
+               "grad_result must have shape [N, H, W], but has size {} for {}", call.size(4, 2), W);
+  call.create(5, "grad_self", {of::axis(N), of::axis(C), of::axis(H), of::axis(W)});
+  return true;
+}
+
+bool total_pixel_loss_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "target", {of::axis(), of::axis(), of::axis()}, "[N, H, W]");
+  call.require(call.size(1, 0) == N,
+               "target must have shape [N, H, W] with N = {}, but its size there is {}", N,
+               call.size(1, 0));
+  call.require(call.size(1, 1) == H,
+               "target must have shape [N, H, W] with H = {}, but its size there is {}", H,
+               call.size(1, 1));
+  call.require(call.size(1, 2) == W,
+               "target must have shape [N, H, W] with W = {}, but its size there is {}", W,
+               call.size(1, 2));
+  call.match(2, "weight", {of::axis()}, "[C]");
+  call.require(call.size(2, 0) == C,
+               "weight must have shape [C] with C = {}, but its size there is {}", C,
+               call.size(2, 0));
+  call.create(5, "loss", {});
+  call.create(6, "total_weight", {});
+  call.create(7, "saved_mass", {});
+  return true;
+}
+
+bool total_pixel_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "target", {of::axis(), of::axis(), of::axis()}, "[N, H, W]");
+  call.require(call.size(1, 0) == N,
+               "target must have shape [N, H, W] with N = {}, but its size there is {}", N,
+               call.size(1, 0));
+  call.require(call.size(1, 1) == H,
+               "target must have shape [N, H, W] with H = {}, but its size there is {}", H,
+               call.size(1, 1));
+  call.require(call.size(1, 2) == W,
+               "target must have shape [N, H, W] with W = {}, but its size there is {}", W,
+               call.size(1, 2));
+  call.match(2, "weight", {of::axis()}, "[C]");
+  call.require(call.size(2, 0) == C,
+               "weight must have shape [C] with C = {}, but its size there is {}", C,
+               call.size(2, 0));
+  call.match(6, "saved_mass", {}, "that the forward gave it");
+  call.match(5, "grad_loss", {}, "[]");
+  call.create(7, "grad_self", {of::axis(N), of::axis(C), of::axis(H), of::axis(W)});
+  return true;
+}
+
+bool split_labels_shapes_rule(of::ShapeCall& call) {
+  const of::Size S = call.symbol(3);
+  call.match(0, "labels", {of::axis()}, "[E]");
+  call.match(1, "lengths", {of::axis()}, "[B]");
+  const of::Size B = call.size(1, 0);
+  call.match(2, "ends", {of::axis()}, "[B]");
+  call.require(call.size(2, 0) == B,
+               "ends must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(2, 0));
+  call.require(S >= 0, "result would have shape [B, S], but S is {}", S);
+  call.create(4, "result", {of::axis(B), of::axis(S)});
+  return true;
+}
+
+bool ctc_loss_shapes_rule(of::ShapeCall& call) {
+  const int64_t blank = call[4].as<int64_t>();
+  call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  const of::Size L = call.size(0, 0);
+  const of::Size B = call.size(0, 1);
+  const of::Size C = call.size(0, 2);
+  call.match(1, "targets", {of::axis(), of::axis()}, "[B, S]");
+  call.require(call.size(1, 0) == B,
+               "targets must have shape [B, S] with B = {}, but its size there is {}", B,
+               call.size(1, 0));
+  const of::Size S = call.size(1, 1);
+  call.match(2, "input_lengths", {of::axis()}, "[B]");
+  call.require(call.size(2, 0) == B,
+               "input_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(2, 0));
+  call.match(3, "target_lengths", {of::axis()}, "[B]");
+  call.require(call.size(3, 0) == B,
+               "target_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(3, 0));
+  call.require(L > 0 && B > 0, "log_probs must not be empty (L = {}, B = {})", L, B);
+  call.require(0 <= blank && blank < C, "blank must be one of the classes (blank = {}, C = {})",
+               blank, C);
+  const of::Size alpha_size = of::add(L, of::Size(int64_t{1}));
+  const of::Size alpha_size_2 =
+      of::add(of::multiply(of::Size(int64_t{2}), S), of::Size(int64_t{1}));
+  call.create(7, "alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(6, "result", {of::axis(B)});
+  return true;
+}
+
+bool ctc_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
+  const int64_t blank = call[4].as<int64_t>();
+  call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  const of::Size L = call.size(0, 0);
+  const of::Size B = call.size(0, 1);
+  const of::Size C = call.size(0, 2);
+  call.match(1, "targets", {of::axis(), of::axis()}, "[B, S]");
+  call.require(call.size(1, 0) == B,
+               "targets must have shape [B, S] with B = {}, but its size there is {}", B,
+               call.size(1, 0));
+  const of::Size S = call.size(1, 1);
+  call.match(2, "input_lengths", {of::axis()}, "[B]");
+  call.require(call.size(2, 0) == B,
+               "input_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(2, 0));
+  call.match(3, "target_lengths", {of::axis()}, "[B]");
+  call.require(call.size(3, 0) == B,
+               "target_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(3, 0));
+  call.require(L > 0 && B > 0, "log_probs must not be empty (L = {}, B = {})", L, B);
+  call.require(0 <= blank && blank < C, "blank must be one of the classes (blank = {}, C = {})",
+               blank, C);
+  const of::Size alpha_size = of::add(L, of::Size(int64_t{1}));
+  const of::Size alpha_size_2 =
+      of::add(of::multiply(of::Size(int64_t{2}), S), of::Size(int64_t{1}));
+  call.match(7, "saved_alpha", {of::axis(), of::axis(), of::axis()}, "[B, L + 1, 2 * S + 1]");
+  call.require(call.size(7, 0) == B,
+               "saved_alpha must have shape [B, L + 1, 2 * S + 1], but has size {} for {}",
+               call.size(7, 0), B);
+  call.require(call.size(7, 1) == alpha_size,
+               "saved_alpha must have shape [B, L + 1, 2 * S + 1], but has size {} for {}",
+               call.size(7, 1), alpha_size);
+  call.require(call.size(7, 2) == alpha_size_2,
+               "saved_alpha must have shape [B, L + 1, 2 * S + 1], but has size {} for {}",
+               call.size(7, 2), alpha_size_2);
+  call.match(6, "grad_result", {of::axis()}, "[B]");
+  call.require(call.size(6, 0) == B, "grad_result must have shape [B], but has size {} for {}",
+               call.size(6, 0), B);
+  call.create(8, "grad_log_probs", {of::axis(L), of::axis(B), of::axis(C)});
+  call.create(9, "d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(10, "d_alpha_2", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(11, "d_alpha_3", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  return true;
+}
+
+bool ctc_loss_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  const int64_t blank = call[4].as<int64_t>();
+  call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  const of::Size L = call.size(0, 0);
+  const of::Size B = call.size(0, 1);
+  const of::Size C = call.size(0, 2);
+  call.match(1, "targets", {of::axis(), of::axis()}, "[B, S]");
+  call.require(call.size(1, 0) == B,
+               "targets must have shape [B, S] with B = {}, but its size there is {}", B,
+               call.size(1, 0));
+  const of::Size S = call.size(1, 1);
+  call.match(2, "input_lengths", {of::axis()}, "[B]");
+  call.require(call.size(2, 0) == B,
+               "input_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(2, 0));
+  call.match(3, "target_lengths", {of::axis()}, "[B]");
+  call.require(call.size(3, 0) == B,
+               "target_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(3, 0));
+  call.require(L > 0 && B > 0, "log_probs must not be empty (L = {}, B = {})", L, B);
+  call.require(0 <= blank && blank < C, "blank must be one of the classes (blank = {}, C = {})",
+               blank, C);
+  const of::Size alpha_size = of::add(L, of::Size(int64_t{1}));
+  const of::Size alpha_size_2 =
+      of::add(of::multiply(of::Size(int64_t{2}), S), of::Size(int64_t{1}));
+  call.match(6, "log_probs_along", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  call.require(call.size(6, 0) == L,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(6, 0),
+               L);
+  call.require(call.size(6, 1) == B,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(6, 1),
+               B);
+  call.require(call.size(6, 2) == C,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(6, 2),
+               C);
+  call.create(8, "alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(9, "d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(7, "result_tangent", {of::axis(B)});
+  return true;
+}
+
+bool ctc_loss_derived_hessian_shapes_rule(of::ShapeCall& call) {
+  const int64_t blank = call[4].as<int64_t>();
+  call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  const of::Size L = call.size(0, 0);
+  const of::Size B = call.size(0, 1);
+  const of::Size C = call.size(0, 2);
+  call.match(1, "targets", {of::axis(), of::axis()}, "[B, S]");
+  call.require(call.size(1, 0) == B,
+               "targets must have shape [B, S] with B = {}, but its size there is {}", B,
+               call.size(1, 0));
+  const of::Size S = call.size(1, 1);
+  call.match(2, "input_lengths", {of::axis()}, "[B]");
+  call.require(call.size(2, 0) == B,
+               "input_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(2, 0));
+  call.match(3, "target_lengths", {of::axis()}, "[B]");
+  call.require(call.size(3, 0) == B,
+               "target_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(3, 0));
+  call.require(L > 0 && B > 0, "log_probs must not be empty (L = {}, B = {})", L, B);
+  call.require(0 <= blank && blank < C, "blank must be one of the classes (blank = {}, C = {})",
+               blank, C);
+  const of::Size alpha_size = of::add(L, of::Size(int64_t{1}));
+  const of::Size alpha_size_2 =
+      of::add(of::multiply(of::Size(int64_t{2}), S), of::Size(int64_t{1}));
+  call.match(6, "grad_result", {of::axis()}, "[B]");
+  call.require(call.size(6, 0) == B, "grad_result must have shape [B], but has size {} for {}",
+               call.size(6, 0), B);
+  call.match(7, "log_probs_along", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  call.require(call.size(7, 0) == L,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(7, 0),
+               L);
+  call.require(call.size(7, 1) == B,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(7, 1),
+               B);
+  call.require(call.size(7, 2) == C,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(7, 2),
+               C);
+  call.create(9, "alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(10, "d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(8, "log_probs_change", {of::axis(L), of::axis(B), of::axis(C)});
+  call.create(11, "d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(12, "d_alpha_2", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(13, "d_alpha_3", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(14, "d_d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(15, "d_d_alpha_2", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(16, "d_d_alpha_3", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  return true;
+}
+
+bool ctc_loss_derived_curvature_shapes_rule(of::ShapeCall& call) {
+  const int64_t blank = call[4].as<int64_t>();
+  call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  const of::Size L = call.size(0, 0);
+  const of::Size B = call.size(0, 1);
+  const of::Size C = call.size(0, 2);
+  call.match(1, "targets", {of::axis(), of::axis()}, "[B, S]");
+  call.require(call.size(1, 0) == B,
+               "targets must have shape [B, S] with B = {}, but its size there is {}", B,
+               call.size(1, 0));
+  const of::Size S = call.size(1, 1);
+  call.match(2, "input_lengths", {of::axis()}, "[B]");
+  call.require(call.size(2, 0) == B,
+               "input_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(2, 0));
+  call.match(3, "target_lengths", {of::axis()}, "[B]");
+  call.require(call.size(3, 0) == B,
+               "target_lengths must have shape [B] with B = {}, but its size there is {}", B,
+               call.size(3, 0));
+  call.require(L > 0 && B > 0, "log_probs must not be empty (L = {}, B = {})", L, B);
+  call.require(0 <= blank && blank < C, "blank must be one of the classes (blank = {}, C = {})",
+               blank, C);
+  const of::Size alpha_size = of::add(L, of::Size(int64_t{1}));
+  const of::Size alpha_size_2 =
+      of::add(of::multiply(of::Size(int64_t{2}), S), of::Size(int64_t{1}));
+  call.match(6, "log_probs_along", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  call.require(call.size(6, 0) == L,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(6, 0),
+               L);
+  call.require(call.size(6, 1) == B,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(6, 1),
+               B);
+  call.require(call.size(6, 2) == C,
+               "log_probs_along must have shape [L, B, C], but has size {} for {}", call.size(6, 2),
+               C);
+  call.match(7, "log_probs_across", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
+  call.require(call.size(7, 0) == L,
+               "log_probs_across must have shape [L, B, C], but has size {} for {}",
+               call.size(7, 0), L);
+  call.require(call.size(7, 1) == B,
+               "log_probs_across must have shape [L, B, C], but has size {} for {}",
+               call.size(7, 1), B);
+  call.require(call.size(7, 2) == C,
+               "log_probs_across must have shape [L, B, C], but has size {} for {}",
+               call.size(7, 2), C);
+  call.create(9, "alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(10, "d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(11, "d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(12, "d_d_alpha", {of::axis(B), of::axis(alpha_size), of::axis(alpha_size_2)});
+  call.create(8, "result_change", {of::axis(B)});
+  return true;
+}
+
+bool index_select_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size Z = call.size(0, 2);
+  call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
+  const of::Size E = call.size(2, 0);
+  call.create(3, "result", {of::group(0), of::axis(E), of::group(1)});
+  return true;
+}
+
+bool index_add_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
+  const of::Size E = call.size(2, 0);
+  call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
+  call.require(call.size(3, 1) == E,
+               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
+               call.size(3, 1));
+  call.create(5, "result", {of::group(0), of::axis(N), of::group(1)});
+  return true;
+}
+
+bool index_add_shapes_rule_2(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.match(2, "index", {of::axis().at(int64_t{0})}, "[E @ 0]");
+  const of::Size E = call.size(2, 0);
+  call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
+  call.require(call.size(3, 1) == E,
+               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
+               call.size(3, 1));
+  call.create(5, "result", {of::group(0), of::axis(N), of::group(1)});
+  call.require(
+      of::floor_modulo(call[4].as<double>(), 1.0) == 0.0 && of::abs(call[4].as<double>()) < 256.0,
+      "alpha does not fit uint8 (alpha = {})", call[4].as<double>());
+  return true;
+}
+
+bool gather_shapes_2_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
+  call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
+  const of::Size A = call.size(2, 0);
+  const of::Size E = call.size(2, 1);
+  const of::Size Z = call.size(2, 2);
+  call.require(call.within(2, 0) && call.within(3, 1),
+               "index must have the input's rank, and be no larger but along dim");
+  call.create(3, "result", {of::group(2), of::axis(E), of::group(3)});
+  call.subview(4, "self", {of::group(2), of::axis(), of::group(3)}, /*base=*/0);
+  return true;
+}
+
+bool scatter_add_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
+  const of::Size SA = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size SZ = call.size(0, 2);
+  call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
+  const of::Size E = call.size(2, 1);
+  call.match(3, "src", {of::group(4), of::axis().at(dim), of::group(5)}, "[*RA, M @ dim, *RZ]");
+  const of::Size M = call.size(3, 1);
+  call.require(call.within(2, 0) && call.within(3, 1),
+               "index must have the input's rank, and be no larger but along dim");
+  call.require(call.within(2, 4) && (E <= M && call.within(3, 5)),
+               "index must have the rank of src, and be no larger (E = {}, M = {})", E, M);
+  call.create(4, "result", {of::group(0), of::axis(N), of::group(1)});
+  call.subview(5, "src", {of::group(2), of::axis(), of::group(3)}, /*base=*/3);
+  call.subview(6, "result", {of::group(2), of::axis(), of::group(3)}, /*base=*/4);
+  return true;
+}
+
+bool bincount_shapes_2_rule(of::ShapeCall& call) {
+  const of::Size minlength = call.symbol(2);
+  call.match(0, "self", {of::axis()}, "[E]");
+  call.require(minlength >= 0, "minlength must not be negative (minlength = {})", minlength);
+  call.create(3, "result", {of::axis(call.unknown(0))});
+  return true;
+}
+
+bool bincount_shapes_2_rule_2(of::ShapeCall& call) {
+  const of::Size minlength = call.symbol(2);
+  call.match(0, "self", {of::axis()}, "[E]");
+  const of::Size E = call.size(0, 0);
+  call.match(1, "weights", {of::axis()}, "[E]");
+  call.require(call.size(1, 0) == E,
+               "weights must have shape [E] with E = {}, but its size there is {}", E,
+               call.size(1, 0));
+  call.require(minlength >= 0, "minlength must not be negative (minlength = {})", minlength);
+  call.create(3, "result", {of::axis(call.unknown(0))});
+  return true;
+}
+
+bool embedding_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
+  const of::Size D = call.size(0, 1);
+  call.match(1, "indices", {of::group(0)}, "[*B]");
+  const of::Size B = call.size(1, 0);
+  call.create(5, "result", {of::group(0), of::axis(D)});
+  return true;
+}
+
+bool embedding_backward_shapes_rule(of::ShapeCall& call) {
+  const of::Size rows = call.symbol(2);
+  call.match(0, "upstream", {of::axis(), of::axis()}, "[E, D]");
+  const of::Size E = call.size(0, 0);
+  const of::Size D = call.size(0, 1);
+  call.match(1, "indices", {of::axis()}, "[E]");
+  call.require(call.size(1, 0) == E,
+               "indices must have shape [E] with E = {}, but its size there is {}", E,
+               call.size(1, 0));
+  call.require(rows >= 0, "result would have shape [rows, D], but rows is {}", rows);
+  call.create(4, "result", {of::axis(rows), of::axis(D)});
+  return true;
+}
+
+bool bag_members_shapes_rule(of::ShapeCall& call) {
+  const of::Size bags = call.symbol(2);
+  call.match(0, "indices", {of::axis()}, "[E]");
+  const of::Size E = call.size(0, 0);
+  call.match(1, "offsets", {of::axis()}, "[S]");
+  const of::Size S = call.size(1, 0);
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
+  call.create(4, "members", {of::axis(E)});
+  call.require(bags >= 0, "sizes would have shape [bags], but bags is {}", bags);
+  call.create(5, "sizes", {of::axis(bags)});
+  return true;
+}
+
+bool embedding_bag_sum_shapes_rule(of::ShapeCall& call) {
+  const of::Size bags = call.symbol(4);
+  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
+  const of::Size D = call.size(0, 1);
+  call.match(1, "indices", {of::axis()}, "[E]");
+  call.match(2, "offsets", {of::axis()}, "[S]");
+  const of::Size S = call.size(2, 0);
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
+  call.require(bags >= 0, "result would have shape [bags, D], but bags is {}", bags);
+  call.create(8, "result", {of::axis(bags), of::axis(D)});
+  return true;
+}
+
+bool embedding_bag_sum_shapes_rule_2(of::ShapeCall& call) {
+  const of::Size bags = call.symbol(4);
+  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
+  const of::Size D = call.size(0, 1);
+  call.match(1, "indices", {of::axis()}, "[E]");
+  const of::Size E = call.size(1, 0);
+  call.match(2, "offsets", {of::axis()}, "[S]");
+  const of::Size S = call.size(2, 0);
+  call.match(3, "per_sample_weights", {of::axis()}, "[E]");
+  call.require(call.size(3, 0) == E,
+               "per_sample_weights must have shape [E] with E = {}, but its size there is {}", E,
+               call.size(3, 0));
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
+  call.require(bags >= 0, "result would have shape [bags, D], but bags is {}", bags);
+  call.create(8, "result", {of::axis(bags), of::axis(D)});
+  return true;
+}
+
+bool embedding_bag_max_shapes_rule(of::ShapeCall& call) {
+  const of::Size bags = call.symbol(3);
+  call.match(0, "weight", {of::axis(), of::axis()}, "[V, D]");
+  const of::Size D = call.size(0, 1);
+  call.match(1, "indices", {of::axis()}, "[E]");
+  call.match(2, "offsets", {of::axis()}, "[S]");
+  const of::Size S = call.size(2, 0);
+  call.require(bags <= S, "each bag needs an offset (bags = {}, S = {})", bags, S);
+  call.require(bags >= 0, "values would have shape [bags, D], but bags is {}", bags);
+  call.create(5, "values", {of::axis(bags), of::axis(D)});
+  call.create(6, "winners", {of::axis(bags), of::axis(D)});
+  return true;
+}
+
+bool add_rows_shapes_rule(of::ShapeCall& call) {
+  const of::Size rows = call.symbol(4);
+  call.match(0, "source", {of::axis(), of::axis()}, "[N, D]");
+  const of::Size D = call.size(0, 1);
+  call.match(1, "from_rows", {of::axis()}, "[E]");
+  const of::Size E = call.size(1, 0);
+  call.match(2, "to_rows", {of::axis()}, "[E]");
+  call.require(call.size(2, 0) == E,
+               "to_rows must have shape [E] with E = {}, but its size there is {}", E,
+               call.size(2, 0));
+  call.match(3, "factors", {of::axis()}, "[E]");
+  call.require(call.size(3, 0) == E,
+               "factors must have shape [E] with E = {}, but its size there is {}", E,
+               call.size(3, 0));
+  call.require(rows >= 0, "result would have shape [rows, D], but rows is {}", rows);
+  call.create(5, "result", {of::axis(rows), of::axis(D)});
+  return true;
+}
+
+bool dot_rows_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "left", {of::axis(), of::axis()}, "[M, D]");
+  const of::Size D = call.size(0, 1);
+  call.match(1, "left_rows", {of::axis()}, "[E]");
+  const of::Size E = call.size(1, 0);
+  call.match(2, "right", {of::axis(), of::axis()}, "[N, D]");
+  call.require(call.size(2, 1) == D,
+               "right must have shape [N, D] with D = {}, but its size there is {}", D,
+               call.size(2, 1));
+  call.match(3, "right_rows", {of::axis()}, "[E]");
+  call.require(call.size(3, 0) == E,
+               "right_rows must have shape [E] with E = {}, but its size there is {}", E,
+               call.size(3, 0));
+  call.create(4, "result", {of::axis(E)});
+  return true;
+}
+
+bool scatter_reduce_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*SA, N @ dim, *SZ]");
+  const of::Size SA = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size SZ = call.size(0, 2);
+  call.match(2, "index", {of::group(2), of::axis().at(dim), of::group(3)}, "[*A, E @ dim, *Z]");
+  const of::Size E = call.size(2, 1);
+  call.match(3, "src", {of::group(2), of::axis(), of::group(3)}, "[*A, E, *Z]");
+  call.require(call.size(3, 1) == E,
+               "src must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
+               call.size(3, 1));
+  call.require(call.within(2, 0) && call.within(3, 1),
+               "index must have the input's rank, and be no larger but along dim");
+  call.create(6, "result", {of::group(0), of::axis(N), of::group(1)});
+  call.subview(7, "result", {of::group(2), of::axis(), of::group(3)}, /*base=*/6);
+  return true;
+}
+
+bool index_copy_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.match(2, "index", {of::axis()}, "[E]");
+  const of::Size E = call.size(2, 0);
+  call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
+  call.require(call.size(3, 1) == E,
+               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
+               call.size(3, 1));
+  call.create(4, "result", {of::group(0), of::axis(N), of::group(1)});
+  return true;
+}
+
+bool index_copy_derived_backward_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.match(2, "index", {of::axis()}, "[E]");
+  const of::Size E = call.size(2, 0);
+  call.match(3, "source", {of::group(0), of::axis(), of::group(1)}, "[*A, E, *Z]");
+  call.require(call.size(3, 1) == E,
+               "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
+               call.size(3, 1));
+  call.match(4, "grad_result", {of::group(0), of::axis(), of::group(1)}, "[*A, N, *Z]");
+  call.require(call.size(4, 1) == N,
+               "grad_result must have shape [*A, N, *Z], but has size {} for {}", call.size(4, 1),
+               N);
+  const bool wants_self = call[5].as<bool>();
+  const bool wants_source = call[6].as<bool>();
+  call.create(9, "result_last_e", {of::axis(wants_source ? N : of::Size(int64_t{0}))});
+  call.create(10, "d_result", {of::group(0), of::axis(N), of::group(1)});
+  call.create(8, "grad_source",
+              {of::group(0), of::axis(wants_source ? E : of::Size(int64_t{0})), of::group(1)});
+  call.create(
+      7, "grad_self",
+      {of::group(0), of::axis(wants_self ? N : of::Size(int64_t{0})).at(dim), of::group(1)});
+  return true;
+}
+
+bool cumsum_shapes_2_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.create(2, "result", {of::group(0), of::axis(N), of::group(1)});
+  return true;
+}
+
+bool cumsum_derived_backward_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.match(2, "grad_result", {of::group(0), of::axis(), of::group(1)}, "[*A, N, *Z]");
+  call.require(call.size(2, 1) == N,
+               "grad_result must have shape [*A, N, *Z], but has size {} for {}", call.size(2, 1),
+               N);
+  call.create(3, "grad_self", {of::group(0), of::axis(N).at(dim), of::group(1)});
+  return true;
+}
+
+bool histogram_shapes_rule(of::ShapeCall& call) {
+  const int64_t bins = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0)}, "[*A]");
+  call.require(bins > 0, "bins must be greater than 0 (bins = {})", bins);
+  call.require(call[2].as<float>() <= call[3].as<float>(),
+               "max must not be less than min (low = {}, high = {})", call[2].as<float>(),
+               call[3].as<float>());
+  call.create(4, "result", {of::axis(bins)});
+  return true;
+}
+
+bool histogram_shapes_rule_2(of::ShapeCall& call) {
+  const int64_t bins = call[1].as<int64_t>();
+  call.match(0, "self", {of::group(0)}, "[*A]");
+  call.require(bins > 0, "bins must be greater than 0 (bins = {})", bins);
+  call.require(call[2].as<double>() <= call[3].as<double>(),
+               "max must not be less than min (low = {}, high = {})", call[2].as<double>(),
+               call[3].as<double>());
+  call.create(4, "result", {of::axis(bins)});
+  return true;
+}
+
+bool median_position_shapes_rule(of::ShapeCall& call) {
+  const int64_t dim = call[1].as<int64_t>();
+  call.match(0, "keys", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
+  const of::Size A = call.size(0, 0);
+  const of::Size N = call.size(0, 1);
+  const of::Size Z = call.size(0, 2);
+  call.require(N > 0, "a row must not be empty (N = {})", N);
+  call.create(4, "result", {of::group(0), of::group(1)});
+  return true;
+}
+
 }  // namespace
 
 namespace opforge_ops_formulas {
+
+extern const of::ShapeFunction upsample_nearest1d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {3, of::u8}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {3, of::f16}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {3, of::bf16}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {3, of::f32}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {3, of::f64}}) && upsample_nearest1d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_nearest1d_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::f16}}) && upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::bf16}}) &&
+      upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {4, of::f32}}) && upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {4, of::f64}}) && upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_nearest2d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {4, of::u8}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {4, of::f16}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {4, of::bf16}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {4, of::f32}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {4, of::f64}}) && upsample_nearest2d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_nearest2d_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}}) && upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) &&
+      upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}}) && upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}}) && upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_nearest3d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {5, of::u8}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {5, of::f16}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {5, of::bf16}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {5, of::f32}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {5, of::f64}}) && upsample_nearest3d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_nearest3d_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {6, of::f16}}) && upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {6, of::bf16}}) &&
+      upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {6, of::f32}}) && upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {6, of::f64}}) && upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_linear1d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::f16}}) && upsample_linear1d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::bf16}}) && upsample_linear1d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {4, of::f32}}) && upsample_linear1d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {4, of::f64}}) && upsample_linear1d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_linear1d_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::f16}, {5, of::f16}}) &&
+      upsample_linear1d_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::bf16}, {5, of::bf16}}) &&
+      upsample_linear1d_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      upsample_linear1d_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      upsample_linear1d_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction bilinear_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}}) && bilinear_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) && bilinear_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}}) && bilinear_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}}) && bilinear_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction bilinear_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}, {6, of::f16}}) &&
+      bilinear_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}, {6, of::bf16}}) &&
+      bilinear_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}, {6, of::f32}}) &&
+      bilinear_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}, {6, of::f64}}) &&
+      bilinear_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_trilinear3d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {6, of::f16}}) && upsample_trilinear3d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {6, of::bf16}}) && upsample_trilinear3d_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {6, of::f32}}) && upsample_trilinear3d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {6, of::f64}}) && upsample_trilinear3d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction upsample_trilinear3d_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {6, of::f16}, {7, of::f16}}) &&
+      upsample_trilinear3d_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {6, of::bf16}, {7, of::bf16}}) &&
+      upsample_trilinear3d_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      upsample_trilinear3d_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      upsample_trilinear3d_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction bicubic_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}}) && bicubic_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) && bicubic_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}}) && bicubic_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}}) && bicubic_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction bicubic_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}, {6, of::f16}}) &&
+      bicubic_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}, {6, of::bf16}}) &&
+      bicubic_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}, {6, of::f32}}) &&
+      bicubic_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}, {6, of::f64}}) &&
+      bicubic_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction resize_smoothly_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}}) && resize_smoothly_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) && resize_smoothly_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}}) && resize_smoothly_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}}) && resize_smoothly_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction resize_smoothly_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}, {6, of::f16}}) &&
+      resize_smoothly_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}, {6, of::bf16}}) &&
+      resize_smoothly_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}, {6, of::f32}}) &&
+      resize_smoothly_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}, {6, of::f64}}) &&
+      resize_smoothly_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction resize_bytes_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {7, of::f64}, {8, of::i64}, {9, of::i32}, {6, of::u8}}) &&
+      resize_bytes_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pixel_positions_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::f32}}) && pixel_positions_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::f32}}) && pixel_positions_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {4, of::f32}}) && pixel_positions_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {4, of::f64}}) && pixel_positions_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pixel_positions_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::f32}, {5, of::f16}}) &&
+      pixel_positions_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::f32}, {5, of::bf16}}) &&
+      pixel_positions_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      pixel_positions_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      pixel_positions_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pixel_positions_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      pixel_positions_derived_tangent_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      pixel_positions_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_images_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
+      call[2].refuse_choice("0, 1, 2");
+  if (call[2].is_integer(0) && call.takes(0, {{0, of::f16}, {1, of::f32}, {5, of::f16}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) && call.takes(1, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) && call.takes(2, {{0, of::f32}, {1, of::f32}, {5, of::f32}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) && call.takes(3, {{0, of::f64}, {1, of::f64}, {5, of::f64}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(4, {{0, of::f16}, {1, of::f32}, {5, of::f16}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(5, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(6, {{0, of::f32}, {1, of::f32}, {5, of::f32}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(7, {{0, of::f64}, {1, of::f64}, {5, of::f64}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) && call.takes(8, {{0, of::f16}, {1, of::f32}, {5, of::f16}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) && call.takes(9, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) && call.takes(10, {{0, of::f32}, {1, of::f32}, {5, of::f32}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) && call.takes(11, {{0, of::f64}, {1, of::f64}, {5, of::f64}}) &&
+      sample_images_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_images_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
+      call[2].refuse_choice("0, 1, 2");
+  if (call[2].is_integer(0) &&
+      call.takes(0, {{0, of::f16}, {1, of::f32}, {5, of::f16}, {8, of::f16}, {9, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(1, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}, {8, of::bf16}, {9, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(2, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {8, of::f32}, {9, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(3, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {8, of::f64}, {9, of::f64}}) &&
+      sample_images_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(4, {{0, of::f16}, {1, of::f32}, {5, of::f16}, {8, of::f16}, {9, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(5, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}, {8, of::bf16}, {9, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(6, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {8, of::f32}, {9, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(7, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {8, of::f64}, {9, of::f64}}) &&
+      sample_images_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          8,
+          {{0, of::f16}, {1, of::f32}, {5, of::f16}, {8, of::f16}, {9, of::f32}, {10, of::f32},
+           {11, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule_3(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          9,
+          {{0, of::bf16}, {1, of::f32}, {5, of::bf16}, {8, of::bf16}, {9, of::f32}, {10, of::f32},
+           {11, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule_3(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          10,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {8, of::f32}, {9, of::f32}, {10, of::f32},
+           {11, of::f32}}) &&
+      sample_images_derived_backward_shapes_rule_3(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          11,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {8, of::f64}, {9, of::f64}, {10, of::f64},
+           {11, of::f64}}) &&
+      sample_images_derived_backward_shapes_rule_3(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_images_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
+      call[2].refuse_choice("0, 1, 2");
+  if (call[2].is_integer(0) &&
+      call.takes(0, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      sample_images_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(1, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      sample_images_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(2, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      sample_images_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(3, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      sample_images_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(4, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      sample_images_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(5, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      sample_images_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_images_derived_hessian_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
+      call[2].refuse_choice("0, 1, 2");
+  if (call[2].is_integer(0) &&
+      call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {10, of::f32},
+           {11, of::f32}}) &&
+      sample_images_derived_hessian_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {10, of::f64},
+           {11, of::f64}}) &&
+      sample_images_derived_hessian_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          2,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {10, of::f32},
+           {11, of::f32}}) &&
+      sample_images_derived_hessian_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          3,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {10, of::f64},
+           {11, of::f64}}) &&
+      sample_images_derived_hessian_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          4,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {10, of::f32},
+           {11, of::f32}, {12, of::f32}, {13, of::f32}}) &&
+      sample_images_derived_hessian_shapes_rule_3(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          5,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {10, of::f64},
+           {11, of::f64}, {12, of::f64}, {13, of::f64}}) &&
+      sample_images_derived_hessian_shapes_rule_3(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_images_derived_curvature_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
+      call[2].refuse_choice("0, 1, 2");
+  if (call[2].is_integer(0) &&
+      call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      sample_images_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      sample_images_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          2,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      sample_images_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          3,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      sample_images_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          4,
+          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      sample_images_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(2) &&
+      call.takes(
+          5,
+          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      sample_images_derived_curvature_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_volumes_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
+  if (call[2].is_integer(0) && call.takes(0, {{0, of::f16}, {1, of::f32}, {3, of::f16}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) && call.takes(1, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) && call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) && call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(4, {{0, of::f16}, {1, of::f32}, {3, of::f16}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(5, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(6, {{0, of::f32}, {1, of::f32}, {3, of::f32}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) && call.takes(7, {{0, of::f64}, {1, of::f64}, {3, of::f64}}) &&
+      sample_volumes_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_volumes_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
+  if (call[2].is_integer(0) &&
+      call.takes(0, {{0, of::f16}, {1, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
+      sample_volumes_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(1, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}, {6, of::bf16}, {7, of::f32}}) &&
+      sample_volumes_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      sample_volumes_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      sample_volumes_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(4, {{0, of::f16}, {1, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
+      sample_volumes_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(5, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}, {6, of::bf16}, {7, of::f32}}) &&
+      sample_volumes_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(6, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      sample_volumes_derived_backward_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(7, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      sample_volumes_derived_backward_shapes_rule_2(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_volumes_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
+  if (call[2].is_integer(0) &&
+      call.takes(0, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      sample_volumes_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(1, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      sample_volumes_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      sample_volumes_derived_tangent_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      sample_volumes_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_volumes_derived_hessian_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
+  if (call[2].is_integer(0) &&
+      call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      sample_volumes_derived_hessian_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      sample_volumes_derived_hessian_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          2,
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      sample_volumes_derived_hessian_shapes_rule_2(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          3,
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      sample_volumes_derived_hessian_shapes_rule_2(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_volumes_derived_curvature_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
+  if (call[2].is_integer(0) &&
+      call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32},
+           {7, of::f32}}) &&
+      sample_volumes_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64},
+           {7, of::f64}}) &&
+      sample_volumes_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          2,
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32},
+           {7, of::f32}}) &&
+      sample_volumes_derived_curvature_shapes_rule(call))
+      return;
+  if (call[2].is_integer(1) &&
+      call.takes(
+          3,
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64},
+           {7, of::f64}}) &&
+      sample_volumes_derived_curvature_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pad_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {3, of::u8}}) && pad_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::i8}, {3, of::i8}}) && pad_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::i16}, {3, of::i16}}) && pad_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::i32}, {3, of::i32}}) && pad_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::i64}, {3, of::i64}}) && pad_shapes_rule(call)) return;
+  if (call.takes(5, {{0, of::f16}, {3, of::f16}}) && pad_shapes_rule(call)) return;
+  if (call.takes(6, {{0, of::bf16}, {3, of::bf16}}) && pad_shapes_rule(call)) return;
+  if (call.takes(7, {{0, of::f32}, {3, of::f32}}) && pad_shapes_rule(call)) return;
+  if (call.takes(8, {{0, of::f64}, {3, of::f64}}) && pad_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pad_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {3, of::f16}, {4, of::f16}}) &&
+      pad_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {3, of::bf16}, {4, of::bf16}}) &&
+      pad_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {3, of::f32}, {4, of::f32}}) &&
+      pad_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {3, of::f64}, {4, of::f64}}) &&
+      pad_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction adaptive_avg_pool_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {2, of::f16}}) && adaptive_avg_pool_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {2, of::bf16}}) && adaptive_avg_pool_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {2, of::f32}}) && adaptive_avg_pool_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {2, of::f64}}) && adaptive_avg_pool_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction adaptive_avg_pool_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {2, of::f16}, {3, of::f16}}) &&
+      adaptive_avg_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {2, of::bf16}, {3, of::bf16}}) &&
+      adaptive_avg_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {2, of::f32}, {3, of::f32}}) &&
+      adaptive_avg_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {2, of::f64}, {3, of::f64}}) &&
+      adaptive_avg_pool_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction adaptive_max_pool_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {2, of::f16}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {6, of::i64}}) &&
+      adaptive_max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {2, of::bf16}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {6, of::i64}}) &&
+      adaptive_max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {2, of::f32}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {6, of::i64}}) &&
+      adaptive_max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {2, of::f64}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {6, of::i64}}) &&
+      adaptive_max_pool_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction adaptive_max_pool_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::f16}, {6, of::f16}}) &&
+      adaptive_max_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::bf16},
+           {6, of::bf16}}) &&
+      adaptive_max_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::f32}, {6, of::f32}}) &&
+      adaptive_max_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::f64}, {6, of::f64}}) &&
+      adaptive_max_pool_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction adaptive_max_pool_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {2, of::f32}, {3, of::f32}}) &&
+      adaptive_max_pool_derived_tangent_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {2, of::f64}, {3, of::f64}}) &&
+      adaptive_max_pool_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction avg_pool_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::i64}, {7, of::i64}}) && avg_pool_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {7, of::f16}}) && avg_pool_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {7, of::bf16}}) && avg_pool_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {7, of::f32}}) && avg_pool_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {7, of::f64}}) && avg_pool_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction avg_pool_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {7, of::f16}, {8, of::f16}}) &&
+      avg_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {7, of::bf16}, {8, of::bf16}}) &&
+      avg_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {7, of::f32}, {8, of::f32}}) &&
+      avg_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {7, of::f64}, {8, of::f64}}) &&
+      avg_pool_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction max_pool_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::i64}, {6, of::i64}, {7, of::i64}, {8, of::f32}, {9, of::f32}, {10, of::f32}}) &&
+      max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f16}, {6, of::f16}, {7, of::i64}, {8, of::i32}, {9, of::i32}, {10, of::i32}}) &&
+      max_pool_shapes_rule_2(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::bf16}, {6, of::bf16}, {7, of::i64}, {8, of::i32}, {9, of::i32},
+           {10, of::i32}}) &&
+      max_pool_shapes_rule_2(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f32}, {6, of::f32}, {7, of::i64}, {8, of::i32}, {9, of::i32}, {10, of::i32}}) &&
+      max_pool_shapes_rule_2(call))
+      return;
+  if (call.takes(
+          4,
+          {{0, of::f64}, {6, of::f64}, {7, of::i64}, {8, of::i32}, {9, of::i32}, {10, of::i32}}) &&
+      max_pool_shapes_rule_2(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction max_pool_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::f16}, {10, of::f16}}) &&
+      max_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::bf16},
+           {10, of::bf16}}) &&
+      max_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::f32}, {10, of::f32}}) &&
+      max_pool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::f64}, {10, of::f64}}) &&
+      max_pool_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction max_pool_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      max_pool_derived_tangent_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      max_pool_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction fractional_max_pool_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {3, of::f16}, {4, of::f16}, {5, of::f16}, {6, of::f16}, {7, of::i64}}) &&
+      fractional_max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {3, of::bf16}, {4, of::bf16}, {5, of::bf16}, {6, of::bf16},
+           {7, of::i64}}) &&
+      fractional_max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::i64}}) &&
+      fractional_max_pool_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::i64}}) &&
+      fractional_max_pool_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction max_unpool_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {3, of::f16}}) && max_unpool_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {3, of::bf16}}) && max_unpool_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {3, of::f32}}) && max_unpool_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {3, of::f64}}) && max_unpool_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction max_unpool_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {3, of::f16}, {5, of::i64}, {4, of::f16}}) &&
+      max_unpool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {3, of::bf16}, {5, of::i64}, {4, of::bf16}}) &&
+      max_unpool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {3, of::f32}, {5, of::i64}, {4, of::f32}}) &&
+      max_unpool_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {3, of::f64}, {5, of::i64}, {4, of::f64}}) &&
+      max_unpool_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pixel_losses_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::f16}, {4, of::f16}}) &&
+      pixel_losses_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {4, of::bf16}}) &&
+      pixel_losses_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::f32}, {4, of::f32}}) &&
+      pixel_losses_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::f64}, {4, of::f64}}) &&
+      pixel_losses_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction pixel_losses_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::f16}, {4, of::f16}, {5, of::f16}}) &&
+      pixel_losses_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {4, of::bf16}, {5, of::bf16}}) &&
+      pixel_losses_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      pixel_losses_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      pixel_losses_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction total_pixel_loss_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {1, of::i64}, {2, of::f16}, {5, of::f16}, {6, of::f16}, {7, of::f32}}) &&
+      total_pixel_loss_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {5, of::bf16}, {6, of::bf16},
+           {7, of::f32}}) &&
+      total_pixel_loss_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {1, of::i64}, {2, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      total_pixel_loss_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {1, of::i64}, {2, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      total_pixel_loss_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction total_pixel_loss_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {1, of::i64}, {2, of::f16}, {6, of::f32}, {5, of::f16}, {7, of::f16}}) &&
+      total_pixel_loss_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {6, of::f32}, {5, of::bf16},
+           {7, of::bf16}}) &&
+      total_pixel_loss_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {1, of::i64}, {2, of::f32}, {6, of::f32}, {5, of::f32}, {7, of::f32}}) &&
+      total_pixel_loss_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {1, of::i64}, {2, of::f64}, {6, of::f64}, {5, of::f64}, {7, of::f64}}) &&
+      total_pixel_loss_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction split_labels_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::i64}, {1, of::i64}, {2, of::i64}, {4, of::i64}}) &&
+      split_labels_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction ctc_loss_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {7, of::f32}, {6, of::f32}}) &&
+      ctc_loss_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {7, of::f64}, {6, of::f64}}) &&
+      ctc_loss_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction ctc_loss_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {7, of::f32}, {6, of::f32},
+           {8, of::f32}, {9, of::f32}, {10, of::f32}, {11, of::f32}}) &&
+      ctc_loss_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {7, of::f64}, {6, of::f64},
+           {8, of::f64}, {9, of::f64}, {10, of::f64}, {11, of::f64}}) &&
+      ctc_loss_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction ctc_loss_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f32}, {8, of::f32},
+           {9, of::f32}, {7, of::f32}}) &&
+      ctc_loss_derived_tangent_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f64}, {8, of::f64},
+           {9, of::f64}, {7, of::f64}}) &&
+      ctc_loss_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction ctc_loss_derived_hessian_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f32}, {7, of::f32},
+           {9, of::f32}, {10, of::f32}, {8, of::f32}, {11, of::f32}, {12, of::f32}, {13, of::f32},
+           {14, of::f32}, {15, of::f32}, {16, of::f32}}) &&
+      ctc_loss_derived_hessian_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f64}, {7, of::f64},
+           {9, of::f64}, {10, of::f64}, {8, of::f64}, {11, of::f64}, {12, of::f64}, {13, of::f64},
+           {14, of::f64}, {15, of::f64}, {16, of::f64}}) &&
+      ctc_loss_derived_hessian_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction ctc_loss_derived_curvature_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f32}, {7, of::f32},
+           {9, of::f32}, {10, of::f32}, {11, of::f32}, {12, of::f32}, {8, of::f32}}) &&
+      ctc_loss_derived_curvature_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f64}, {7, of::f64},
+           {9, of::f64}, {10, of::f64}, {11, of::f64}, {12, of::f64}, {8, of::f64}}) &&
+      ctc_loss_derived_curvature_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
 extern const of::ShapeFunction index_select_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
@@ -712,6 +7293,14 @@ extern const of::ShapeFunction embedding_backward_shapes =
   call.refuse_dtypes();
 }};
 
+extern const of::ShapeFunction bag_members_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::i64}, {1, of::i64}, {4, of::i64}, {5, of::i64}}) &&
+      bag_members_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
 extern const of::ShapeFunction embedding_bag_sum_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (!call[3].present && call.takes(0, {{0, of::f16}, {1, of::i32}, {2, of::i64}, {8, of::f16}}) &&
@@ -824,75 +7413,176 @@ extern const of::ShapeFunction dot_rows_shapes = {/*has_unknowns=*/false, [](of:
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction upsample_nearest1d_shapes =
+extern const of::ShapeFunction scatter_reduce_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::u8}, {3, of::u8}}) && upsample_nearest1d_shapes_rule(call)) return;
-  if (call.takes(1, {{0, of::f16}, {3, of::f16}}) && upsample_nearest1d_shapes_rule(call)) return;
-  if (call.takes(2, {{0, of::bf16}, {3, of::bf16}}) && upsample_nearest1d_shapes_rule(call)) return;
-  if (call.takes(3, {{0, of::f32}, {3, of::f32}}) && upsample_nearest1d_shapes_rule(call)) return;
-  if (call.takes(4, {{0, of::f64}, {3, of::f64}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call[4].present && !call[4].is_text("prod") && !call[4].is_text("amax") &&
+      !call[4].is_text("amin"))
+      call[4].refuse_choice("'prod', 'amax', 'amin'");
+  if (call[4].is_text("prod") &&
+      call.takes(0, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::i64}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("prod") &&
+      call.takes(1, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {6, of::f16}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("prod") &&
+      call.takes(2, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {6, of::bf16}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("prod") &&
+      call.takes(3, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {6, of::f32}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("prod") &&
+      call.takes(4, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {6, of::f64}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amax") &&
+      call.takes(5, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::i64}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amax") &&
+      call.takes(6, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {6, of::f16}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amax") &&
+      call.takes(7, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {6, of::bf16}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amax") &&
+      call.takes(8, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {6, of::f32}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amax") &&
+      call.takes(9, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {6, of::f64}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amin") &&
+      call.takes(10, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::i64}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amin") &&
+      call.takes(11, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {6, of::f16}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amin") &&
+      call.takes(12, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {6, of::bf16}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amin") &&
+      call.takes(13, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {6, of::f32}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
+  if (call[4].is_text("amin") &&
+      call.takes(14, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {6, of::f64}}) &&
+      scatter_reduce_shapes_rule(call))
+      return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction upsample_nearest1d_backward_shapes =
+extern const of::ShapeFunction index_copy_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::f16}, {4, of::f16}}) && upsample_nearest1d_backward_shapes_rule(call))
+  if (call.takes(0, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}, {4, of::boolean}}) &&
+      index_copy_shapes_rule(call))
       return;
-  if (call.takes(1, {{0, of::bf16}, {4, of::bf16}}) &&
-      upsample_nearest1d_backward_shapes_rule(call))
+  if (call.takes(1, {{0, of::u8}, {2, of::i64}, {3, of::u8}, {4, of::u8}}) &&
+      index_copy_shapes_rule(call))
       return;
-  if (call.takes(2, {{0, of::f32}, {4, of::f32}}) && upsample_nearest1d_backward_shapes_rule(call))
+  if (call.takes(2, {{0, of::i8}, {2, of::i64}, {3, of::i8}, {4, of::i8}}) &&
+      index_copy_shapes_rule(call))
       return;
-  if (call.takes(3, {{0, of::f64}, {4, of::f64}}) && upsample_nearest1d_backward_shapes_rule(call))
+  if (call.takes(3, {{0, of::i16}, {2, of::i64}, {3, of::i16}, {4, of::i16}}) &&
+      index_copy_shapes_rule(call))
+      return;
+  if (call.takes(4, {{0, of::i32}, {2, of::i64}, {3, of::i32}, {4, of::i32}}) &&
+      index_copy_shapes_rule(call))
+      return;
+  if (call.takes(5, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {4, of::i64}}) &&
+      index_copy_shapes_rule(call))
+      return;
+  if (call.takes(6, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}}) &&
+      index_copy_shapes_rule(call))
+      return;
+  if (call.takes(7, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}}) &&
+      index_copy_shapes_rule(call))
+      return;
+  if (call.takes(8, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}}) &&
+      index_copy_shapes_rule(call))
+      return;
+  if (call.takes(9, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}}) &&
+      index_copy_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction upsample_nearest2d_shapes =
+extern const of::ShapeFunction index_copy_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::u8}, {4, of::u8}}) && upsample_nearest2d_shapes_rule(call)) return;
-  if (call.takes(1, {{0, of::f16}, {4, of::f16}}) && upsample_nearest2d_shapes_rule(call)) return;
-  if (call.takes(2, {{0, of::bf16}, {4, of::bf16}}) && upsample_nearest2d_shapes_rule(call)) return;
-  if (call.takes(3, {{0, of::f32}, {4, of::f32}}) && upsample_nearest2d_shapes_rule(call)) return;
-  if (call.takes(4, {{0, of::f64}, {4, of::f64}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(
+          0,
+          {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}, {9, of::i64}, {10, of::f32},
+           {8, of::f16}, {7, of::f16}}) &&
+      index_copy_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}, {9, of::i64}, {10, of::f32},
+           {8, of::bf16}, {7, of::bf16}}) &&
+      index_copy_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}, {9, of::i64}, {10, of::f32},
+           {8, of::f32}, {7, of::f32}}) &&
+      index_copy_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}, {9, of::i64}, {10, of::f64},
+           {8, of::f64}, {7, of::f64}}) &&
+      index_copy_derived_backward_shapes_rule(call))
+      return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction upsample_nearest2d_backward_shapes =
+extern const of::ShapeFunction cumsum_shapes_2 = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::i64}, {2, of::i64}}) && cumsum_shapes_2_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {2, of::f16}}) && cumsum_shapes_2_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {2, of::bf16}}) && cumsum_shapes_2_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {2, of::f32}}) && cumsum_shapes_2_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {2, of::f64}}) && cumsum_shapes_2_rule(call)) return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction cumsum_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::f16}, {5, of::f16}}) && upsample_nearest2d_backward_shapes_rule(call))
+  if (call.takes(0, {{0, of::f16}, {2, of::f16}, {3, of::f16}}) &&
+      cumsum_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) &&
-      upsample_nearest2d_backward_shapes_rule(call))
+  if (call.takes(1, {{0, of::bf16}, {2, of::bf16}, {3, of::bf16}}) &&
+      cumsum_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(2, {{0, of::f32}, {5, of::f32}}) && upsample_nearest2d_backward_shapes_rule(call))
+  if (call.takes(2, {{0, of::f32}, {2, of::f32}, {3, of::f32}}) &&
+      cumsum_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(3, {{0, of::f64}, {5, of::f64}}) && upsample_nearest2d_backward_shapes_rule(call))
+  if (call.takes(3, {{0, of::f64}, {2, of::f64}, {3, of::f64}}) &&
+      cumsum_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction upsample_nearest3d_shapes =
-    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::u8}, {5, of::u8}}) && upsample_nearest3d_shapes_rule(call)) return;
-  if (call.takes(1, {{0, of::f16}, {5, of::f16}}) && upsample_nearest3d_shapes_rule(call)) return;
-  if (call.takes(2, {{0, of::bf16}, {5, of::bf16}}) && upsample_nearest3d_shapes_rule(call)) return;
-  if (call.takes(3, {{0, of::f32}, {5, of::f32}}) && upsample_nearest3d_shapes_rule(call)) return;
-  if (call.takes(4, {{0, of::f64}, {5, of::f64}}) && upsample_nearest3d_shapes_rule(call)) return;
+extern const of::ShapeFunction histogram_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::i64}}) && histogram_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::i64}}) && histogram_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {4, of::i64}}) && histogram_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {4, of::i64}}) && histogram_shapes_rule_2(call)) return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction upsample_nearest3d_backward_shapes =
+extern const of::ShapeFunction median_position_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::f16}, {6, of::f16}}) && upsample_nearest3d_backward_shapes_rule(call))
-      return;
-  if (call.takes(1, {{0, of::bf16}, {6, of::bf16}}) &&
-      upsample_nearest3d_backward_shapes_rule(call))
-      return;
-  if (call.takes(2, {{0, of::f32}, {6, of::f32}}) && upsample_nearest3d_backward_shapes_rule(call))
-      return;
-  if (call.takes(3, {{0, of::f64}, {6, of::f64}}) && upsample_nearest3d_backward_shapes_rule(call))
-      return;
+  if (call.takes(0, {{0, of::i32}, {4, of::i64}}) && median_position_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::i64}, {4, of::i64}}) && median_position_shapes_rule(call)) return;
   call.refuse_dtypes();
 }};
 

@@ -3,10 +3,14 @@
 // A build on demand takes one at a time, by defining OF_ONLY and OF_ONLY_<name>.
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/broadcast_tensors.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/index.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
 #include "runtime/torch/tensors/python.h"
@@ -17,17 +21,6 @@ using at::Tensor;
 using namespace std::string_literals;
 
 namespace ops {
-of::Callee index_add_op("opforge_ops::index_add", "");
-of::Callee index_select_op("opforge_ops::index_select", "");
-of::Callee gather_op("opforge_ops::_gather", "");
-of::Callee scatter_add_op("opforge_ops::scatter_add", "");
-of::Callee bincount_op("opforge_ops::_bincount", "");
-of::Callee embedding_backward_op("opforge_ops::_embedding_backward", "");
-of::Callee add_rows_op("opforge_ops::_add_rows", "");
-of::Callee embedding_op("opforge_ops::embedding", "");
-of::Callee embedding_bag_max_op("opforge_ops::_embedding_bag_max", "");
-of::Callee embedding_bag_sum_op("opforge_ops::_embedding_bag_sum", "");
-of::Callee dot_rows_op("opforge_ops::_dot_rows", "");
 of::Callee stack_op("opforge_ops::stack", "");
 of::Callee unbind_int_op("opforge_ops::unbind", "int");
 of::Callee upsample_nearest1d_backward_op("opforge_ops::_upsample_nearest1d_backward", "");
@@ -36,11 +29,4959 @@ of::Callee upsample_nearest2d_backward_op("opforge_ops::_upsample_nearest2d_back
 of::Callee upsample_nearest2d_op("opforge_ops::upsample_nearest2d", "");
 of::Callee upsample_nearest3d_backward_op("opforge_ops::_upsample_nearest3d_backward", "");
 of::Callee upsample_nearest3d_op("opforge_ops::upsample_nearest3d", "");
+of::Callee upsample_linear1d_derived_backward_op(
+    "opforge_ops::_upsample_linear1d_derived_backward", "");
+of::Callee upsample_linear1d_op("opforge_ops::upsample_linear1d", "");
+of::Callee resize_bytes_op("opforge_ops::_resize_bytes", "");
+of::Callee resize_smoothly_op("opforge_ops::_resize_smoothly", "");
+of::Callee bilinear_op("opforge_ops::_bilinear", "");
+of::Callee bilinear_derived_backward_op("opforge_ops::__bilinear_derived_backward", "");
+of::Callee upsample_trilinear3d_derived_backward_op(
+    "opforge_ops::_upsample_trilinear3d_derived_backward", "");
+of::Callee upsample_trilinear3d_op("opforge_ops::upsample_trilinear3d", "");
+of::Callee bicubic_op("opforge_ops::_bicubic", "");
+of::Callee bicubic_derived_backward_op("opforge_ops::__bicubic_derived_backward", "");
+of::Callee resize_smoothly_derived_backward_op("opforge_ops::__resize_smoothly_derived_backward",
+                                               "");
+of::Callee upsample_bilinear2d_op("opforge_ops::upsample_bilinear2d", "");
+of::Callee upsample_bicubic2d_op("opforge_ops::upsample_bicubic2d", "");
+of::Callee upsample_bilinear2d_aa_op("opforge_ops::upsample_bilinear2d_aa", "");
+of::Callee upsample_bicubic2d_aa_op("opforge_ops::upsample_bicubic2d_aa", "");
+of::Callee pixel_positions_op("opforge_ops::_pixel_positions", "");
+of::Callee sample_images_op("opforge_ops::_sample_images", "");
+of::Callee sample_volumes_op("opforge_ops::_sample_volumes", "");
+of::Callee grid_sampler_2d_op("opforge_ops::grid_sampler_2d", "");
+of::Callee pixel_positions_derived_backward_op("opforge_ops::__pixel_positions_derived_backward",
+                                               "");
+of::Callee pixel_positions_derived_tangent_op("opforge_ops::__pixel_positions_derived_tangent", "");
+of::Callee sample_images_derived_backward_op("opforge_ops::__sample_images_derived_backward", "");
+of::Callee sample_images_derived_tangent_op("opforge_ops::__sample_images_derived_tangent", "");
+of::Callee sample_images_derived_hessian_op("opforge_ops::__sample_images_derived_hessian", "");
+of::Callee sample_images_derived_curvature_op("opforge_ops::__sample_images_derived_curvature", "");
+of::Callee sample_volumes_derived_backward_op("opforge_ops::__sample_volumes_derived_backward", "");
+of::Callee sample_volumes_derived_tangent_op("opforge_ops::__sample_volumes_derived_tangent", "");
+of::Callee sample_volumes_derived_hessian_op("opforge_ops::__sample_volumes_derived_hessian", "");
+of::Callee sample_volumes_derived_curvature_op("opforge_ops::__sample_volumes_derived_curvature",
+                                               "");
+of::Callee pad_op("opforge_ops::_pad", "");
+of::Callee pad_derived_backward_op("opforge_ops::__pad_derived_backward", "");
+of::Callee adaptive_avg_pool_op("opforge_ops::_adaptive_avg_pool", "");
+of::Callee adaptive_avg_pool_derived_backward_op(
+    "opforge_ops::__adaptive_avg_pool_derived_backward", "");
+of::Callee adaptive_max_pool_op("opforge_ops::_adaptive_max_pool", "");
+of::Callee adaptive_max_pool_derived_backward_op(
+    "opforge_ops::__adaptive_max_pool_derived_backward", "");
+of::Callee adaptive_max_pool_derived_tangent_op(
+    "opforge_ops::__adaptive_max_pool_derived_tangent", "");
+of::Callee avg_pool_op("opforge_ops::_avg_pool", "");
+of::Callee avg_pool_derived_backward_op("opforge_ops::__avg_pool_derived_backward", "");
+of::Callee max_pool_op("opforge_ops::_max_pool", "");
+of::Callee max_pool3d_with_indices_op("opforge_ops::max_pool3d_with_indices", "");
+of::Callee max_pool_derived_backward_op("opforge_ops::__max_pool_derived_backward", "");
+of::Callee max_pool_derived_tangent_op("opforge_ops::__max_pool_derived_tangent", "");
+of::Callee fractional_max_pool_op("opforge_ops::_fractional_max_pool", "");
+of::Callee scatter_add_op("opforge_ops::scatter_add", "");
+of::Callee gather_op("opforge_ops::_gather", "");
+of::Callee max_unpool_op("opforge_ops::_max_unpool", "");
+of::Callee max_unpool_derived_backward_op("opforge_ops::__max_unpool_derived_backward", "");
+of::Callee pixel_losses_op("opforge_ops::_pixel_losses", "");
+of::Callee total_pixel_loss_op("opforge_ops::_total_pixel_loss", "");
+of::Callee nll_loss2d_forward_op("opforge_ops::nll_loss2d_forward", "");
+of::Callee pixel_losses_derived_backward_op("opforge_ops::__pixel_losses_derived_backward", "");
+of::Callee total_pixel_loss_derived_backward_op(
+    "opforge_ops::__total_pixel_loss_derived_backward", "");
+of::Callee split_labels_op("opforge_ops::_split_labels", "");
+of::Callee cumsum_op("opforge_ops::cumsum", "");
+of::Callee ctc_loss_op("opforge_ops::_ctc_loss", "");
+of::Callee ctc_loss_derived_backward_op("opforge_ops::__ctc_loss_derived_backward", "");
+of::Callee ctc_loss_derived_tangent_op("opforge_ops::__ctc_loss_derived_tangent", "");
+of::Callee ctc_loss_derived_hessian_op("opforge_ops::__ctc_loss_derived_hessian", "");
+of::Callee ctc_loss_derived_curvature_op("opforge_ops::__ctc_loss_derived_curvature", "");
+of::Callee index_add_op("opforge_ops::index_add", "");
+of::Callee index_select_op("opforge_ops::index_select", "");
+of::Callee bincount_op("opforge_ops::_bincount", "");
+of::Callee embedding_backward_op("opforge_ops::_embedding_backward", "");
+of::Callee add_rows_op("opforge_ops::_add_rows", "");
+of::Callee embedding_op("opforge_ops::embedding", "");
+of::Callee embedding_bag_max_op("opforge_ops::_embedding_bag_max", "");
+of::Callee embedding_bag_sum_op("opforge_ops::_embedding_bag_sum", "");
+of::Callee bag_members_op("opforge_ops::_bag_members", "");
+of::Callee dot_rows_op("opforge_ops::_dot_rows", "");
+of::Callee scatter_reduce_op("opforge_ops::_scatter_reduce", "");
+of::Callee scatter_reduce_two_op("opforge_ops::scatter_reduce", "two");
+of::Callee index_put_op("opforge_ops::index_put_", "");
+of::Callee row_major_op("opforge_ops::_row_major", "");
+of::Callee index_add_op_2("opforge_ops::index_add_", "");
+of::Callee index_copy_op("opforge_ops::_index_copy_", "");
+of::Callee index_put_op_2("opforge_ops::index_put_", "");
+of::Callee put_op_2("opforge_ops::put_", "");
+of::Callee index_copy_derived_backward_op("opforge_ops::__index_copy_derived_backward", "");
+of::Callee index_copy_op_2("opforge_ops::_index_copy", "");
+of::Callee cumsum_op_2("opforge_ops::_cumsum", "");
+of::Callee cumsum_derived_backward_op("opforge_ops::__cumsum_derived_backward", "");
+of::Callee histogram_op("opforge_ops::_histogram", "");
+of::Callee long_key_op("opforge_ops::_long_key", "");
+of::Callee int_key_op("opforge_ops::_int_key", "");
+of::Callee median_position_op("opforge_ops::_median_position", "");
 }  // namespace ops
 
 }  // namespace
 
 namespace opforge_ops_formulas {
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_unbind_int_kernel)
+// The body of unbind.int.
+of::Results unbind_int_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const int64_t dim = call.get<int64_t>(1);
+  return of::Results([&]() -> std::vector<Tensor> {
+    std::vector<Tensor> items;
+    const int64_t bound = of::py::concrete(self.sym_size(dim));
+    for (int64_t i = 0; i < bound; ++i) {
+      items.push_back(self.select_symint(dim, c10::SymInt(i)));
+    }
+    return items;
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_unbind_int_self_gradient)
+// The gradient of self in unbind.int.
+of::Results unbind_int_self_gradient(const of::Values& call) {
+  const int64_t dim = call.get<int64_t>(1);
+  const std::vector<of::Described> grad_result = call.get<std::vector<of::Described>>(3);
+  return of::Results(ops::stack_op.call<Tensor>(of::tensors(grad_result), dim));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_stack_kernel)
+// The body of stack.
+of::Results stack_kernel(const of::Values& call) {
+  const std::vector<Tensor> tensors = call.get<std::vector<Tensor>>(0);
+  const int64_t dim = call.get<int64_t>(1);
+  if (!(of::py::len(tensors) > 0)) {
+    of::refuse(call.op, "expects a non-empty list of tensors"s);
+  }
+  const std::vector<c10::SymInt> shape = of::py::item(call.op, tensors, 0).sym_sizes().vec();
+  for (int64_t i = 0; i < of::py::len(tensors); ++i) {
+    const Tensor tensor = tensors[i];
+    if (!(tensor.sym_sizes().vec() == shape)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("expects each tensor to be equal size, but got "s, of::py::str(shape),
+                       " at entry 0 and "s, of::py::str(tensor.sym_sizes().vec()), " at entry "s,
+                       of::py::str(i))));
+    }
+  }
+  if ((0 <= dim) && (dim < of::py::len(shape))) {
+    return of::Results(
+        at::cat(tensors, dim)
+        .view_symint(
+            of::py::concatenate(
+                of::py::slice(call.op, shape, std::optional<int64_t>(), std::optional<int64_t>(dim),
+                              1),
+                of::py::concatenate(
+                    std::vector<c10::SymInt>{c10::SymInt(of::py::len(tensors))},
+                    of::py::slice(call.op, shape, std::optional<int64_t>(dim),
+                                  std::optional<int64_t>(), 1)))));
+  }
+  return of::Results(at::cat([&]() -> std::vector<Tensor> {
+    std::vector<Tensor> items;
+    for (int64_t i_2 = 0; i_2 < of::py::len(tensors); ++i_2) {
+      const Tensor tensor_2 = tensors[i_2];
+      items.push_back(tensor_2.unsqueeze(dim));
+    }
+    return items;
+  }(), dim));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_stack_tensors_gradient)
+// The gradient of tensors in stack.
+of::Results stack_tensors_gradient(const of::Values& call) {
+  const int64_t dim = call.get<int64_t>(1);
+  const of::Described grad_result = call.get<of::Described>(3);
+  return of::Results(ops::unbind_int_op.call<std::vector<Tensor>>(grad_result.tensor(), dim));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest1d_self_gradient)
+// The gradient of self in upsample_nearest1d.
+of::Results upsample_nearest1d_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const std::optional<double> scales = call.get<std::optional<double>>(2);
+  const of::Described grad_result = call.get<of::Described>(4);
+  return of::Results(
+      ops::upsample_nearest1d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                       self.sym_sizes().vec(), scales));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest1d_backward_grad_output_gradient)
+// The gradient of grad_output in _upsample_nearest1d_backward.
+of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const std::vector<c10::SymInt> input_size =
+      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 3);
+  const std::optional<double> scales = call.get<std::optional<double>>(3);
+  const of::Described grad_result = call.get<of::Described>(5);
+  return of::Results(
+      ops::upsample_nearest1d_op.call<Tensor>(grad_result.tensor(), output_size, scales));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest2d_self_gradient)
+// The gradient of self in upsample_nearest2d.
+of::Results upsample_nearest2d_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(2);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(3);
+  const of::Described grad_result = call.get<of::Described>(5);
+  return of::Results(
+      ops::upsample_nearest2d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                       self.sym_sizes().vec(), scales_h, scales_w));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest2d_backward_grad_output_gradient)
+// The gradient of grad_output in _upsample_nearest2d_backward.
+of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const std::vector<c10::SymInt> input_size =
+      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 4);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  const of::Described grad_result = call.get<of::Described>(6);
+  return of::Results(
+      ops::upsample_nearest2d_op.call<Tensor>(grad_result.tensor(), output_size, scales_h,
+                                              scales_w));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest3d_self_gradient)
+// The gradient of self in upsample_nearest3d.
+of::Results upsample_nearest3d_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const std::optional<double> scales_d = call.get<std::optional<double>>(2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  const of::Described grad_result = call.get<of::Described>(6);
+  return of::Results(
+      ops::upsample_nearest3d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                       self.sym_sizes().vec(), scales_d, scales_h,
+                                                       scales_w));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest3d_backward_grad_output_gradient)
+// The gradient of grad_output in _upsample_nearest3d_backward.
+of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const std::vector<c10::SymInt> input_size =
+      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 5);
+  const std::optional<double> scales_d = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(4);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(5);
+  const of::Described grad_result = call.get<of::Described>(7);
+  return of::Results(
+      ops::upsample_nearest3d_op.call<Tensor>(grad_result.tensor(), output_size, scales_d, scales_h,
+                                              scales_w));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_linear1d_self_gradient)
+// The gradient of self in upsample_linear1d.
+of::Results upsample_linear1d_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_3 = call.get<std::optional<double>>(3);
+  const of::Described grad_result_4 = call.get<of::Described>(5);
+  return of::Results(
+      ops::upsample_linear1d_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                              output_size_1, align_corners_2,
+                                                              scales_3, grad_result_4.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_linear1d_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _upsample_linear1d_derived_backward.
+of::Results upsample_linear1d_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_3 = call.get<std::optional<double>>(3);
+  const of::Described grad_grad_self_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::upsample_linear1d_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_5.tensor()), true),
+          output_size_1, align_corners_2, scales_3));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_linear1d_derived_backward_self_gradient)
+// The gradient of self in _upsample_linear1d_derived_backward.
+of::Results upsample_linear1d_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_linear1d_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _upsample_linear1d_derived_backward.
+of::Results upsample_linear1d_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_3 = call.get<std::optional<double>>(3);
+  const of::Described grad_result_4_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::upsample_linear1d_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                              output_size_1, align_corners_2,
+                                                              scales_3, grad_result_4_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_bilinear2d_kernel)
+// The body of upsample_bilinear2d.
+of::Results upsample_bilinear2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (self.scalar_type() == at::kByte) {
+    return of::Results([&]() -> Tensor {
+      if (!(self.dim() == 4)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be 4-D, but its shape is "s,
+                         of::py::str(self.sym_sizes().vec()))));
+      }
+      if (!(self.sym_size(1) > 0)) {
+        of::refuse(call.op, "the input must have a channel"s);
+      }
+      if (!([&]() -> c10::SymInt {
+        const std::vector<c10::SymInt> list = of::py::concatenate(
+            of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(2),
+                          std::optional<int64_t>(), 1),
+            output_size);
+        c10::SymInt total = of::py::item(call.op, list, 0);
+        for (int64_t i = 0; i < of::py::len(list); ++i) {
+          total = total.min(list[i]);
+        }
+        return total;
+      }() > 0)) {
+        of::refuse(call.op, "input and output sizes must be greater than 0"s);
+      }
+      if (!(of::py::len(output_size) == 2)) {
+        of::refuse(call.op,
+                   c10::str("expected 2 values to unpack, not "s, of::py::len(output_size)));
+      }
+      const c10::SymInt height = of::py::item(call.op, output_size, 0);
+      const c10::SymInt width = of::py::item(call.op, output_size, 1);
+      const Tensor y = (width == self.sym_size(3)) ? self : [&]() -> Tensor {
+        const Tensor y_2 = self.mT();
+        if (self.scalar_type() == at::kByte) {
+          return ops::resize_bytes_op.call<Tensor>(y_2, width, align_corners, scales_w, false,
+                                                   false);
+        }
+        return ops::resize_smoothly_op.call<Tensor>(y_2, width, align_corners, scales_w, false);
+      }().mT();
+      return [&]() -> Tensor {
+        const Tensor y_3 = (height == self.sym_size(2)) ? y : [&]() -> Tensor {
+          if (self.scalar_type() == at::kByte) {
+            return ops::resize_bytes_op.call<Tensor>(y, height, align_corners, scales_h, false,
+                                                     false);
+          }
+          return ops::resize_smoothly_op.call<Tensor>(y, height, align_corners, scales_h, false);
+        }();
+        const bool is_channels_last =
+            (self.dim() == 4) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last && (!self.is_contiguous())) ? y_3 : y_3.contiguous();
+      }();
+    }());
+  }
+  return of::Results([&]() -> Tensor {
+    const Tensor y_4 =
+        ops::bilinear_op.call<Tensor>(self, output_size, align_corners, scales_h, scales_w);
+    const bool is_channels_last_2 =
+        (self.dim() == 4) &&
+            self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+    return (is_channels_last_2 && (!self.is_contiguous())) ? y_4 : y_4.contiguous();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_self_gradient)
+// The gradient of self in _bilinear.
+of::Results bilinear_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_h_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::bilinear_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
+                                                     align_corners_2, scales_h_3, scales_w_4,
+                                                     grad_result_5.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __bilinear_derived_backward.
+of::Results bilinear_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_h_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
+  const of::Described grad_grad_self_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::bilinear_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_6.tensor()), true),
+          output_size_1, align_corners_2, scales_h_3, scales_w_4));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_derived_backward_self_gradient)
+// The gradient of self in __bilinear_derived_backward.
+of::Results bilinear_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __bilinear_derived_backward.
+of::Results bilinear_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_h_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
+  const of::Described grad_result_5_t_ = call.get<of::Described>(8);
+  return of::Results(
+      ops::bilinear_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
+                                                     align_corners_2, scales_h_3, scales_w_4,
+                                                     grad_result_5_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_trilinear3d_self_gradient)
+// The gradient of self in upsample_trilinear3d.
+of::Results upsample_trilinear3d_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_d_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_h_4 = call.get<std::optional<double>>(4);
+  const std::optional<double> scales_w_5 = call.get<std::optional<double>>(5);
+  const of::Described grad_result_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::upsample_trilinear3d_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1, align_corners_2, scales_d_3, scales_h_4, scales_w_5, grad_result_6.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_trilinear3d_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _upsample_trilinear3d_derived_backward.
+of::Results upsample_trilinear3d_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_d_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_h_4 = call.get<std::optional<double>>(4);
+  const std::optional<double> scales_w_5 = call.get<std::optional<double>>(5);
+  const of::Described grad_grad_self_7 = call.get<of::Described>(8);
+  return of::Results(
+      ops::upsample_trilinear3d_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_7.tensor()), true),
+          output_size_1, align_corners_2, scales_d_3, scales_h_4, scales_w_5));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_trilinear3d_derived_backward_self_gradient)
+// The gradient of self in _upsample_trilinear3d_derived_backward.
+of::Results upsample_trilinear3d_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_trilinear3d_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _upsample_trilinear3d_derived_backward.
+of::Results upsample_trilinear3d_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_d_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_h_4 = call.get<std::optional<double>>(4);
+  const std::optional<double> scales_w_5 = call.get<std::optional<double>>(5);
+  const of::Described grad_result_6_t_ = call.get<of::Described>(9);
+  return of::Results(
+      ops::upsample_trilinear3d_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1, align_corners_2, scales_d_3, scales_h_4, scales_w_5, grad_result_6_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_bicubic2d_kernel)
+// The body of upsample_bicubic2d.
+of::Results upsample_bicubic2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (self.scalar_type() == at::kByte) {
+    return of::Results([&]() -> Tensor {
+      if (!(self.dim() == 4)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be 4-D, but its shape is "s,
+                         of::py::str(self.sym_sizes().vec()))));
+      }
+      if (!(self.sym_size(1) > 0)) {
+        of::refuse(call.op, "the input must have a channel"s);
+      }
+      if (!([&]() -> c10::SymInt {
+        const std::vector<c10::SymInt> list = of::py::concatenate(
+            of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(2),
+                          std::optional<int64_t>(), 1),
+            output_size);
+        c10::SymInt total = of::py::item(call.op, list, 0);
+        for (int64_t i = 0; i < of::py::len(list); ++i) {
+          total = total.min(list[i]);
+        }
+        return total;
+      }() > 0)) {
+        of::refuse(call.op, "input and output sizes must be greater than 0"s);
+      }
+      if (!(of::py::len(output_size) == 2)) {
+        of::refuse(call.op,
+                   c10::str("expected 2 values to unpack, not "s, of::py::len(output_size)));
+      }
+      const c10::SymInt height = of::py::item(call.op, output_size, 0);
+      const c10::SymInt width = of::py::item(call.op, output_size, 1);
+      const Tensor y = (width == self.sym_size(3)) ? self : [&]() -> Tensor {
+        const Tensor y_2 = self.mT();
+        if (self.scalar_type() == at::kByte) {
+          return ops::resize_bytes_op.call<Tensor>(y_2, width, align_corners, scales_w, true,
+                                                   false);
+        }
+        return ops::resize_smoothly_op.call<Tensor>(y_2, width, align_corners, scales_w, true);
+      }().mT();
+      return [&]() -> Tensor {
+        const Tensor y_3 = (height == self.sym_size(2)) ? y : [&]() -> Tensor {
+          if (self.scalar_type() == at::kByte) {
+            return ops::resize_bytes_op.call<Tensor>(y, height, align_corners, scales_h, true,
+                                                     false);
+          }
+          return ops::resize_smoothly_op.call<Tensor>(y, height, align_corners, scales_h, true);
+        }();
+        const bool is_channels_last =
+            (self.dim() == 4) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last && (!self.is_contiguous())) ? y_3 : y_3.contiguous();
+      }();
+    }());
+  }
+  return of::Results([&]() -> Tensor {
+    const Tensor y_4 =
+        ops::bicubic_op.call<Tensor>(self, output_size, align_corners, scales_h, scales_w);
+    const bool is_channels_last_2 =
+        (self.dim() == 4) &&
+            self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+    return (is_channels_last_2 && (!self.is_contiguous())) ? y_4 : y_4.contiguous();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_self_gradient)
+// The gradient of self in _bicubic.
+of::Results bicubic_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_h_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::bicubic_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
+                                                    align_corners_2, scales_h_3, scales_w_4,
+                                                    grad_result_5.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __bicubic_derived_backward.
+of::Results bicubic_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_h_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
+  const of::Described grad_grad_self_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::bicubic_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_6.tensor()), true),
+          output_size_1, align_corners_2, scales_h_3, scales_w_4));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_derived_backward_self_gradient)
+// The gradient of self in __bicubic_derived_backward.
+of::Results bicubic_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __bicubic_derived_backward.
+of::Results bicubic_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scales_h_3 = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
+  const of::Described grad_result_5_t_ = call.get<of::Described>(8);
+  return of::Results(
+      ops::bicubic_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
+                                                    align_corners_2, scales_h_3, scales_w_4,
+                                                    grad_result_5_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_bilinear2d_aa_kernel)
+// The body of upsample_bilinear2d_aa.
+of::Results upsample_bilinear2d_aa_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(self.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be 4-D, but its shape is "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
+    if (!(self.sym_size(1) > 0)) {
+      of::refuse(call.op, "the input must have a channel"s);
+    }
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::concatenate(
+          of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(2),
+                        std::optional<int64_t>(), 1),
+          output_size);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.min(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(call.op, "input and output sizes must be greater than 0"s);
+    }
+    if (!(of::py::len(output_size) == 2)) {
+      of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(output_size)));
+    }
+    const c10::SymInt height = of::py::item(call.op, output_size, 0);
+    const c10::SymInt width = of::py::item(call.op, output_size, 1);
+    const Tensor y = (width == self.sym_size(3)) ? self : [&]() -> Tensor {
+      const Tensor y_2 = self.mT();
+      if (self.scalar_type() == at::kByte) {
+        return ops::resize_bytes_op.call<Tensor>(y_2, width, align_corners, scales_w, false, true);
+      }
+      return ops::resize_smoothly_op.call<Tensor>(y_2, width, align_corners, scales_w, false);
+    }().mT();
+    return [&]() -> Tensor {
+      const Tensor y_3 = (height == self.sym_size(2)) ? y : [&]() -> Tensor {
+        if (self.scalar_type() == at::kByte) {
+          return ops::resize_bytes_op.call<Tensor>(y, height, align_corners, scales_h, false, true);
+        }
+        return ops::resize_smoothly_op.call<Tensor>(y, height, align_corners, scales_h, false);
+      }();
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y_3 : y_3.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_bicubic2d_aa_kernel)
+// The body of upsample_bicubic2d_aa.
+of::Results upsample_bicubic2d_aa_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(self.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be 4-D, but its shape is "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
+    if (!(self.sym_size(1) > 0)) {
+      of::refuse(call.op, "the input must have a channel"s);
+    }
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::concatenate(
+          of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(2),
+                        std::optional<int64_t>(), 1),
+          output_size);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.min(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(call.op, "input and output sizes must be greater than 0"s);
+    }
+    if (!(of::py::len(output_size) == 2)) {
+      of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(output_size)));
+    }
+    const c10::SymInt height = of::py::item(call.op, output_size, 0);
+    const c10::SymInt width = of::py::item(call.op, output_size, 1);
+    const Tensor y = (width == self.sym_size(3)) ? self : [&]() -> Tensor {
+      const Tensor y_2 = self.mT();
+      if (self.scalar_type() == at::kByte) {
+        return ops::resize_bytes_op.call<Tensor>(y_2, width, align_corners, scales_w, true, true);
+      }
+      return ops::resize_smoothly_op.call<Tensor>(y_2, width, align_corners, scales_w, true);
+    }().mT();
+    return [&]() -> Tensor {
+      const Tensor y_3 = (height == self.sym_size(2)) ? y : [&]() -> Tensor {
+        if (self.scalar_type() == at::kByte) {
+          return ops::resize_bytes_op.call<Tensor>(y, height, align_corners, scales_h, true, true);
+        }
+        return ops::resize_smoothly_op.call<Tensor>(y, height, align_corners, scales_h, true);
+      }();
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y_3 : y_3.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_self_gradient)
+// The gradient of self in _resize_smoothly.
+of::Results resize_smoothly_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scale_3 = call.get<std::optional<double>>(3);
+  const bool is_cubic_4 = call.get<bool>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::resize_smoothly_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v,
+                                                            align_corners_2, scale_3, is_cubic_4,
+                                                            grad_result_5.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __resize_smoothly_derived_backward.
+of::Results resize_smoothly_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scale_3 = call.get<std::optional<double>>(3);
+  const bool is_cubic_4 = call.get<bool>(4);
+  const of::Described grad_grad_self_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::resize_smoothly_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_6.tensor()), true), OH_1_v,
+          align_corners_2, scale_3, is_cubic_4));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_derived_backward_self_gradient)
+// The gradient of self in __resize_smoothly_derived_backward.
+of::Results resize_smoothly_derived_backward_self_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __resize_smoothly_derived_backward.
+of::Results resize_smoothly_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
+  const bool align_corners_2 = call.get<bool>(2);
+  const std::optional<double> scale_3 = call.get<std::optional<double>>(3);
+  const bool is_cubic_4 = call.get<bool>(4);
+  const of::Described grad_result_5_t_ = call.get<of::Described>(8);
+  return of::Results(
+      ops::resize_smoothly_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v,
+                                                            align_corners_2, scale_3, is_cubic_4,
+                                                            grad_result_5_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_linear_kernel)
+// The body of _interpolate_linear.
+of::Results interpolate_linear_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(3);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 3)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(3), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 1);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 1))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(1), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results(
+      ops::upsample_linear1d_op.call<Tensor>(
+          input, sizes_6, align_corners,
+          std::optional<double>(of::py::item(call.op, scales_4, 0))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_bilinear_kernel)
+// The body of _interpolate_bilinear.
+of::Results interpolate_bilinear_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(3);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 2);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 2))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(2), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results(
+      ops::upsample_bilinear2d_op.call<Tensor>(
+          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_trilinear_kernel)
+// The body of _interpolate_trilinear.
+of::Results interpolate_trilinear_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(3);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 5)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(5), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 3);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 3))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(3), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  const Tensor resized = ops::upsample_trilinear3d_op.call<Tensor>(
+      input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+      std::optional<double>(of::py::item(call.op, scales_4, 1)),
+      std::optional<double>(of::py::item(call.op, scales_4, 2)));
+  return of::Results([&]() -> Tensor {
+    const bool is_channels_last =
+        (input.dim() == 5) &&
+            input.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+    return (is_channels_last && (!input.is_contiguous())) ? resized : resized.contiguous();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_bicubic_kernel)
+// The body of _interpolate_bicubic.
+of::Results interpolate_bicubic_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(3);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 2);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 2))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(2), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results(
+      ops::upsample_bicubic2d_op.call<Tensor>(
+          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_bilinear_aa_kernel)
+// The body of _interpolate_bilinear_aa.
+of::Results interpolate_bilinear_aa_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(3);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 2);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 2))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(2), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results(
+      ops::upsample_bilinear2d_aa_op.call<Tensor>(
+          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_bicubic_aa_kernel)
+// The body of _interpolate_bicubic_aa.
+of::Results interpolate_bicubic_aa_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const bool align_corners = call.get<bool>(2);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(3);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 2);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 2))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(2), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results(
+      ops::upsample_bicubic2d_aa_op.call<Tensor>(
+          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_nearest1d_kernel)
+// The body of _interpolate_nearest1d.
+of::Results interpolate_nearest1d_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(2);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 3)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(3), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 1);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 1))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(1), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results(
+      ops::upsample_nearest1d_op.call<Tensor>(
+          input, sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0))).contiguous());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_nearest2d_kernel)
+// The body of _interpolate_nearest2d.
+of::Results interpolate_nearest2d_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(2);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 2);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 2))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(2), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results([&]() -> Tensor {
+    const Tensor y = ops::upsample_nearest2d_op.call<Tensor>(
+        input, sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+        std::optional<double>(of::py::item(call.op, scales_4, 1)));
+    const bool is_channels_last =
+        (input.dim() == 4) &&
+            input.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+    return (is_channels_last && (!input.is_contiguous())) ? y : y.contiguous();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_interpolate_nearest3d_kernel)
+// The body of _interpolate_nearest3d.
+of::Results interpolate_nearest3d_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const std::optional<std::vector<c10::SymInt>> output_size =
+      call.get<std::optional<std::vector<c10::SymInt>>>(1);
+  const std::optional<std::vector<double>> scale_factors =
+      call.get<std::optional<std::vector<double>>>(2);
+  const std::tuple<std::vector<c10::SymInt>, std::vector<double>> results =
+      [&]() -> std::tuple<std::vector<c10::SymInt>, std::vector<double>> {
+    if (!(input.dim() == 5)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(5), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!(static_cast<int64_t>(!output_size.has_value()) !=
+          static_cast<int64_t>(!scale_factors.has_value()))) {
+      of::refuse(call.op, "give output_size or scale_factors"s);
+    }
+    const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                         std::optional<int64_t>(2),
+                                                         std::optional<int64_t>(), 1);
+    const std::vector<double> scales = of::py::repeat(std::vector<double>{0.0}, 3);
+    std::vector<c10::SymInt> sizes_2;
+    if (output_size.has_value()) {
+      const std::vector<c10::SymInt> sizes_3 = *output_size;
+      sizes_2 = sizes_3;
+    } else {
+      sizes_2 = sizes;
+    }
+    std::vector<c10::SymInt> sizes_4;
+    std::vector<double> scales_2;
+    if (scale_factors.has_value()) {
+      const std::vector<double> scales_3 = *scale_factors;
+      const std::vector<c10::SymInt> sizes_5 = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items;
+        const std::vector<c10::SymInt> list = sizes_2;
+        for (int64_t i = 0; i < std::min<int64_t>(of::py::len(list), of::py::len(scales_3)); ++i) {
+          const c10::SymInt length = list[i];
+          const double scale = scales_3[i];
+          items.push_back(
+              of::py::floor(at::Scalar(length.operator c10::SymFloat() * c10::SymFloat(scale))));
+        }
+        return items;
+      }();
+      sizes_4 = sizes_5;
+      scales_2 = scales_3;
+    } else {
+      sizes_4 = sizes_2;
+      scales_2 = scales;
+    }
+    if (!((of::py::len(sizes_4) == of::py::len(scales_2)) && (of::py::len(scales_2) == 3))) {
+      of::refuse(call.op, std::string(c10::str("expects "s, of::py::str(3), " sizes or scales"s)));
+    }
+    return std::tuple<std::vector<c10::SymInt>, std::vector<double>>{sizes_4, scales_2};
+  }();
+  const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
+  const std::vector<double> scales_4 = std::get<1>(results);
+  return of::Results([&]() -> Tensor {
+    const Tensor y = ops::upsample_nearest3d_op.call<Tensor>(
+        input, sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+        std::optional<double>(of::py::item(call.op, scales_4, 1)),
+        std::optional<double>(of::py::item(call.op, scales_4, 2)));
+    const bool is_channels_last =
+        (input.dim() == 5) &&
+            input.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+    return (is_channels_last && (!input.is_contiguous())) ? y : y.contiguous();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_grid_sampler_2d_kernel)
+// The body of grid_sampler_2d.
+of::Results grid_sampler_2d_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const Tensor grid = call.get<Tensor>(1);
+  const int64_t interpolation_mode = call.get<int64_t>(2);
+  const int64_t padding_mode = call.get<int64_t>(3);
+  const bool align_corners = call.get<bool>(4);
+  call.require_dtype(
+      0, "input"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (!((0 <= padding_mode) && (padding_mode <= 2))) {
+    of::refuse(
+        call.op,
+        std::string(c10::str("padding_mode must be 0, 1 or 2, not "s, of::py::str(padding_mode))));
+  }
+  const Tensor positions = [&]() -> Tensor {
+    const int64_t padding_mode_2 = (interpolation_mode == 2) ? 0 : padding_mode;
+    if (!(input.dim() == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!((grid.dim() == 4) &&
+          ((grid.sym_size(0) == input.sym_size(0)) && (grid.sym_size(-1) == 2)))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("grid must be "s, of::py::str(4), "-D, of "s, of::py::str(input.sym_size(0)),
+                       " by ... by "s, of::py::str(2), ", not "s,
+                       of::py::str(grid.sym_sizes().vec()))));
+    }
+    [&]() -> std::monostate {
+      if (!(grid.scalar_type() == input.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("grid"s), " must be "s, of::py::str(input.scalar_type()),
+                         ", not "s, of::py::str(grid.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                          std::optional<int64_t>(2),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.min(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(call.op, "a sampled axis must not be empty"s);
+    }
+    const std::vector<c10::SymInt> lengths = [&]() -> std::vector<c10::SymInt> {
+      const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                           std::optional<int64_t>(2),
+                                                           std::optional<int64_t>(), 1);
+      if (!(of::py::len(sizes) == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(sizes))));
+      }
+      return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1)),
+                                 sizes);
+    }();
+    const Tensor positions_2 = ops::pixel_positions_op.call<Tensor>(grid.flatten(0, -2), lengths, padding_mode_2, align_corners);
+    return positions_2.view_symint(
+        of::py::concatenate(
+            std::vector<c10::SymInt>{c10::SymInt(2)},
+            of::py::slice(call.op, grid.sym_sizes().vec(), std::optional<int64_t>(),
+                          std::optional<int64_t>(-1), 1)));
+  }();
+  return of::Results(
+      ops::sample_images_op.call<Tensor>(input, positions, interpolation_mode, padding_mode,
+                                         align_corners));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_grid_sampler_3d_kernel)
+// The body of grid_sampler_3d.
+of::Results grid_sampler_3d_kernel(const of::Values& call) {
+  const Tensor input = call.get<Tensor>(0);
+  const Tensor grid = call.get<Tensor>(1);
+  const int64_t interpolation_mode = call.get<int64_t>(2);
+  const int64_t padding_mode = call.get<int64_t>(3);
+  const bool align_corners = call.get<bool>(4);
+  call.require_dtype(
+      0, "input"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (!((0 <= padding_mode) && (padding_mode <= 2))) {
+    of::refuse(
+        call.op,
+        std::string(c10::str("padding_mode must be 0, 1 or 2, not "s, of::py::str(padding_mode))));
+  }
+  return of::Results(ops::sample_volumes_op.call<Tensor>(input, [&]() -> Tensor {
+    if (!(input.dim() == 5)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(5), "-D, but its shape is "s,
+                       of::py::str(input.sym_sizes().vec()))));
+    }
+    if (!((grid.dim() == 5) &&
+          ((grid.sym_size(0) == input.sym_size(0)) && (grid.sym_size(-1) == 3)))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("grid must be "s, of::py::str(5), "-D, of "s, of::py::str(input.sym_size(0)),
+                       " by ... by "s, of::py::str(3), ", not "s,
+                       of::py::str(grid.sym_sizes().vec()))));
+    }
+    [&]() -> std::monostate {
+      if (!(grid.scalar_type() == input.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("grid"s), " must be "s, of::py::str(input.scalar_type()),
+                         ", not "s, of::py::str(grid.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                          std::optional<int64_t>(2),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.min(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(call.op, "a sampled axis must not be empty"s);
+    }
+    const std::vector<c10::SymInt> lengths = [&]() -> std::vector<c10::SymInt> {
+      const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                           std::optional<int64_t>(2),
+                                                           std::optional<int64_t>(), 1);
+      if (!(of::py::len(sizes) == 3)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(3), " sizes, not "s, of::py::str(sizes))));
+      }
+      return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0)),
+                                 sizes);
+    }();
+    const Tensor positions = ops::pixel_positions_op.call<Tensor>(grid.flatten(0, -2), lengths, padding_mode, align_corners);
+    return positions.view_symint(
+        of::py::concatenate(
+            std::vector<c10::SymInt>{c10::SymInt(3)},
+            of::py::slice(call.op, grid.sym_sizes().vec(), std::optional<int64_t>(),
+                          std::optional<int64_t>(-1), 1)));
+  }(), interpolation_mode));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_cudnn_grid_sampler_kernel)
+// The body of _cudnn_grid_sampler.
+of::Results cudnn_grid_sampler_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor grid = call.get<Tensor>(1);
+  return of::Results(ops::grid_sampler_2d_op.call<Tensor>(self, grid, 0, 0, true));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_points_gradient)
+// The gradient of points in _pixel_positions.
+of::Results pixel_positions_points_gradient(const of::Values& call) {
+  const of::Described points_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_result_4 = call.get<of::Described>(5);
+  return of::Results(
+      ops::pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1,
+                                                            padding_mode_2, align_corners_3,
+                                                            grad_result_4.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_result_tangent)
+// The tangent of result in _pixel_positions.
+of::Results pixel_positions_result_tangent(const of::Values& call) {
+  const of::Described points_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described points_0_t_ = call.get<of::Described>(5);
+  return of::Results(
+      ops::pixel_positions_derived_tangent_op.call<Tensor>(of::widened(points_0.tensor()),
+                                                           lengths_1, padding_mode_2,
+                                                           align_corners_3,
+                                                           of::widened(points_0_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __pixel_positions_derived_backward.
+of::Results pixel_positions_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described points_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_grad_points_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::pixel_positions_derived_tangent_op.call<Tensor>(
+          of::widened(points_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(
+              of::seed_of(points_0, std::optional<Tensor>(grad_grad_points_5.tensor()), true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_backward_points_gradient)
+// The gradient of points in __pixel_positions_derived_backward.
+of::Results pixel_positions_derived_backward_points_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_backward_grad_points_tangent)
+// The tangent of grad_points in __pixel_positions_derived_backward.
+of::Results pixel_positions_derived_backward_grad_points_tangent(const of::Values& call) {
+  const of::Described points_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_result_4_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1,
+                                                            padding_mode_2, align_corners_3,
+                                                            grad_result_4_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_tangent_points_along_gradient)
+// The gradient of points_along in __pixel_positions_derived_tangent.
+of::Results pixel_positions_derived_tangent_points_along_gradient(const of::Values& call) {
+  const of::Described points_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1,
+                                                            padding_mode_2, align_corners_3,
+                                                            grad_result_tangent_5.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_tangent_points_gradient)
+// The gradient of points in __pixel_positions_derived_tangent.
+of::Results pixel_positions_derived_tangent_points_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in __pixel_positions_derived_tangent.
+of::Results pixel_positions_derived_tangent_result_tangent_tangent(const of::Values& call) {
+  const of::Described points_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described points_along_4_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::pixel_positions_derived_tangent_op.call<Tensor>(
+          of::widened(points_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(points_along_4_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_input_and_positions_gradient)
+// The gradient of input and positions in _sample_images.
+of::Results sample_images_input_and_positions_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          of::py::item(call.op, grad_input_mask, 1) ? input_0.tensor() : of::hollow(input_0, false),
+          positions_1.tensor(), interpolation_mode_2, padding_mode_3, align_corners_4,
+          grad_result_5.tensor(), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_result_tangent)
+// The tangent of result in _sample_images.
+of::Results sample_images_result_tangent(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described input_0_t_ = call.get<of::Described>(6);
+  const of::Described positions_1_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::sample_images_derived_tangent_op.call<Tensor>(of::widened(input_0.tensor()),
+                                                         of::widened(positions_1.tensor()),
+                                                         interpolation_mode_2, padding_mode_3,
+                                                         align_corners_4,
+                                                         of::widened(input_0_t_.tensor()),
+                                                         of::widened(positions_1_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __sample_images_derived_backward.
+of::Results sample_images_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_positions_7 = call.get<bool>(7);
+  const of::Described grad_grad_input_8 = call.get<of::Described>(10);
+  const of::Described grad_grad_positions_9 = call.get<of::Described>(11);
+  return of::Results(
+      ops::sample_images_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4,
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_8.tensor()),
+                          wants_input_6)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_9.tensor()),
+                          wants_positions_7))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_backward_input_and_positions_gradient)
+// The gradient of input and positions in __sample_images_derived_backward.
+of::Results sample_images_derived_backward_input_and_positions_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(5);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_positions_7 = call.get<bool>(7);
+  const of::Described grad_grad_input_8 = call.get<of::Described>(10);
+  const of::Described grad_grad_positions_9 = call.get<of::Described>(11);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(12);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(grad_result_5.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_8.tensor()),
+                          wants_input_6)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_9.tensor()),
+                          wants_positions_7)),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_backward_grad_input_and_grad_positions_tangent)
+// The tangent of grad_input and grad_positions in __sample_images_derived_backward.
+of::Results sample_images_derived_backward_grad_input_and_grad_positions_tangent(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(5);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_positions_7 = call.get<bool>(7);
+  const of::Described input_0_t_ = call.get<of::Described>(10);
+  const of::Described positions_1_t_ = call.get<of::Described>(11);
+  const of::Described grad_result_5_t_ = call.get<of::Described>(12);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), positions_1.tensor(), interpolation_mode_2, padding_mode_3,
+          align_corners_4, grad_result_5_t_.tensor(), wants_input_6, wants_positions_7);
+  const std::tuple<Tensor, Tensor> results_2 =
+      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(grad_result_5.tensor()),
+          of::widened(input_0_t_.tensor()), of::widened(positions_1_t_.tensor()), wants_input_6,
+          wants_positions_7);
+  return of::Results(std::get<0>(results).add(std::get<0>(results_2)),
+                     std::get<1>(results).add(std::get<1>(results_2)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_tangent_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in __sample_images_derived_tangent.
+of::Results sample_images_derived_tangent_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), positions_1.tensor(), interpolation_mode_2, padding_mode_3,
+          align_corners_4, grad_result_tangent_7.tensor(),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_tangent_input_and_positions_gradient)
+// The gradient of input and positions in __sample_images_derived_tangent.
+of::Results sample_images_derived_tangent_input_and_positions_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described input_along_5 = call.get<of::Described>(5);
+  const of::Described positions_along_6 = call.get<of::Described>(6);
+  const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(grad_result_tangent_7.tensor()),
+          of::widened(input_along_5.tensor()), of::widened(positions_along_6.tensor()),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in __sample_images_derived_tangent.
+of::Results sample_images_derived_tangent_result_tangent_tangent(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described input_along_5 = call.get<of::Described>(5);
+  const of::Described positions_along_6 = call.get<of::Described>(6);
+  const of::Described input_0_t_ = call.get<of::Described>(8);
+  const of::Described positions_1_t_ = call.get<of::Described>(9);
+  const of::Described input_along_5_t_ = call.get<of::Described>(10);
+  const of::Described positions_along_6_t_ = call.get<of::Described>(11);
+  return of::Results(
+      ops::sample_images_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(input_along_5_t_.tensor()),
+          of::widened(positions_along_6_t_.tensor()))
+      .add(
+          ops::sample_images_derived_curvature_op.call<Tensor>(
+              of::widened(input_0.tensor()), of::widened(positions_1.tensor()),
+              interpolation_mode_2, padding_mode_3, align_corners_4,
+              of::widened(input_along_5.tensor()), of::widened(positions_along_6.tensor()),
+              of::widened(input_0_t_.tensor()), of::widened(positions_1_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in __sample_images_derived_hessian.
+of::Results sample_images_derived_hessian_grad_result_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described input_along_6 = call.get<of::Described>(6);
+  const of::Described positions_along_7 = call.get<of::Described>(7);
+  const bool wants_input_8 = call.get<bool>(8);
+  const bool wants_positions_9 = call.get<bool>(9);
+  const of::Described grad_input_change_10 = call.get<of::Described>(12);
+  const of::Described grad_positions_change_11 = call.get<of::Described>(13);
+  return of::Results(
+      ops::sample_images_derived_curvature_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(input_along_6.tensor()),
+          of::widened(positions_along_7.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_10.tensor()),
+                          wants_input_8)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_11.tensor()),
+                          wants_positions_9))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in __sample_images_derived_hessian.
+of::Results sample_images_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described grad_result_5 = call.get<of::Described>(5);
+  const bool wants_input_8 = call.get<bool>(8);
+  const bool wants_positions_9 = call.get<bool>(9);
+  const of::Described grad_input_change_10 = call.get<of::Described>(12);
+  const of::Described grad_positions_change_11 = call.get<of::Described>(13);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(14);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(grad_result_5.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_10.tensor()),
+                          wants_input_8)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_11.tensor()),
+                          wants_positions_9)),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_input_gradient)
+// The gradient of input in __sample_images_derived_hessian.
+of::Results sample_images_derived_hessian_input_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_positions_gradient)
+// The gradient of positions in __sample_images_derived_hessian.
+of::Results sample_images_derived_hessian_positions_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in __sample_images_derived_curvature.
+of::Results sample_images_derived_curvature_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described input_across_7 = call.get<of::Described>(7);
+  const of::Described positions_across_8 = call.get<of::Described>(8);
+  const of::Described grad_result_change_9 = call.get<of::Described>(10);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(11);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(grad_result_change_9.tensor()),
+          of::widened(input_across_7.tensor()), of::widened(positions_across_8.tensor()),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_input_across_and_positions_across_gradient)
+// The gradient of input_across and positions_across in __sample_images_derived_curvature.
+of::Results sample_images_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const int64_t padding_mode_3 = call.get<int64_t>(3);
+  const bool align_corners_4 = call.get<bool>(4);
+  const of::Described input_along_5 = call.get<of::Described>(5);
+  const of::Described positions_along_6 = call.get<of::Described>(6);
+  const of::Described grad_result_change_9 = call.get<of::Described>(10);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(11);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          padding_mode_3, align_corners_4, of::widened(grad_result_change_9.tensor()),
+          of::widened(input_along_5.tensor()), of::widened(positions_along_6.tensor()),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_input_gradient)
+// The gradient of input in __sample_images_derived_curvature.
+of::Results sample_images_derived_curvature_input_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_positions_gradient)
+// The gradient of positions in __sample_images_derived_curvature.
+of::Results sample_images_derived_curvature_positions_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_input_and_positions_gradient)
+// The gradient of input and positions in _sample_volumes.
+of::Results sample_volumes_input_and_positions_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(4);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(5);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          of::py::item(call.op, grad_input_mask, 1) ? input_0.tensor() : of::hollow(input_0, false),
+          positions_1.tensor(), interpolation_mode_2, grad_result_3.tensor(),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_result_tangent)
+// The tangent of result in _sample_volumes.
+of::Results sample_volumes_result_tangent(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_0_t_ = call.get<of::Described>(4);
+  const of::Described positions_1_t_ = call.get<of::Described>(5);
+  return of::Results(
+      ops::sample_volumes_derived_tangent_op.call<Tensor>(of::widened(input_0.tensor()),
+                                                          of::widened(positions_1.tensor()),
+                                                          interpolation_mode_2,
+                                                          of::widened(input_0_t_.tensor()),
+                                                          of::widened(positions_1_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __sample_volumes_derived_backward.
+of::Results sample_volumes_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_positions_5 = call.get<bool>(5);
+  const of::Described grad_grad_input_6 = call.get<of::Described>(8);
+  const of::Described grad_grad_positions_7 = call.get<of::Described>(9);
+  return of::Results(
+      ops::sample_volumes_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
+                          wants_input_4)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_7.tensor()),
+                          wants_positions_5))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_backward_input_and_positions_gradient)
+// The gradient of input and positions in __sample_volumes_derived_backward.
+of::Results sample_volumes_derived_backward_input_and_positions_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_positions_5 = call.get<bool>(5);
+  const of::Described grad_grad_input_6 = call.get<of::Described>(8);
+  const of::Described grad_grad_positions_7 = call.get<of::Described>(9);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(10);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_3.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
+                          wants_input_4)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_7.tensor()),
+                          wants_positions_5)),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent)
+// The tangent of grad_input and grad_positions in __sample_volumes_derived_backward.
+of::Results sample_volumes_derived_backward_grad_input_and_grad_positions_tangent(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_positions_5 = call.get<bool>(5);
+  const of::Described input_0_t_ = call.get<of::Described>(8);
+  const of::Described positions_1_t_ = call.get<of::Described>(9);
+  const of::Described grad_result_3_t_ = call.get<of::Described>(10);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), positions_1.tensor(), interpolation_mode_2, grad_result_3_t_.tensor(),
+          wants_input_4, wants_positions_5);
+  const std::tuple<Tensor, Tensor> results_2 =
+      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_3.tensor()), of::widened(input_0_t_.tensor()),
+          of::widened(positions_1_t_.tensor()), wants_input_4, wants_positions_5);
+  return of::Results(std::get<0>(results).add(std::get<0>(results_2)),
+                     std::get<1>(results).add(std::get<1>(results_2)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_tangent_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in __sample_volumes_derived_tangent.
+of::Results sample_volumes_derived_tangent_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), positions_1.tensor(), interpolation_mode_2,
+          grad_result_tangent_5.tensor(), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_tangent_input_and_positions_gradient)
+// The gradient of input and positions in __sample_volumes_derived_tangent.
+of::Results sample_volumes_derived_tangent_input_and_positions_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_tangent_5.tensor()), of::widened(input_along_3.tensor()),
+          of::widened(positions_along_4.tensor()), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in __sample_volumes_derived_tangent.
+of::Results sample_volumes_derived_tangent_result_tangent_tangent(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described input_0_t_ = call.get<of::Described>(6);
+  const of::Described positions_1_t_ = call.get<of::Described>(7);
+  const of::Described input_along_3_t_ = call.get<of::Described>(8);
+  const of::Described positions_along_4_t_ = call.get<of::Described>(9);
+  return of::Results(
+      ops::sample_volumes_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(input_along_3_t_.tensor()), of::widened(positions_along_4_t_.tensor()))
+      .add(
+          ops::sample_volumes_derived_curvature_op.call<Tensor>(
+              of::widened(input_0.tensor()), of::widened(positions_1.tensor()),
+              interpolation_mode_2, of::widened(input_along_3.tensor()),
+              of::widened(positions_along_4.tensor()), of::widened(input_0_t_.tensor()),
+              of::widened(positions_1_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in __sample_volumes_derived_hessian.
+of::Results sample_volumes_derived_hessian_grad_result_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_4 = call.get<of::Described>(4);
+  const of::Described positions_along_5 = call.get<of::Described>(5);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_positions_7 = call.get<bool>(7);
+  const of::Described grad_input_change_8 = call.get<of::Described>(10);
+  const of::Described grad_positions_change_9 = call.get<of::Described>(11);
+  return of::Results(
+      ops::sample_volumes_derived_curvature_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(input_along_4.tensor()), of::widened(positions_along_5.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_8.tensor()),
+                          wants_input_6)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_9.tensor()),
+                          wants_positions_7))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in __sample_volumes_derived_hessian.
+of::Results sample_volumes_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_positions_7 = call.get<bool>(7);
+  const of::Described grad_input_change_8 = call.get<of::Described>(10);
+  const of::Described grad_positions_change_9 = call.get<of::Described>(11);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(12);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_3.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_8.tensor()),
+                          wants_input_6)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_9.tensor()),
+                          wants_positions_7)),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_input_gradient)
+// The gradient of input in __sample_volumes_derived_hessian.
+of::Results sample_volumes_derived_hessian_input_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_volumes' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_positions_gradient)
+// The gradient of positions in __sample_volumes_derived_hessian.
+of::Results sample_volumes_derived_hessian_positions_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_volumes' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in __sample_volumes_derived_curvature.
+of::Results sample_volumes_derived_curvature_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_across_5 = call.get<of::Described>(5);
+  const of::Described positions_across_6 = call.get<of::Described>(6);
+  const of::Described grad_result_change_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_change_7.tensor()), of::widened(input_across_5.tensor()),
+          of::widened(positions_across_6.tensor()), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_input_across_and_positions_across_gradient)
+// The gradient of input_across and positions_across in __sample_volumes_derived_curvature.
+of::Results sample_volumes_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described grad_result_change_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const std::tuple<Tensor, Tensor> results =
+      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_change_7.tensor()), of::widened(input_along_3.tensor()),
+          of::widened(positions_along_4.tensor()), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_input_gradient)
+// The gradient of input in __sample_volumes_derived_curvature.
+of::Results sample_volumes_derived_curvature_input_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_volumes' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_positions_gradient)
+// The gradient of positions in __sample_volumes_derived_curvature.
+of::Results sample_volumes_derived_curvature_positions_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_volumes' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_reflection_pad1d_kernel)
+// The body of reflection_pad1d.
+of::Results reflection_pad1d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(padding) == 2)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding must have "s, of::py::str(2), " items, not "s,
+                       of::py::str(of::py::len(padding)))));
+    }
+    const Tensor padded = ops::pad_op.call<Tensor>([&]() -> Tensor {
+      if (!((1 < self.dim()) && (self.dim() <= 3))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(2), "-D or "s, of::py::str(3),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 3) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-2)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 2))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-1),
+                            std::optional<int64_t>(), 1)));
+    }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 4))),
+        true);
+    return [&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? padded
+              : padded.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-1), 1),
+                      of::py::slice(call.op, padded.sym_sizes().vec(), std::optional<int64_t>(-1),
+                                    std::optional<int64_t>(), 1)));
+      return y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_reflection_pad2d_kernel)
+// The body of reflection_pad2d.
+of::Results reflection_pad2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<c10::SymInt>>(1), 4);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(padding) == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding must have "s, of::py::str(4), " items, not "s,
+                       of::py::str(of::py::len(padding)))));
+    }
+    const Tensor padded = ops::pad_op.call<Tensor>([&]() -> Tensor {
+      if (!((2 < self.dim()) && (self.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 4) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 2))),
+        true);
+    return [&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? padded
+              : padded.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-2), 1),
+                      of::py::slice(call.op, padded.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_reflection_pad3d_kernel)
+// The body of reflection_pad3d.
+of::Results reflection_pad3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<c10::SymInt>>(1), 6);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(padding) == 6)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding must have "s, of::py::str(6), " items, not "s,
+                       of::py::str(of::py::len(padding)))));
+    }
+    const Tensor padded = ops::pad_op.call<Tensor>([&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 0))),
+        true);
+    return [&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? padded
+              : padded.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, padded.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_replication_pad1d_kernel)
+// The body of replication_pad1d.
+of::Results replication_pad1d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(padding) == 2)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding must have "s, of::py::str(2), " items, not "s,
+                       of::py::str(of::py::len(padding)))));
+    }
+    const Tensor padded = ops::pad_op.call<Tensor>([&]() -> Tensor {
+      if (!((1 < self.dim()) && (self.dim() <= 3))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(2), "-D or "s, of::py::str(3),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 3) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-2)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 2))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-1),
+                            std::optional<int64_t>(), 1)));
+    }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 4))),
+        false);
+    return [&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? padded
+              : padded.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-1), 1),
+                      of::py::slice(call.op, padded.sym_sizes().vec(), std::optional<int64_t>(-1),
+                                    std::optional<int64_t>(), 1)));
+      return y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_replication_pad2d_kernel)
+// The body of replication_pad2d.
+of::Results replication_pad2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<c10::SymInt>>(1), 4);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(padding) == 4)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding must have "s, of::py::str(4), " items, not "s,
+                       of::py::str(of::py::len(padding)))));
+    }
+    const Tensor padded = ops::pad_op.call<Tensor>([&]() -> Tensor {
+      if (!((2 < self.dim()) && (self.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 4) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 2))),
+        false);
+    return [&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? padded
+              : padded.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-2), 1),
+                      of::py::slice(call.op, padded.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_replication_pad3d_kernel)
+// The body of replication_pad3d.
+of::Results replication_pad3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<c10::SymInt>>(1), 6);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(padding) == 6)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding must have "s, of::py::str(6), " items, not "s,
+                       of::py::str(of::py::len(padding)))));
+    }
+    const Tensor padded = ops::pad_op.call<Tensor>([&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 0))),
+        false);
+    return [&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? padded
+              : padded.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, padded.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pad_self_gradient)
+// The gradient of self in _pad.
+of::Results pad_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> padding_1 =
+      of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
+  const bool reflects_2 = call.get<bool>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(4);
+  return of::Results(
+      ops::pad_derived_backward_op.call<Tensor>(of::hollow(self_0, false), padding_1, reflects_2,
+                                                grad_result_3.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pad_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __pad_derived_backward.
+of::Results pad_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> padding_1 =
+      of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
+  const bool reflects_2 = call.get<bool>(2);
+  const of::Described grad_grad_self_4 = call.get<of::Described>(5);
+  return of::Results(
+      ops::pad_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_4.tensor()), true), padding_1,
+          reflects_2));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pad_derived_backward_self_gradient)
+// The gradient of self in __pad_derived_backward.
+of::Results pad_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> padding_1 =
+      of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pad_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __pad_derived_backward.
+of::Results pad_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> padding_1 =
+      of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
+  const bool reflects_2 = call.get<bool>(2);
+  const of::Described grad_result_3_t_ = call.get<of::Described>(6);
+  return of::Results(
+      ops::pad_derived_backward_op.call<Tensor>(of::hollow(self_0, false), padding_1, reflects_2,
+                                                grad_result_3_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool2d_kernel)
+// The body of adaptive_avg_pool2d.
+of::Results adaptive_avg_pool2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    const Tensor y = ops::adaptive_avg_pool_op.call<Tensor>([&]() -> Tensor {
+      if (!((2 < self.dim()) && (self.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 4) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }(), [&]() -> std::vector<c10::SymInt> {
+      if (!(of::py::len(output_size) == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(output_size))));
+      }
+      return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1)),
+                                 output_size);
+    }());
+    return [&]() -> Tensor {
+      const Tensor y_2 =
+          (self.dim() == 5) ? y
+              : y.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-2), 1),
+                      of::py::slice(call.op, y.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool3d_kernel)
+// The body of adaptive_avg_pool3d.
+of::Results adaptive_avg_pool3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    const Tensor y = ops::adaptive_avg_pool_op.call<Tensor>([&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }(), output_size);
+    return [&]() -> Tensor {
+      const Tensor y_2 =
+          (self.dim() == 5) ? y
+              : y.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, y.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_self_gradient)
+// The gradient of self in _adaptive_avg_pool.
+of::Results adaptive_avg_pool_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const of::Described grad_result_2 = call.get<of::Described>(3);
+  return of::Results(
+      ops::adaptive_avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                              output_size_1,
+                                                              grad_result_2.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __adaptive_avg_pool_derived_backward.
+of::Results adaptive_avg_pool_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const of::Described grad_grad_self_3 = call.get<of::Described>(4);
+  return of::Results(
+      ops::adaptive_avg_pool_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_3.tensor()), true),
+          output_size_1));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_derived_backward_self_gradient)
+// The gradient of self in __adaptive_avg_pool_derived_backward.
+of::Results adaptive_avg_pool_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __adaptive_avg_pool_derived_backward.
+of::Results adaptive_avg_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const of::Described grad_result_2_t_ = call.get<of::Described>(5);
+  return of::Results(
+      ops::adaptive_avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                              output_size_1,
+                                                              grad_result_2_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool2d_kernel)
+// The body of adaptive_max_pool2d.
+of::Results adaptive_max_pool2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<int64_t>>(1), 2);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const std::tuple<Tensor, Tensor> pair =
+        ops::adaptive_max_pool_op.call<std::tuple<Tensor, Tensor>>([&]() -> Tensor {
+      if (!((2 < self.dim()) && (self.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 4) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }(), [&]() -> std::vector<int64_t> {
+      if (!(of::py::len(output_size) == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(output_size))));
+      }
+      return of::py::concatenate(of::py::repeat(std::vector<int64_t>{1}, 1), output_size);
+    }());
+    const Tensor values = std::get<0>(pair);
+    const Tensor indices = std::get<1>(pair);
+    return std::tuple<Tensor, Tensor>{[&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? values
+              : values.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-2), 1),
+                      of::py::slice(call.op, values.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }().to(self.scalar_type()), [&]() -> Tensor {
+      const Tensor y_2 =
+          (self.dim() == 5) ? indices
+              : indices.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-2), 1),
+                      of::py::slice(call.op, indices.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last_2 =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last_2 && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+    }()};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool3d_kernel)
+// The body of adaptive_max_pool3d.
+of::Results adaptive_max_pool3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<int64_t>>(1), 3);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const std::tuple<Tensor, Tensor> pair =
+        ops::adaptive_max_pool_op.call<std::tuple<Tensor, Tensor>>([&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }(), output_size);
+    const Tensor values = std::get<0>(pair);
+    const Tensor indices = std::get<1>(pair);
+    return std::tuple<Tensor, Tensor>{[&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? values
+              : values.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, values.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }().to(self.scalar_type()), [&]() -> Tensor {
+      const Tensor y_2 =
+          (self.dim() == 5) ? indices
+              : indices.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, indices.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last_2 =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last_2 && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+    }()};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_self_gradient)
+// The gradient of self in _adaptive_max_pool.
+of::Results adaptive_max_pool_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const of::Described grad_values_2 = call.get<of::Described>(4);
+  const std::optional<of::Described> saved_0 = call.get<std::optional<of::Described>>(7);
+  const std::optional<of::Described> saved_1 = call.get<std::optional<of::Described>>(8);
+  const std::optional<of::Described> saved_2 = call.get<std::optional<of::Described>>(9);
+  return of::Results(
+      ops::adaptive_max_pool_derived_backward_op.call<Tensor>(
+          self_0.tensor(), output_size_1, grad_values_2.tensor(),
+          saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>(),
+          saved_1 ? std::optional<Tensor>((*saved_1).tensor()) : std::optional<Tensor>(),
+          saved_2 ? std::optional<Tensor>((*saved_2).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_values_tangent)
+// The tangent of values in _adaptive_max_pool.
+of::Results adaptive_max_pool_values_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const of::Described self_0_t_ = call.get<of::Described>(4);
+  return of::Results(
+      ops::adaptive_max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()),
+                                                             output_size_1,
+                                                             of::widened(self_0_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_backward_grad_values_gradient)
+// The gradient of grad_values in __adaptive_max_pool_derived_backward.
+of::Results adaptive_max_pool_derived_backward_grad_values_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const of::Described grad_grad_self_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::adaptive_max_pool_derived_tangent_op.call<Tensor>(
+          of::widened(self_0.tensor()), output_size_1,
+          of::widened(
+              of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_6.tensor()), true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_backward_self_gradient)
+// The gradient of self in __adaptive_max_pool_derived_backward.
+of::Results adaptive_max_pool_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __adaptive_max_pool_derived_backward.
+of::Results adaptive_max_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::optional<of::Described> saved_0_3 = call.get<std::optional<of::Described>>(3);
+  const std::optional<of::Described> saved_1_4 = call.get<std::optional<of::Described>>(4);
+  const std::optional<of::Described> saved_2_5 = call.get<std::optional<of::Described>>(5);
+  const of::Described grad_values_2_t_ = call.get<of::Described>(8);
+  return of::Results(
+      ops::adaptive_max_pool_derived_backward_op.call<Tensor>(
+          self_0.tensor(), output_size_1, grad_values_2_t_.tensor(),
+          saved_0_3 ? std::optional<Tensor>((*saved_0_3).tensor()) : std::optional<Tensor>(),
+          saved_1_4 ? std::optional<Tensor>((*saved_1_4).tensor()) : std::optional<Tensor>(),
+          saved_2_5 ? std::optional<Tensor>((*saved_2_5).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_tangent_self_along_gradient)
+// The gradient of self_along in __adaptive_max_pool_derived_tangent.
+of::Results adaptive_max_pool_derived_tangent_self_along_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const of::Described grad_values_tangent_3 = call.get<of::Described>(4);
+  return of::Results(
+      ops::adaptive_max_pool_derived_backward_op.call<Tensor>(self_0.tensor(), output_size_1,
+                                                              grad_values_tangent_3.tensor(),
+                                                              std::optional<Tensor>(),
+                                                              std::optional<Tensor>(),
+                                                              std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_tangent_self_gradient)
+// The gradient of self in __adaptive_max_pool_derived_tangent.
+of::Results adaptive_max_pool_derived_tangent_self_gradient(const of::Values& call) {
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_tangent_values_tangent_tangent)
+// The tangent of values_tangent in __adaptive_max_pool_derived_tangent.
+of::Results adaptive_max_pool_derived_tangent_values_tangent_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> output_size_1 =
+      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const of::Described self_along_2_t_ = call.get<of::Described>(5);
+  return of::Results(
+      ops::adaptive_max_pool_derived_tangent_op.call<Tensor>(
+          of::widened(self_0.tensor()), output_size_1, of::widened(self_along_2_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool3d_kernel)
+// The body of avg_pool3d.
+of::Results avg_pool3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride =
+      of::py::of_length(call.op, "stride"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<int64_t>>(3), 3);
+  const bool ceil_mode = call.get<bool>(4);
+  const bool count_include_pad = call.get<bool>(5);
+  const std::optional<int64_t> divisor_override = call.get<std::optional<int64_t>>(6);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  int64_t divisor = int64_t();
+  if (divisor_override.has_value()) {
+    if (!((*divisor_override) != 0)) {
+      of::refuse(call.op, "divisor_override must not be zero"s);
+    }
+    const int64_t divisor_2 = *divisor_override;
+    divisor = divisor_2;
+  } else {
+    divisor = 0;
+  }
+  const std::vector<int64_t> steps = (of::py::len(stride) == 0) ? kernel_size : stride;
+  const Tensor means = ops::avg_pool_op.call<Tensor>([&]() -> Tensor {
+    if (!((3 < self.dim()) && (self.dim() <= 5))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                       "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+    }
+    if (self.dim() == 5) {
+      return self;
+    }
+    const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+    return self.view_symint(
+        of::py::concatenate(
+            of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+            of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                          std::optional<int64_t>(), 1)));
+  }(), kernel_size, steps, padding, ceil_mode, count_include_pad, divisor);
+  return of::Results([&]() -> Tensor {
+    const Tensor y =
+        (self.dim() == 5) ? means
+            : means.view_symint(
+                of::py::concatenate(
+                    of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                  std::optional<int64_t>(-3), 1),
+                    of::py::slice(call.op, means.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                  std::optional<int64_t>(), 1)));
+    const bool is_channels_last =
+        (self.dim() == 5) &&
+            self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+    return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_self_gradient)
+// The gradient of self in _avg_pool.
+of::Results avg_pool_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const bool ceil_mode_4 = call.get<bool>(4);
+  const bool count_include_pad_5 = call.get<bool>(5);
+  const int64_t divisor_6 = call.get<int64_t>(6);
+  const of::Described grad_result_7 = call.get<of::Described>(8);
+  return of::Results(
+      ops::avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false), kernel_size_1,
+                                                     stride_2, padding_3, ceil_mode_4,
+                                                     count_include_pad_5, divisor_6,
+                                                     grad_result_7.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __avg_pool_derived_backward.
+of::Results avg_pool_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const bool ceil_mode_4 = call.get<bool>(4);
+  const bool count_include_pad_5 = call.get<bool>(5);
+  const int64_t divisor_6 = call.get<int64_t>(6);
+  const of::Described grad_grad_self_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::avg_pool_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_8.tensor()), true),
+          kernel_size_1, stride_2, padding_3, ceil_mode_4, count_include_pad_5, divisor_6));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_derived_backward_self_gradient)
+// The gradient of self in __avg_pool_derived_backward.
+of::Results avg_pool_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __avg_pool_derived_backward.
+of::Results avg_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const bool ceil_mode_4 = call.get<bool>(4);
+  const bool count_include_pad_5 = call.get<bool>(5);
+  const int64_t divisor_6 = call.get<int64_t>(6);
+  const of::Described grad_result_7_t_ = call.get<of::Described>(10);
+  return of::Results(
+      ops::avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false), kernel_size_1,
+                                                     stride_2, padding_3, ceil_mode_4,
+                                                     count_include_pad_5, divisor_6,
+                                                     grad_result_7_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool3d_with_indices_kernel)
+// The body of max_pool3d_with_indices.
+of::Results max_pool3d_with_indices_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride =
+      of::py::of_length(call.op, "stride"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation =
+      of::py::of_length(call.op, "dilation"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode = call.get<bool>(5);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  const Tensor volumes = [&]() -> Tensor {
+    const Tensor x = [&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }();
+    return at::isFloatingType(x.scalar_type()) ? x : x.to(at::kLong);
+  }();
+  const std::vector<int64_t> steps = (of::py::len(stride) == 0) ? kernel_size : stride;
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const std::tuple<Tensor, Tensor> pair = ops::max_pool_op.call<std::tuple<Tensor, Tensor>>(
+        volumes, kernel_size, steps, padding, dilation, ceil_mode);
+    const Tensor values = std::get<0>(pair);
+    const Tensor indices = std::get<1>(pair);
+    return std::tuple<Tensor, Tensor>{[&]() -> Tensor {
+      const Tensor y =
+          (self.dim() == 5) ? values
+              : values.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, values.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }().to(self.scalar_type()), [&]() -> Tensor {
+      const Tensor y_2 =
+          (self.dim() == 5) ? indices
+              : indices.view_symint(
+                  of::py::concatenate(
+                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                    std::optional<int64_t>(-3), 1),
+                      of::py::slice(call.op, indices.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                    std::optional<int64_t>(), 1)));
+      const bool is_channels_last_2 =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last_2 && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+    }()};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool3d_kernel)
+// The body of max_pool3d.
+of::Results max_pool3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride =
+      of::py::of_length(call.op, "stride"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation =
+      of::py::of_length(call.op, "dilation"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode = call.get<bool>(5);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    const std::tuple<Tensor, Tensor> results =
+        ops::max_pool3d_with_indices_op.call<std::tuple<Tensor, Tensor>>(self, kernel_size, stride, padding, dilation, ceil_mode);
+    return std::get<0>(results);
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_self_gradient)
+// The gradient of self in _max_pool.
+of::Results max_pool_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode_5 = call.get<bool>(5);
+  const of::Described grad_values_6 = call.get<of::Described>(8);
+  const std::optional<of::Described> saved_0 = call.get<std::optional<of::Described>>(11);
+  const std::optional<of::Described> saved_1 = call.get<std::optional<of::Described>>(12);
+  const std::optional<of::Described> saved_2 = call.get<std::optional<of::Described>>(13);
+  return of::Results(
+      ops::max_pool_derived_backward_op.call<Tensor>(
+          self_0.tensor(), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
+          grad_values_6.tensor(),
+          saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>(),
+          saved_1 ? std::optional<Tensor>((*saved_1).tensor()) : std::optional<Tensor>(),
+          saved_2 ? std::optional<Tensor>((*saved_2).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_values_tangent)
+// The tangent of values in _max_pool.
+of::Results max_pool_values_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode_5 = call.get<bool>(5);
+  const of::Described self_0_t_ = call.get<of::Described>(8);
+  return of::Results(
+      ops::max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()), kernel_size_1,
+                                                    stride_2, padding_3, dilation_4, ceil_mode_5,
+                                                    of::widened(self_0_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_backward_grad_values_gradient)
+// The gradient of grad_values in __max_pool_derived_backward.
+of::Results max_pool_derived_backward_grad_values_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode_5 = call.get<bool>(5);
+  const of::Described grad_grad_self_10 = call.get<of::Described>(11);
+  return of::Results(
+      ops::max_pool_derived_tangent_op.call<Tensor>(
+          of::widened(self_0.tensor()), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
+          of::widened(
+              of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_10.tensor()), true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_backward_self_gradient)
+// The gradient of self in __max_pool_derived_backward.
+of::Results max_pool_derived_backward_self_gradient(const of::Values& call) {
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __max_pool_derived_backward.
+of::Results max_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode_5 = call.get<bool>(5);
+  const std::optional<of::Described> saved_0_7 = call.get<std::optional<of::Described>>(7);
+  const std::optional<of::Described> saved_1_8 = call.get<std::optional<of::Described>>(8);
+  const std::optional<of::Described> saved_2_9 = call.get<std::optional<of::Described>>(9);
+  const of::Described grad_values_6_t_ = call.get<of::Described>(12);
+  return of::Results(
+      ops::max_pool_derived_backward_op.call<Tensor>(
+          self_0.tensor(), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
+          grad_values_6_t_.tensor(),
+          saved_0_7 ? std::optional<Tensor>((*saved_0_7).tensor()) : std::optional<Tensor>(),
+          saved_1_8 ? std::optional<Tensor>((*saved_1_8).tensor()) : std::optional<Tensor>(),
+          saved_2_9 ? std::optional<Tensor>((*saved_2_9).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_tangent_self_along_gradient)
+// The gradient of self_along in __max_pool_derived_tangent.
+of::Results max_pool_derived_tangent_self_along_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode_5 = call.get<bool>(5);
+  const of::Described grad_values_tangent_7 = call.get<of::Described>(8);
+  return of::Results(
+      ops::max_pool_derived_backward_op.call<Tensor>(self_0.tensor(), kernel_size_1, stride_2,
+                                                     padding_3, dilation_4, ceil_mode_5,
+                                                     grad_values_tangent_7.tensor(),
+                                                     std::optional<Tensor>(),
+                                                     std::optional<Tensor>(),
+                                                     std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_tangent_self_gradient)
+// The gradient of self in __max_pool_derived_tangent.
+of::Results max_pool_derived_tangent_self_gradient(const of::Values& call) {
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_tangent_values_tangent_tangent)
+// The tangent of values_tangent in __max_pool_derived_tangent.
+of::Results max_pool_derived_tangent_values_tangent_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size_1 =
+      of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> stride_2 =
+      of::py::of_length(call.op, "stride_2"s, call.get<std::vector<int64_t>>(2), 3);
+  const std::vector<int64_t> padding_3 =
+      of::py::of_length(call.op, "padding_3"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> dilation_4 =
+      of::py::of_length(call.op, "dilation_4"s, call.get<std::vector<int64_t>>(4), 3);
+  const bool ceil_mode_5 = call.get<bool>(5);
+  const of::Described self_along_6_t_ = call.get<of::Described>(9);
+  return of::Results(
+      ops::max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()), kernel_size_1,
+                                                    stride_2, padding_3, dilation_4, ceil_mode_5,
+                                                    of::widened(self_along_6_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_fractional_max_pool2d_kernel)
+// The body of fractional_max_pool2d.
+of::Results fractional_max_pool2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 2);
+  const std::vector<int64_t> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<int64_t>>(2), 2);
+  const Tensor random_samples = call.get<Tensor>(3);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const Tensor volumes = [&]() -> Tensor {
+      if (!((2 < self.dim()) && (self.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 4) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }();
+    [&]() -> std::monostate {
+      if (!(random_samples.scalar_type() == self.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("random_samples"s), " must be "s,
+                         of::py::str(self.scalar_type()), ", not "s,
+                         of::py::str(random_samples.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    const std::vector<c10::SymInt> list = of::py::slice(call.op, volumes.sym_sizes().vec(),
+                                                        std::optional<int64_t>(),
+                                                        std::optional<int64_t>(2), 1);
+    if (!(of::py::len(list) == 2)) {
+      of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(list)));
+    }
+    const c10::SymInt batch_2 = of::py::item(call.op, list, 0);
+    const c10::SymInt channels = of::py::item(call.op, list, 1);
+    if (!((random_samples.dim() == 3) &&
+          ((random_samples.sym_size(0) >= batch_2) &&
+           (of::py::slice(call.op, random_samples.sym_sizes().vec(), std::optional<int64_t>(1),
+                          std::optional<int64_t>(), 1) ==
+            std::vector<c10::SymInt>{channels, c10::SymInt(2)})))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(
+                  "random_samples must have the shape "s,
+                  of::py::str(std::vector<c10::SymInt>{batch_2, channels, c10::SymInt(2)}),
+                  ", not "s, of::py::str(random_samples.sym_sizes().vec()))));
+    }
+    const std::vector<Tensor> along = [&]() -> std::vector<Tensor> {
+      std::vector<Tensor> items;
+      const std::vector<int64_t> list_2 = std::vector<int64_t>{1, 0};
+      for (int64_t i = 0; i < of::py::len(list_2); ++i) {
+        const int64_t axis = list_2[i];
+        items.push_back(
+            of::py::with_axes(call.op, random_samples, 3)
+            .slice_symint(0, std::optional<c10::SymInt>(), std::optional<c10::SymInt>(batch_2),
+                          c10::SymInt(1))
+            .select_symint(2, c10::SymInt(axis)));
+      }
+      return items;
+    }();
+    const std::vector<int64_t> sizes = [&]() -> std::vector<int64_t> {
+      if (!(of::py::len(kernel_size) == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(kernel_size))));
+      }
+      return of::py::concatenate(of::py::repeat(std::vector<int64_t>{1}, 1), kernel_size);
+    }();
+    const std::vector<int64_t> outputs = [&]() -> std::vector<int64_t> {
+      if (!(of::py::len(output_size) == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(output_size))));
+      }
+      return of::py::concatenate(of::py::repeat(std::vector<int64_t>{1}, 1), output_size);
+    }();
+    const std::tuple<Tensor, Tensor> pair =
+        ops::fractional_max_pool_op.call<std::tuple<Tensor, Tensor>>(
+            volumes, sizes, outputs, of::py::item(call.op, along, 0),
+            of::py::item(call.op, along, -2), of::py::item(call.op, along, -1));
+    return [&]() -> std::tuple<Tensor, Tensor> {
+      const Tensor values = std::get<0>(pair);
+      const Tensor indices = std::get<1>(pair);
+      return std::tuple<Tensor, Tensor>{[&]() -> Tensor {
+        const Tensor y =
+            (self.dim() == 5) ? values
+                : values.view_symint(
+                    of::py::concatenate(
+                        of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                      std::optional<int64_t>(-2), 1),
+                        of::py::slice(call.op, values.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                      std::optional<int64_t>(), 1)));
+        const bool is_channels_last =
+            (self.dim() == 4) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+      }().to(self.scalar_type()), [&]() -> Tensor {
+        const Tensor y_2 =
+            (self.dim() == 5) ? indices
+                : indices.view_symint(
+                    of::py::concatenate(
+                        of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                      std::optional<int64_t>(-2), 1),
+                        of::py::slice(call.op, indices.sym_sizes().vec(),
+                                      std::optional<int64_t>(-2), std::optional<int64_t>(), 1)));
+        const bool is_channels_last_2 =
+            (self.dim() == 4) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last_2 && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+      }()};
+    }();
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_fractional_max_pool3d_kernel)
+// The body of fractional_max_pool3d.
+of::Results fractional_max_pool3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<int64_t>>(2), 3);
+  const Tensor random_samples = call.get<Tensor>(3);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const std::vector<c10::SymInt> list = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                      std::optional<int64_t>(-3),
+                                                      std::optional<int64_t>(), 1);
+  for (
+      int64_t i = 0;
+      i <
+          std::min<int64_t>(std::min<int64_t>(of::py::len(list), of::py::len(kernel_size)),
+                            of::py::len(output_size));
+      ++i) {
+    const c10::SymInt length = list[i];
+    const int64_t size = kernel_size[i];
+    const int64_t outputs = output_size[i];
+    if (!(of::py::add(call.op, outputs, size) <= length)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("kernel_size "s, of::py::str(kernel_size), " is too large for "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
+  }
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const Tensor volumes = [&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }();
+    [&]() -> std::monostate {
+      if (!(random_samples.scalar_type() == self.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("random_samples"s), " must be "s,
+                         of::py::str(self.scalar_type()), ", not "s,
+                         of::py::str(random_samples.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    const std::vector<c10::SymInt> list_2 = of::py::slice(call.op, volumes.sym_sizes().vec(),
+                                                          std::optional<int64_t>(),
+                                                          std::optional<int64_t>(2), 1);
+    if (!(of::py::len(list_2) == 2)) {
+      of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(list_2)));
+    }
+    const c10::SymInt batch_2 = of::py::item(call.op, list_2, 0);
+    const c10::SymInt channels = of::py::item(call.op, list_2, 1);
+    if (!((random_samples.dim() == 3) &&
+          ((random_samples.sym_size(0) >= batch_2) &&
+           (of::py::slice(call.op, random_samples.sym_sizes().vec(), std::optional<int64_t>(1),
+                          std::optional<int64_t>(), 1) ==
+            std::vector<c10::SymInt>{channels, c10::SymInt(3)})))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(
+                  "random_samples must have the shape "s,
+                  of::py::str(std::vector<c10::SymInt>{batch_2, channels, c10::SymInt(3)}),
+                  ", not "s, of::py::str(random_samples.sym_sizes().vec()))));
+    }
+    const std::vector<Tensor> along = [&]() -> std::vector<Tensor> {
+      std::vector<Tensor> items;
+      const std::vector<int64_t> list_3 = std::vector<int64_t>{0, 1, 2};
+      for (int64_t i_2 = 0; i_2 < of::py::len(list_3); ++i_2) {
+        const int64_t axis = list_3[i_2];
+        items.push_back(
+            of::py::with_axes(call.op, random_samples, 3)
+            .slice_symint(0, std::optional<c10::SymInt>(), std::optional<c10::SymInt>(batch_2),
+                          c10::SymInt(1))
+            .select_symint(2, c10::SymInt(axis)));
+      }
+      return items;
+    }();
+    const std::vector<int64_t> sizes = [&]() -> std::vector<int64_t> {
+      if (!(of::py::len(kernel_size) == 3)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(3), " sizes, not "s, of::py::str(kernel_size))));
+      }
+      return of::py::concatenate(of::py::repeat(std::vector<int64_t>{1}, 0), kernel_size);
+    }();
+    const std::vector<int64_t> outputs_2 = [&]() -> std::vector<int64_t> {
+      if (!(of::py::len(output_size) == 3)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(3), " sizes, not "s, of::py::str(output_size))));
+      }
+      return of::py::concatenate(of::py::repeat(std::vector<int64_t>{1}, 0), output_size);
+    }();
+    const std::tuple<Tensor, Tensor> pair =
+        ops::fractional_max_pool_op.call<std::tuple<Tensor, Tensor>>(
+            volumes, sizes, outputs_2, of::py::item(call.op, along, 0),
+            of::py::item(call.op, along, -2), of::py::item(call.op, along, -1));
+    return [&]() -> std::tuple<Tensor, Tensor> {
+      const Tensor values = std::get<0>(pair);
+      const Tensor indices = std::get<1>(pair);
+      return std::tuple<Tensor, Tensor>{[&]() -> Tensor {
+        const Tensor y =
+            (self.dim() == 5) ? values
+                : values.view_symint(
+                    of::py::concatenate(
+                        of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                      std::optional<int64_t>(-3), 1),
+                        of::py::slice(call.op, values.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                      std::optional<int64_t>(), 1)));
+        const bool is_channels_last =
+            (self.dim() == 5) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+      }().to(self.scalar_type()), [&]() -> Tensor {
+        const Tensor y_2 =
+            (self.dim() == 5) ? indices
+                : indices.view_symint(
+                    of::py::concatenate(
+                        of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                      std::optional<int64_t>(-3), 1),
+                        of::py::slice(call.op, indices.sym_sizes().vec(),
+                                      std::optional<int64_t>(-3), std::optional<int64_t>(), 1)));
+        const bool is_channels_last_2 =
+            (self.dim() == 5) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last_2 && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+      }()};
+    }();
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_fractional_max_pool_self_gradient)
+// The gradient of self in _fractional_max_pool.
+of::Results fractional_max_pool_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<int64_t>>(2), 3);
+  const of::Described indices = call.get<of::Described>(7);
+  const of::Described grad_values = call.get<of::Described>(8);
+  const Tensor planes =
+      at::zeros_symint(
+          std::vector<c10::SymInt>{},
+          of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                          self.options()))
+          .expand_symint(self.sym_sizes().vec()).flatten(2, -1);
+  return of::Results(
+      of::term(
+          ops::scatter_add_op.call<Tensor>(planes, 2, indices.tensor().flatten(2, -1),
+                                           grad_values.tensor().flatten(2, -1))
+              .view_symint(self.sym_sizes().vec()),
+          of::is_missing(grad_values)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_fractional_max_pool_values_tangent)
+// The tangent of values in _fractional_max_pool.
+of::Results fractional_max_pool_values_tangent(const of::Values& call) {
+  const std::vector<int64_t> kernel_size =
+      of::py::of_length(call.op, "kernel_size"s, call.get<std::vector<int64_t>>(1), 3);
+  const std::vector<int64_t> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<int64_t>>(2), 3);
+  const of::Described indices = call.get<of::Described>(7);
+  const of::Described self_t_ = call.get<of::Described>(8);
+  return of::Results(
+      of::term(
+          ops::gather_op.call<Tensor>(self_t_.tensor().flatten(2, -1), 2,
+                                      indices.tensor().flatten(2, -1))
+              .view_symint(indices.sym_sizes().vec()),
+          of::is_missing(self_t_)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool2d_kernel)
+// The body of max_unpool2d.
+of::Results max_unpool2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor indices = call.get<Tensor>(1);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(2), 2);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(output_size) == 2)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("output_size must have "s, of::py::str(2), " items, not "s,
+                       of::py::str(output_size))));
+    }
+    if (!([&]() -> c10::SymInt {
+      c10::SymInt total = of::py::item(call.op, output_size, 0);
+      for (int64_t i = 0; i < of::py::len(output_size); ++i) {
+        total = total.min(output_size[i]);
+      }
+      return total;
+    }() >= 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("output_size must not be negative, but is "s, of::py::str(output_size))));
+    }
+    if (!(indices.sym_sizes().vec() == self.sym_sizes().vec())) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("indices must have the shape "s, of::py::str(self.sym_sizes().vec()),
+                       ", not "s, of::py::str(indices.sym_sizes().vec()))));
+    }
+    const Tensor planes = [&]() -> Tensor {
+      if (!((2 < self.dim()) && (self.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 4) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }().flatten(2, -1);
+    const Tensor positions = [&]() -> Tensor {
+      if (!((2 < indices.dim()) && (indices.dim() <= 4))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(3), "-D or "s, of::py::str(4),
+                         "-D, but its shape is "s, of::py::str(indices.sym_sizes().vec()))));
+      }
+      if (indices.dim() == 5) {
+        return indices;
+      }
+      const c10::SymInt batch_2 = (indices.dim() == 4) ? indices.sym_size(0) : c10::SymInt(1);
+      return indices.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch_2, indices.sym_size(-3)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
+              of::py::slice(call.op, indices.sym_sizes().vec(), std::optional<int64_t>(-2),
+                            std::optional<int64_t>(), 1)));
+    }().flatten(2, -1);
+    const Tensor spread = ops::max_unpool_op.call<Tensor>(planes, positions, [&]() -> c10::SymInt {
+      c10::SymInt total_2 = c10::SymInt(1);
+      for (int64_t i_2 = 0; i_2 < of::py::len(output_size); ++i_2) {
+        total_2 = of::py::multiply(call.op, total_2, output_size[i_2]);
+      }
+      return total_2;
+    }());
+    return [&]() -> Tensor {
+      const Tensor y = spread.view_symint(
+          of::py::concatenate(
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                            std::optional<int64_t>(-2), 1),
+              output_size));
+      const bool is_channels_last =
+          (self.dim() == 4) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool3d_kernel)
+// The body of max_unpool3d.
+of::Results max_unpool3d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor indices = call.get<Tensor>(1);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(2), 3);
+  const std::vector<int64_t> stride =
+      of::py::of_length(call.op, "stride"s, call.get<std::vector<int64_t>>(3), 3);
+  const std::vector<int64_t> padding =
+      of::py::of_length(call.op, "padding"s, call.get<std::vector<int64_t>>(4), 3);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (!((of::py::len(stride) == 3) && ([&]() -> int64_t {
+    int64_t total = of::py::item(call.op, stride, 0);
+    for (int64_t i = 0; i < of::py::len(stride); ++i) {
+      total = of::min<int64_t>(total, stride[i]);
+    }
+    return total;
+  }() > 0))) {
+    of::refuse(
+        call.op,
+        std::string(c10::str("stride must be three positive sizes, not "s, of::py::str(stride))));
+  }
+  return of::Results([&]() -> Tensor {
+    if (!(of::py::len(output_size) == 3)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("output_size must have "s, of::py::str(3), " items, not "s,
+                       of::py::str(output_size))));
+    }
+    if (!([&]() -> c10::SymInt {
+      c10::SymInt total_2 = of::py::item(call.op, output_size, 0);
+      for (int64_t i_2 = 0; i_2 < of::py::len(output_size); ++i_2) {
+        total_2 = total_2.min(output_size[i_2]);
+      }
+      return total_2;
+    }() >= 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("output_size must not be negative, but is "s, of::py::str(output_size))));
+    }
+    if (!(indices.sym_sizes().vec() == self.sym_sizes().vec())) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("indices must have the shape "s, of::py::str(self.sym_sizes().vec()),
+                       ", not "s, of::py::str(indices.sym_sizes().vec()))));
+    }
+    const Tensor planes = [&]() -> Tensor {
+      if (!((3 < self.dim()) && (self.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(self.sym_sizes().vec()))));
+      }
+      if (self.dim() == 5) {
+        return self;
+      }
+      const c10::SymInt batch = (self.dim() == 5) ? self.sym_size(0) : c10::SymInt(1);
+      return self.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch, self.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }().flatten(2, -1);
+    const Tensor positions = [&]() -> Tensor {
+      if (!((3 < indices.dim()) && (indices.dim() <= 5))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D or "s, of::py::str(5),
+                         "-D, but its shape is "s, of::py::str(indices.sym_sizes().vec()))));
+      }
+      if (indices.dim() == 5) {
+        return indices;
+      }
+      const c10::SymInt batch_2 = (indices.dim() == 5) ? indices.sym_size(0) : c10::SymInt(1);
+      return indices.view_symint(
+          of::py::concatenate(
+              of::py::concatenate(std::vector<c10::SymInt>{batch_2, indices.sym_size(-4)},
+                                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
+              of::py::slice(call.op, indices.sym_sizes().vec(), std::optional<int64_t>(-3),
+                            std::optional<int64_t>(), 1)));
+    }().flatten(2, -1);
+    const Tensor spread = ops::max_unpool_op.call<Tensor>(planes, positions, [&]() -> c10::SymInt {
+      c10::SymInt total_3 = c10::SymInt(1);
+      for (int64_t i_3 = 0; i_3 < of::py::len(output_size); ++i_3) {
+        total_3 = of::py::multiply(call.op, total_3, output_size[i_3]);
+      }
+      return total_3;
+    }());
+    return [&]() -> Tensor {
+      const Tensor y = spread.view_symint(
+          of::py::concatenate(
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                            std::optional<int64_t>(-3), 1),
+              output_size));
+      const bool is_channels_last =
+          (self.dim() == 5) &&
+              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+      return (is_channels_last && (!self.is_contiguous())) ? y : y.contiguous();
+    }();
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_self_gradient)
+// The gradient of self in _max_unpool.
+of::Results max_unpool_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described indices_1 = call.get<of::Described>(1);
+  const c10::SymInt length_2 = call.get<c10::SymInt>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(4);
+  return of::Results(
+      ops::max_unpool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                       indices_1.tensor(), length_2,
+                                                       grad_result_3.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __max_unpool_derived_backward.
+of::Results max_unpool_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described indices_1 = call.get<of::Described>(1);
+  const c10::SymInt length_2 = call.get<c10::SymInt>(2);
+  const of::Described grad_grad_self_4 = call.get<of::Described>(5);
+  return of::Results(
+      ops::max_unpool_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_4.tensor()), true),
+          indices_1.tensor(), length_2));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_derived_backward_self_gradient)
+// The gradient of self in __max_unpool_derived_backward.
+of::Results max_unpool_derived_backward_self_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __max_unpool_derived_backward.
+of::Results max_unpool_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described indices_1 = call.get<of::Described>(1);
+  const c10::SymInt length_2 = call.get<c10::SymInt>(2);
+  const of::Described grad_result_3_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::max_unpool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                       indices_1.tensor(), length_2,
+                                                       grad_result_3_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_nll_loss2d_forward_kernel)
+// The body of nll_loss2d_forward.
+of::Results nll_loss2d_forward_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor target = call.get<Tensor>(1);
+  const std::optional<Tensor> weight = call.get<std::optional<Tensor>>(2);
+  const int64_t reduction = call.get<int64_t>(3);
+  const c10::SymInt ignore_index = call.get<c10::SymInt>(4);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (!((0 <= reduction) && (reduction <= 2))) {
+    of::refuse(
+        call.op,
+        std::string(c10::str("reduction must be 0, 1 or 2, not "s, of::py::str(reduction))));
+  }
+  if (!(self.dim() == 4)) {
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("the input must be 4-D, but its shape is "s,
+                     of::py::str(self.sym_sizes().vec()))));
+  }
+  const Tensor weights =
+      (!weight.has_value())
+          ? at::ones_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                              self.options()))
+              .expand_symint(std::vector<c10::SymInt>{self.sym_size(1)})
+          : (*weight).flatten(0, -1);
+  if (reduction == 0) {
+    return of::Results(
+        ops::pixel_losses_op.call<Tensor>(self, target, weights, ignore_index),
+        at::zeros_symint(
+            std::vector<c10::SymInt>{},
+            of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                            self.options())));
+  }
+  const std::tuple<Tensor, Tensor> results =
+      ops::total_pixel_loss_op.call<std::tuple<Tensor, Tensor>>(self, target, weights, ignore_index,
+                                                                reduction == 1);
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_nll_loss2d_kernel)
+// The body of nll_loss2d.
+of::Results nll_loss2d_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor target = call.get<Tensor>(1);
+  const std::optional<Tensor> weight = call.get<std::optional<Tensor>>(2);
+  const int64_t reduction = call.get<int64_t>(3);
+  const c10::SymInt ignore_index = call.get<c10::SymInt>(4);
+  call.require_dtype(
+      0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    const std::tuple<Tensor, Tensor> results =
+        ops::nll_loss2d_forward_op.call<std::tuple<Tensor, Tensor>>(self, target, weight, reduction, ignore_index);
+    return std::get<0>(results);
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_self_gradient)
+// The gradient of self in _pixel_losses.
+of::Results pixel_losses_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described target_1 = call.get<of::Described>(1);
+  const of::Described weight_2 = call.get<of::Described>(2);
+  const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
+  const of::Described grad_result_4 = call.get<of::Described>(5);
+  return of::Results(
+      ops::pixel_losses_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                         target_1.tensor(), weight_2.tensor(),
+                                                         ignore_index_3, grad_result_4.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __pixel_losses_derived_backward.
+of::Results pixel_losses_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described target_1 = call.get<of::Described>(1);
+  const of::Described weight_2 = call.get<of::Described>(2);
+  const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
+  const of::Described grad_grad_self_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::pixel_losses_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_5.tensor()), true),
+          target_1.tensor(), weight_2.tensor(), ignore_index_3));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_derived_backward_self_gradient)
+// The gradient of self in __pixel_losses_derived_backward.
+of::Results pixel_losses_derived_backward_self_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __pixel_losses_derived_backward.
+of::Results pixel_losses_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described target_1 = call.get<of::Described>(1);
+  const of::Described weight_2 = call.get<of::Described>(2);
+  const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
+  const of::Described grad_result_4_t_ = call.get<of::Described>(9);
+  return of::Results(
+      ops::pixel_losses_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                         target_1.tensor(), weight_2.tensor(),
+                                                         ignore_index_3,
+                                                         grad_result_4_t_.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_self_gradient)
+// The gradient of self in _total_pixel_loss.
+of::Results total_pixel_loss_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described target_1 = call.get<of::Described>(1);
+  const of::Described weight_2 = call.get<of::Described>(2);
+  const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
+  const bool mean_4 = call.get<bool>(4);
+  const of::Described grad_loss_5 = call.get<of::Described>(7);
+  const std::optional<of::Described> saved_0 = call.get<std::optional<of::Described>>(10);
+  return of::Results(
+      ops::total_pixel_loss_derived_backward_op.call<Tensor>(
+          of::hollow(self_0, false), target_1.tensor(), weight_2.tensor(), ignore_index_3, mean_4,
+          grad_loss_5.tensor(),
+          saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_derived_backward_grad_loss_gradient)
+// The gradient of grad_loss in __total_pixel_loss_derived_backward.
+of::Results total_pixel_loss_derived_backward_grad_loss_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described target_1 = call.get<of::Described>(1);
+  const of::Described weight_2 = call.get<of::Described>(2);
+  const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
+  const bool mean_4 = call.get<bool>(4);
+  const of::Described grad_grad_self_7 = call.get<of::Described>(8);
+  const std::tuple<Tensor, Tensor> results =
+      ops::total_pixel_loss_op.call<std::tuple<Tensor, Tensor>>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_7.tensor()), true),
+          target_1.tensor(), weight_2.tensor(), ignore_index_3, mean_4);
+  return of::Results(std::get<0>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_derived_backward_self_gradient)
+// The gradient of self in __total_pixel_loss_derived_backward.
+of::Results total_pixel_loss_derived_backward_self_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __total_pixel_loss_derived_backward.
+of::Results total_pixel_loss_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const of::Described target_1 = call.get<of::Described>(1);
+  const of::Described weight_2 = call.get<of::Described>(2);
+  const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
+  const bool mean_4 = call.get<bool>(4);
+  const std::optional<of::Described> saved_0_6 = call.get<std::optional<of::Described>>(6);
+  const of::Described grad_loss_5_t_ = call.get<of::Described>(11);
+  return of::Results(
+      ops::total_pixel_loss_derived_backward_op.call<Tensor>(
+          of::hollow(self_0, false), target_1.tensor(), weight_2.tensor(), ignore_index_3, mean_4,
+          grad_loss_5_t_.tensor(),
+          saved_0_6 ? std::optional<Tensor>((*saved_0_6).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_Tensor_kernel)
+// The body of ctc_loss.Tensor.
+of::Results ctc_loss_Tensor_kernel(const of::Values& call) {
+  const Tensor log_probs = call.get<Tensor>(0);
+  const Tensor targets = call.get<Tensor>(1);
+  const Tensor input_lengths = call.get<Tensor>(2);
+  const Tensor target_lengths = call.get<Tensor>(3);
+  const int64_t blank = call.get<int64_t>(4);
+  const int64_t reduction = call.get<int64_t>(5);
+  const bool zero_infinity = call.get<bool>(6);
+  call.require_dtype(0, "log_probs"s, std::vector<at::ScalarType>{at::kFloat, at::kDouble});
+  return of::Results([&]() -> Tensor {
+    if (!((0 <= reduction) && (reduction <= 2))) {
+      of::refuse(
+          call.op,
+          std::string(c10::str("reduction must be 0, 1 or 2, not "s, of::py::str(reduction))));
+    }
+    if (!((2 <= log_probs.dim()) && (log_probs.dim() <= 3))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("log_probs must be 2-D or 3-D, not "s,
+                       of::py::str(log_probs.sym_sizes().vec()))));
+    }
+    if (!((1 <= targets.dim()) && (targets.dim() <= 2))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("targets must be 1-D or 2-D, not "s,
+                       of::py::str(targets.sym_sizes().vec()))));
+    }
+    [&]() -> std::monostate {
+      if (!((targets.scalar_type() == at::kInt) || (targets.scalar_type() == at::kLong))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("targets"s), " must be int32 or int64, not "s,
+                         of::py::str(targets.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    const std::vector<Tensor> list = std::vector<Tensor>{input_lengths, target_lengths};
+    for (int64_t i = 0; i < of::py::len(list); ++i) {
+      const Tensor each = list[i];
+      if (at::isFloatingType(each.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("lengths must be integers, not "s, of::py::str(each.scalar_type()))));
+      }
+    }
+    const Tensor batch = (log_probs.dim() == 3) ? log_probs : log_probs.unsqueeze(1);
+    const at::Device device = log_probs.device();
+    const std::vector<Tensor> list_2 = [&]() -> std::vector<Tensor> {
+      std::vector<Tensor> items;
+      const std::vector<Tensor> list_3 = std::vector<Tensor>{input_lengths, target_lengths};
+      for (int64_t i_2 = 0; i_2 < of::py::len(list_3); ++i_2) {
+        const Tensor each_2 = list_3[i_2];
+        items.push_back(
+            each_2.flatten(0, -1)
+            .to(of::py::options(std::optional<at::ScalarType>(at::kLong),
+                                std::optional<at::Device>(device))));
+      }
+      return items;
+    }();
+    if (!(of::py::len(list_2) == 2)) {
+      of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(list_2)));
+    }
+    const Tensor frames = of::py::item(call.op, list_2, 0);
+    const Tensor lengths = of::py::item(call.op, list_2, 1);
+    const Tensor labels = targets.to(
+        of::py::options(std::optional<at::ScalarType>(at::kLong),
+                        std::optional<at::Device>(device)));
+    Tensor labels_2 = Tensor();
+    if (targets.dim() == 1) {
+      if (!(target_lengths.sym_numel() > 0)) {
+        of::refuse(call.op, "target_lengths must not be empty"s);
+      }
+      const c10::SymInt total = of::py::integer(
+          target_lengths.sum(of::py::view(std::optional<std::vector<int64_t>>()), false,
+                             std::optional<at::ScalarType>()).item());
+      const c10::SymInt longest = of::py::integer(target_lengths.max().item());
+      if (!(total == targets.sym_size(0))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("targets must have "s, of::py::str(total), " labels, not "s,
+                         of::py::str(targets.sym_size(0)))));
+      }
+      const Tensor labels_3 = ops::split_labels_op.call<Tensor>(
+          labels, lengths, ops::cumsum_op.call<Tensor>(lengths, 0, std::optional<at::ScalarType>()),
+          longest);
+      labels_2 = labels_3;
+    } else {
+      labels_2 = labels;
+    }
+    const Tensor losses =
+        ops::ctc_loss_op.call<Tensor>(batch, labels_2, frames, lengths, blank, zero_infinity);
+    if (reduction == 1) {
+      return losses.div(lengths.clamp_min(at::Scalar(1)))
+          .mean(of::py::view(std::optional<std::vector<int64_t>>()), false,
+                std::optional<at::ScalarType>());
+    }
+    return (reduction == 2)
+        ? losses.sum(of::py::view(std::optional<std::vector<int64_t>>()), false,
+                     std::optional<at::ScalarType>())
+        : losses.view_symint(
+            of::py::slice(call.op, log_probs.sym_sizes().vec(), std::optional<int64_t>(1),
+                          std::optional<int64_t>(-1), 1));
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_IntList_kernel)
+// The body of ctc_loss.IntList.
+of::Results ctc_loss_IntList_kernel(const of::Values& call) {
+  const Tensor log_probs = call.get<Tensor>(0);
+  const Tensor targets = call.get<Tensor>(1);
+  const std::vector<int64_t> input_lengths = call.get<std::vector<int64_t>>(2);
+  const std::vector<int64_t> target_lengths = call.get<std::vector<int64_t>>(3);
+  const int64_t blank = call.get<int64_t>(4);
+  const int64_t reduction = call.get<int64_t>(5);
+  const bool zero_infinity = call.get<bool>(6);
+  call.require_dtype(0, "log_probs"s, std::vector<at::ScalarType>{at::kFloat, at::kDouble});
+  const Tensor frames = of::py::vector(
+      of::py::symbolic(input_lengths),
+      of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>()));
+  const Tensor lengths = of::py::vector(
+      of::py::symbolic(target_lengths),
+      of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>()));
+  return of::Results([&]() -> Tensor {
+    if (!((0 <= reduction) && (reduction <= 2))) {
+      of::refuse(
+          call.op,
+          std::string(c10::str("reduction must be 0, 1 or 2, not "s, of::py::str(reduction))));
+    }
+    if (!((2 <= log_probs.dim()) && (log_probs.dim() <= 3))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("log_probs must be 2-D or 3-D, not "s,
+                       of::py::str(log_probs.sym_sizes().vec()))));
+    }
+    if (!((1 <= targets.dim()) && (targets.dim() <= 2))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("targets must be 1-D or 2-D, not "s,
+                       of::py::str(targets.sym_sizes().vec()))));
+    }
+    [&]() -> std::monostate {
+      if (!((targets.scalar_type() == at::kInt) || (targets.scalar_type() == at::kLong))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("targets"s), " must be int32 or int64, not "s,
+                         of::py::str(targets.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    const std::vector<Tensor> list = std::vector<Tensor>{frames, lengths};
+    for (int64_t i = 0; i < of::py::len(list); ++i) {
+      const Tensor each = list[i];
+      if (at::isFloatingType(each.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("lengths must be integers, not "s, of::py::str(each.scalar_type()))));
+      }
+    }
+    const Tensor batch = (log_probs.dim() == 3) ? log_probs : log_probs.unsqueeze(1);
+    const at::Device device = log_probs.device();
+    const std::vector<Tensor> list_2 = [&]() -> std::vector<Tensor> {
+      std::vector<Tensor> items;
+      const std::vector<Tensor> list_3 = std::vector<Tensor>{frames, lengths};
+      for (int64_t i_2 = 0; i_2 < of::py::len(list_3); ++i_2) {
+        const Tensor each_2 = list_3[i_2];
+        items.push_back(
+            each_2.flatten(0, -1)
+            .to(of::py::options(std::optional<at::ScalarType>(at::kLong),
+                                std::optional<at::Device>(device))));
+      }
+      return items;
+    }();
+    if (!(of::py::len(list_2) == 2)) {
+      of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(list_2)));
+    }
+    const Tensor frames_2 = of::py::item(call.op, list_2, 0);
+    const Tensor lengths_2 = of::py::item(call.op, list_2, 1);
+    const Tensor labels = targets.to(
+        of::py::options(std::optional<at::ScalarType>(at::kLong),
+                        std::optional<at::Device>(device)));
+    Tensor labels_2 = Tensor();
+    if (targets.dim() == 1) {
+      if (!(lengths.sym_numel() > 0)) {
+        of::refuse(call.op, "target_lengths must not be empty"s);
+      }
+      const c10::SymInt total = of::py::integer(
+          lengths.sum(of::py::view(std::optional<std::vector<int64_t>>()), false,
+                      std::optional<at::ScalarType>()).item());
+      const c10::SymInt longest = of::py::integer(lengths.max().item());
+      if (!(total == targets.sym_size(0))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("targets must have "s, of::py::str(total), " labels, not "s,
+                         of::py::str(targets.sym_size(0)))));
+      }
+      const Tensor labels_3 = ops::split_labels_op.call<Tensor>(
+          labels, lengths_2,
+          ops::cumsum_op.call<Tensor>(lengths_2, 0, std::optional<at::ScalarType>()), longest);
+      labels_2 = labels_3;
+    } else {
+      labels_2 = labels;
+    }
+    const Tensor losses =
+        ops::ctc_loss_op.call<Tensor>(batch, labels_2, frames_2, lengths_2, blank, zero_infinity);
+    if (reduction == 1) {
+      return losses.div(lengths_2.clamp_min(at::Scalar(1)))
+          .mean(of::py::view(std::optional<std::vector<int64_t>>()), false,
+                std::optional<at::ScalarType>());
+    }
+    return (reduction == 2)
+        ? losses.sum(of::py::view(std::optional<std::vector<int64_t>>()), false,
+                     std::optional<at::ScalarType>())
+        : losses.view_symint(
+            of::py::slice(call.op, log_probs.sym_sizes().vec(), std::optional<int64_t>(1),
+                          std::optional<int64_t>(-1), 1));
+  }());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_log_probs_gradient)
+// The gradient of log_probs in _ctc_loss.
+of::Results ctc_loss_log_probs_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described grad_result_6 = call.get<of::Described>(7);
+  const std::optional<of::Described> saved_0 = call.get<std::optional<of::Described>>(9);
+  return of::Results(
+      ops::ctc_loss_derived_backward_op.call<Tensor>(
+          log_probs_0.tensor(), targets_1.tensor(), input_lengths_2.tensor(),
+          target_lengths_3.tensor(), blank_4, zero_infinity_5, grad_result_6.tensor(),
+          saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_result_tangent)
+// The tangent of result in _ctc_loss.
+of::Results ctc_loss_result_tangent(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described log_probs_0_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::ctc_loss_derived_tangent_op.call<Tensor>(of::widened(log_probs_0.tensor()),
+                                                    of::widened(targets_1.tensor()),
+                                                    of::widened(input_lengths_2.tensor()),
+                                                    of::widened(target_lengths_3.tensor()), blank_4,
+                                                    zero_infinity_5,
+                                                    of::widened(log_probs_0_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __ctc_loss_derived_backward.
+of::Results ctc_loss_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described grad_grad_log_probs_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::ctc_loss_derived_tangent_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5,
+          of::widened(
+              of::seed_of(log_probs_0, std::optional<Tensor>(grad_grad_log_probs_8.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_backward_log_probs_gradient)
+// The gradient of log_probs in __ctc_loss_derived_backward.
+of::Results ctc_loss_derived_backward_log_probs_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described grad_result_6 = call.get<of::Described>(6);
+  const of::Described grad_grad_log_probs_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::ctc_loss_derived_hessian_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(grad_result_6.tensor()),
+          of::widened(
+              of::seed_of(log_probs_0, std::optional<Tensor>(grad_grad_log_probs_8.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_backward_grad_log_probs_tangent)
+// The tangent of grad_log_probs in __ctc_loss_derived_backward.
+of::Results ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described grad_result_6 = call.get<of::Described>(6);
+  const std::optional<of::Described> saved_0_7 = call.get<std::optional<of::Described>>(7);
+  const of::Described log_probs_0_t_ = call.get<of::Described>(9);
+  const of::Described grad_result_6_t_ = call.get<of::Described>(13);
+  return of::Results(
+      ops::ctc_loss_derived_backward_op.call<Tensor>(
+          log_probs_0.tensor(), targets_1.tensor(), input_lengths_2.tensor(),
+          target_lengths_3.tensor(), blank_4, zero_infinity_5, grad_result_6_t_.tensor(),
+          saved_0_7 ? std::optional<Tensor>((*saved_0_7).tensor()) : std::optional<Tensor>())
+      .add(
+          ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
+                                                        of::widened(targets_1.tensor()),
+                                                        of::widened(input_lengths_2.tensor()),
+                                                        of::widened(target_lengths_3.tensor()),
+                                                        blank_4, zero_infinity_5,
+                                                        of::widened(grad_result_6.tensor()),
+                                                        of::widened(log_probs_0_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_tangent_log_probs_along_gradient)
+// The gradient of log_probs_along in __ctc_loss_derived_tangent.
+of::Results ctc_loss_derived_tangent_log_probs_along_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
+  return of::Results(
+      ops::ctc_loss_derived_backward_op.call<Tensor>(log_probs_0.tensor(), targets_1.tensor(),
+                                                     input_lengths_2.tensor(),
+                                                     target_lengths_3.tensor(), blank_4,
+                                                     zero_infinity_5,
+                                                     grad_result_tangent_7.tensor(),
+                                                     std::optional<Tensor>()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_tangent_log_probs_gradient)
+// The gradient of log_probs in __ctc_loss_derived_tangent.
+of::Results ctc_loss_derived_tangent_log_probs_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described log_probs_along_6 = call.get<of::Described>(6);
+  const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
+  return of::Results(
+      ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
+                                                    of::widened(targets_1.tensor()),
+                                                    of::widened(input_lengths_2.tensor()),
+                                                    of::widened(target_lengths_3.tensor()), blank_4,
+                                                    zero_infinity_5,
+                                                    of::widened(grad_result_tangent_7.tensor()),
+                                                    of::widened(log_probs_along_6.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in __ctc_loss_derived_tangent.
+of::Results ctc_loss_derived_tangent_result_tangent_tangent(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described log_probs_along_6 = call.get<of::Described>(6);
+  const of::Described log_probs_0_t_ = call.get<of::Described>(8);
+  const of::Described log_probs_along_6_t_ = call.get<of::Described>(12);
+  return of::Results(
+      ops::ctc_loss_derived_tangent_op.call<Tensor>(of::widened(log_probs_0.tensor()),
+                                                    of::widened(targets_1.tensor()),
+                                                    of::widened(input_lengths_2.tensor()),
+                                                    of::widened(target_lengths_3.tensor()), blank_4,
+                                                    zero_infinity_5,
+                                                    of::widened(log_probs_along_6_t_.tensor()))
+      .add(
+          ops::ctc_loss_derived_curvature_op.call<Tensor>(
+              of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+              of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()),
+              blank_4, zero_infinity_5, of::widened(log_probs_along_6.tensor()),
+              of::widened(log_probs_0_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in __ctc_loss_derived_hessian.
+of::Results ctc_loss_derived_hessian_grad_result_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described log_probs_along_7 = call.get<of::Described>(7);
+  const of::Described grad_log_probs_change_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::ctc_loss_derived_curvature_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(log_probs_along_7.tensor()),
+          of::widened(
+              of::seed_of(log_probs_0, std::optional<Tensor>(grad_log_probs_change_8.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_hessian_log_probs_along_gradient)
+// The gradient of log_probs_along in __ctc_loss_derived_hessian.
+of::Results ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described grad_result_6 = call.get<of::Described>(6);
+  const of::Described grad_log_probs_change_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::ctc_loss_derived_hessian_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(grad_result_6.tensor()),
+          of::widened(
+              of::seed_of(log_probs_0, std::optional<Tensor>(grad_log_probs_change_8.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_hessian_log_probs_gradient)
+// The gradient of log_probs in __ctc_loss_derived_hessian.
+of::Results ctc_loss_derived_hessian_log_probs_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_ctc_loss' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_curvature_log_probs_along_gradient)
+// The gradient of log_probs_along in __ctc_loss_derived_curvature.
+of::Results ctc_loss_derived_curvature_log_probs_along_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described log_probs_across_7 = call.get<of::Described>(7);
+  const of::Described grad_result_change_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
+                                                    of::widened(targets_1.tensor()),
+                                                    of::widened(input_lengths_2.tensor()),
+                                                    of::widened(target_lengths_3.tensor()), blank_4,
+                                                    zero_infinity_5,
+                                                    of::widened(grad_result_change_8.tensor()),
+                                                    of::widened(log_probs_across_7.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_curvature_log_probs_across_gradient)
+// The gradient of log_probs_across in __ctc_loss_derived_curvature.
+of::Results ctc_loss_derived_curvature_log_probs_across_gradient(const of::Values& call) {
+  const of::Described log_probs_0 = call.get<of::Described>(0);
+  const of::Described targets_1 = call.get<of::Described>(1);
+  const of::Described input_lengths_2 = call.get<of::Described>(2);
+  const of::Described target_lengths_3 = call.get<of::Described>(3);
+  const int64_t blank_4 = call.get<int64_t>(4);
+  const bool zero_infinity_5 = call.get<bool>(5);
+  const of::Described log_probs_along_6 = call.get<of::Described>(6);
+  const of::Described grad_result_change_8 = call.get<of::Described>(9);
+  return of::Results(
+      ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
+                                                    of::widened(targets_1.tensor()),
+                                                    of::widened(input_lengths_2.tensor()),
+                                                    of::widened(target_lengths_3.tensor()), blank_4,
+                                                    zero_infinity_5,
+                                                    of::widened(grad_result_change_8.tensor()),
+                                                    of::widened(log_probs_along_6.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_curvature_log_probs_gradient)
+// The gradient of log_probs in __ctc_loss_derived_curvature.
+of::Results ctc_loss_derived_curvature_log_probs_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_ctc_loss' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_index_select_self_gradient)
 // The gradient of self in index_select.
@@ -92,14 +5033,17 @@ of::Results gather_kernel(const of::Values& call) {
   if (index.sym_numel() > 0) {
     return of::Results(ops::gather_op.call<Tensor>(self, dim, index));
   }
-  const int64_t rank = of::max<int64_t>(self.dim(), 1);
-  if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
-    of::refuse(
-        call.op,
-        std::string(
-            c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
-                     of::py::str(self.sym_sizes().vec()))));
-  }
+  [&]() -> int64_t {
+    const int64_t rank = of::max<int64_t>(self.dim(), 1);
+    if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
+    return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank)));
+  }();
   return of::Results(
       at::zeros_symint(
           index.sym_sizes().vec(),
@@ -488,22 +5432,36 @@ of::Results embedding_bag_kernel(const of::Values& call) {
     of::refuse(call.op,
                std::string(c10::str("mode must be sum, mean or max, not "s, of::py::str(mode))));
   }
-  if (!(weight.dim() == 2)) {
-    of::refuse(
-        call.op,
-        std::string(
-            c10::str("weight must be 2-D, but its shape is "s,
-                     of::py::str(weight.sym_sizes().vec()))));
-  }
-  [&]() -> std::monostate {
-    if (!((indices.scalar_type() == at::kInt) || (indices.scalar_type() == at::kLong))) {
+  const std::optional<c10::SymInt> padding = [&]() -> std::optional<c10::SymInt> {
+    if (!(weight.dim() == 2)) {
       of::refuse(
           call.op,
           std::string(
-              c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
-                       of::py::str(indices.scalar_type()))));
+              c10::str("weight must be 2-D, but its shape is "s,
+                       of::py::str(weight.sym_sizes().vec()))));
     }
-    return std::monostate();
+    [&]() -> std::monostate {
+      if (!((indices.scalar_type() == at::kInt) || (indices.scalar_type() == at::kLong))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
+                         of::py::str(indices.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    if (!padding_idx.has_value()) {
+      return std::optional<c10::SymInt>();
+    }
+    const c10::SymInt rows = weight.sym_size(0);
+    if (!((of::py::multiply(call.op, -1, rows) <= (*padding_idx)) && ((*padding_idx) < rows))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding_idx "s, of::py::str(*padding_idx), " is out of range for "s,
+                       of::py::str(rows), " rows"s)));
+    }
+    return std::optional<c10::SymInt>(of::py::modulo(call.op, *padding_idx, rows));
   }();
   std::optional<Tensor> factors;
   if (per_sample_weights.has_value()) {
@@ -552,47 +5510,35 @@ of::Results embedding_bag_kernel(const of::Values& call) {
               c10::str("with offsets, indices must be 1-D, not "s,
                        of::py::str(indices.sym_sizes().vec()))));
     }
-    if (!((*offsets).dim() == 1)) {
-      of::refuse(
-          call.op,
-          std::string(
-              c10::str("offsets must be 1-D, but its shape is "s,
-                       of::py::str((*offsets).sym_sizes().vec()))));
-    }
-    [&]() -> std::monostate {
-      const Tensor index = *offsets;
-      if (!((index.scalar_type() == at::kInt) || (index.scalar_type() == at::kLong))) {
+    const Tensor starts_3 = (*offsets).to(at::kLong);
+    const c10::SymInt bags_3 = [&]() -> c10::SymInt {
+      const Tensor offsets_2 = *offsets;
+      if (!(offsets_2.dim() == 1)) {
         of::refuse(
             call.op,
             std::string(
-                c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
-                         of::py::str(index.scalar_type()))));
+                c10::str("offsets must be 1-D, but its shape is "s,
+                         of::py::str(offsets_2.sym_sizes().vec()))));
       }
-      return std::monostate();
+      [&]() -> std::monostate {
+        if (!((offsets_2.scalar_type() == at::kInt) || (offsets_2.scalar_type() == at::kLong))) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
+                           of::py::str(offsets_2.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      const c10::SymInt bags_4 =
+          of::py::subtract(call.op, offsets_2.sym_size(0), int64_t(include_last_offset ? 1 : 0));
+      if (!(bags_4 >= 0)) {
+        of::refuse(call.op, "with include_last_offset, offsets must not be empty"s);
+      }
+      return bags_4;
     }();
-    const Tensor starts_3 = (*offsets).to(at::kLong);
-    const c10::SymInt bags_3 =
-        of::py::subtract(call.op, (*offsets).sym_size(0), int64_t(include_last_offset ? 1 : 0));
-    if (!(bags_3 >= 0)) {
-      of::refuse(call.op, "with include_last_offset, offsets must not be empty"s);
-    }
     starts = starts_3;
     bags = bags_3;
-  }
-  std::optional<c10::SymInt> padding;
-  if (padding_idx.has_value()) {
-    const c10::SymInt rows = weight.sym_size(0);
-    if (!((of::py::multiply(call.op, -1, rows) <= (*padding_idx)) && ((*padding_idx) < rows))) {
-      of::refuse(
-          call.op,
-          std::string(
-              c10::str("padding_idx "s, of::py::str(*padding_idx), " is out of range for "s,
-                       of::py::str(rows), " rows"s)));
-    }
-    const c10::SymInt padding_2 = of::py::modulo(call.op, *padding_idx, rows);
-    padding = std::optional<c10::SymInt>(padding_2);
-  } else {
-    padding = padding_idx;
   }
   if (mode == "max"s) {
     if (scale_grad_by_freq) {
@@ -608,6 +5554,326 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   return of::Results(
       ops::embedding_bag_sum_op.call<Tensor>(weight, indices.flatten(0, -1), starts, factors, bags,
                                              padding, mode == "mean"s, scale_grad_by_freq));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_embedding_bag_padding_idx_kernel)
+// The body of embedding_bag.padding_idx.
+of::Results embedding_bag_padding_idx_kernel(const of::Values& call) {
+  const Tensor weight = call.get<Tensor>(0);
+  const Tensor indices = call.get<Tensor>(1);
+  const Tensor offsets = call.get<Tensor>(2);
+  const bool scale_grad_by_freq = call.get<bool>(3);
+  const int64_t mode = call.get<int64_t>(4);
+  const bool sparse = call.get<bool>(5);
+  const std::optional<Tensor> per_sample_weights = call.get<std::optional<Tensor>>(6);
+  const bool include_last_offset = call.get<bool>(7);
+  const std::optional<int64_t> padding_idx = call.get<std::optional<int64_t>>(8);
+  call.require_dtype(
+      0, "weight"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor, Tensor, Tensor> results =
+      [&]() -> std::tuple<Tensor, Tensor, Tensor, Tensor> {
+    if (!((0 <= mode) && (mode <= 2))) {
+      of::refuse(call.op,
+                 std::string(c10::str("mode must be 0, 1 or 2, not "s, of::py::str(mode))));
+    }
+    if (!((1 <= indices.dim()) && (indices.dim() <= 2))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("indices must be 1-D or 2-D, not "s,
+                       of::py::str(indices.sym_sizes().vec()))));
+    }
+    if (!((mode != 2) || (!sparse))) {
+      of::refuse(call.op, "a sparse gradient does not go with the mode max"s);
+    }
+    if (!((mode == 0) || (!per_sample_weights.has_value()))) {
+      of::refuse(call.op, "per_sample_weights needs the mode sum"s);
+    }
+    const Tensor rows = indices.flatten(0, -1);
+    const Tensor starts = offsets.to(at::kLong);
+    const c10::SymInt bags = [&]() -> c10::SymInt {
+      if (!(offsets.dim() == 1)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("offsets must be 1-D, but its shape is "s,
+                         of::py::str(offsets.sym_sizes().vec()))));
+      }
+      [&]() -> std::monostate {
+        if (!((offsets.scalar_type() == at::kInt) || (offsets.scalar_type() == at::kLong))) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
+                           of::py::str(offsets.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      const c10::SymInt bags_2 =
+          of::py::subtract(call.op, offsets.sym_size(0), int64_t(include_last_offset ? 1 : 0));
+      if (!(bags_2 >= 0)) {
+        of::refuse(call.op, "with include_last_offset, offsets must not be empty"s);
+      }
+      return bags_2;
+    }();
+    const std::optional<c10::SymInt> padding = [&]() -> std::optional<c10::SymInt> {
+      if (!(weight.dim() == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("weight must be 2-D, but its shape is "s,
+                         of::py::str(weight.sym_sizes().vec()))));
+      }
+      [&]() -> std::monostate {
+        if (!((indices.scalar_type() == at::kInt) || (indices.scalar_type() == at::kLong))) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
+                           of::py::str(indices.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      if (!padding_idx.has_value()) {
+        return std::optional<c10::SymInt>();
+      }
+      const c10::SymInt rows_2 = weight.sym_size(0);
+      if (!((of::py::multiply(call.op, -1, rows_2) <= (*padding_idx)) &&
+            ((*padding_idx) < rows_2))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("padding_idx "s, of::py::str(*padding_idx), " is out of range for "s,
+                         of::py::str(rows_2), " rows"s)));
+      }
+      return std::optional<c10::SymInt>(of::py::modulo(call.op, c10::SymInt(*padding_idx), rows_2));
+    }();
+    std::optional<Tensor> factors;
+    if (per_sample_weights.has_value()) {
+      const Tensor factors_2 = (*per_sample_weights).flatten(0, -1);
+      factors = std::optional<Tensor>(factors_2);
+    } else {
+      factors = per_sample_weights;
+    }
+    const std::tuple<Tensor, Tensor> results_2 =
+        ops::bag_members_op.call<std::tuple<Tensor, Tensor>>(rows.to(at::kLong), starts, bags,
+                                                             padding);
+    const Tensor members = std::get<0>(results_2);
+    const Tensor sizes = std::get<1>(results_2);
+    Tensor values = Tensor();
+    Tensor winners = Tensor();
+    if (mode == 2) {
+      const std::tuple<Tensor, Tensor> results_3 =
+          ops::embedding_bag_max_op.call<std::tuple<Tensor, Tensor>>(weight, rows.to(at::kLong), starts, bags, padding);
+      const Tensor values_2 = std::get<0>(results_3);
+      const Tensor winners_2 = std::get<1>(results_3);
+      const Tensor winners_3 =
+          winners_2.masked_fill(winners_2.eq(at::Scalar(weight.sym_size(0))), at::Scalar(0));
+      values = values_2;
+      winners = winners_3;
+    } else {
+      Tensor values_3 = Tensor();
+      Tensor winners_4 = Tensor();
+      if (sparse) {
+        const c10::SymInt skipped = (!padding.has_value()) ? c10::SymInt(-1) : (*padding);
+        const Tensor table =
+            ops::embedding_op.call<Tensor>(weight, rows, skipped, scale_grad_by_freq, true);
+        const Tensor own = [&]() -> Tensor {
+          const Tensor along = at::arange(
+              at::Scalar(rows.sym_size(0)),
+              of::py::options(std::optional<at::ScalarType>(),
+                              std::optional<at::Device>(rows.device())));
+          return along.view_symint(
+              of::py::symbolic(
+                  of::py::concatenate(
+                      std::vector<int64_t>{-1},
+                      of::py::repeat(
+                          std::vector<int64_t>{1},
+                          of::py::subtract(call.op, of::py::subtract(call.op, rows.dim(), 1), 0)))))
+              .expand_symint(rows.sym_sizes().vec());
+        }().masked_fill(rows.eq(at::Scalar(skipped)), at::Scalar(-1));
+        const Tensor values_4 = ops::embedding_bag_sum_op.call<Tensor>(
+            table, own, starts, factors, bags, std::optional<c10::SymInt>(c10::SymInt(-1)),
+            mode == 1, false);
+        const Tensor winners_5 = at::zeros_symint(
+            std::vector<c10::SymInt>{c10::SymInt(0)},
+            of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                            sizes.options()));
+        values_3 = values_4;
+        winners_4 = winners_5;
+      } else {
+        const Tensor values_5 = ops::embedding_bag_sum_op.call<Tensor>(weight, rows, starts, factors, bags, padding, mode == 1, scale_grad_by_freq);
+        const Tensor winners_6 = at::zeros_symint(
+            std::vector<c10::SymInt>{c10::SymInt(0)},
+            of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                            sizes.options()));
+        values_3 = values_5;
+        winners_4 = winners_6;
+      }
+      values = values_3;
+      winners = winners_4;
+    }
+    const at::ScalarType dtype = c10::promoteTypes(indices.scalar_type(), offsets.scalar_type());
+    return std::tuple<Tensor, Tensor, Tensor, Tensor>{values, members.to(dtype), sizes.to(dtype),
+                                                      winners.to(dtype)};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results), std::get<2>(results),
+                     std::get<3>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_embedding_bag_aten_kernel)
+// The body of embedding_bag.aten.
+of::Results embedding_bag_aten_kernel(const of::Values& call) {
+  const Tensor weight = call.get<Tensor>(0);
+  const Tensor indices = call.get<Tensor>(1);
+  const Tensor offsets = call.get<Tensor>(2);
+  const bool scale_grad_by_freq = call.get<bool>(3);
+  const int64_t mode = call.get<int64_t>(4);
+  const bool sparse = call.get<bool>(5);
+  const std::optional<Tensor> per_sample_weights = call.get<std::optional<Tensor>>(6);
+  const bool include_last_offset = call.get<bool>(7);
+  call.require_dtype(
+      0, "weight"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor, Tensor, Tensor> results =
+      [&]() -> std::tuple<Tensor, Tensor, Tensor, Tensor> {
+    if (!((0 <= mode) && (mode <= 2))) {
+      of::refuse(call.op,
+                 std::string(c10::str("mode must be 0, 1 or 2, not "s, of::py::str(mode))));
+    }
+    if (!((1 <= indices.dim()) && (indices.dim() <= 2))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("indices must be 1-D or 2-D, not "s,
+                       of::py::str(indices.sym_sizes().vec()))));
+    }
+    if (!((mode != 2) || (!sparse))) {
+      of::refuse(call.op, "a sparse gradient does not go with the mode max"s);
+    }
+    if (!((mode == 0) || (!per_sample_weights.has_value()))) {
+      of::refuse(call.op, "per_sample_weights needs the mode sum"s);
+    }
+    const Tensor rows = indices.flatten(0, -1);
+    const Tensor starts = offsets.to(at::kLong);
+    const c10::SymInt bags = [&]() -> c10::SymInt {
+      if (!(offsets.dim() == 1)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("offsets must be 1-D, but its shape is "s,
+                         of::py::str(offsets.sym_sizes().vec()))));
+      }
+      [&]() -> std::monostate {
+        if (!((offsets.scalar_type() == at::kInt) || (offsets.scalar_type() == at::kLong))) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
+                           of::py::str(offsets.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      const c10::SymInt bags_2 =
+          of::py::subtract(call.op, offsets.sym_size(0), int64_t(include_last_offset ? 1 : 0));
+      if (!(bags_2 >= 0)) {
+        of::refuse(call.op, "with include_last_offset, offsets must not be empty"s);
+      }
+      return bags_2;
+    }();
+    const std::monostate padding = [&]() -> std::monostate {
+      if (!(weight.dim() == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("weight must be 2-D, but its shape is "s,
+                         of::py::str(weight.sym_sizes().vec()))));
+      }
+      [&]() -> std::monostate {
+        if (!((indices.scalar_type() == at::kInt) || (indices.scalar_type() == at::kLong))) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
+                           of::py::str(indices.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      return std::monostate();
+    }();
+    std::optional<Tensor> factors;
+    if (per_sample_weights.has_value()) {
+      const Tensor factors_2 = (*per_sample_weights).flatten(0, -1);
+      factors = std::optional<Tensor>(factors_2);
+    } else {
+      factors = per_sample_weights;
+    }
+    const std::tuple<Tensor, Tensor> results_2 =
+        ops::bag_members_op.call<std::tuple<Tensor, Tensor>>(rows.to(at::kLong), starts, bags,
+                                                             std::optional<c10::SymInt>());
+    const Tensor members = std::get<0>(results_2);
+    const Tensor sizes = std::get<1>(results_2);
+    Tensor values = Tensor();
+    Tensor winners = Tensor();
+    if (mode == 2) {
+      const std::tuple<Tensor, Tensor> results_3 =
+          ops::embedding_bag_max_op.call<std::tuple<Tensor, Tensor>>(weight, rows.to(at::kLong), starts, bags, std::optional<c10::SymInt>());
+      const Tensor values_2 = std::get<0>(results_3);
+      const Tensor winners_2 = std::get<1>(results_3);
+      const Tensor winners_3 =
+          winners_2.masked_fill(winners_2.eq(at::Scalar(weight.sym_size(0))), at::Scalar(0));
+      values = values_2;
+      winners = winners_3;
+    } else {
+      Tensor values_3 = Tensor();
+      Tensor winners_4 = Tensor();
+      if (sparse) {
+        const Tensor table =
+            ops::embedding_op.call<Tensor>(weight, rows, c10::SymInt(-1), scale_grad_by_freq, true);
+        const Tensor own = [&]() -> Tensor {
+          const Tensor along = at::arange(
+              at::Scalar(rows.sym_size(0)),
+              of::py::options(std::optional<at::ScalarType>(),
+                              std::optional<at::Device>(rows.device())));
+          return along.view_symint(
+              of::py::symbolic(
+                  of::py::concatenate(
+                      std::vector<int64_t>{-1},
+                      of::py::repeat(
+                          std::vector<int64_t>{1},
+                          of::py::subtract(call.op, of::py::subtract(call.op, rows.dim(), 1), 0)))))
+              .expand_symint(rows.sym_sizes().vec());
+        }().masked_fill(rows.eq(at::Scalar(-1)), at::Scalar(-1));
+        const Tensor values_4 = ops::embedding_bag_sum_op.call<Tensor>(
+            table, own, starts, factors, bags, std::optional<c10::SymInt>(c10::SymInt(-1)),
+            mode == 1, false);
+        const Tensor winners_5 = at::zeros_symint(
+            std::vector<c10::SymInt>{c10::SymInt(0)},
+            of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                            sizes.options()));
+        values_3 = values_4;
+        winners_4 = winners_5;
+      } else {
+        const Tensor values_5 = ops::embedding_bag_sum_op.call<Tensor>(
+            weight, rows, starts, factors, bags, std::optional<c10::SymInt>(), mode == 1,
+            scale_grad_by_freq);
+        const Tensor winners_6 = at::zeros_symint(
+            std::vector<c10::SymInt>{c10::SymInt(0)},
+            of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                            sizes.options()));
+        values_3 = values_5;
+        winners_4 = winners_6;
+      }
+      values = values_3;
+      winners = winners_4;
+    }
+    const at::ScalarType dtype = c10::promoteTypes(indices.scalar_type(), offsets.scalar_type());
+    return std::tuple<Tensor, Tensor, Tensor, Tensor>{values, members.to(dtype), sizes.to(dtype),
+                                                      winners.to(dtype)};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results), std::get<2>(results),
+                     std::get<3>(results));
 }
 #endif
 
@@ -956,173 +6222,1251 @@ of::Results dot_rows_result_tangent(const of::Values& call) {
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_unbind_int_kernel)
-// The body of unbind.int.
-of::Results unbind_int_kernel(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_scatter_reduce_two_kernel)
+// The body of scatter_reduce.two.
+of::Results scatter_reduce_two_kernel(const of::Values& call) {
   const Tensor self = call.get<Tensor>(0);
   const int64_t dim = call.get<int64_t>(1);
-  return of::Results([&]() -> std::vector<Tensor> {
-    std::vector<Tensor> items;
-    const int64_t bound = of::py::concrete(self.sym_size(dim));
-    for (int64_t i = 0; i < bound; ++i) {
-      items.push_back(self.select_symint(dim, c10::SymInt(i)));
-    }
-    return items;
-  }());
-}
-#endif
-
-#if !defined(OF_ONLY) || defined(OF_ONLY_unbind_int_self_gradient)
-// The gradient of self in unbind.int.
-of::Results unbind_int_self_gradient(const of::Values& call) {
-  const int64_t dim = call.get<int64_t>(1);
-  const std::vector<of::Described> grad_result = call.get<std::vector<of::Described>>(3);
-  return of::Results(ops::stack_op.call<Tensor>(of::tensors(grad_result), dim));
-}
-#endif
-
-#if !defined(OF_ONLY) || defined(OF_ONLY_stack_kernel)
-// The body of stack.
-of::Results stack_kernel(const of::Values& call) {
-  const std::vector<Tensor> tensors = call.get<std::vector<Tensor>>(0);
-  const int64_t dim = call.get<int64_t>(1);
-  if (!(of::py::len(tensors) > 0)) {
-    of::refuse(call.op, "expects a non-empty list of tensors"s);
+  const Tensor index = call.get<Tensor>(2);
+  const Tensor src = call.get<Tensor>(3);
+  const std::string reduce = call.get<std::string>(4);
+  const bool include_self = call.get<bool>(5);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (!of::py::contains(
+          std::vector<std::string>{"sum"s, "prod"s, "mean"s, "amax"s, "amin"s, "max"s, "min"s},
+          reduce)) {
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("reduce must be sum, prod, mean, amax or amin, not "s, of::py::str(reduce))));
   }
-  const std::vector<c10::SymInt> shape = of::py::item(call.op, tensors, 0).sym_sizes().vec();
-  for (int64_t i = 0; i < of::py::len(tensors); ++i) {
-    const Tensor tensor = tensors[i];
-    if (!(tensor.sym_sizes().vec() == shape)) {
+  if (!((reduce != "mean"s) || (self.scalar_type() != at::kBool))) {
+    of::refuse(call.op, "bools have no mean"s);
+  }
+  [&]() -> std::monostate {
+    if (!(src.scalar_type() == self.scalar_type())) {
       of::refuse(
           call.op,
           std::string(
-              c10::str("expects each tensor to be equal size, but got "s, of::py::str(shape),
-                       " at entry 0 and "s, of::py::str(tensor.sym_sizes().vec()), " at entry "s,
-                       of::py::str(i))));
+              c10::str(of::py::str("src"s), " must be "s, of::py::str(self.scalar_type()),
+                       ", not "s, of::py::str(src.scalar_type()))));
     }
+    return std::monostate();
+  }();
+  [&]() -> int64_t {
+    const int64_t rank = of::max<int64_t>(self.dim(), 1);
+    if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
+    return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank)));
+  }();
+  if (index.sym_numel() == 0) {
+    return of::Results(self.clone());
   }
-  if ((0 <= dim) && (dim < of::py::len(shape))) {
-    return of::Results(
-        at::cat(tensors, dim)
-        .view_symint(
-            of::py::concatenate(
-                of::py::slice(call.op, shape, std::optional<int64_t>(), std::optional<int64_t>(dim),
-                              1),
-                of::py::concatenate(
-                    std::vector<c10::SymInt>{c10::SymInt(of::py::len(tensors))},
-                    of::py::slice(call.op, shape, std::optional<int64_t>(dim),
-                                  std::optional<int64_t>(), 1)))));
+  [&]() -> std::monostate {
+    if (!((index.scalar_type() == at::kInt) || (index.scalar_type() == at::kLong))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(of::py::str("index"s), " must be int32 or int64, not "s,
+                       of::py::str(index.scalar_type()))));
+    }
+    return std::monostate();
+  }();
+  if (reduce == "sum"s) {
+    const Tensor start = include_self ? self : self.masked_fill([&]() -> Tensor {
+      const std::vector<c10::SymInt> shape = self.sym_sizes().vec();
+      const int64_t bound = of::min<int64_t>(self.dim(), index.dim());
+      Tensor index_2 = index;
+      std::vector<c10::SymInt> shape_2 = shape;
+      for (int64_t i = 0; i < bound; ++i) {
+        const bool is_shared =
+            (index_2.sym_stride(i) == 0) &&
+                ((index_2.sym_size(i) == of::py::item(call.op, shape_2, i)) &&
+                 (of::py::item(call.op, shape_2, i) > 0));
+        Tensor index_3 = Tensor();
+        if (is_shared && (i != [&]() -> int64_t {
+          const int64_t rank_2 = of::max<int64_t>(self.dim(), 1);
+          if (!((of::py::multiply(call.op, -1, rank_2) <= dim) && (dim < rank_2))) {
+            of::refuse(
+                call.op,
+                std::string(
+                    c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                             of::py::str(self.sym_sizes().vec()))));
+          }
+          return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_2)));
+        }())) {
+          const Tensor index_4 = index_2.narrow_symint(i, c10::SymInt(0), c10::SymInt(1));
+          shape_2[of::py::position(call.op, i, of::py::len(shape_2))] = c10::SymInt(1);
+          index_3 = index_4;
+        } else {
+          index_3 = index_2;
+        }
+        index_2 = index_3;
+      }
+      const Tensor one = at::ones_symint(
+          std::vector<c10::SymInt>{},
+          of::py::options(std::optional<at::ScalarType>(at::kInt), std::optional<at::Device>(),
+                          index_2.options()));
+      return ops::scatter_add_op.call<Tensor>(
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                              one.options()))
+              .expand_symint(one.sym_sizes().vec()).expand_symint(shape_2),
+          dim, index_2, one.expand_symint(index_2.sym_sizes().vec()));
+    }().gt(at::Scalar(0)), at::Scalar(0));
+    return of::Results(ops::scatter_add_op.call<Tensor>(start, dim, index, src));
   }
-  return of::Results(at::cat([&]() -> std::vector<Tensor> {
-    std::vector<Tensor> items;
-    for (int64_t i_2 = 0; i_2 < of::py::len(tensors); ++i_2) {
-      const Tensor tensor_2 = tensors[i_2];
-      items.push_back(tensor_2.unsqueeze(dim));
+  if (reduce == "mean"s) {
+    return of::Results([&]() -> Tensor {
+      const Tensor counts = [&]() -> Tensor {
+        const std::vector<c10::SymInt> shape_3 = self.sym_sizes().vec();
+        const int64_t bound_2 = of::min<int64_t>(self.dim(), index.dim());
+        Tensor index_5 = index;
+        std::vector<c10::SymInt> shape_4 = shape_3;
+        for (int64_t i_2 = 0; i_2 < bound_2; ++i_2) {
+          const bool is_shared_2 =
+              (index_5.sym_stride(i_2) == 0) &&
+                  ((index_5.sym_size(i_2) == of::py::item(call.op, shape_4, i_2)) &&
+                   (of::py::item(call.op, shape_4, i_2) > 0));
+          Tensor index_6 = Tensor();
+          if (is_shared_2 && (i_2 != [&]() -> int64_t {
+            const int64_t rank_3 = of::max<int64_t>(self.dim(), 1);
+            if (!((of::py::multiply(call.op, -1, rank_3) <= dim) && (dim < rank_3))) {
+              of::refuse(
+                  call.op,
+                  std::string(
+                      c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                               of::py::str(self.sym_sizes().vec()))));
+            }
+            return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_3)));
+          }())) {
+            const Tensor index_7 = index_5.narrow_symint(i_2, c10::SymInt(0), c10::SymInt(1));
+            shape_4[of::py::position(call.op, i_2, of::py::len(shape_4))] = c10::SymInt(1);
+            index_6 = index_7;
+          } else {
+            index_6 = index_5;
+          }
+          index_5 = index_6;
+        }
+        const Tensor one_2 = at::ones_symint(
+            std::vector<c10::SymInt>{},
+            of::py::options(std::optional<at::ScalarType>(at::kInt), std::optional<at::Device>(),
+                            index_5.options()));
+        return ops::scatter_add_op.call<Tensor>(
+            at::zeros_symint(
+                std::vector<c10::SymInt>{},
+                of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                one_2.options()))
+                .expand_symint(one_2.sym_sizes().vec()).expand_symint(shape_4),
+            dim, index_5, one_2.expand_symint(index_5.sym_sizes().vec()));
+      }();
+      const Tensor start_2 =
+          include_self ? self : self.masked_fill(counts.gt(at::Scalar(0)), at::Scalar(0));
+      const Tensor counts_2 =
+          include_self ? counts.add(at::Scalar(1)) : counts.clamp_min(at::Scalar(1));
+      if (!at::isFloatingType(self.scalar_type())) {
+        return ops::scatter_add_op.call<Tensor>(start_2.to(at::kLong), dim, index,
+                                                src.to(at::kLong))
+            .floor_divide(counts_2).to(self.scalar_type());
+      }
+      const at::ScalarType wide = c10::promoteTypes(self.scalar_type(), at::kFloat);
+      return ops::scatter_add_op.call<Tensor>(start_2.to(wide), dim, index, src.to(wide))
+          .div(counts_2).to(self.scalar_type());
+    }());
+  }
+  if (!(of::max<int64_t>(src.dim(), 1) == of::max<int64_t>(index.dim(), 1))) {
+    of::refuse(call.op, "index must have the rank of src"s);
+  }
+  const Tensor terms =
+      (src.dim() == 0) ? src.view_symint(std::vector<c10::SymInt>{c10::SymInt(-1)}) : src;
+  const Tensor positions =
+      (index.dim() == 0) ? index.view_symint(std::vector<c10::SymInt>{c10::SymInt(-1)}) : index;
+  const std::vector<c10::SymInt> list = positions.sym_sizes().vec();
+  Tensor terms_2 = terms;
+  for (int64_t i_3 = 0; i_3 < of::py::len(list); ++i_3) {
+    const c10::SymInt length = list[i_3];
+    if (!(length <= terms_2.sym_size(i_3))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("index "s, of::py::str(index.sym_sizes().vec()),
+                       " must be no larger than src "s, of::py::str(src.sym_sizes().vec()))));
+    }
+    Tensor terms_3 = Tensor();
+    if (length < terms_2.sym_size(i_3)) {
+      const Tensor terms_4 = terms_2.narrow_symint(i_3, c10::SymInt(0), length);
+      terms_3 = terms_4;
+    } else {
+      terms_3 = terms_2;
+    }
+    terms_2 = terms_3;
+  }
+  const std::string way =
+      (reduce == "prod"s) ? "prod"s
+          : std::string(of::py::contains(std::vector<std::string>{"amax"s, "max"s}, reduce)
+                        ? "amax"s : "amin"s);
+  const Tensor start_3 = [&]() -> Tensor {
+    const Tensor x =
+        (self.dim() == 0) ? self.view_symint(std::vector<c10::SymInt>{c10::SymInt(-1)}) : self;
+    return at::isFloatingType(x.scalar_type()) ? x : x.to(at::kLong);
+  }();
+  const Tensor reduced =
+      ops::scatter_reduce_op.call<Tensor>(start_3, dim, positions.to(at::kLong), [&]() -> Tensor {
+    const Tensor x_2 = terms_2;
+    return at::isFloatingType(x_2.scalar_type()) ? x_2 : x_2.to(at::kLong);
+  }(), way, include_self);
+  return of::Results(reduced.view_symint(self.sym_sizes().vec()).to(self.scalar_type()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_reduce_kernel)
+// The body of index_reduce.
+of::Results index_reduce_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const int64_t dim = call.get<int64_t>(1);
+  const Tensor index = call.get<Tensor>(2);
+  const Tensor source = call.get<Tensor>(3);
+  const std::string reduce = call.get<std::string>(4);
+  const bool include_self = call.get<bool>(5);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  if (!of::py::contains(std::vector<std::string>{"prod"s, "mean"s, "amax"s, "amin"s}, reduce)) {
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("reduce must be prod, mean, amax or amin, not "s, of::py::str(reduce))));
+  }
+  if (!(index.dim() <= 1)) {
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("index must be a vector, but its shape is "s,
+                     of::py::str(index.sym_sizes().vec()))));
+  }
+  [&]() -> std::monostate {
+    if (!((index.scalar_type() == at::kInt) || (index.scalar_type() == at::kLong))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(of::py::str("index"s), " must be int32 or int64, not "s,
+                       of::py::str(index.scalar_type()))));
+    }
+    return std::monostate();
+  }();
+  const int64_t axis = [&]() -> int64_t {
+    const int64_t rank = of::max<int64_t>(self.dim(), 1);
+    if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
+    return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank)));
+  }();
+  const std::vector<c10::SymInt> shape =
+      (self.dim() > 0) ? self.sym_sizes().vec() : std::vector<c10::SymInt>{c10::SymInt(1)};
+  const std::vector<c10::SymInt> shape_2 = of::py::concatenate(
+      of::py::concatenate(
+          of::py::slice(call.op, shape, std::optional<int64_t>(), std::optional<int64_t>(axis), 1),
+          std::vector<c10::SymInt>{index.sym_numel()}),
+      of::py::slice(call.op, shape, std::optional<int64_t>(of::py::add(call.op, axis, 1)),
+                    std::optional<int64_t>(), 1));
+  const Tensor terms =
+      (source.dim() == 0) ? source.view_symint(std::vector<c10::SymInt>{c10::SymInt(-1)}) : source;
+  if (!(terms.sym_sizes().vec() == shape_2)) {
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("source must have the shape "s, of::py::str(shape_2), ", not "s,
+                     of::py::str(source.sym_sizes().vec()))));
+  }
+  const Tensor spread =
+      index.to(at::kLong)
+          .view_symint(
+              of::py::concatenate(
+                  std::vector<c10::SymInt>{index.sym_numel()},
+                  of::py::symbolic(
+                      of::py::repeat(
+                          std::vector<int64_t>{1},
+                          of::py::subtract(
+                              call.op, of::py::subtract(call.op, of::py::len(shape_2), axis), 1)))))
+          .expand_symint(shape_2);
+  return of::Results(
+      ops::scatter_reduce_two_op.call<Tensor>(self, dim, spread, terms, reduce, include_self));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_scatter_reduce_self_and_src_gradient)
+// The gradient of self and src in _scatter_reduce.
+of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const int64_t dim = call.get<int64_t>(1);
+  const of::Described index = call.get<of::Described>(2);
+  const of::Described src = call.get<of::Described>(3);
+  const std::string reduce = call.get<std::string>(4);
+  const bool include_self = call.get<bool>(5);
+  const of::Described result = call.get<of::Described>(6);
+  const of::Described grad_result = call.get<of::Described>(7);
+  if (reduce == "prod"s) {
+    const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+      const Tensor is_dropped = [&]() -> Tensor {
+        const std::vector<c10::SymInt> shape = self.sym_sizes().vec();
+        const int64_t bound = of::min<int64_t>(self.dim(), index.dim());
+        Tensor index_2 = index.tensor();
+        std::vector<c10::SymInt> shape_2 = shape;
+        for (int64_t i = 0; i < bound; ++i) {
+          const bool is_shared =
+              (index_2.sym_stride(i) == 0) &&
+                  ((index_2.sym_size(i) == of::py::item(call.op, shape_2, i)) &&
+                   (of::py::item(call.op, shape_2, i) > 0));
+          Tensor index_3 = Tensor();
+          if (is_shared && (i != [&]() -> int64_t {
+            const int64_t rank = of::max<int64_t>(self.dim(), 1);
+            if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
+              of::refuse(
+                  call.op,
+                  std::string(
+                      c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                               of::py::str(self.sym_sizes().vec()))));
+            }
+            return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank)));
+          }())) {
+            const Tensor index_4 = index_2.narrow_symint(i, c10::SymInt(0), c10::SymInt(1));
+            shape_2[of::py::position(call.op, i, of::py::len(shape_2))] = c10::SymInt(1);
+            index_3 = index_4;
+          } else {
+            index_3 = index_2;
+          }
+          index_2 = index_3;
+        }
+        const Tensor one = at::ones_symint(
+            std::vector<c10::SymInt>{},
+            of::py::options(std::optional<at::ScalarType>(at::kInt), std::optional<at::Device>(),
+                            index_2.options()));
+        return ops::scatter_add_op.call<Tensor>(
+            at::zeros_symint(
+                std::vector<c10::SymInt>{},
+                of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                one.options()))
+                .expand_symint(one.sym_sizes().vec()).expand_symint(shape_2),
+            dim, index_2, one.expand_symint(index_2.sym_sizes().vec()));
+      }().gt(at::Scalar(0)).bitwise_and(at::Scalar(!include_self));
+      const Tensor start = self.tensor().masked_fill(is_dropped, at::Scalar(1));
+      const Tensor start_zero = start.eq(at::Scalar(0));
+      const Tensor src_zero = src.tensor().eq(at::Scalar(0));
+      const Tensor nonzero = start.masked_fill(start_zero, at::Scalar(1));
+      const Tensor nonzero_2 = src.tensor().masked_fill(src_zero, at::Scalar(1));
+      const Tensor rest = grad_result.tensor().mul(
+          ops::scatter_reduce_op.call<Tensor>(nonzero, dim, index.tensor(), nonzero_2, "prod"s,
+                                              true));
+      const Tensor zeros = ops::scatter_add_op.call<Tensor>(start_zero.to(at::kInt), dim,
+                                                            index.tensor(), src_zero.to(at::kInt));
+      const Tensor zero_sum = ops::scatter_add_op.call<Tensor>(
+          start.masked_fill(start_zero.bitwise_not(), at::Scalar(0)), dim, index.tensor(),
+          src.tensor().masked_fill(src_zero.bitwise_not(), at::Scalar(0)));
+      const std::vector<Tensor> list = [&]() -> std::vector<Tensor> {
+        std::vector<Tensor> items;
+        const std::vector<Tensor> list_2 = std::vector<Tensor>{rest, zeros, zero_sum};
+        for (int64_t i_2 = 0; i_2 < of::py::len(list_2); ++i_2) {
+          const Tensor each = list_2[i_2];
+          items.push_back(ops::gather_op.call<Tensor>(each, dim, index.tensor()));
+        }
+        return items;
+      }();
+      if (!(of::py::len(list) == 3)) {
+        of::refuse(call.op, c10::str("expected 3 values to unpack, not "s, of::py::len(list)));
+      }
+      const Tensor rest_at = of::py::item(call.op, list, 0);
+      const Tensor zeros_at = of::py::item(call.op, list, 1);
+      const Tensor zero_sum_at = of::py::item(call.op, list, 2);
+      const Tensor for_x = [&]() -> Tensor {
+        const Tensor is_zero = start.eq(at::Scalar(0));
+        const Tensor left = zeros.sub(is_zero.to(at::kInt));
+        const Tensor lone = zero_sum.sub(start.mul(is_zero));
+        return of::maths::over(rest, start.masked_fill(is_zero, at::Scalar(1)))
+            .mul(
+                at::where(left.eq(at::Scalar(0)), at::Scalar(1), lone.mul(left.eq(at::Scalar(1)))));
+      }().masked_fill(is_dropped, at::Scalar(0));
+      return std::tuple<Tensor, Tensor>{for_x, [&]() -> Tensor {
+        const Tensor is_zero_2 = src.tensor().eq(at::Scalar(0));
+        const Tensor left_2 = zeros_at.sub(is_zero_2.to(at::kInt));
+        const Tensor lone_2 = zero_sum_at.sub(src.tensor().mul(is_zero_2));
+        return of::maths::over(rest_at, src.tensor().masked_fill(is_zero_2, at::Scalar(1)))
+            .mul(
+                at::where(left_2.eq(at::Scalar(0)), at::Scalar(1),
+                          lone_2.mul(left_2.eq(at::Scalar(1)))));
+      }()};
+    }();
+    return of::Results(std::get<0>(results), std::get<1>(results));
+  }
+  const std::tuple<Tensor, Tensor> results_2 = [&]() -> std::tuple<Tensor, Tensor> {
+    const Tensor x_wins = include_self ? self.tensor().eq(result.tensor()) : [&]() -> Tensor {
+      const std::vector<c10::SymInt> shape_3 = self.sym_sizes().vec();
+      const int64_t bound_2 = of::min<int64_t>(self.dim(), index.dim());
+      Tensor index_5 = index.tensor();
+      std::vector<c10::SymInt> shape_4 = shape_3;
+      for (int64_t i_3 = 0; i_3 < bound_2; ++i_3) {
+        const bool is_shared_2 =
+            (index_5.sym_stride(i_3) == 0) &&
+                ((index_5.sym_size(i_3) == of::py::item(call.op, shape_4, i_3)) &&
+                 (of::py::item(call.op, shape_4, i_3) > 0));
+        Tensor index_6 = Tensor();
+        if (is_shared_2 && (i_3 != [&]() -> int64_t {
+          const int64_t rank_2 = of::max<int64_t>(self.dim(), 1);
+          if (!((of::py::multiply(call.op, -1, rank_2) <= dim) && (dim < rank_2))) {
+            of::refuse(
+                call.op,
+                std::string(
+                    c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                             of::py::str(self.sym_sizes().vec()))));
+          }
+          return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_2)));
+        }())) {
+          const Tensor index_7 = index_5.narrow_symint(i_3, c10::SymInt(0), c10::SymInt(1));
+          shape_4[of::py::position(call.op, i_3, of::py::len(shape_4))] = c10::SymInt(1);
+          index_6 = index_7;
+        } else {
+          index_6 = index_5;
+        }
+        index_5 = index_6;
+      }
+      const Tensor one_2 = at::ones_symint(
+          std::vector<c10::SymInt>{},
+          of::py::options(std::optional<at::ScalarType>(at::kInt), std::optional<at::Device>(),
+                          index_5.options()));
+      return ops::scatter_add_op.call<Tensor>(
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                              one_2.options()))
+              .expand_symint(one_2.sym_sizes().vec()).expand_symint(shape_4),
+          dim, index_5, one_2.expand_symint(index_5.sym_sizes().vec()));
+    }().eq(at::Scalar(0)).expand_symint(self.sym_sizes().vec());
+    const Tensor src_wins =
+        src.tensor().eq(ops::gather_op.call<Tensor>(result.tensor(), dim, index.tensor()));
+    const Tensor share = of::maths::over(
+        grad_result.tensor(),
+        ops::scatter_add_op.call<Tensor>(x_wins.to(at::kInt), dim, index.tensor(),
+                                         src_wins.to(at::kInt)));
+    return std::tuple<Tensor, Tensor>{
+        x_wins.mul(share), src_wins.mul(ops::gather_op.call<Tensor>(share, dim, index.tensor()))};
+  }();
+  return of::Results(std::get<0>(results_2), std::get<1>(results_2));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_Tensor_kernel)
+// The body of index.Tensor.
+of::Results index_Tensor_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<std::optional<Tensor>> indices =
+      call.get<std::vector<std::optional<Tensor>>>(1);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  return of::Results(at::index(self, of::py::boxed_list(indices)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_Tensor_self_gradient)
+// The gradient of self in index.Tensor.
+of::Results index_Tensor_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<std::optional<of::Described>> indices =
+      call.get<std::vector<std::optional<of::Described>>>(1);
+  const of::Described grad_result = call.get<of::Described>(3);
+  const Tensor total = at::zeros_symint(
+      self.sym_sizes().vec(),
+      of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                      grad_result.options()));
+  ops::index_put_op.call<Tensor>(total, [&]() -> std::vector<std::optional<Tensor>> {
+    std::vector<std::optional<Tensor>> items;
+    for (int64_t i = 0; i < of::py::len(indices); ++i) {
+      items.push_back([&]() -> std::optional<Tensor> {
+        const std::optional<of::Described> value = indices[i];
+        return value ? std::optional<Tensor>((*value).tensor()) : std::optional<Tensor>();
+      }());
     }
     return items;
-  }(), dim));
+  }(), grad_result.tensor(), true);
+  return of::Results(total);
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_stack_tensors_gradient)
-// The gradient of tensors in stack.
-of::Results stack_tensors_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_put_kernel)
+// The body of index_put_.
+of::Results index_put_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<std::optional<Tensor>> indices =
+      call.get<std::vector<std::optional<Tensor>>>(1);
+  const Tensor values = call.get<Tensor>(2);
+  const bool accumulate = call.get<bool>(3);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  [&]() -> std::monostate {
+    if (!(values.scalar_type() == self.scalar_type())) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(of::py::str("values"s), " must be "s, of::py::str(self.scalar_type()),
+                       ", not "s, of::py::str(values.scalar_type()))));
+    }
+    return std::monostate();
+  }();
+  if (!((values.device() == self.device()) || (values.dim() == 0))) {
+    of::refuse(call.op, std::string(c10::str("values must be on "s, of::py::str(self.device()))));
+  }
+  const std::tuple<std::vector<int64_t>, std::vector<Tensor>> results =
+      [&]() -> std::tuple<std::vector<int64_t>, std::vector<Tensor>> {
+    std::vector<int64_t> axes = std::vector<int64_t>{};
+    std::vector<Tensor> found = std::vector<Tensor>{};
+    int64_t axis = 0;
+    for (int64_t i = 0; i < of::py::len(indices); ++i) {
+      const std::optional<Tensor> index = indices[i];
+      if (!index.has_value()) {
+        const int64_t axis_2 = of::py::add(call.op, axis, 1);
+        axis = axis_2;
+        continue;
+      }
+      axes.push_back(axis);
+      found.push_back(*index);
+      int64_t axis_3 = int64_t();
+      if ([&]() -> bool {
+        const Tensor index_2 = *index;
+        return (index_2.scalar_type() == at::kBool) || (index_2.scalar_type() == at::kByte);
+      }()) {
+        const std::vector<c10::SymInt> covered = of::py::slice(
+            call.op, self.sym_sizes().vec(), std::optional<int64_t>(axis),
+            std::optional<int64_t>(of::py::add(call.op, axis, (*index).dim())), 1);
+        if (!((*index).dim() > 0)) {
+          of::refuse(call.op, "a mask must have an axis"s);
+        }
+        if (!((*index).sym_sizes().vec() == covered)) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str("a mask's shape must be "s, of::py::str(covered), ", not "s,
+                           of::py::str((*index).sym_sizes().vec()))));
+        }
+        const int64_t axis_4 = of::py::add(call.op, axis, (*index).dim());
+        axis_3 = axis_4;
+      } else {
+        [&]() -> std::monostate {
+          const Tensor index_3 = *index;
+          if (!((index_3.scalar_type() == at::kInt) || (index_3.scalar_type() == at::kLong))) {
+            of::refuse(
+                call.op,
+                std::string(
+                    c10::str(of::py::str("an index"s), " must be int32 or int64, not "s,
+                             of::py::str(index_3.scalar_type()))));
+          }
+          return std::monostate();
+        }();
+        const int64_t axis_5 = of::py::add(call.op, axis, 1);
+        axis_3 = axis_5;
+      }
+      if (!((*index).device().is_cpu() || ((*index).device() == self.device()))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("indices must be on the CPU or on "s, of::py::str(self.device()))));
+      }
+      axis = axis_3;
+    }
+    if (!(axis <= self.dim())) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("too many indices for the shape "s, of::py::str(self.sym_sizes().vec()))));
+    }
+    if (!(of::py::len(found) > 0)) {
+      of::refuse(call.op, "expects an index"s);
+    }
+    return std::tuple<std::vector<int64_t>, std::vector<Tensor>>{axes, found};
+  }();
+  const std::vector<int64_t> axes_2 = std::get<0>(results);
+  const std::vector<Tensor> found_2 = std::get<1>(results);
+  const int64_t varying = of::py::subtract(
+      call.op,
+      of::py::subtract(
+          call.op, values.dim(),
+          of::py::subtract(
+              call.op, of::py::subtract(call.op, self.dim(), of::py::item(call.op, axes_2, 0)),
+              of::py::item(call.op, found_2, 0).dim())),
+      1);
+  if ((of::py::len(found_2) == 1) && ([&]() -> bool {
+    const Tensor index_4 = of::py::item(call.op, found_2, 0);
+    return (index_4.scalar_type() == at::kBool) || (index_4.scalar_type() == at::kByte);
+  }() && ((varying < 0) || (values.sym_size(varying) == 1)))) {
+    const std::monostate put_masked = [&]() -> std::monostate {
+      const int64_t axis_6 = of::py::item(call.op, axes_2, 0);
+      const Tensor mask = of::py::item(call.op, found_2, 0);
+      const std::vector<c10::SymInt> before = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                            std::optional<int64_t>(),
+                                                            std::optional<int64_t>(axis_6), 1);
+      const std::vector<c10::SymInt> after = of::py::slice(
+          call.op, self.sym_sizes().vec(),
+          std::optional<int64_t>(of::py::add(call.op, axis_6, mask.dim())),
+          std::optional<int64_t>(), 1);
+      const Tensor chosen =
+          mask.to(
+              of::py::options(std::optional<at::ScalarType>(at::kBool),
+                              std::optional<at::Device>(self.device())))
+              .view_symint(
+                  of::py::concatenate(
+                      mask.sym_sizes().vec(),
+                      of::py::symbolic(
+                          of::py::repeat(std::vector<int64_t>{1}, of::py::len(after)))));
+      if ((values.dim() == 0) && (values.device().is_cpu() && (!accumulate))) {
+        self.masked_fill_(chosen, values);
+      } else {
+        const Tensor spread =
+            values.to(
+                of::py::options(std::optional<at::ScalarType>(),
+                                std::optional<at::Device>(self.device())))
+                .expand_symint(
+                    of::py::concatenate(
+                        before,
+                        of::py::concatenate(std::vector<c10::SymInt>{c10::SymInt(1)}, after)))
+                .reshape_symint(
+                    of::py::concatenate(
+                        before,
+                        of::py::concatenate(
+                            of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, mask.dim())),
+                            after)));
+        self.copy_(at::where(chosen, accumulate ? self.add(spread) : spread, self), false);
+      }
+      return std::monostate();
+    }();
+  } else {
+    const std::monostate put_listed = [&]() -> std::monostate {
+      std::vector<Tensor> lists = std::vector<Tensor>{};
+      std::vector<int64_t> listed = std::vector<int64_t>{};
+      for (int64_t i_2 = 0; i_2 < std::min<int64_t>(of::py::len(axes_2), of::py::len(found_2));
+           ++i_2) {
+        const int64_t axis_7 = axes_2[i_2];
+        const Tensor index_5 = found_2[i_2];
+        const std::vector<Tensor> columns =
+            ((index_5.scalar_type() == at::kBool) || (index_5.scalar_type() == at::kByte))
+                ? index_5.nonzero().unbind(1) : std::vector<Tensor>{index_5};
+        const std::vector<Tensor> lists_2 =
+            of::py::concatenate(lists, [&]() -> std::vector<Tensor> {
+          std::vector<Tensor> items;
+          for (int64_t i_3 = 0; i_3 < of::py::len(columns); ++i_3) {
+            const Tensor each = columns[i_3];
+            items.push_back(
+                each.to(
+                    of::py::options(std::optional<at::ScalarType>(at::kLong),
+                                    std::optional<at::Device>(self.device()))));
+          }
+          return items;
+        }());
+        const std::vector<int64_t> listed_2 =
+            of::py::concatenate(listed, [&]() -> std::vector<int64_t> {
+          std::vector<int64_t> items_2;
+          const int64_t bound = of::py::len(columns);
+          for (int64_t at_ = 0; at_ < bound; ++at_) {
+            items_2.push_back(of::py::add(call.op, axis_7, at_));
+          }
+          return items_2;
+        }());
+        lists = lists_2;
+        listed = listed_2;
+      }
+      const std::vector<Tensor> lists_3 = at::broadcast_tensors(lists);
+      const int64_t first = of::py::item(call.op, listed, 0);
+      const int64_t last = of::py::item(call.op, listed, -1);
+      const c10::SymInt count = of::py::item(call.op, lists_3, 0).sym_numel();
+      const std::vector<c10::SymInt> between = [&]() -> std::vector<c10::SymInt> {
+        std::vector<c10::SymInt> items_3;
+        const int64_t count_2 = of::py::range_length(call.op, first, last, 1);
+        for (int64_t i_4 = 0; i_4 < count_2; ++i_4) {
+          const int64_t axis_8 = of::py::range_item(first, 1, i_4);
+          if (!of::py::contains(listed, axis_8)) {
+            items_3.push_back(self.sym_size(axis_8));
+          }
+        }
+        return items_3;
+      }();
+      const std::vector<c10::SymInt> before_2 = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                              std::optional<int64_t>(),
+                                                              std::optional<int64_t>(first), 1);
+      const std::vector<c10::SymInt> after_2 = of::py::slice(
+          call.op, self.sym_sizes().vec(), std::optional<int64_t>(of::py::add(call.op, last, 1)),
+          std::optional<int64_t>(), 1);
+      const std::vector<c10::SymInt> shape = of::py::item(call.op, lists_3, 0).sym_sizes().vec();
+      const Tensor positions = at::zeros_symint(
+          std::vector<c10::SymInt>{},
+          of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                          of::py::item(call.op, lists_3, 0).options()));
+      const int64_t rest = of::py::len(between);
+      const int64_t bound_2 = of::py::add(call.op, last, 1);
+      const int64_t count_3 = of::py::range_length(call.op, first, bound_2, 1);
+      Tensor positions_2 = positions;
+      int64_t rest_2 = rest;
+      for (int64_t i_5 = 0; i_5 < count_3; ++i_5) {
+        const int64_t axis_9 = of::py::range_item(first, 1, i_5);
+        int64_t rest_3 = int64_t();
+        Tensor index_6 = Tensor();
+        if (of::py::contains(listed, axis_9)) {
+          const Tensor index_7 = of::py::item(call.op, lists_3, [&]() -> int64_t {
+            const std::vector<int64_t> list = [&]() -> std::vector<int64_t> {
+              std::vector<int64_t> items_4;
+              const std::vector<int64_t> list_2 = listed;
+              for (int64_t i_6 = 0; i_6 < of::py::len(list_2); ++i_6) {
+                const int64_t each_2 = list_2[i_6];
+                if (each_2 < axis_9) {
+                  items_4.push_back(1);
+                }
+              }
+              return items_4;
+            }();
+            int64_t total = 0;
+            for (int64_t i_7 = 0; i_7 < of::py::len(list); ++i_7) {
+              total = of::py::add(call.op, total, list[i_7]);
+            }
+            return total;
+          }()).view_symint(
+              of::py::concatenate(
+                  shape,
+                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, of::py::len(between)))));
+          rest_3 = rest_2;
+          index_6 = index_7;
+        } else {
+          const int64_t rest_4 = of::py::subtract(call.op, rest_2, 1);
+          const Tensor index_8 =
+              at::arange(
+                  at::Scalar(self.sym_size(axis_9)),
+                  of::py::options(std::optional<at::ScalarType>(),
+                                  std::optional<at::Device>(self.device())))
+                  .view_symint(
+                      of::py::concatenate(
+                          std::vector<c10::SymInt>{self.sym_size(axis_9)},
+                          of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, rest_4))));
+          rest_3 = rest_4;
+          index_6 = index_8;
+        }
+        const Tensor positions_3 =
+            ops::row_major_op.call<Tensor>(positions_2, index_6, self.sym_size(axis_9));
+        positions_2 = positions_3;
+        rest_2 = rest_3;
+      }
+      Tensor terms = Tensor();
+      if (of::py::len(between) == 0) {
+        const Tensor terms_2 =
+            values.to(
+                of::py::options(std::optional<at::ScalarType>(),
+                                std::optional<at::Device>(self.device())))
+                .expand_symint(of::py::concatenate(before_2, of::py::concatenate(shape, after_2)));
+        terms = terms_2;
+      } else {
+        const Tensor terms_3 =
+            values.to(
+                of::py::options(std::optional<at::ScalarType>(),
+                                std::optional<at::Device>(self.device())))
+                .expand_symint(
+                    of::py::concatenate(
+                        shape,
+                        of::py::concatenate(before_2, of::py::concatenate(between, after_2))));
+        const Tensor terms_4 = terms_3.movedim([&]() -> std::vector<int64_t> {
+          std::vector<int64_t> items_5;
+          for (int64_t axis_10 = 0; axis_10 < first; ++axis_10) {
+            items_5.push_back(of::py::add(call.op, of::py::len(shape), axis_10));
+          }
+          return items_5;
+        }(), [&]() -> std::vector<int64_t> {
+          std::vector<int64_t> items_6;
+          for (int64_t item = 0; item < first; ++item) {
+            items_6.push_back(item);
+          }
+          return items_6;
+        }());
+        terms = terms_4;
+      }
+      const Tensor terms_5 = terms.reshape_symint(
+          of::py::concatenate(
+              before_2,
+              of::py::concatenate(
+                  std::vector<c10::SymInt>{of::py::multiply(call.op, count, [&]() -> c10::SymInt {
+        c10::SymInt total_2 = c10::SymInt(1);
+        for (int64_t i_8 = 0; i_8 < of::py::len(between); ++i_8) {
+          total_2 = of::py::multiply(call.op, total_2, between[i_8]);
+        }
+        return total_2;
+      }())}, after_2)));
+      const std::monostate put_rows = [&]() -> std::monostate {
+        const Tensor positions_4 = positions_2.flatten(0, -1);
+        const bool is_view = [&]() -> bool {
+          const std::vector<int64_t> long_ = [&]() -> std::vector<int64_t> {
+            std::vector<int64_t> items_7;
+            const int64_t bound_3 = of::py::add(call.op, last, 1);
+            const int64_t count_4 = of::py::range_length(call.op, first, bound_3, 1);
+            for (int64_t i_9 = 0; i_9 < count_4; ++i_9) {
+              const int64_t axis_11 = of::py::range_item(first, 1, i_9);
+              if (self.sym_size(axis_11) != 1) {
+                items_7.push_back(axis_11);
+              }
+            }
+            return items_7;
+          }();
+          return [&]() -> bool {
+            const std::vector<bool> list_3 = [&]() -> std::vector<bool> {
+              std::vector<bool> items_8;
+              const std::vector<int64_t> list_4 = of::py::slice(call.op, long_,
+                                                                std::optional<int64_t>(1),
+                                                                std::optional<int64_t>(), 1);
+              for (int64_t i_10 = 0;
+                   i_10 < std::min<int64_t>(of::py::len(long_), of::py::len(list_4)); ++i_10) {
+                const int64_t a = long_[i_10];
+                const int64_t b = list_4[i_10];
+                items_8.push_back(self.sym_stride(a) ==
+                                  of::py::multiply(call.op, self.sym_stride(b), self.sym_size(b)));
+              }
+              return items_8;
+            }();
+            bool total_3 = true;
+            for (int64_t i_11 = 0; i_11 < of::py::len(list_3); ++i_11) {
+              total_3 = total_3 && bool(list_3[i_11]);
+            }
+            return total_3;
+          }();
+        }();
+        const Tensor rows = self.flatten(first, last);
+        if (accumulate) {
+          ops::index_add_op_2.call<Tensor>(rows, first, positions_4, terms_5, at::Scalar(1));
+        } else {
+          ops::index_copy_op.call<Tensor>(rows, first, positions_4, terms_5);
+        }
+        if (!is_view) {
+          self.copy_(rows.view_symint(self.sym_sizes().vec()), false);
+        }
+        return std::monostate();
+      }();
+      return std::monostate();
+    }();
+  }
+  return of::Results();
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_put_kernel_2)
+// The body of index_put.
+of::Results index_put_kernel_2(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<std::optional<Tensor>> indices =
+      call.get<std::vector<std::optional<Tensor>>>(1);
+  const Tensor values = call.get<Tensor>(2);
+  const bool accumulate = call.get<bool>(3);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const Tensor result = self.clone();
+  ops::index_put_op_2.call<Tensor>(result, indices, values, accumulate);
+  return of::Results(result);
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_put_impl_kernel)
+// The body of _index_put_impl_.
+of::Results index_put_impl_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const std::vector<std::optional<Tensor>> indices =
+      call.get<std::vector<std::optional<Tensor>>>(1);
+  const Tensor values = call.get<Tensor>(2);
+  const bool accumulate = call.get<bool>(3);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  ops::index_put_op.call<Tensor>(self, indices, values, accumulate);
+  return of::Results();
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_put_kernel)
+// The body of put_.
+of::Results put_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor index = call.get<Tensor>(1);
+  const Tensor source = call.get<Tensor>(2);
+  const bool accumulate = call.get<bool>(3);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  [&]() -> std::monostate {
+    if (!(source.scalar_type() == self.scalar_type())) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(of::py::str("source"s), " must be "s, of::py::str(self.scalar_type()),
+                       ", not "s, of::py::str(source.scalar_type()))));
+    }
+    return std::monostate();
+  }();
+  if (!(index.scalar_type() == at::kLong)) {
+    of::refuse(
+        call.op,
+        std::string(c10::str("index must be int64, not "s, of::py::str(index.scalar_type()))));
+  }
+  if (!(index.sym_numel() == source.sym_numel())) {
+    of::refuse(call.op, "index and source must have the same number of elements"s);
+  }
+  const Tensor positions = ops::row_major_op.call<Tensor>(
+      at::zeros_symint(
+          std::vector<c10::SymInt>{},
+          of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                          index.options())),
+      index.flatten(0, -1), self.sym_numel());
+  const Tensor target =
+      (self.dim() == 0) ? self.view_symint(std::vector<c10::SymInt>{c10::SymInt(1)}) : self;
+  const std::monostate put_rows = [&]() -> std::monostate {
+    const int64_t last = of::py::subtract(call.op, target.dim(), 1);
+    const Tensor values = source.flatten(0, -1);
+    const bool is_view = [&]() -> bool {
+      const std::vector<int64_t> long_ = [&]() -> std::vector<int64_t> {
+        std::vector<int64_t> items;
+        const int64_t bound = of::py::add(call.op, last, 1);
+        const int64_t count = of::py::range_length(call.op, 0, bound, 1);
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t axis = of::py::range_item(0, 1, i);
+          if (target.sym_size(axis) != 1) {
+            items.push_back(axis);
+          }
+        }
+        return items;
+      }();
+      return [&]() -> bool {
+        const std::vector<bool> list = [&]() -> std::vector<bool> {
+          std::vector<bool> items_2;
+          const std::vector<int64_t> list_2 =
+              of::py::slice(call.op, long_, std::optional<int64_t>(1), std::optional<int64_t>(), 1);
+          for (int64_t i_2 = 0; i_2 < std::min<int64_t>(of::py::len(long_), of::py::len(list_2));
+               ++i_2) {
+            const int64_t a = long_[i_2];
+            const int64_t b = list_2[i_2];
+            items_2.push_back(target.sym_stride(a) ==
+                              of::py::multiply(call.op, target.sym_stride(b), target.sym_size(b)));
+          }
+          return items_2;
+        }();
+        bool total = true;
+        for (int64_t i_3 = 0; i_3 < of::py::len(list); ++i_3) {
+          total = total && bool(list[i_3]);
+        }
+        return total;
+      }();
+    }();
+    const Tensor rows = target.flatten(0, last);
+    if (accumulate) {
+      ops::index_add_op_2.call<Tensor>(rows, 0, positions, values, at::Scalar(1));
+    } else {
+      ops::index_copy_op.call<Tensor>(rows, 0, positions, values);
+    }
+    if (!is_view) {
+      target.copy_(rows.view_symint(target.sym_sizes().vec()), false);
+    }
+    return std::monostate();
+  }();
+  return of::Results();
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_put_kernel_2)
+// The body of put.
+of::Results put_kernel_2(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const Tensor index = call.get<Tensor>(1);
+  const Tensor source = call.get<Tensor>(2);
+  const bool accumulate = call.get<bool>(3);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  const Tensor result = self.clone();
+  ops::put_op_2.call<Tensor>(result, index, source, accumulate);
+  return of::Results(result);
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_self_and_source_gradient)
+// The gradient of self and source in _index_copy.
+of::Results index_copy_self_and_source_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const int64_t dim_1 = call.get<int64_t>(1);
+  const of::Described index_2 = call.get<of::Described>(2);
+  const of::Described source_3 = call.get<of::Described>(3);
+  const of::Described grad_result_4 = call.get<of::Described>(5);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(6);
+  const std::tuple<Tensor, Tensor> results =
+      ops::index_copy_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          of::hollow(self_0, false), dim_1, index_2.tensor(), of::hollow(source_3, false),
+          grad_result_4.tensor(), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __index_copy_derived_backward.
+of::Results index_copy_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const int64_t dim_1 = call.get<int64_t>(1);
+  const of::Described index_2 = call.get<of::Described>(2);
+  const of::Described source_3 = call.get<of::Described>(3);
+  const bool wants_self_5 = call.get<bool>(5);
+  const bool wants_source_6 = call.get<bool>(6);
+  const of::Described grad_grad_self_7 = call.get<of::Described>(9);
+  const of::Described grad_grad_source_8 = call.get<of::Described>(10);
+  return of::Results(
+      ops::index_copy_op_2.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_7.tensor()), wants_self_5),
+          dim_1, index_2.tensor(),
+          of::seed_of(source_3, std::optional<Tensor>(grad_grad_source_8.tensor()),
+                      wants_source_6)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_self_gradient)
+// The gradient of self in __index_copy_derived_backward.
+of::Results index_copy_derived_backward_self_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_source_gradient)
+// The gradient of source in __index_copy_derived_backward.
+of::Results index_copy_derived_backward_source_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_grad_self_and_grad_source_tangent)
+// The tangent of grad_self and grad_source in __index_copy_derived_backward.
+of::Results index_copy_derived_backward_grad_self_and_grad_source_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const int64_t dim_1 = call.get<int64_t>(1);
+  const of::Described index_2 = call.get<of::Described>(2);
+  const of::Described source_3 = call.get<of::Described>(3);
+  const bool wants_self_5 = call.get<bool>(5);
+  const bool wants_source_6 = call.get<bool>(6);
+  const of::Described grad_result_4_t_ = call.get<of::Described>(12);
+  const std::tuple<Tensor, Tensor> results =
+      ops::index_copy_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          of::hollow(self_0, false), dim_1, index_2.tensor(), of::hollow(source_3, false),
+          grad_result_4_t_.tensor(), wants_self_5, wants_source_6);
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_kernel)
+// The body of cumsum.
+of::Results cumsum_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
   const int64_t dim = call.get<int64_t>(1);
-  const of::Described grad_result = call.get<of::Described>(3);
-  return of::Results(ops::unbind_int_op.call<std::vector<Tensor>>(grad_result.tensor(), dim));
+  const std::optional<at::ScalarType> dtype = call.get<std::optional<at::ScalarType>>(2);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
+                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  if (!dtype.has_value()) {
+    return of::Results(
+        ops::cumsum_op_2.call<Tensor>(
+            at::isFloatingType(self.scalar_type()) ? self : self.to(at::kLong), dim));
+  }
+  if (!((*dtype) != at::kBool)) {
+    of::refuse(call.op, "bools have no running sum"s);
+  }
+  return of::Results(ops::cumsum_op_2.call<Tensor>([&]() -> Tensor {
+    const Tensor x = self.to(*dtype);
+    return at::isFloatingType(x.scalar_type()) ? x : x.to(at::kLong);
+  }(), dim).to(*dtype));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest1d_self_gradient)
-// The gradient of self in upsample_nearest1d.
-of::Results upsample_nearest1d_self_gradient(const of::Values& call) {
-  const of::Described self = call.get<of::Described>(0);
-  const std::vector<c10::SymInt> output_size =
-      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
-  const std::optional<double> scales = call.get<std::optional<double>>(2);
-  const of::Described grad_result = call.get<of::Described>(4);
+#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_self_gradient)
+// The gradient of self in _cumsum.
+of::Results cumsum_self_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const int64_t dim_1 = call.get<int64_t>(1);
+  const of::Described grad_result_2 = call.get<of::Described>(3);
   return of::Results(
-      ops::upsample_nearest1d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
-                                                       self.sym_sizes().vec(), scales));
+      ops::cumsum_derived_backward_op.call<Tensor>(of::hollow(self_0, false), dim_1,
+                                                   grad_result_2.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest1d_backward_grad_output_gradient)
-// The gradient of grad_output in _upsample_nearest1d_backward.
-of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values& call) {
-  const std::vector<c10::SymInt> output_size =
-      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
-  const std::vector<c10::SymInt> input_size =
-      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 3);
-  const std::optional<double> scales = call.get<std::optional<double>>(3);
-  const of::Described grad_result = call.get<of::Described>(5);
+#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_derived_backward_grad_result_gradient)
+// The gradient of grad_result in __cumsum_derived_backward.
+of::Results cumsum_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const int64_t dim_1 = call.get<int64_t>(1);
+  const of::Described grad_grad_self_3 = call.get<of::Described>(4);
   return of::Results(
-      ops::upsample_nearest1d_op.call<Tensor>(grad_result.tensor(), output_size, scales));
+      ops::cumsum_op_2.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_3.tensor()), true), dim_1));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest2d_self_gradient)
-// The gradient of self in upsample_nearest2d.
-of::Results upsample_nearest2d_self_gradient(const of::Values& call) {
-  const of::Described self = call.get<of::Described>(0);
-  const std::vector<c10::SymInt> output_size =
-      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
-  const std::optional<double> scales_h = call.get<std::optional<double>>(2);
-  const std::optional<double> scales_w = call.get<std::optional<double>>(3);
-  const of::Described grad_result = call.get<of::Described>(5);
-  return of::Results(
-      ops::upsample_nearest2d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
-                                                       self.sym_sizes().vec(), scales_h, scales_w));
+#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_derived_backward_self_gradient)
+// The gradient of self in __cumsum_derived_backward.
+of::Results cumsum_derived_backward_self_gradient(const of::Values& call) {
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest2d_backward_grad_output_gradient)
-// The gradient of grad_output in _upsample_nearest2d_backward.
-of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values& call) {
-  const std::vector<c10::SymInt> output_size =
-      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
-  const std::vector<c10::SymInt> input_size =
-      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 4);
-  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
-  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
-  const of::Described grad_result = call.get<of::Described>(6);
+#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_derived_backward_grad_self_tangent)
+// The tangent of grad_self in __cumsum_derived_backward.
+of::Results cumsum_derived_backward_grad_self_tangent(const of::Values& call) {
+  const of::Described self_0 = call.get<of::Described>(0);
+  const int64_t dim_1 = call.get<int64_t>(1);
+  const of::Described grad_result_2_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::upsample_nearest2d_op.call<Tensor>(grad_result.tensor(), output_size, scales_h,
-                                              scales_w));
+      ops::cumsum_derived_backward_op.call<Tensor>(of::hollow(self_0, false), dim_1,
+                                                   grad_result_2_t_.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest3d_self_gradient)
-// The gradient of self in upsample_nearest3d.
-of::Results upsample_nearest3d_self_gradient(const of::Values& call) {
-  const of::Described self = call.get<of::Described>(0);
-  const std::vector<c10::SymInt> output_size =
-      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
-  const std::optional<double> scales_d = call.get<std::optional<double>>(2);
-  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
-  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
-  const of::Described grad_result = call.get<of::Described>(6);
+#if !defined(OF_ONLY) || defined(OF_ONLY_histc_kernel)
+// The body of histc.
+of::Results histc_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const int64_t bins = call.get<int64_t>(1);
+  const at::Scalar min = call.get<at::Scalar>(2);
+  const at::Scalar max = call.get<at::Scalar>(3);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  const Tensor values = at::isFloatingType(self.scalar_type()) ? self : self.to(at::kDouble);
   return of::Results(
-      ops::upsample_nearest3d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
-                                                       self.sym_sizes().vec(), scales_d, scales_h,
-                                                       scales_w));
+      ops::histogram_op.call<Tensor>(values.detach(), bins, of::py::concrete(of::py::real(min)),
+                                     of::py::concrete(of::py::real(max)))
+      .to(self.scalar_type()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_upsample_nearest3d_backward_grad_output_gradient)
-// The gradient of grad_output in _upsample_nearest3d_backward.
-of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values& call) {
-  const std::vector<c10::SymInt> output_size =
-      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
-  const std::vector<c10::SymInt> input_size =
-      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 5);
-  const std::optional<double> scales_d = call.get<std::optional<double>>(3);
-  const std::optional<double> scales_h = call.get<std::optional<double>>(4);
-  const std::optional<double> scales_w = call.get<std::optional<double>>(5);
-  const of::Described grad_result = call.get<of::Described>(7);
-  return of::Results(
-      ops::upsample_nearest3d_op.call<Tensor>(grad_result.tensor(), output_size, scales_d, scales_h,
-                                              scales_w));
+#if !defined(OF_ONLY) || defined(OF_ONLY_median_dim_kernel)
+// The body of median.dim.
+of::Results median_dim_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const int64_t dim = call.get<int64_t>(1);
+  const bool keepdim = call.get<bool>(2);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const int64_t axis = [&]() -> int64_t {
+      const int64_t rank = of::max<int64_t>(self.dim(), 1);
+      if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                         of::py::str(self.sym_sizes().vec()))));
+      }
+      return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank)));
+    }();
+    if (self.dim() == 0) {
+      return std::tuple<Tensor, Tensor>{
+          self.clone(),
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(at::kLong), std::optional<at::Device>(),
+                              self.options()))};
+    }
+    if (!(self.sym_size(axis) > 0)) {
+      of::refuse(call.op,
+                 std::string(c10::str("dimension "s, of::py::str(dim), " must not be empty"s)));
+    }
+    const Tensor keys =
+        (self.scalar_type() == at::kLong) ? self
+            : ((self.scalar_type() == at::kDouble) ? ops::long_key_op.call<Tensor>(self)
+               : ops::int_key_op.call<Tensor>(self));
+    const int64_t nan_key =
+        (self.scalar_type() == at::kDouble) ? 9223372036854775807
+            : int64_t(at::isFloatingType(self.scalar_type()) ? 2147483647 : 0);
+    const Tensor indices =
+        ops::median_position_op.call<Tensor>(keys, axis, nan_key, false).unsqueeze(axis);
+    const Tensor values = ops::gather_op.call<Tensor>(self, axis, indices);
+    return keepdim ? std::tuple<Tensor, Tensor>{values, indices}
+        : std::tuple<Tensor, Tensor>{values.squeeze(std::vector<int64_t>{axis}),
+                                     indices.squeeze(std::vector<int64_t>{axis})};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_nanmedian_dim_kernel)
+// The body of nanmedian.dim.
+of::Results nanmedian_dim_kernel(const of::Values& call) {
+  const Tensor self = call.get<Tensor>(0);
+  const int64_t dim = call.get<int64_t>(1);
+  const bool keepdim = call.get<bool>(2);
+  call.require_dtype(
+      0, "self"s,
+      std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                                  at::kBFloat16, at::kFloat, at::kDouble});
+  const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
+    const int64_t axis = [&]() -> int64_t {
+      const int64_t rank = of::max<int64_t>(self.dim(), 1);
+      if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                         of::py::str(self.sym_sizes().vec()))));
+      }
+      return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank)));
+    }();
+    if (self.dim() == 0) {
+      return std::tuple<Tensor, Tensor>{
+          self.clone(),
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(at::kLong), std::optional<at::Device>(),
+                              self.options()))};
+    }
+    if (!(self.sym_size(axis) > 0)) {
+      of::refuse(call.op,
+                 std::string(c10::str("dimension "s, of::py::str(dim), " must not be empty"s)));
+    }
+    const Tensor keys =
+        (self.scalar_type() == at::kLong) ? self
+            : ((self.scalar_type() == at::kDouble) ? ops::long_key_op.call<Tensor>(self)
+               : ops::int_key_op.call<Tensor>(self));
+    const int64_t nan_key =
+        (self.scalar_type() == at::kDouble) ? 9223372036854775807
+            : int64_t(at::isFloatingType(self.scalar_type()) ? 2147483647 : 0);
+    const Tensor indices =
+        ops::median_position_op.call<Tensor>(keys, axis, nan_key, true).unsqueeze(axis);
+    const Tensor values = ops::gather_op.call<Tensor>(self, axis, indices);
+    return keepdim ? std::tuple<Tensor, Tensor>{values, indices}
+        : std::tuple<Tensor, Tensor>{values.squeeze(std::vector<int64_t>{axis}),
+                                     indices.squeeze(std::vector<int64_t>{axis})};
+  }();
+  return of::Results(std::get<0>(results), std::get<1>(results));
 }
 #endif
 

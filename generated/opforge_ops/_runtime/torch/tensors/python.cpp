@@ -5,6 +5,9 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/result_type.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "runtime/torch/arguments.h"
 
@@ -282,6 +285,17 @@ at::TensorOptions options(std::optional<at::ScalarType> dtype, std::optional<at:
                           at::TensorOptions otherwise) {
   if (dtype) otherwise = otherwise.dtype(*dtype);
   return device ? otherwise.device(*device) : otherwise;
+}
+
+Tensor vector(c10::SymIntArrayRef items, at::TensorOptions options) {
+  if (!options.has_dtype()) options = options.dtype(at::kLong);
+  const auto numbers = c10::asIntArrayRefSlowOpt(items);
+  // A fake tensor has no memory to copy to, and a trace must record each number.
+  if (items.empty() || (numbers && c10::impl::TorchDispatchModeTLS::stack_len() == 0))
+    return at::tensor(*numbers, at::kLong).to(options);
+  std::vector<Tensor> parts;
+  for (const c10::SymInt& item : items) parts.push_back(at::scalar_tensor(item, options));
+  return at::stack(parts);
 }
 
 Tensor with_axes(const char* op, Tensor x, int64_t count) {

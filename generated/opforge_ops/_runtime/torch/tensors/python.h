@@ -92,6 +92,9 @@ inline at::TensorOptions options(at::TensorOptions given, std::optional<at::Layo
   return (layout ? given.layout(layout) : given).pinned_memory(pin_memory);
 }
 
+// `torch.tensor` of a list of integers.
+Tensor vector(c10::SymIntArrayRef items, at::TensorOptions options);
+
 // `out=`: resizes a tensor for a result, and copies that to it.
 void write_out(const char* op, const Tensor& out, const Tensor& result);
 

@@ -1,4 +1,4 @@
-# Reads and sums through index tensors. Their derivatives are in derivatives.yaml.
+# Rows of a table, alone or in bags.
 helpers: |
   def check_offsets(offsets, s, count):
       previous, offset = offsets[max(s - 1, 0)], offsets[s]
@@ -7,28 +7,6 @@ helpers: |
       check(offset <= count, "offsets must not pass the number of indices")
 
   # The rest work on whole tensors.
-
-  def check_index_dtype(index, name):
-      check(
-          index.dtype == i32 or index.dtype == i64,
-          f"{name} must be int32 or int64, not {index.dtype}",
-      )
-
-  # Zeros for a sum to start from, which cost no memory and no pass of their own.
-  def zeros_as(x):
-      return x.new_zeros(()).expand(x.shape)
-
-  def extended(x, shape):
-      for axis in range(min(x.dim(), len(shape))):
-          if x.size(axis) != shape[axis]:
-              rest = list(x.shape)
-              rest[axis] = shape[axis] - x.size(axis)
-              x = torch.cat([x, x.new_zeros(rest)], axis)
-      return x
-
-  # The dtype in which a tensor's values are computed.
-  def wide_dtype(x):
-      return torch.promote_types(x.dtype, f32)
 
   # For each position, one over the number of counted positions that have its key.
   def shares(keys, is_counted, count, dtype):
@@ -45,153 +23,50 @@ helpers: |
   def mean_factors(bag, bags, dtype):
       return shares(bag + 1, bag >= 0, bags + 1, dtype)
 
-  # A sparse tensor whose coordinates along `axis` are a caller's indices. Checking them would
-  # wait for the GPU. The forward has reported any that are out of range, so they add nothing.
-  def sparse_sum(coordinates, axis, values, shape):
-      if shape[axis] == 0:
-          coordinates, values = [each[:0] for each in coordinates], values[:0]
-      inside = coordinates[axis].clamp(0, max(shape[axis] - 1, 0))
-      is_outside = (inside != coordinates[axis]).view(inside.size(0), *[1] * (values.dim() - 1))
-      coordinates[axis] = inside
-      values = values.masked_fill(is_outside, 0)
-      return torch.sparse_coo_tensor(torch.stack(coordinates), values, shape, check_invariants=False)
+  def count_bags(offsets, include_last_offset):
+      check(offsets.dim() == 1, f"offsets must be 1-D, but its shape is {offsets.shape}")
+      check_index_dtype(offsets, "offsets")
+      bags = offsets.size(0) - (1 if include_last_offset else 0)
+      check(bags >= 0, "with include_last_offset, offsets must not be empty")
+      return bags
 
-  # Each element's position along an axis.
-  def positions_along(x, axis):
-      along = torch.arange(x.size(axis), device=x.device)
-      return along.view(-1, *[1] * (x.dim() - 1 - axis)).expand(x.shape)
+  # Checks a table and its indices, and counts the padding's row from the start.
+  def padding_row(weight, indices, padding_idx):
+      check(weight.dim() == 2, f"weight must be 2-D, but its shape is {weight.shape}")
+      check_index_dtype(indices, "indices")
+      if padding_idx is None:
+          return None
+      rows = weight.size(0)
+      check(-rows <= padding_idx < rows, f"padding_idx {padding_idx} is out of range for {rows} rows")
+      return padding_idx % rows
+
+  def aten_bags(weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx):
+      check(0 <= mode <= 2, f"mode must be 0, 1 or 2, not {mode}")
+      check(1 <= indices.dim() <= 2, f"indices must be 1-D or 2-D, not {indices.shape}")
+      check(mode != 2 or not sparse, "a sparse gradient does not go with the mode max")
+      check(mode == 0 or per_sample_weights is None, "per_sample_weights needs the mode sum")
+      rows, starts, bags = indices.flatten(), offsets.long(), count_bags(offsets, include_last_offset)
+      padding, factors = padding_row(weight, indices, padding_idx), per_sample_weights
+      if per_sample_weights is not None:
+          factors = per_sample_weights.flatten()
+      members, sizes = _bag_members(rows.long(), starts, bags, padding)
+      if mode == 2:
+          values, winners = _embedding_bag_max(weight, rows.long(), starts, bags, padding)
+          winners = winners.masked_fill(winners == weight.size(0), 0)
+      elif sparse:
+          # Each listed row becomes a row of a table of its own, and -1 stands for the padding.
+          skipped = -1 if padding is None else padding
+          table = embedding(weight, rows, skipped, scale_grad_by_freq, True)
+          own = positions_along(rows, 0).masked_fill(rows == skipped, -1)
+          values = _embedding_bag_sum(table, own, starts, factors, bags, -1, mode == 1, False)
+          winners = sizes.new_zeros(0)
+      else:
+          values = _embedding_bag_sum(weight, rows, starts, factors, bags, padding, mode == 1, scale_grad_by_freq)
+          winners = sizes.new_zeros(0)
+      dtype = torch.promote_types(indices.dtype, offsets.dtype)
+      return values, members.to(dtype), sizes.to(dtype), winners.to(dtype)
 
 ops:
-- func: index_select(Tensor self, int dim, Tensor index) -> Tensor
-  doc: |
-    The slices of `input` along `dim` that a 1-D `index` lists.
-
-    An index that is negative or too large is an error.
-  types: {T: [bool, ints, floats], I: [i32, i64]}
-  autogen: [out]
-  reference: torch.index_select(self, dim, index)
-  replaces: index_select
-  kernel: |
-    self: T[*A, N @ dim, *Z]
-    index: I[E @ 0]
-    result: T[*A, E, *Z]
-    for a, e, z in grid(A, E, Z):
-        result[a, e, z] = self[a, index[e], z]
-
-- func: index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor
-  doc: |
-    Adds `alpha` times slice `e` of `source` to slice `index[e]` of `input`, along `dim`.
-
-    Indices may repeat. Halves are summed in float32 and rounded once, and bools are or-ed.
-  types: {T: [bool, ints, floats], I: [i32, i64]}
-  autogen: [inplace, out]
-  reference: torch.index_add(self, dim, index, source, alpha=alpha)
-  replaces: index_add
-  kernel: |
-    self: T[*A, N @ dim, *Z]
-    index: I[E @ 0]
-    source: T[*A, E, *Z]
-    result: T[*A, N, *Z] = self
-    factor = alpha
-    if T == u8:  # A negative alpha does not fit, but subtracts.
-        factor = u8(i64(f64(alpha)))
-        check(f64(alpha) % 1 == 0 and abs(f64(alpha)) < 256, "alpha does not fit uint8")
-    for a, e, z in grid(A, E, Z):
-        if T == bool:
-            result[a, index[e], z] |= source[a, e, z] & (alpha != 0)
-        else:
-            result[a, index[e], z] += factor * source[a, e, z]
-
-- func: gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor
-  doc: |
-    For each element of `index`, the element of `input` at the same place but along `dim`.
-
-    With `dim=0`, `result[i, j]` is `input[index[i, j], j]`. Along the other axes, `index`
-    may be shorter than `input`. With `sparse_grad`, the gradient is a sparse tensor.
-  autogen: [out]
-  reference: torch.gather(self, dim, index)
-  replaces: gather
-  composite: |
-    if index.numel() > 0:
-        return _gather(self, dim, index)
-    # As in torch, an empty index may have any rank and dtype.
-    rank = max(self.dim(), 1)
-    check(-rank <= dim < rank, f"dimension {dim} is out of range for shape {self.shape}")
-    return self.new_zeros(index.shape)
-
-- func: _gather(Tensor self, int dim, Tensor index) -> Tensor
-  types: {T: [bool, ints, floats], I: [i32, i64]}
-  kernel: |
-    self: T[*SA, N @ dim, *SZ]
-    index: I[*A, E @ dim, *Z]
-    check(A <= SA and Z <= SZ, "index must have the input's rank, and be no larger but along dim")
-    result: T[*A, E, *Z]
-    for a, e, z in grid(A, E, Z):
-        result[a, e, z] = self[a, index[a, e, z], z]
-
-- func: scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor
-  doc: |
-    Adds elements of `src` to `input`, at the places along `dim` that `index` gives.
-
-    With `dim=0`, `src[i, j]` is added to `input[index[i, j], j]`. `index` may be shorter
-    than `src` along any axis, and than `input`. Halves are summed in float32 and rounded
-    once, and bools are or-ed.
-  types: {T: [bool, ints, floats], I: [i32, i64]}
-  autogen: [inplace, out]
-  reference: torch.scatter_add(self, dim, index, src)
-  replaces: scatter_add
-  kernel: |
-    self: T[*SA, N @ dim, *SZ]
-    index: I[*A, E @ dim, *Z]
-    src: T[*RA, M @ dim, *RZ]
-    check(A <= SA and Z <= SZ, "index must have the input's rank, and be no larger but along dim")
-    check(A <= RA and E <= M and Z <= RZ, "index must have the rank of src, and be no larger")
-    result: T[*SA, N, *SZ] = self
-    for a, e, z in grid(A, E, Z):
-        if T == bool:
-            result[a, index[a, e, z], z] |= src[a, e, z]
-        else:
-            result[a, index[a, e, z], z] += src[a, e, z]
-
-- func: bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor
-  doc: |
-    How often each of 0, 1, 2... occurs in a 1-D tensor of integers, none negative.
-
-    The result is as long as the largest value needs, and at least `minlength`, so a call
-    waits for the GPU. Given `weights`, it sums those instead: in float32 if they are
-    float32, and otherwise in float64.
-  types: {I: ints}
-  autogen: [out]
-  reference: torch.bincount(self, weights, minlength)
-  replaces: bincount
-  inputs: |
-    self: I[E] = below(9)
-    weights: f32[E]
-  composite: |
-    check(self.dim() == 1, f"the input must be 1-D, but its shape is {self.shape}")
-    values = self if I == i64 else self.int()
-    if weights is None:
-        return _bincount(values, None, minlength)
-    return _bincount(values, weights if weights.dtype == f32 else weights.double(), minlength)
-
-- func: _bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor
-  types: {I: [i32, i64], W: [f32, f64]}
-  kernel: |
-    self: I[E]
-    weights: W[E]
-    check(minlength >= 0, "minlength must not be negative")
-    def checked(value):
-        check(value >= 0, "the input must not be negative")
-        return value
-    top = i64(max((checked(self[e]) for e in range(E)), default=-1))
-    check(top < 2**60, "the input's largest value would need too many bins")
-    if weights is None:
-        result: i64[max(top + 1, minlength)] = 0
-    else:
-        result: W[max(top + 1, minlength)] = 0
-    for e in grid(E):
-        result[self[e]] += 1 if weights is None else weights[e]
-
 - func: embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor
   doc: |
     The rows of the matrix `weight` that `indices` lists, in the shape of `indices`.
@@ -246,9 +121,7 @@ ops:
     per_sample_weights: T[B, L]
   composite: |
     check(mode in ("sum", "mean", "max"), f"mode must be sum, mean or max, not {mode}")
-    check(weight.dim() == 2, f"weight must be 2-D, but its shape is {weight.shape}")
-    check_index_dtype(indices, "indices")
-    factors = per_sample_weights
+    padding, factors = padding_row(weight, indices, padding_idx), per_sample_weights
     if per_sample_weights is not None:
         check(mode == "sum", f"per_sample_weights needs the mode sum, not {mode}")
         check(
@@ -264,17 +137,7 @@ ops:
         bags = indices.size(0)
     else:
         check(indices.dim() == 1, f"with offsets, indices must be 1-D, not {indices.shape}")
-        check(offsets.dim() == 1, f"offsets must be 1-D, but its shape is {offsets.shape}")
-        check_index_dtype(offsets, "offsets")
-        starts = offsets.long()
-        bags = offsets.size(0) - (1 if include_last_offset else 0)
-        check(bags >= 0, "with include_last_offset, offsets must not be empty")
-
-    padding = padding_idx
-    if padding_idx is not None:
-        rows = weight.size(0)
-        check(-rows <= padding_idx < rows, f"padding_idx {padding_idx} is out of range for {rows} rows")
-        padding = padding_idx % rows
+        starts, bags = offsets.long(), count_bags(offsets, include_last_offset)
 
     if mode == "max":
         check(not scale_grad_by_freq, "scale_grad_by_freq does not go with the mode max")
@@ -282,6 +145,54 @@ ops:
     return _embedding_bag_sum(
         weight, indices.flatten(), starts, factors, bags, padding, mode == "mean", scale_grad_by_freq
     )
+
+- &aten_bag
+  func: embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> (Tensor, Tensor, Tensor, Tensor)
+  doc: |
+    The same under ATen's schema, where `mode` is 0 for the sum, 1 for the mean or 2 for the max.
+
+    `sparse` makes the gradient of `weight` a sparse tensor. After the bags come the bag of each
+    index, the number of rows that each bag uses, and for the max, each element's winning row.
+  types: {T: floats}
+  replaces: embedding_bag
+  inputs: |
+    weight: T[V, D]
+    indices: i64[E] = below(V)
+    offsets: i64[S] = rising(0, E)
+    scale_grad_by_freq = False
+    mode = below(3)
+    sparse = False
+    per_sample_weights = None
+  composite: |
+    return aten_bags(
+        weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx
+    )
+
+- <<: *aten_bag
+  func: embedding_bag.aten(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False) -> (Tensor, Tensor, Tensor, Tensor)
+  doc: The same, with no padding.
+  composite: |
+    return aten_bags(
+        weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, None
+    )
+
+- func: _bag_members(Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor members, Tensor sizes)
+  types: {T: i64}
+  kernel: |
+    indices: i64[E]
+    offsets: i64[S]
+    check(bags <= S, "each bag needs an offset")
+    members: i64[E]
+    sizes: i64[bags]
+    for e in grid(E):
+        def ends_after(b):
+            return offsets[b + 1] > e
+        members[e] = bisect(0, S - 1, ends_after)
+    for b in grid(bags):
+        start, stop = offsets[b], offsets[b + 1] if b + 1 < S else E
+        sizes[b] = stop - start
+        if padding_idx is not None:
+            sizes[b] = sum(1 for e in range(start, stop) if indices[e] != padding_idx)
 
 - func: _embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor
   types: {T: floats, I: [i32, i64]}
