@@ -163,6 +163,12 @@
   samples_d, samples_h, samples_w: non_differentiable
   values: _gather(self_t.flatten(2), 2, indices.flatten(2)).view(indices.shape)
 
+- name: _cubic_taps
+  pixels: non_differentiable
+
+- name: _sample_taps
+  pixels: non_differentiable
+
 - name: _scatter_reduce
   self, src: |
     if reduce == "prod":
@@ -183,7 +189,7 @@
 - {name: _bicubic, result: auto_linear}
 - {name: _resize_smoothly, result: auto_linear}
 - {name: _pad, result: auto_linear}
-- {name: _adaptive_avg_pool, result: auto_linear}
+- {name: _adaptive_mean, result: auto_linear}
 - {name: _avg_pool, result: auto_linear}
 - {name: _max_unpool, result: auto_linear}
 - {name: _index_copy, result: auto_linear}

@@ -10,6 +10,7 @@ helpers: |
   def pad_edges(x, padding, rank, reflects):
       check(len(padding) == 2 * rank, f"padding must have {2 * rank} items, not {len(padding)}")
       padded = _pad(as_volumes(x, rank), padding + [0] * (6 - 2 * rank), reflects)
+      check(max(padded.shape[-rank:]) > 0, f"the padding {padding} leaves nothing of {x.shape}")
       return from_volumes(padded, x, rank)
 
 ops:
@@ -82,7 +83,6 @@ ops:
     is_short = max(left, right) < W and max(top, bottom) < H and max(front, back) < D
     check(is_short or not reflects, "the padding must be shorter than its axis")
     OD, OH, OW = front + D + back, top + H + bottom, left + W + right
-    check(OD > 0 and OH > 0 and OW > 0, "the padding must leave something of each axis")
     result: T[N, C, OD, OH, OW]
     for n, c, d, h, w in grid(N, C, OD, OH, OW):
         z = padded_source(d, front, D, reflects)

@@ -19,14 +19,22 @@ helpers: |
   # Where a window of fractional pooling starts. The last one ends with the axis.
   def fractional_start(position, sample, length, outputs, size):
       step = (length - size) / max(outputs - 1, 1)
-      start = i64((position + sample) * step) - i64(sample * step)
-      return start if position < outputs - 1 else length - size
+      start = i32(trunc((position + sample) * step) - trunc(sample * step))
+      return start if position < outputs - 1 else i32(length - size)
 
   # As in torch, the first of equals wins, but the last NaN.
-  def takes_over(value, best, winner):
-      return winner < 0 or value > best or value != value
+  def takes_over(value, best, is_first):
+      return is_first | (value > best) | (value != value)
 
   # The rest work on whole tensors.
+
+  # An axis at a time. The dense one comes last, when the least is left.
+  def adaptive_means(x, output_size, rank):
+      depth, height, width = three_axes(output_size, rank)
+      y = _adaptive_mean(as_volumes(x, rank), height)
+      if rank == 3:
+          y = _adaptive_mean(y.transpose(2, 3), depth).transpose(2, 3)
+      return from_volumes(_adaptive_mean(y.mT, width).mT.to(x.dtype), x, rank)
 
   def with_winners(pair, x, rank):
       values, indices = pair
@@ -42,7 +50,7 @@ helpers: |
       )
       along = [samples[:batch, :, axis] for axis in order]
       sizes, outputs = three_axes(kernel_size, rank), three_axes(output_size, rank)
-      pair = _fractional_max_pool(volumes, sizes, outputs, along[0], along[-2], along[-1])
+      pair = _fractional_max_pool(volumes.contiguous(), sizes, outputs, along[0], along[-2], along[-1])
       return with_winners(pair, x, rank)
 
   def unpool(x, indices, output_size, rank):
@@ -68,8 +76,7 @@ ops:
   inputs: &image |
     self: T[N, C, H, W]
     output_size = [between(1, 4)] * 2
-  composite: |
-    return from_volumes(_adaptive_avg_pool(as_volumes(self, 2), three_axes(output_size, 2)), self, 2)
+  composite: return adaptive_means(self, output_size, 2)
 
 - <<: *adaptive
   func: adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor
@@ -79,21 +86,20 @@ ops:
   inputs: &volume |
     self: T[N, C, D, H, W]
     output_size = [between(1, 3)] * 3
-  composite: return from_volumes(_adaptive_avg_pool(as_volumes(self, 3), output_size), self, 3)
+  composite: return adaptive_means(self, output_size, 3)
 
-- func: _adaptive_avg_pool(Tensor self, SymInt[3] output_size) -> Tensor
+- func: _adaptive_mean(Tensor self, SymInt OH) -> Tensor
   layout: {result: self}
   kernel: |
     self: T[N, C, D, H, W]
-    OD, OH, OW = output_size
-    check(D > 0 and H > 0 and W > 0, "a pooled axis must not be empty")
-    result: T[N, C, OD, OH, OW]
-    for n, c, d, h, w in grid(N, C, OD, OH, OW):
-        (z0, z1), (y0, y1), (x0, x1) = share_of(d, D, OD), share_of(h, H, OH), share_of(w, W, OW)
-        total = sum(
-            self[n, c, z, y, x] for z in range(z0, z1) for y in range(y0, y1) for x in range(x0, x1)
-        )
-        result[n, c, d, h, w] = total / ((z1 - z0) * (y1 - y0) * (x1 - x0))
+    check(H > 0, "a pooled axis must not be empty")
+    if T == f64:
+        result: f64[N, C, D, OH, W]
+    else:
+        result: f32[N, C, D, OH, W]
+    for n, c, d, h, w in grid(N, C, D, OH, W):
+        start, stop = share_of(h, H, OH)
+        result[n, c, d, h, w] = sum(self[n, c, d, y, w] for y in range(start, stop)) / (stop - start)
 
 - <<: *adaptive
   func: adaptive_max_pool2d(Tensor self, int[2] output_size) -> (Tensor, Tensor)
@@ -123,12 +129,13 @@ ops:
     values: T[N, C, OD, OH, OW]
     indices: i64[N, C, OD, OH, OW]
     for n, c, d, h, w in grid(N, C, OD, OH, OW):
-        best, winner = -inf, -1
+        best, winner, is_first = -inf, -1, True
         for z in range(*share_of(d, D, OD)):
             for y in range(*share_of(h, H, OH)):
                 for x in range(*share_of(w, W, OW)):
-                    if takes_over(self[n, c, z, y, x], best, winner):
+                    if takes_over(self[n, c, z, y, x], best, is_first):
                         best, winner = self[n, c, z, y, x], (z * H + y) * W + x
+                    is_first = False
         values[n, c, d, h, w], indices[n, c, d, h, w] = best, winner
 
 - func: avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor
@@ -227,14 +234,15 @@ ops:
     values: T[N, C, OD, OH, OW]
     indices: i64[N, C, OD, OH, OW]
     for n, c, d, h, w in grid(N, C, OD, OH, OW):
-        best, winner = -(2**63) if is_int(T) else -inf, -1
+        best, winner, is_first = -(2**63) if is_int(T) else -inf, -1, True
         for i in range(KD):
             for j in range(KH):
                 for k in range(KW):
                     z, y, x = d * SD - PD + i * GD, h * SH - PH + j * GH, w * SW - PW + k * GW
                     if 0 <= z < D and 0 <= y < H and 0 <= x < W:
-                        if takes_over(self[n, c, z, y, x], best, winner):
+                        if takes_over(self[n, c, z, y, x], best, is_first):
                             best, winner = self[n, c, z, y, x], (z * H + y) * W + x
+                        is_first = False
         values[n, c, d, h, w], indices[n, c, d, h, w] = best, winner
 
 - func: fractional_max_pool2d(Tensor self, int[2] kernel_size, int[2] output_size, Tensor random_samples) -> (Tensor, Tensor)
@@ -272,8 +280,8 @@ ops:
         check(outputs + size <= length, f"kernel_size {kernel_size} is too large for {self.shape}")
     return fractional_pool(self, kernel_size, output_size, random_samples, [0, 1, 2])
 
+# Each channel has windows of its own, so nothing is gained where the channels are last.
 - func: _fractional_max_pool(Tensor self, int[3] kernel_size, int[3] output_size, Tensor samples_d, Tensor samples_h, Tensor samples_w) -> (Tensor values, Tensor indices)
-  layout: {values: self, indices: self}
   inputs: |
     kernel_size = [between(1, 2)] * 3
     output_size = [1, 2, 2]
@@ -289,6 +297,7 @@ ops:
     check(C > 0, "only the batch may be empty")
     for length, size, outputs in zip((D, H, W), kernel_size, output_size):
         check(size > 0, "kernel_size must be greater than 0")
+        check(length < 2**31, "a pooled axis must be shorter than 2**31")
         check(outputs + size - 1 <= length, "kernel_size and output_size are too large for the input")
     values: T[N, C, OD, OH, OW]
     indices: i64[N, C, OD, OH, OW]
@@ -296,13 +305,14 @@ ops:
         z = fractional_start(d, samples_d[n, c], D, OD, KD)
         y = fractional_start(h, samples_h[n, c], H, OH, KH)
         x = fractional_start(w, samples_w[n, c], W, OW, KW)
-        best, winner = -inf, -1
+        best, offset, is_first = -inf, 0, True
         for i in range(KD):
             for j in range(KH):
                 for k in range(KW):
-                    if takes_over(self[n, c, z + i, y + j, x + k], best, winner):
-                        best, winner = self[n, c, z + i, y + j, x + k], ((z + i) * H + y + j) * W + x + k
-        values[n, c, d, h, w], indices[n, c, d, h, w] = best, winner
+                    if takes_over(self[n, c, z + i, y + j, x + k], best, is_first):
+                        best, offset = self[n, c, z + i, y + j, x + k], (i * H + j) * W + k
+                    is_first = False
+        values[n, c, d, h, w], indices[n, c, d, h, w] = best, (i64(z) * H + y) * W + x + offset
 
 - func: max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor
   doc: |

@@ -1,8 +1,8 @@
 # Reading images and volumes at the places that a grid of coordinates gives.
 helpers: |
   # ATen's numbers for the modes.
-  LINEAR, NEAREST, CUBIC = 0, 1, 2
-  ZEROS, BORDER, REFLECTION = 0, 1, 2
+  NEAREST = 1
+  ZEROS, REFLECTION = 0, 2
 
   # From -1 and 1 to pixels, whose centres are the integers.
   def to_pixels(coordinate, length, align_corners):
@@ -30,11 +30,6 @@ helpers: |
           return ((i64(round(position)), 1),)
       low = floor(position)
       return (i64(low), 1 - (position - low)), (i64(low) + 1, position - low)
-
-  def sampled_cubic_tap(position, tap, length, padding_mode, align_corners):
-      low = floor(position)
-      pixel = with_padding(low + (tap - 1), length, padding_mode, align_corners)
-      return i64(pixel), cubic_filter(position - low - (tap - 1), -0.75)
 
   # This one works on whole tensors. It gives a plane of positions for each of x, y and z.
   def pixel_positions(input, grid, rank, padding_mode, align_corners):
@@ -68,9 +63,13 @@ ops:
     padding_mode = below(3)
   composite: |
     check(0 <= padding_mode <= 2, f"padding_mode must be 0, 1 or 2, not {padding_mode}")
+    if interpolation_mode != 2:
+        return _sample_images(input, pixel_positions(input, grid, 2, padding_mode, align_corners), interpolation_mode)
     # A cubic's taps are padded one by one.
-    positions = pixel_positions(input, grid, 2, 0 if interpolation_mode == 2 else padding_mode, align_corners)
-    return _sample_images(input, positions, interpolation_mode, padding_mode, align_corners)
+    positions = pixel_positions(input, grid, 2, 0, align_corners)
+    pixels, weights = _cubic_taps(positions.flatten(1), input.shape[2:], padding_mode, align_corners)
+    shape = [2, 4] + positions.shape[1:]
+    return _sample_taps(input, pixels.view(shape), weights.view(shape))
 
 - func: grid_sampler_3d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor
   doc: |
@@ -114,11 +113,9 @@ ops:
         position = to_pixels(points[p, k], length, align_corners)
         result[k, p] = with_padding(position, length, padding_mode, align_corners)
 
-- func: _sample_images(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor
-  static: {interpolation_mode: [0, 1, 2]}
-  inputs: |
-    positions = between(-2, 6)
-    padding_mode = 0
+- func: _sample_images(Tensor input, Tensor positions, int interpolation_mode) -> Tensor
+  static: {interpolation_mode: [0, 1]}
+  inputs: positions = between(-2, 6)
   kernel: |
     input: T[N, C, H, W]
     if T == f64:
@@ -129,17 +126,43 @@ ops:
     def pixel(n, c, y, x):
         return input[n, c, y, x] if 0 <= y < H and 0 <= x < W else 0
     for n, c, h, w in grid(N, C, OH, OW):
-        at_x, at_y = positions[0, n, h, w], positions[1, n, h, w]
-        if interpolation_mode == CUBIC:
-            total = 0.0
-            for i in range(4):
-                y, a = sampled_cubic_tap(at_y, i, H, padding_mode, align_corners)
-                for j in range(4):
-                    x, b = sampled_cubic_tap(at_x, j, W, padding_mode, align_corners)
-                    total += a * b * pixel(n, c, y, x)
-        else:
-            rows, columns = sampled_taps(at_y, interpolation_mode), sampled_taps(at_x, interpolation_mode)
-            total = sum(a * sum(b * pixel(n, c, y, x) for x, b in columns) for y, a in rows)
+        columns, rows = [sampled_taps(positions[k, n, h, w], interpolation_mode) for k in range(2)]
+        result[n, c, h, w] = sum(a * sum(b * pixel(n, c, y, x) for x, b in columns) for y, a in rows)
+
+- func: _cubic_taps(Tensor positions, SymInt[2] lengths, int padding_mode, bool align_corners) -> (Tensor pixels, Tensor weights)
+  types: {T: [f32, f64]}
+  inputs: |
+    positions = between(-2, 6)
+    lengths = [between(1, 9)] * 2
+    padding_mode = below(3)
+  kernel: |
+    positions: T[2, P]
+    pixels: T[2, 4, P]
+    weights: T[2, 4, P]
+    H, W = lengths
+    for k, tap, p in grid(2, 4, P):
+        low = floor(positions[k, p])
+        pixels[k, tap, p] = with_padding(low + (tap - 1), W if k == 0 else H, padding_mode, align_corners)
+        weights[k, tap, p] = cubic_filter(positions[k, p] - low - (tap - 1), -0.75)
+
+- func: _sample_taps(Tensor input, Tensor pixels, Tensor weights) -> Tensor
+  inputs: pixels = one_of(-1, 0, 1, 2, 3)
+  kernel: |
+    input: T[N, C, H, W]
+    if T == f64:
+        pixels: f64[2, 4, N, OH, OW]
+        weights: f64[2, 4, N, OH, OW]
+    else:
+        pixels: f32[2, 4, N, OH, OW]
+        weights: f32[2, 4, N, OH, OW]
+    result: T[N, C, OH, OW]
+    for n, c, h, w in grid(N, C, OH, OW):
+        total = 0.0
+        for i in range(4):
+            for j in range(4):
+                y, x = i64(pixels[1, i, n, h, w]), i64(pixels[0, j, n, h, w])
+                if 0 <= y < H and 0 <= x < W:
+                    total += weights[1, i, n, h, w] * weights[0, j, n, h, w] * input[n, c, y, x]
         result[n, c, h, w] = total
 
 - func: _sample_volumes(Tensor input, Tensor positions, int interpolation_mode) -> Tensor

@@ -27,23 +27,20 @@ helpers: |
       share = grad / scatter_add(x_wins.int(), dim, index, src_wins.int())
       return x_wins * share, src_wins * _gather(share, dim, index)
 
-  # The gradients of a product, with no division by zero. A lone zero among the other factors
-  # stays in the formula as itself, which keeps the second derivative right.
+  # The gradients of a product, with no division by zero.
   def factor_gradients(grad, x, dim, index, src, include_self):
-      def others(factor, rest, zeros, zero_sum):
-          is_zero = factor == 0
-          left, lone = zeros - is_zero.int(), zero_sum - factor * is_zero
-          return rest / factor.masked_fill(is_zero, 1) * torch.where(left == 0, 1, lone * (left == 1))
-      is_dropped = (arrivals(x, dim, index) > 0) & (not include_self)
-      start = x.masked_fill(is_dropped, 1)
-      start_zero, src_zero = start == 0, src == 0
-      nonzero = [start.masked_fill(start_zero, 1), src.masked_fill(src_zero, 1)]
-      rest = grad * _scatter_reduce(nonzero[0], dim, index, nonzero[1], "prod", True)
-      zeros = scatter_add(start_zero.int(), dim, index, src_zero.int())
-      zero_sum = scatter_add(start.masked_fill(~start_zero, 0), dim, index, src.masked_fill(~src_zero, 0))
-      rest_at, zeros_at, zero_sum_at = [_gather(each, dim, index) for each in [rest, zeros, zero_sum]]
-      for_x = others(start, rest, zeros, zero_sum).masked_fill(is_dropped, 0)
-      return for_x, others(src, rest_at, zeros_at, zero_sum_at)
+      start = x if include_self else x.masked_fill(arrivals(x, dim, index) > 0, 1)
+      (start_rest, start_zeros, start_sum), (rest, zeros, zero_sum) = _split_zero(start), _split_zero(src)
+      totals = [
+          grad * _scatter_reduce(start_rest, dim, index, rest, "prod", True),
+          scatter_add(start_zeros, dim, index, zeros),
+          scatter_add(start_sum, dim, index, zero_sum),
+      ]
+      met = [_gather(each, dim, index) for each in totals]
+      for_x = _other_factors(start, totals[0], totals[1], totals[2])
+      if not include_self:
+          for_x = for_x.masked_fill(arrivals(x, dim, index) > 0, 0)
+      return for_x, _other_factors(src, met[0], met[1], met[2])
 
 ops:
 - func: scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor
@@ -135,3 +132,15 @@ ops:
             result[a, at, z] = max(result[a, at, z], src[a, e, z])
         else:
             result[a, at, z] = min(result[a, at, z], src[a, e, z])
+
+# A product is kept as that of its other factors, the number of its zeros, and their sum. That
+# sum is zero, but it has the slope of a lone zero, which a second derivative needs.
+- func: _split_zero(Tensor self) -> (Tensor rest, Tensor zeros, Tensor zero_sum)
+  pointwise: |
+    return (1, 1, self) if self == 0 else (self, 0, 0)
+
+- func: _other_factors(Tensor factor, Tensor rest, Tensor zeros, Tensor zero_sum) -> Tensor
+  pointwise: |
+    if factor == 0:
+        return rest if zeros == 1 else rest * (zero_sum - factor) if zeros == 2 else 0
+    return rest / factor if zeros == 0 else rest / factor * zero_sum if zeros == 1 else 0

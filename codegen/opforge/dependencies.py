@@ -18,6 +18,7 @@ from opforge.frontend.environment import Environment
 from opforge.graphs import reachable
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Span
+from opforge.spec.forms import private_name
 
 # An escape of JSON's, or else the characters that Python reads as one name.
 _WORD = re.compile(r"\\.|([\w\x80-\U0010ffff]+)")
@@ -60,7 +61,8 @@ class Dependencies:
         name = op.schema.name
         used = sorted(reachable([name], self._uses.get))
         # The ops that are derived from it keep clear of these names.
-        rivals = [other for other in self._private if other.startswith(f"_{name}_")]
+        prefix = f"{private_name(name)}_"
+        rivals = [other for other in self._private if other.startswith(prefix)]
         return [self._settings, op.name, rivals, [self._definitions[n] for n in used]]
 
 

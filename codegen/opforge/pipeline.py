@@ -179,7 +179,8 @@ def _plan_for_cpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
     host.on_stages(sink_channels)
     slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
     if strategy.scatters(*host.code.statements):
-        host.run(strategy.schedule_scatters_on_cpu, given.program.sizes, checked)
+        sizes, layouts = given.program.sizes, frozenset(host.op.layouts)
+        host.run(strategy.schedule_scatters_on_cpu, sizes, checked, layouts)
     else:
         host.on_stages(version_broadcast_index)
     given.schedule(host, Target.SIMD)

@@ -291,6 +291,8 @@ _op__cudnn_grid_sampler_default = _callers(
 )
 _op__pixel_positions_default = _callers(torch.ops.opforge_ops._pixel_positions.default)
 _op__sample_images_default = _callers(torch.ops.opforge_ops._sample_images.default)
+_op__cubic_taps_default = _callers(torch.ops.opforge_ops._cubic_taps.default)
+_op__sample_taps_default = _callers(torch.ops.opforge_ops._sample_taps.default)
 _op__sample_volumes_default = _callers(torch.ops.opforge_ops._sample_volumes.default)
 _reflection_pad1d_out = _callers(torch.ops.opforge_ops.reflection_pad1d.out)
 _reflection_pad1d_default = _callers(torch.ops.opforge_ops.reflection_pad1d.default)
@@ -313,9 +315,7 @@ _adaptive_avg_pool3d_out = _callers(torch.ops.opforge_ops.adaptive_avg_pool3d.ou
 _adaptive_avg_pool3d_default = _callers(
     torch.ops.opforge_ops.adaptive_avg_pool3d.default
 )
-_op__adaptive_avg_pool_default = _callers(
-    torch.ops.opforge_ops._adaptive_avg_pool.default
-)
+_op__adaptive_mean_default = _callers(torch.ops.opforge_ops._adaptive_mean.default)
 _adaptive_max_pool2d_out = _callers(torch.ops.opforge_ops.adaptive_max_pool2d.out)
 _adaptive_max_pool2d_default = _callers(
     torch.ops.opforge_ops.adaptive_max_pool2d.default
@@ -400,6 +400,8 @@ _index_reduce_out = _callers(torch.ops.opforge_ops.index_reduce.out)
 _index_reduce_default = _callers(torch.ops.opforge_ops.index_reduce.default)
 _index_reduce__default = _callers(torch.ops.opforge_ops.index_reduce_.default)
 _op__scatter_reduce_default = _callers(torch.ops.opforge_ops._scatter_reduce.default)
+_op__split_zero_default = _callers(torch.ops.opforge_ops._split_zero.default)
+_op__other_factors_default = _callers(torch.ops.opforge_ops._other_factors.default)
 _index_Tensor = _callers(torch.ops.opforge_ops.index.Tensor)
 _index_put__default = _callers(torch.ops.opforge_ops.index_put_.default)
 _index_put_out = _callers(torch.ops.opforge_ops.index_put.out)
@@ -477,6 +479,8 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
     "_cudnn_grid_sampler": _REPRODUCIBLE,
     "_pixel_positions": _REPRODUCIBLE,
     "_sample_images": _REPRODUCIBLE,
+    "_cubic_taps": _REPRODUCIBLE,
+    "_sample_taps": _REPRODUCIBLE,
     "_sample_volumes": _REPRODUCIBLE,
     "reflection_pad1d": _REPRODUCIBLE,
     "reflection_pad2d": _REPRODUCIBLE,
@@ -487,7 +491,7 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
     "_pad": _REPRODUCIBLE,
     "adaptive_avg_pool2d": _REPRODUCIBLE,
     "adaptive_avg_pool3d": _REPRODUCIBLE,
-    "_adaptive_avg_pool": _REPRODUCIBLE,
+    "_adaptive_mean": _REPRODUCIBLE,
     "adaptive_max_pool2d": _REPRODUCIBLE,
     "adaptive_max_pool3d": _REPRODUCIBLE,
     "_adaptive_max_pool": _REPRODUCIBLE,
@@ -527,6 +531,8 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
     "scatter_reduce": _REPRODUCIBLE,
     "index_reduce": _REPRODUCIBLE,
     "_scatter_reduce": _REPRODUCIBLE,
+    "_split_zero": _REPRODUCIBLE,
+    "_other_factors": _REPRODUCIBLE,
     "index": _REPRODUCIBLE,
     "index_put_": _REPRODUCIBLE,
     "index_put": _REPRODUCIBLE,
@@ -1562,13 +1568,7 @@ def _pixel_positions(
     )
 
 
-def _sample_images(
-    input: Tensor,
-    positions: Tensor,
-    interpolation_mode: int,
-    padding_mode: int,
-    align_corners: bool,
-) -> Tensor:
+def _sample_images(input: Tensor, positions: Tensor, interpolation_mode: int) -> Tensor:
     """The kernel op `_sample_images`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
@@ -1577,13 +1577,42 @@ def _sample_images(
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
-    return _op__sample_images_default[_tracing()](
-        input,
+    return _op__sample_images_default[_tracing()](input, positions, interpolation_mode)
+
+
+def _cubic_taps(
+    positions: Tensor,
+    lengths: int | _typing.Sequence[int],
+    padding_mode: int,
+    align_corners: bool,
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_cubic_taps`.
+
+    Its tensors' dtypes are among float32, float64.
+
+    Batch invariant along P on the CPU and CUDA, forward and backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__cubic_taps_default[_tracing()](
         positions,
-        interpolation_mode,
+        _listed(lengths),
         padding_mode,
         align_corners,
     )
+
+
+def _sample_taps(input: Tensor, pixels: Tensor, weights: Tensor) -> Tensor:
+    """The kernel op `_sample_taps`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Batch invariant along N, C, OH, OW on the CPU, in the forward. Batch invariant along
+    N, C, OH, OW on CUDA, in the forward, and along C in the backward.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__sample_taps_default[_tracing()](input, pixels, weights)
 
 
 def _sample_volumes(
@@ -1773,17 +1802,14 @@ def adaptive_avg_pool3d(
     return _adaptive_avg_pool3d_default[_tracing()](input, _listed(output_size))
 
 
-def _adaptive_avg_pool(
-    input: Tensor,
-    output_size: int | _typing.Sequence[int],
-) -> Tensor:
-    """The kernel op `_adaptive_avg_pool`.
+def _adaptive_mean(input: Tensor, OH: int) -> Tensor:
+    """The kernel op `_adaptive_mean`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
-    return _op__adaptive_avg_pool_default[_tracing()](input, _listed(output_size))
+    return _op__adaptive_mean_default[_tracing()](input, OH)
 
 
 def adaptive_max_pool2d(
@@ -2988,6 +3014,31 @@ def _scatter_reduce(
         reduce,
         include_self,
     )
+
+
+def _split_zero(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The pointwise op `_split_zero`.
+
+    Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__split_zero_default[_tracing()](input)
+
+
+def _other_factors(
+    factor: Tensor,
+    rest: Tensor,
+    zeros: Tensor,
+    zero_sum: Tensor,
+) -> Tensor:
+    """The pointwise op `_other_factors`.
+
+    Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
+    return _op__other_factors_default[_tracing()](factor, rest, zeros, zero_sum)
 
 
 def index(input: Tensor, indices: _typing.Sequence[Tensor | None]) -> Tensor:

@@ -6,17 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile
 
 import opforge_ops
-
-
-def ours_in(function):
-    """The library's ops that a call reaches."""
-    with profile(activities=[ProfilerActivity.CPU]) as recorded:
-        function()
-    names = (event.name.partition("::") for event in recorded.events())
-    return {name for space, _, name in names if space == "opforge_ops"}
+from support.profiling import ours_in
 
 
 def index(x):

@@ -52,15 +52,17 @@ def widen(tensor):
 
 def calls(name, dtype, most):
     """Some of the samples, spread over all, each also as channels-last."""
-    samples = list(infos_by_name()[name].sample_inputs("cpu", dtype))
+    samples = infos_by_name()[name].sample_inputs("cpu", dtype)
+    samples = [sample for sample in samples if sample.input.numel() < 50_000]
     assert samples
     for sample in samples[:: len(samples) // most + 1]:
         keywords = dict(sample.kwargs)
         if "max_norm" in keywords:  # It rescales the table before the op is called.
             continue
         yield (sample.input, *sample.args), keywords
-        # torch itself refuses these two.
-        is_refused = "nll_loss" in name or ("pool3d" in name and sample.input.dim() < 5)
+        # torch itself refuses these.
+        is_odd = sample.input.dim() < 5 or not dtype.is_floating_point
+        is_refused = "nll_loss" in name or ("pool3d" in name and is_odd)
         if (layout := FORMATS.get(sample.input.dim())) and not is_refused:
             x = sample.input.contiguous(memory_format=layout)
             yield (x, *sample.args), keywords

@@ -9,17 +9,19 @@ Without that variable, a stray access may land in memory that torch's allocator 
 import argparse
 import contextlib
 import importlib
+import itertools
 import sys
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 TESTS = Path(__file__).resolve().parent.parent
 FIXTURES = ("shaped", "scatters", "real_ops")
 BUILT = [TESTS / ".built" / name / "generated" for name in FIXTURES]
 sys.path[:0] = map(str, [TESTS, TESTS.parent, TESTS.parent / "generated", *BUILT])
 
-from support import real_cases, scatter_cases, strided  # noqa: E402
+from support import drawn_calls, real_cases, scatter_cases, strided  # noqa: E402
 from support.comparisons import gradients, of_floats  # noqa: E402
 from support.shaped_cases import CASES, on_tensors  # noqa: E402
 
@@ -83,6 +85,24 @@ def run_upsampling(library, device):
     library.synchronize()
 
 
+def run_replaced(library, device):
+    """Twenty calls of each family, and a loss of strings, both ways."""
+
+    def moved(x):
+        return x.to(device).requires_grad_(x.is_floating_point())
+
+    logits = moved(torch.randn(9, 3, 5))
+    with library.override(strict=True):
+        calls = [("ctc_loss", logits, torch.arange(1, 5), [9, 4, 7], [3, 0, 1])]
+        for family, seed in itertools.product(drawn_calls.FAMILIES, range(20)):
+            calls.append(family(drawn_calls.Draw(seed)))
+        for name, *arguments in calls:
+            given = tree_map_only(torch.Tensor, moved, arguments)
+            with contextlib.suppress(RuntimeError, IndexError):  # Some are refused.
+                results = tree_leaves(getattr(torch.ops.aten, name)(*given))
+                results[0].sum().backward()
+
+
 def fixture(name):
     try:
         # The copy that the tests have built, since generating it again takes a while.
@@ -103,7 +123,9 @@ def main():
     run_bad_indices(shaped, device)
     run_scatters(fixture("scatters"), device)
     run_derived(fixture("real_ops"), device)
-    run_upsampling(importlib.import_module("opforge_ops"), device)
+    library = importlib.import_module("opforge_ops")
+    run_upsampling(library, device)
+    run_replaced(library, device)
     if device != "cpu":
         torch.cuda.synchronize()
     print("ran every case")

@@ -4,6 +4,7 @@ import fcntl
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,8 @@ def copy_project(name, folder):
     )
     for source in sources:
         (folder / source.name).write_bytes(source.read_bytes())
+    if (example / "library").is_dir():
+        shutil.copytree(example / "library", folder / "library", dirs_exist_ok=True)
     (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
     (folder / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())
     (folder / "float_kernels.yaml").write_text(float_kernels.ops_yaml())

@@ -36,7 +36,10 @@ def transpose_weights(
     flow, (dense, *others) = Dataflow(stage), stage.schedule.vector_axes
     axes: dict[ir.Buffer, set[int | None]] = {}
     for load in (load for load in loads(stage) if load.buffer.is_read_only):
-        ignored = set(stage.indices) - flow.sources(*load.subscripts)
+        used = flow.sources(*load.subscripts)
+        # An axis also moves a load through where its loop starts, as in a pool.
+        starts = (flow.ranges[index].start for index in used & flow.ranges.keys())
+        ignored = set(stage.indices) - used - flow.sources(*starts)
         is_small = dense in ignored and len(ignored) >= _IGNORED_AXES
         is_small &= not flow.is_data(*load.subscripts)
         # Those two may be coalesced, and the copy would part their axes.

@@ -29,6 +29,7 @@ from opforge.spec.dtypes import DType
 _SLICE = 512
 # Below this length, skipping another thread's row costs as much as adding it.
 _SHORT_ROW = 16
+_IMAGE_RANK = 4
 
 
 def colliding_indices(stage: ir.Stage) -> set[ir.Var]:
@@ -60,8 +61,38 @@ def serialize_collisions(stage: ir.Stage, *, is_slow: bool) -> ir.Stage:
     return serialize(stage, colliding)
 
 
-def stream_rows(stage: ir.Stage) -> list[ir.Statement]:
-    """The loops nest as the author wrote them, so a row is added a vector at a time."""
+def stream_rows(stage: ir.Stage, free_layouts: frozenset[str]) -> list[ir.Statement]:
+    """The loops nest as the author wrote them, so a row is added a vector at a time.
+
+    Where one of `free_layouts` turns out to be channels-last, its channels are the row.
+    """
+    if not (found := _dense_channels(stage, free_layouts)):
+        return _stream_rows(stage)
+    channel, is_dense = found
+    axes = sorted(ir.ranges(stage), key=lambda axis: axis.index is channel)
+    turned = clone_stage(ir.Stage.over(axes, stage.body))
+    sides = (ir.Block.of(*_stream_rows(each)) for each in (turned, stage))
+    return [ir.If(is_dense, next(sides), next(sides), ())]
+
+
+def _dense_channels(
+    stage: ir.Stage, free_layouts: frozenset[str]
+) -> tuple[ir.Var, ir.Expr] | None:
+    """The index of a windowed sum's channels, and whether they are the dense axis."""
+    if len(stores(stage)) != 1 or not colliding_indices(stage):
+        return None
+    [store] = stores(stage)
+    at, is_free = store.subscripts, store.buffer.name in free_layouts
+    if not is_free or len(at) < _IMAGE_RANK or Dataflow(stage).is_data(*at):
+        return None
+    channels = next((r for r in ir.ranges(stage)[:-1] if r.index is at[1]), None)
+    if not channels or channels.index in store.collides:
+        return None
+    is_dense = ir.equal(stride(store.buffer, 1), ir.ONE) & (channels.stop > 1)
+    return channels.index, is_dense
+
+
+def _stream_rows(stage: ir.Stage) -> list[ir.Statement]:
     axes, colliding = ir.ranges(stage), colliding_indices(stage)
     if not colliding:
         return [stage]

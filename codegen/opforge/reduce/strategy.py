@@ -70,13 +70,17 @@ def can_vary(*statements: ir.Statement) -> bool:
 
 
 def schedule_scatters_on_cpu(
-    body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]
+    body: ir.Block,
+    sizes: frozenset[ir.Var],
+    checked: list[ir.Expr],
+    free_layouts: frozenset[str],
 ) -> ir.Block:
-    """`checked` holds on the host."""
+    """`checked` holds on the host. `free_layouts` may well be channels-last."""
     facts = Facts(SymbolicInts.of(body, sizes, wraps=False)).given(*checked)
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
-        free, rows = _only_accumulated(stage), owner_computes.stream_rows(stage)
+        free = _only_accumulated(stage)
+        rows = owner_computes.stream_rows(stage, free_layouts)
         launches = (scatters(stage) and scatter_in_lanes(stage, rows)) or rows
         if len(free) < len(stores(stage)) or len({s.buffer for s in free}) != 1:
             return launches

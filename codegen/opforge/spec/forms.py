@@ -114,7 +114,15 @@ BACKWARD_SUFFIX = "_fused_backward"
 
 def backward_name(schema: Schema) -> str:
     """The private op that runs an op's fused backward kernel."""
-    return f"_{schema.name}{BACKWARD_SUFFIX}"
+    return private_name(schema.name) + BACKWARD_SUFFIX
+
+
+def private_name(name: str) -> str:
+    """What the names of an op's own private ops start with.
+
+    Never two underscores, which Python would mangle in the class that Inductor writes.
+    """
+    return f"_opforge{name}" if name.startswith("_") else f"_{name}"
 
 
 def out_names(schema: Schema) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from opforge.ir.programs import Presence, Program, ShapedKernel, ShapedVariant
 from opforge.opt.dce import eliminate_dead_stores
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
+from opforge.spec.forms import private_name
 from opforge.spec.schema import Kind, Parameter
 from opforge.transform.autodiff import bodies, rules, shadows
 from opforge.transform.autodiff.activity import is_polynomial
@@ -116,7 +117,7 @@ def derive_kernels(
         factors -= {b.name for b in code.inputs if not is_polynomial(code.work, b)}
 
     def derive(role: Derived, takes: Sequence[Names], gives: Names) -> None:
-        name = _fresh(f"_{op.schema.name}_derived_{role}", set(taken))
+        name = _fresh(f"{private_name(op.schema.name)}_derived_{role}", set(taken))
         wants = {gives[x]: flag for x, flag in flags.items() if x in gives}
         last = saved if role is Derived.BACKWARD else ()
         own = _private_op(op, name, takes, gives, wants, last)

@@ -64,26 +64,10 @@ void adaptive_max_pool_float(const of::Call& call) {
     });
   }
   if (call.is_saving) {
-    const auto self_transposed = of::scratch<of::kDType<T>, 5>(call, 8, {N, D, H, W, C});
-    // For each n < N, c < C, d < D, h < H, w < W: writes self_transposed.
-    {
-      const auto self = of::open<kT, 5>(call, 0);
-      using Tile = of::Tile<kT>;
-      of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*cost=*/6);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t d = point[2];
-        const int64_t h = point[3];
-        const int64_t w = point[4];
-        const T self_value = self.get(n, c, d, h, w);
-        self_transposed.set(self_value, n, d, h, w, c);
-      });
-    }
     // For each n < N, c < C, d < OD, h < OH, w < OW: loops over z, y, x; writes values, indices,
     // saved_best_z, saved_best_y, saved_best_x.
     {
+      const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 2);
       const auto indices = of::open<of::i64, 5>(call, 3);
       const auto saved_best_z = of::open<of::i64, 5>(call, 4);
@@ -94,13 +78,13 @@ void adaptive_max_pool_float(const of::Call& call) {
           call, {N, C, OD, OH, OW},
           /*inner_length=*/of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
                                    of::floor_divide(W, OW)),
-          /*cost=*/49);
+          /*cost=*/48);
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
           {N, 1, C, OD, OH, OW, D, D, H, of::multiply(int64_t{2}, H), W, W, of::multiply(D, H),
            of::multiply(D, H)},
-          z_start, z_stop, start_at_d, y_start, y_stop, x_start, x_stop, self_transposed, values,
-          indices, saved_best_z, saved_best_y, saved_best_x);
+          z_start, z_stop, start_at_d, y_start, y_stop, x_start, x_stop, self, values, indices,
+          saved_best_z, saved_best_y, saved_best_x);
       const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/1);
       if (version == 4) {
         // Vectorized along w. Its lanes lie unevenly in memory. A second copy of the loop takes
@@ -128,6 +112,7 @@ void adaptive_max_pool_float(const of::Call& call) {
             const auto tabled_6 = of::load(x_stop, lanes, true, of::dense(w_first));
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
             Vec<int64_t, Tile> best_z = Vec<int64_t, Tile>(of::subtract(start, int64_t{1}));
             Vec<int32_t, Tile> best_y = Vec<int32_t, Tile>(int32_t{0});
             Vec<int32_t, Tile> best_x = Vec<int32_t, Tile>(int32_t{0});
@@ -138,22 +123,23 @@ void adaptive_max_pool_float(const of::Call& call) {
                 while (true) {
                   const Vec<bool, Tile> running = live & (x < tabled_6);
                   if (!of::any(running)) break;
-                  const auto self_value = of::load(self_transposed, lanes, running, n, z, y, x, c);
-                  const Vec<bool, Tile> winner_condition =
-                      (winner < 0) | ((self_value > best) | (self_value != self_value));
+                  const auto self_value = of::load(self, lanes, running, n, c, z, y, x);
+                  const Vec<bool, Tile> is_first_condition =
+                      (is_first | (self_value > best)) | (self_value != self_value);
                   Vec<int64_t, Tile> winner_2 =
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W) +
                           of::cast<int64_t>(x);
-                  const Vec<T, Tile> best_2 = of::where(winner_condition, self_value, best);
-                  winner_2 = of::where(winner_condition, winner_2, winner);
-                  const Vec<int64_t, Tile> best_z_2 =
-                      of::where(winner_condition, Vec<int64_t, Tile>(of::cast<int64_t>(z)), best_z);
+                  const Vec<T, Tile> best_2 = of::where(is_first_condition, self_value, best);
+                  winner_2 = of::where(is_first_condition, winner_2, winner);
+                  const Vec<int64_t, Tile> best_z_2 = of::where(
+                      is_first_condition, Vec<int64_t, Tile>(of::cast<int64_t>(z)), best_z);
                   const Vec<int32_t, Tile> best_y_2 =
-                      of::where(winner_condition, Vec<int32_t, Tile>(y), best_y);
-                  const Vec<int32_t, Tile> best_x_2 = of::where(winner_condition, x, best_x);
+                      of::where(is_first_condition, Vec<int32_t, Tile>(y), best_y);
+                  const Vec<int32_t, Tile> best_x_2 = of::where(is_first_condition, x, best_x);
                   x = x + 1;
                   best = of::where(running, best_2, best);
                   winner = of::where(running, winner_2, winner);
+                  is_first = ~running & is_first;
                   best_z = of::where(running, best_z_2, best_z);
                   best_y = of::where(running, best_y_2, best_y);
                   best_x = of::where(running, best_x_2, best_x);
@@ -177,7 +163,7 @@ void adaptive_max_pool_float(const of::Call& call) {
         const int32_t C_i32 = of::cast<int32_t>(C);
         const int32_t H_i32 = of::cast<int32_t>(H);
         const bool is_dense =
-            self_transposed.strides[4] == 1 && values.strides[1] == 1 && indices.strides[1] == 1 &&
+            self.strides[1] == 1 && values.strides[1] == 1 && indices.strides[1] == 1 &&
                 saved_best_z.strides[1] == 1 && saved_best_y.strides[1] == 1 &&
                 saved_best_x.strides[1] == 1;
         stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
@@ -196,6 +182,7 @@ void adaptive_max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            bool is_first = true;
             Vec<int64_t, Tile> best_z = Vec<int64_t, Tile>(of::subtract(start, int64_t{1}));
             Vec<int32_t, Tile> best_y = Vec<int32_t, Tile>(int32_t{0});
             Vec<int32_t, Tile> best_x = Vec<int32_t, Tile>(int32_t{0});
@@ -203,18 +190,19 @@ void adaptive_max_pool_float(const of::Call& call) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 for (int32_t x = tabled_5; x < tabled_6; ++x) {
                   const auto self_value =
-                      of::load(self_transposed, lanes, true, n, z, y, x, of::dense(c_first));
-                  const Vec<bool, Tile> winner_condition =
-                      (winner < 0) | ((self_value > best) | (self_value != self_value));
+                      of::load(self, lanes, true, n, of::dense(c_first), z, y, x);
+                  const Vec<bool, Tile> is_first_condition =
+                      (is_first | (self_value > best)) | (self_value != self_value);
                   const int64_t winner_2 = of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                       of::cast<int64_t>(x));
-                  best = of::where(winner_condition, self_value, best);
-                  winner = of::where(winner_condition, Vec<int64_t, Tile>(winner_2), winner);
-                  best_z =
-                      of::where(winner_condition, Vec<int64_t, Tile>(of::cast<int64_t>(z)), best_z);
-                  best_y = of::where(winner_condition, Vec<int32_t, Tile>(y), best_y);
-                  best_x = of::where(winner_condition, Vec<int32_t, Tile>(x), best_x);
+                  best = of::where(is_first_condition, self_value, best);
+                  winner = of::where(is_first_condition, Vec<int64_t, Tile>(winner_2), winner);
+                  best_z = of::where(is_first_condition, Vec<int64_t, Tile>(of::cast<int64_t>(z)),
+                                     best_z);
+                  best_y = of::where(is_first_condition, Vec<int32_t, Tile>(y), best_y);
+                  best_x = of::where(is_first_condition, Vec<int32_t, Tile>(x), best_x);
+                  is_first = false;
                 }
               }
             }
@@ -246,19 +234,20 @@ void adaptive_max_pool_float(const of::Call& call) {
           const int64_t tabled_6 = x_stop.get(w);
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           int64_t best_z = of::subtract(start, int64_t{1});
           int64_t best_y = 0;
           int64_t best_x = 0;
           for (int64_t z = tabled; z < tabled_2; ++z) {
             for (int64_t y = tabled_3; y < tabled_4; ++y) {
               for (int64_t x = tabled_5; x < tabled_6; ++x) {
-                const T self_value = self_transposed.get(n, z, y, x, c);
+                const T self_value = self.get(n, c, z, y, x);
                 T best_2{};
                 int64_t winner_2{};
                 int64_t best_z_2{};
                 int64_t best_y_2{};
                 int64_t best_x_2{};
-                if (winner < 0 || (self_value > best || self_value != self_value)) {
+                if ((is_first || self_value > best) || self_value != self_value) {
                   winner_2 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                   best_2 = self_value;
                   best_z_2 = z;
@@ -273,6 +262,7 @@ void adaptive_max_pool_float(const of::Call& call) {
                 }
                 best = best_2;
                 winner = winner_2;
+                is_first = false;
                 best_z = best_z_2;
                 best_y = best_y_2;
                 best_x = best_x_2;
@@ -290,25 +280,9 @@ void adaptive_max_pool_float(const of::Call& call) {
       }
     }
   } else {
-    const auto self_transposed = of::scratch<of::kDType<T>, 5>(call, 9, {N, D, H, W, C});
-    // For each n < N, c < C, d < D, h < H, w < W: writes self_transposed.
-    {
-      const auto self = of::open<kT, 5>(call, 0);
-      using Tile = of::Tile<kT>;
-      of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*cost=*/6);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t d = point[2];
-        const int64_t h = point[3];
-        const int64_t w = point[4];
-        const T self_value = self.get(n, c, d, h, w);
-        self_transposed.set(self_value, n, d, h, w, c);
-      });
-    }
     // For each n < N, c < C, d < OD, h < OH, w < OW: loops over z, y, x; writes values, indices.
     {
+      const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 2);
       const auto indices = of::open<of::i64, 5>(call, 3);
       using Tile = of::Tile<kT>;
@@ -316,12 +290,12 @@ void adaptive_max_pool_float(const of::Call& call) {
           call, {N, C, OD, OH, OW},
           /*inner_length=*/of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
                                    of::floor_divide(W, OW)),
-          /*cost=*/36);
+          /*cost=*/35);
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
           {N, 1, C, OD, OH, OW, D, D, H, of::multiply(int64_t{2}, H), W, W, of::multiply(D, H),
            of::multiply(D, H)},
-          z_start, z_stop, y_start, y_stop, x_start, x_stop, self_transposed, values, indices);
+          z_start, z_stop, y_start, y_stop, x_start, x_stop, self, values, indices);
       const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/1);
       if (version == 4) {
         // Vectorized along w. Its lanes lie unevenly in memory. A second copy of the loop takes
@@ -347,6 +321,7 @@ void adaptive_max_pool_float(const of::Call& call) {
             const auto tabled_6 = of::load(x_stop, lanes, true, of::dense(w_first));
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
             for (int32_t z = tabled; z < tabled_2; ++z) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 Vec<int32_t, Tile> x = tabled_5;
@@ -354,17 +329,18 @@ void adaptive_max_pool_float(const of::Call& call) {
                 while (true) {
                   const Vec<bool, Tile> running = live & (x < tabled_6);
                   if (!of::any(running)) break;
-                  const auto self_value = of::load(self_transposed, lanes, running, n, z, y, x, c);
-                  const Vec<bool, Tile> winner_condition =
-                      (winner < 0) | ((self_value > best) | (self_value != self_value));
+                  const auto self_value = of::load(self, lanes, running, n, c, z, y, x);
+                  const Vec<bool, Tile> is_first_condition =
+                      (is_first | (self_value > best)) | (self_value != self_value);
                   Vec<int64_t, Tile> winner_2 =
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W) +
                           of::cast<int64_t>(x);
-                  const Vec<T, Tile> best_2 = of::where(winner_condition, self_value, best);
-                  winner_2 = of::where(winner_condition, winner_2, winner);
+                  const Vec<T, Tile> best_2 = of::where(is_first_condition, self_value, best);
+                  winner_2 = of::where(is_first_condition, winner_2, winner);
                   x = x + 1;
                   best = of::where(running, best_2, best);
                   winner = of::where(running, winner_2, winner);
+                  is_first = ~running & is_first;
                   live = running;
                 }
               }
@@ -378,7 +354,7 @@ void adaptive_max_pool_float(const of::Call& call) {
         const int32_t C_i32 = of::cast<int32_t>(C);
         const int32_t H_i32 = of::cast<int32_t>(H);
         const bool is_dense =
-            self_transposed.strides[4] == 1 && values.strides[1] == 1 && indices.strides[1] == 1;
+            self.strides[1] == 1 && values.strides[1] == 1 && indices.strides[1] == 1;
         stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
           const int32_t n = point[0];
           const int32_t d = point[2];
@@ -394,18 +370,20 @@ void adaptive_max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            bool is_first = true;
             for (int32_t z = tabled; z < tabled_2; ++z) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 for (int32_t x = tabled_5; x < tabled_6; ++x) {
                   const auto self_value =
-                      of::load(self_transposed, lanes, true, n, z, y, x, of::dense(c_first));
-                  const Vec<bool, Tile> winner_condition =
-                      (winner < 0) | ((self_value > best) | (self_value != self_value));
+                      of::load(self, lanes, true, n, of::dense(c_first), z, y, x);
+                  const Vec<bool, Tile> is_first_condition =
+                      (is_first | (self_value > best)) | (self_value != self_value);
                   const int64_t winner_2 = of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                       of::cast<int64_t>(x));
-                  best = of::where(winner_condition, self_value, best);
-                  winner = of::where(winner_condition, Vec<int64_t, Tile>(winner_2), winner);
+                  best = of::where(is_first_condition, self_value, best);
+                  winner = of::where(is_first_condition, Vec<int64_t, Tile>(winner_2), winner);
+                  is_first = false;
                 }
               }
             }
@@ -429,13 +407,14 @@ void adaptive_max_pool_float(const of::Call& call) {
           const int64_t tabled_6 = x_stop.get(w);
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           for (int64_t z = tabled; z < tabled_2; ++z) {
             for (int64_t y = tabled_3; y < tabled_4; ++y) {
               for (int64_t x = tabled_5; x < tabled_6; ++x) {
-                const T self_value = self_transposed.get(n, z, y, x, c);
+                const T self_value = self.get(n, c, z, y, x);
                 T best_2{};
                 int64_t winner_2{};
-                if (winner < 0 || (self_value > best || self_value != self_value)) {
+                if ((is_first || self_value > best) || self_value != self_value) {
                   winner_2 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                   best_2 = self_value;
                 } else {
@@ -444,6 +423,7 @@ void adaptive_max_pool_float(const of::Call& call) {
                 }
                 best = best_2;
                 winner = winner_2;
+                is_first = false;
               }
             }
           }

@@ -25,17 +25,17 @@ void fractional_max_pool_float(const of::Call& call) {
       of::cast<T>(of::subtract(D, KD)) /
           of::cast<T>(of::max(of::subtract(OD, int64_t{1}), int64_t{1}));
   const int64_t OD_minus_1 = of::subtract(OD, int64_t{1});
-  const int64_t D_minus_KD = of::subtract(D, KD);
+  const int32_t D_minus_KD_i32 = of::cast<int32_t>(of::subtract(D, KD));
   const T step_2 =
       of::cast<T>(of::subtract(H, KH)) /
           of::cast<T>(of::max(of::subtract(OH, int64_t{1}), int64_t{1}));
   const int64_t OH_minus_1 = of::subtract(OH, int64_t{1});
-  const int64_t H_minus_KH = of::subtract(H, KH);
+  const int32_t H_minus_KH_i32 = of::cast<int32_t>(of::subtract(H, KH));
   const T step_3 =
       of::cast<T>(of::subtract(W, KW)) /
           of::cast<T>(of::max(of::subtract(OW, int64_t{1}), int64_t{1}));
   const int64_t OW_minus_1 = of::subtract(OW, int64_t{1});
-  const int64_t W_minus_KW = of::subtract(W, KW);
+  const int32_t W_minus_KW_i32 = of::cast<int32_t>(of::subtract(W, KW));
   // For each n < N, c < C, d < OD, h < OH, w < OW: loops over i, j, k; writes values, indices.
   {
     const auto samples_d = of::open<kT, 2>(call, 3);
@@ -44,20 +44,19 @@ void fractional_max_pool_float(const of::Call& call) {
     const auto self = of::open<kT, 5>(call, 0);
     const auto values = of::open<kT, 5>(call, 6);
     const auto indices = of::open<of::i64, 5>(call, 7);
-    const char* fault = "a subscript of self overflows i64";
     const char* bad_index = "index {} is out of range for self, where D is {}";
     const char* bad_index_2 = "index {} is out of range for self, where H is {}";
     const char* bad_index_3 = "index {} is out of range for self, where W is {}";
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW},
-                             /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/128);
+                             /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/79);
     stage.follow(self, {0, 1, -1, -1, -1});
     stage.follow(values, {0, 1, 2, 3, 4});
     stage.narrow(
-        {N, 1, C, OD, OH, OW, D_minus_KD, OD_minus_1, H_minus_KH, OH_minus_1, W_minus_KW,
-         OW_minus_1, KD, KH, KW, D, H, W},
+        {N, 1, C, OD, OH, OW, OD_minus_1, OH_minus_1, OW_minus_1, KD, KH, KW, D, H, W,
+         of::multiply(KD, H)},
         samples_d, samples_h, samples_w, self, values, indices);
-    const int version = stage.choose({{4, false}, {1, false}}, /*row_stride=*/1);
+    const int version = stage.choose({{4, false}}, /*row_stride=*/1);
     if (version == 4) {
       // Vectorized along w. Its lanes lie unevenly in memory. A second copy of the loop takes
       // whole, dense vectors.
@@ -78,160 +77,56 @@ void fractional_max_pool_float(const of::Call& call) {
         const int32_t d = point[2];
         const int32_t h = point[3];
         const T samples_d_value = samples_d.get(n, c);
-        int64_t start = of::subtract(of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step),
-                                     of::cast<int64_t>(samples_d_value * step));
-        const int64_t z = d < OD_minus_1_i32 ? start : D_minus_KD;
+        int32_t start = of::cast<int32_t>(
+            OF_LIBM(trunc, (of::cast<T>(d) + samples_d_value) * step) -
+            OF_LIBM(trunc, samples_d_value * step));
+        const int32_t z = d < OD_minus_1_i32 ? start : D_minus_KD_i32;
         const T samples_h_value = samples_h.get(n, c);
-        start = of::subtract(of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2),
-                             of::cast<int64_t>(samples_h_value * step_2));
-        const int64_t y = h < OH_minus_1_i32 ? start : H_minus_KH;
+        start = of::cast<int32_t>(OF_LIBM(trunc, (of::cast<T>(h) + samples_h_value) * step_2) -
+                                  OF_LIBM(trunc, samples_h_value * step_2));
+        const int32_t y = h < OH_minus_1_i32 ? start : H_minus_KH_i32;
         const T samples_w_value = samples_w.get(n, c);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> w = lanes.indices(w_first);
-          const Vec<int64_t, Tile> start_2 =
-              of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3) -
-                  of::cast<int64_t>(samples_w_value * step_3);
-          const Vec<int64_t, Tile> x =
-              of::where(w < OW_minus_1_i32, start_2, Vec<int64_t, Tile>(W_minus_KW));
+          const Vec<int32_t, Tile> start_2 = of::cast<int32_t>(
+              of::vectorized<&of::AtenVec<T>::trunc>((of::cast<T>(w) + samples_w_value) * step_3) -
+              OF_LIBM(trunc, samples_w_value * step_3));
+          const Vec<int32_t, Tile> x =
+              of::where(w < OW_minus_1_i32, start_2, Vec<int32_t, Tile>(W_minus_KW_i32));
           Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
-          Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+          Vec<int64_t, Tile> offset = Vec<int64_t, Tile>(int64_t{0});
+          bool is_first = true;
           for (int32_t i = 0; i < KD_i32; ++i) {
             for (int32_t j = 0; j < KH_i32; ++j) {
               for (int32_t k = 0; k < KW_i32; ++k) {
-                const int64_t index = of::add(z, of::cast<int64_t>(i));
-                const int64_t index_2 = of::add(y, of::cast<int64_t>(j));
-                const Vec<int64_t, Tile> index_3 = x + of::cast<int64_t>(k);
-                point.require(
-                    ~exists |
-                        (((!(d < OD_minus_1_i32) ||
-                           (of::subtract(
-                                of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step),
-                                of::cast<int64_t>(samples_d_value * step)) >
-                            of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step)) !=
-                               (of::cast<int64_t>(samples_d_value * step) >= 0)) &&
-                          (!(h < OH_minus_1_i32) ||
-                           (of::subtract(
-                                of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2),
-                                of::cast<int64_t>(samples_h_value * step_2)) >
-                            of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2)) !=
-                               (of::cast<int64_t>(samples_h_value * step_2) >= 0))) &
-                         (~(w < OW_minus_1_i32) |
-                          ((of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3) -
-                                of::cast<int64_t>(samples_w_value * step_3) >
-                            of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3)) ^
-                           (of::cast<int64_t>(samples_w_value * step_3) >= 0)))),
-                    fault);
+                const int64_t index = of::add(of::cast<int64_t>(z), of::cast<int64_t>(i));
+                const int64_t index_2 = of::add(of::cast<int64_t>(y), of::cast<int64_t>(j));
+                const Vec<int64_t, Tile> index_3 = of::cast<int64_t>(x) + of::cast<int64_t>(k);
                 point.require(index >= 0 && index < D, bad_index, index, D_i32);
                 point.require(index_2 >= 0 && index_2 < H, bad_index_2, index_2, H_i32);
                 point.require(~exists | ((index_3 >= 0) & (index_3 < W)), bad_index_3, index_3,
                               W_i32);
                 const auto self_value = of::load(self, lanes, true, n, c, index, index_2, index_3);
-                const Vec<bool, Tile> winner_condition =
-                    (winner < 0) | ((self_value > best) | (self_value != self_value));
-                Vec<int64_t, Tile> winner_2 =
-                    of::multiply(
-                        of::add(of::add(of::multiply(of::add(z, of::cast<int64_t>(i)), H), y),
-                                of::cast<int64_t>(j)),
-                        W) +
-                        x + of::cast<int64_t>(k);
-                best = of::where(winner_condition, self_value, best);
-                winner_2 = of::where(winner_condition, winner_2, winner);
-                winner = winner_2;
+                const Vec<bool, Tile> is_first_condition =
+                    (is_first | (self_value > best)) | (self_value != self_value);
+                const int64_t offset_2 = of::add(
+                    of::multiply(of::cast<int64_t>(of::add(of::multiply(i, H_i32), j)), W),
+                    of::cast<int64_t>(k));
+                best = of::where(is_first_condition, self_value, best);
+                offset = of::where(is_first_condition, Vec<int64_t, Tile>(offset_2), offset);
+                is_first = false;
               }
             }
           }
           of::store(values, lanes, true, best, n, c, d, h, of::dense(w_first));
-          of::store(indices, lanes, true, winner, n, c, d, h, of::dense(w_first));
-        });
-      });
-    } else if (version == 1) {
-      // Vectorized along c. Its lanes lie unevenly in memory. A second copy of the loop takes
-      // whole, dense vectors.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const int32_t OD_minus_1_i32 = of::cast<int32_t>(OD_minus_1);
-      const int32_t OH_minus_1_i32 = of::cast<int32_t>(OH_minus_1);
-      const int32_t OW_minus_1_i32 = of::cast<int32_t>(OW_minus_1);
-      const int32_t KD_i32 = of::cast<int32_t>(KD);
-      const int32_t KH_i32 = of::cast<int32_t>(KH);
-      const int32_t KW_i32 = of::cast<int32_t>(KW);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      const bool is_dense =
-          samples_d.strides[1] == 1 && samples_h.strides[1] == 1 && samples_w.strides[1] == 1 &&
-              values.strides[1] == 1 && indices.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t w = point[4];
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t c_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto samples_d_value = of::load(samples_d, lanes, true, n, of::dense(c_first));
-          Vec<int64_t, Tile> start =
-              of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step) -
-                  of::cast<int64_t>(samples_d_value * step);
-          const Vec<int64_t, Tile> z = d < OD_minus_1_i32 ? start : Vec<int64_t, Tile>(D_minus_KD);
-          const auto samples_h_value = of::load(samples_h, lanes, true, n, of::dense(c_first));
-          start =
-              of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2) -
-                  of::cast<int64_t>(samples_h_value * step_2);
-          const Vec<int64_t, Tile> y = h < OH_minus_1_i32 ? start : Vec<int64_t, Tile>(H_minus_KH);
-          const auto samples_w_value = of::load(samples_w, lanes, true, n, of::dense(c_first));
-          start =
-              of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3) -
-                  of::cast<int64_t>(samples_w_value * step_3);
-          const Vec<int64_t, Tile> x = w < OW_minus_1_i32 ? start : Vec<int64_t, Tile>(W_minus_KW);
-          Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
-          Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
-          for (int32_t i = 0; i < KD_i32; ++i) {
-            for (int32_t j = 0; j < KH_i32; ++j) {
-              for (int32_t k = 0; k < KW_i32; ++k) {
-                const Vec<int64_t, Tile> index = z + of::cast<int64_t>(i);
-                const Vec<int64_t, Tile> index_2 = y + of::cast<int64_t>(j);
-                const Vec<int64_t, Tile> index_3 = x + of::cast<int64_t>(k);
-                point.require(
-                    ~exists |
-                        (((!(d < OD_minus_1_i32) |
-                           ((of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step) -
-                                 of::cast<int64_t>(samples_d_value * step) >
-                             of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step)) ^
-                            (of::cast<int64_t>(samples_d_value * step) >= 0))) &
-                          (!(h < OH_minus_1_i32) |
-                           ((of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2) -
-                                 of::cast<int64_t>(samples_h_value * step_2) >
-                             of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2)) ^
-                            (of::cast<int64_t>(samples_h_value * step_2) >= 0)))) &
-                         (!(w < OW_minus_1_i32) |
-                          ((of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3) -
-                                of::cast<int64_t>(samples_w_value * step_3) >
-                            of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3)) ^
-                           (of::cast<int64_t>(samples_w_value * step_3) >= 0)))),
-                    fault);
-                point.require(~exists | ((index >= 0) & (index < D)), bad_index, index, D_i32);
-                point.require(~exists | ((index_2 >= 0) & (index_2 < H)), bad_index_2, index_2,
-                              H_i32);
-                point.require(~exists | ((index_3 >= 0) & (index_3 < W)), bad_index_3, index_3,
-                              W_i32);
-                const auto self_value = of::load(self, lanes, true, n,
-                                                 of::ramp(c_first, int32_t{1}), index, index_2,
-                                                 index_3);
-                const Vec<bool, Tile> winner_condition =
-                    (winner < 0) | ((self_value > best) | (self_value != self_value));
-                Vec<int64_t, Tile> winner_2 =
-                    ((z + of::cast<int64_t>(i)) * H + y + of::cast<int64_t>(j)) * W + x +
-                        of::cast<int64_t>(k);
-                best = of::where(winner_condition, self_value, best);
-                winner_2 = of::where(winner_condition, winner_2, winner);
-                winner = winner_2;
-              }
-            }
-          }
-          of::store(values, lanes, true, best, n, of::dense(c_first), d, h, w);
-          of::store(indices, lanes, true, winner, n, of::dense(c_first), d, h, w);
+          of::store(
+              indices, lanes, true,
+              of::multiply(of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
+                           W) +
+                  of::cast<int64_t>(x) + offset,
+              n, c, d, h, of::dense(w_first));
         });
       });
     } else {
@@ -243,67 +138,55 @@ void fractional_max_pool_float(const of::Call& call) {
         const int64_t h = point[3];
         const int64_t w = point[4];
         const T samples_d_value = samples_d.get(n, c);
-        int64_t start = of::subtract(of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step),
-                                     of::cast<int64_t>(samples_d_value * step));
-        const int64_t z = d < OD_minus_1 ? start : D_minus_KD;
+        int32_t start = of::cast<int32_t>(
+            OF_LIBM(trunc, (of::cast<T>(d) + samples_d_value) * step) -
+            OF_LIBM(trunc, samples_d_value * step));
+        const int32_t z = d < OD_minus_1 ? start : D_minus_KD_i32;
         const T samples_h_value = samples_h.get(n, c);
-        start = of::subtract(of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2),
-                             of::cast<int64_t>(samples_h_value * step_2));
-        const int64_t y = h < OH_minus_1 ? start : H_minus_KH;
+        start = of::cast<int32_t>(OF_LIBM(trunc, (of::cast<T>(h) + samples_h_value) * step_2) -
+                                  OF_LIBM(trunc, samples_h_value * step_2));
+        const int32_t y = h < OH_minus_1 ? start : H_minus_KH_i32;
         const T samples_w_value = samples_w.get(n, c);
-        start = of::subtract(of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3),
-                             of::cast<int64_t>(samples_w_value * step_3));
-        const int64_t x = w < OW_minus_1 ? start : W_minus_KW;
+        start = of::cast<int32_t>(OF_LIBM(trunc, (of::cast<T>(w) + samples_w_value) * step_3) -
+                                  OF_LIBM(trunc, samples_w_value * step_3));
+        const int32_t x = w < OW_minus_1 ? start : W_minus_KW_i32;
         T best = -of::kInfinity<T>;
-        int64_t winner = -1;
+        int64_t offset = 0;
+        bool is_first = true;
         for (int64_t i = 0; i < KD; ++i) {
           for (int64_t j = 0; j < KH; ++j) {
             for (int64_t k = 0; k < KW; ++k) {
-              const int64_t index = of::add(z, i);
-              const int64_t index_2 = of::add(y, j);
-              const int64_t index_3 = of::add(x, k);
-              point.require(
-                  (!(d < OD_minus_1) ||
-                   (of::subtract(of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step),
-                                 of::cast<int64_t>(samples_d_value * step)) >
-                    of::cast<int64_t>((of::cast<T>(d) + samples_d_value) * step)) !=
-                       (of::cast<int64_t>(samples_d_value * step) >= 0)) &&
-                      (!(h < OH_minus_1) ||
-                       (of::subtract(
-                            of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2),
-                            of::cast<int64_t>(samples_h_value * step_2)) >
-                        of::cast<int64_t>((of::cast<T>(h) + samples_h_value) * step_2)) !=
-                           (of::cast<int64_t>(samples_h_value * step_2) >= 0)) &&
-                      (!(w < OW_minus_1) ||
-                       (of::subtract(
-                            of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3),
-                            of::cast<int64_t>(samples_w_value * step_3)) >
-                        of::cast<int64_t>((of::cast<T>(w) + samples_w_value) * step_3)) !=
-                           (of::cast<int64_t>(samples_w_value * step_3) >= 0)),
-                  fault);
+              const int64_t index = of::add(of::cast<int64_t>(z), i);
+              const int64_t index_2 = of::add(of::cast<int64_t>(y), j);
+              const int64_t index_3 = of::add(of::cast<int64_t>(x), k);
               point.require(index >= 0 && index < D, bad_index, index, D);
               point.require(index_2 >= 0 && index_2 < H, bad_index_2, index_2, H);
               point.require(index_3 >= 0 && index_3 < W, bad_index_3, index_3, W);
               const T self_value = self.get(n, c, index, index_2, index_3);
               T best_2{};
-              int64_t winner_2{};
-              if (winner < 0 || (self_value > best || self_value != self_value)) {
-                winner_2 = of::add(
-                    of::add(
-                        of::multiply(of::add(of::add(of::multiply(of::add(z, i), H), y), j), W), x),
-                    k);
+              int64_t offset_2{};
+              if ((is_first || self_value > best) || self_value != self_value) {
+                offset_2 = of::add(of::multiply(of::add(of::multiply(i, H), j), W), k);
                 best_2 = self_value;
               } else {
                 best_2 = best;
-                winner_2 = winner;
+                offset_2 = offset;
               }
               best = best_2;
-              winner = winner_2;
+              offset = offset_2;
+              is_first = false;
             }
           }
         }
         values.set(best, n, c, d, h, w);
-        indices.set(winner, n, c, d, h, w);
+        indices.set(
+            of::add(
+                of::add(
+                    of::multiply(
+                        of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W),
+                    of::cast<int64_t>(x)),
+                offset),
+            n, c, d, h, w);
       });
     }
   }

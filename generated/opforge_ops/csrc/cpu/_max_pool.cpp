@@ -74,7 +74,7 @@ void max_pool_float(const of::Call& call) {
       const auto saved_best_k = of::open<of::i32, 5>(call, 10);
       using Tile = of::Tile<kT>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
-                               /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/52);
+                               /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/53);
       stage.follow(self, {0, 1, 2, 3, 4});
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
@@ -114,6 +114,7 @@ void max_pool_float(const of::Call& call) {
             const Vec<int32_t, Tile> w = lanes.indices(w_first);
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
             Vec<int32_t, Tile> best_i = Vec<int32_t, Tile>(int32_t{-1});
             Vec<int32_t, Tile> best_j = Vec<int32_t, Tile>(int32_t{0});
             Vec<int32_t, Tile> best_k = Vec<int32_t, Tile>(int32_t{0});
@@ -128,6 +129,8 @@ void max_pool_float(const of::Call& call) {
                   const int32_t x_first = of::add(
                       of::subtract(of::multiply(w_first, int32_t{1}), PW_i32),
                       of::multiply(k, GW_i32));
+                  const Vec<bool, Tile> condition =
+                      (0 <= z && z < D_i32) & ((0 <= y && y < H_i32) & ((0 <= x) & (x < W_i32)));
                   const Vec<int64_t, Tile> winner_2 =
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W) +
@@ -143,19 +146,19 @@ void max_pool_float(const of::Call& call) {
                     const auto self_value =
                         of::load(self, lanes, if_x_condition, n, c, z, y, of::unit(x_first));
                     Vec<T, Tile> best_3 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
-                        self_value, best);
+                        (is_first | (self_value > best)) | (self_value != self_value), self_value,
+                        best);
                     Vec<int64_t, Tile> winner_4 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)), winner_2,
+                        (is_first | (self_value > best)) | (self_value != self_value), winner_2,
                         winner);
                     Vec<int32_t, Tile> best_i_3 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int32_t, Tile>(i), best_i);
                     Vec<int32_t, Tile> best_j_3 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int32_t, Tile>(j), best_j);
                     Vec<int32_t, Tile> best_k_3 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int32_t, Tile>(k), best_k);
                     best_3 = of::where(x_condition, best_3, best);
                     winner_4 = of::where(x_condition, winner_4, winner);
@@ -174,6 +177,7 @@ void max_pool_float(const of::Call& call) {
                     best_j_2 = best_j;
                     best_k_2 = best_k;
                   }
+                  is_first = ~condition & is_first;
                   best = best_2;
                   winner = winner_3;
                   best_i = best_i_2;
@@ -221,6 +225,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            bool is_first = true;
             Vec<int32_t, Tile> best_i = Vec<int32_t, Tile>(int32_t{-1});
             Vec<int32_t, Tile> best_j = Vec<int32_t, Tile>(int32_t{0});
             Vec<int32_t, Tile> best_k = Vec<int32_t, Tile>(int32_t{0});
@@ -248,19 +253,19 @@ void max_pool_float(const of::Call& call) {
                     const auto self_value =
                         of::load(self, lanes, true, n, of::unit(c_first), z, y, x);
                     best_2 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
-                        self_value, best);
+                        (is_first | (self_value > best)) | (self_value != self_value), self_value,
+                        best);
                     winner_3 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int64_t, Tile>(winner_2), winner);
                     best_i_2 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int32_t, Tile>(i), best_i);
                     best_j_2 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int32_t, Tile>(j), best_j);
                     best_k_2 = of::where(
-                        (winner < 0) | ((self_value > best) | (self_value != self_value)),
+                        (is_first | (self_value > best)) | (self_value != self_value),
                         Vec<int32_t, Tile>(k), best_k);
                   } else {
                     best_2 = best;
@@ -269,6 +274,7 @@ void max_pool_float(const of::Call& call) {
                     best_j_2 = best_j;
                     best_k_2 = best_k;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_3;
                   best_i = best_i_2;
@@ -318,6 +324,7 @@ void max_pool_float(const of::Call& call) {
             const Vec<int32_t, Tile> w = lanes.indices(w_first);
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
             Vec<int32_t, Tile> best_i = Vec<int32_t, Tile>(int32_t{-1});
             Vec<int32_t, Tile> best_j = Vec<int32_t, Tile>(int32_t{0});
             Vec<int32_t, Tile> best_k = Vec<int32_t, Tile>(int32_t{0});
@@ -346,18 +353,18 @@ void max_pool_float(const of::Call& call) {
                   if (of::any(if_condition)) {
                     const auto self_value =
                         of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32));
-                    const Vec<bool, Tile> winner_condition =
-                        (winner < 0) | ((self_value > best) | (self_value != self_value));
+                    const Vec<bool, Tile> is_first_condition =
+                        (is_first | (self_value > best)) | (self_value != self_value);
                     Vec<int64_t, Tile> winner_2 =
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
                             W) +
                             of::cast<int64_t>(x);
-                    best_then = of::where(winner_condition, self_value, best);
-                    winner_2 = of::where(winner_condition, winner_2, winner);
-                    best_i_then = of::where(winner_condition, Vec<int32_t, Tile>(i), best_i);
-                    best_j_then = of::where(winner_condition, Vec<int32_t, Tile>(j), best_j);
-                    best_k_then = of::where(winner_condition, Vec<int32_t, Tile>(k), best_k);
+                    best_then = of::where(is_first_condition, self_value, best);
+                    winner_2 = of::where(is_first_condition, winner_2, winner);
+                    best_i_then = of::where(is_first_condition, Vec<int32_t, Tile>(i), best_i);
+                    best_j_then = of::where(is_first_condition, Vec<int32_t, Tile>(j), best_j);
+                    best_k_then = of::where(is_first_condition, Vec<int32_t, Tile>(k), best_k);
                     winner_then = winner_2;
                   }
                   best = of::where(condition, best_then, best);
@@ -365,6 +372,7 @@ void max_pool_float(const of::Call& call) {
                   best_i = of::where(condition, best_i_then, best_i);
                   best_j = of::where(condition, best_j_then, best_j);
                   best_k = of::where(condition, best_k_then, best_k);
+                  is_first = ~condition & is_first;
                 }
               }
             }
@@ -408,6 +416,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            bool is_first = true;
             Vec<int32_t, Tile> best_i = Vec<int32_t, Tile>(int32_t{-1});
             Vec<int32_t, Tile> best_j = Vec<int32_t, Tile>(int32_t{0});
             Vec<int32_t, Tile> best_k = Vec<int32_t, Tile>(int32_t{0});
@@ -434,18 +443,18 @@ void max_pool_float(const of::Call& call) {
                   if (condition) {
                     const auto self_value =
                         of::load(self, lanes, true, n, of::dense(c_first), z, y, x);
-                    const Vec<bool, Tile> winner_condition =
-                        (winner < 0) | ((self_value > best) | (self_value != self_value));
+                    const Vec<bool, Tile> is_first_condition =
+                        (is_first | (self_value > best)) | (self_value != self_value);
                     const int64_t winner_3 = of::add(
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
                             W),
                         of::cast<int64_t>(x));
-                    best_2 = of::where(winner_condition, self_value, best);
-                    winner_2 = of::where(winner_condition, Vec<int64_t, Tile>(winner_3), winner);
-                    best_i_2 = of::where(winner_condition, Vec<int32_t, Tile>(i), best_i);
-                    best_j_2 = of::where(winner_condition, Vec<int32_t, Tile>(j), best_j);
-                    best_k_2 = of::where(winner_condition, Vec<int32_t, Tile>(k), best_k);
+                    best_2 = of::where(is_first_condition, self_value, best);
+                    winner_2 = of::where(is_first_condition, Vec<int64_t, Tile>(winner_3), winner);
+                    best_i_2 = of::where(is_first_condition, Vec<int32_t, Tile>(i), best_i);
+                    best_j_2 = of::where(is_first_condition, Vec<int32_t, Tile>(j), best_j);
+                    best_k_2 = of::where(is_first_condition, Vec<int32_t, Tile>(k), best_k);
                   } else {
                     best_2 = best;
                     winner_2 = winner;
@@ -453,6 +462,7 @@ void max_pool_float(const of::Call& call) {
                     best_j_2 = best_j;
                     best_k_2 = best_k;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_2;
                   best_i = best_i_2;
@@ -480,6 +490,7 @@ void max_pool_float(const of::Call& call) {
           const int64_t w = point[4];
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           int64_t best_i = -1;
           int64_t best_j = 0;
           int64_t best_k = 0;
@@ -510,7 +521,7 @@ void max_pool_float(const of::Call& call) {
                   int64_t best_i_3{};
                   int64_t best_j_3{};
                   int64_t best_k_3{};
-                  if (winner < 0 || (self_value > best || self_value != self_value)) {
+                  if ((is_first || self_value > best) || self_value != self_value) {
                     winner_3 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                     best_3 = self_value;
                     best_i_3 = i;
@@ -535,6 +546,7 @@ void max_pool_float(const of::Call& call) {
                   best_j_2 = best_j;
                   best_k_2 = best_k;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_2;
                 best_i = best_i_2;
@@ -562,7 +574,7 @@ void max_pool_float(const of::Call& call) {
       const auto indices = of::open<of::i64, 5>(call, 7);
       using Tile = of::Tile<kT>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
-                               /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/40);
+                               /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/41);
       stage.follow(self, {0, 1, 2, 3, 4});
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
@@ -607,6 +619,8 @@ void max_pool_float(const of::Call& call) {
             Vec<T, Tile> best_2 = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
             Vec<int64_t, Tile> winner_2 = Vec<int64_t, Tile>(int64_t{-1});
+            Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
+            Vec<bool, Tile> is_first_2 = Vec<bool, Tile>(true);
             for (int32_t i = 0; i < KD_i32; ++i) {
               const int32_t z =
                   of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -614,6 +628,8 @@ void max_pool_float(const of::Call& call) {
               Vec<T, Tile> best_4 = best_2;
               Vec<int64_t, Tile> winner_3 = winner;
               Vec<int64_t, Tile> winner_4 = winner_2;
+              Vec<bool, Tile> is_first_3 = is_first;
+              Vec<bool, Tile> is_first_4 = is_first_2;
               for (int32_t j = 0; j < KH_i32; ++j) {
                 const int32_t y =
                     of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
@@ -621,16 +637,22 @@ void max_pool_float(const of::Call& call) {
                 Vec<T, Tile> best_6{};
                 Vec<int64_t, Tile> winner_5{};
                 Vec<int64_t, Tile> winner_6{};
+                Vec<bool, Tile> is_first_5{};
+                Vec<bool, Tile> is_first_6{};
                 if (0 <= z && z < D_i32 && 0 <= y && y < H_i32) {
                   Vec<T, Tile> best_7 = best_3;
                   Vec<T, Tile> best_8 = best_4;
                   Vec<int64_t, Tile> winner_7 = winner_3;
                   Vec<int64_t, Tile> winner_8 = winner_4;
+                  Vec<bool, Tile> is_first_7 = is_first_3;
+                  Vec<bool, Tile> is_first_8 = is_first_4;
                   for (int32_t k = 0; k < KW_i32; ++k) {
                     const Vec<int32_t, Tile> x = w * 1 - PW_i32 + of::multiply(k, GW_i32);
                     const int32_t x_first = of::add(
                         of::subtract(of::multiply(w_first, int32_t{1}), PW_i32),
                         of::multiply(k, GW_i32));
+                    const Vec<bool, Tile> condition =
+                        (0 <= z && z < D_i32) & ((0 <= y && y < H_i32) & ((0 <= x) & (x < W_i32)));
                     const Vec<int64_t, Tile> winner_9 =
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
@@ -643,16 +665,16 @@ void max_pool_float(const of::Call& call) {
                     const auto self_value_2 =
                         of::load(self, lanes, if_x_condition, n, c_3, z, y, of::unit(x_first));
                     const Vec<T, Tile> best_9 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                         self_value, best_7);
                     const Vec<T, Tile> best_10 = of::where(
-                        (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                        (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                         self_value_2, best_8);
                     const Vec<int64_t, Tile> winner_10 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
-                        winner_9, winner_7);
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value), winner_9,
+                        winner_7);
                     const Vec<int64_t, Tile> winner_11 = of::where(
-                        (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                        (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                         winner_9, winner_8);
                     const Vec<T, Tile> best_11 = of::where(x_condition, best_9, best_7);
                     const Vec<T, Tile> best_12 = of::where(x_condition, best_10, best_8);
@@ -660,25 +682,35 @@ void max_pool_float(const of::Call& call) {
                         of::where(x_condition, winner_10, winner_7);
                     const Vec<int64_t, Tile> winner_13 =
                         of::where(x_condition, winner_11, winner_8);
+                    const Vec<bool, Tile> is_first_9 = ~condition & is_first_7;
+                    const Vec<bool, Tile> is_first_10 = ~condition & is_first_8;
                     best_7 = best_11;
                     best_8 = best_12;
                     winner_7 = winner_12;
                     winner_8 = winner_13;
+                    is_first_7 = is_first_9;
+                    is_first_8 = is_first_10;
                   }
                   best_5 = best_7;
                   best_6 = best_8;
                   winner_5 = winner_7;
                   winner_6 = winner_8;
+                  is_first_5 = is_first_7;
+                  is_first_6 = is_first_8;
                 } else {
                   Vec<T, Tile> best_7 = best_3;
                   Vec<T, Tile> best_8 = best_4;
                   Vec<int64_t, Tile> winner_7 = winner_3;
                   Vec<int64_t, Tile> winner_8 = winner_4;
+                  Vec<bool, Tile> is_first_7 = is_first_3;
+                  Vec<bool, Tile> is_first_8 = is_first_4;
                   for (int32_t k = 0; k < KW_i32; ++k) {
                     const Vec<int32_t, Tile> x = w * 1 - PW_i32 + of::multiply(k, GW_i32);
                     const int32_t x_first = of::add(
                         of::subtract(of::multiply(w_first, int32_t{1}), PW_i32),
                         of::multiply(k, GW_i32));
+                    const Vec<bool, Tile> condition =
+                        (0 <= z && z < D_i32) & ((0 <= y && y < H_i32) & ((0 <= x) & (x < W_i32)));
                     const Vec<int64_t, Tile> winner_9 =
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
@@ -696,18 +728,16 @@ void max_pool_float(const of::Call& call) {
                       const auto self_value_2 =
                           of::load(self, lanes, if_x_condition, n, c_3, z, y, of::unit(x_first));
                       const Vec<T, Tile> best_11 = of::where(
-                          (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                          (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                           self_value, best_7);
                       const Vec<T, Tile> best_12 = of::where(
-                          (winner_8 < 0) |
-                              ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                          (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                           self_value_2, best_8);
                       const Vec<int64_t, Tile> winner_12 = of::where(
-                          (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                          (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                           winner_9, winner_7);
                       const Vec<int64_t, Tile> winner_13 = of::where(
-                          (winner_8 < 0) |
-                              ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                          (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                           winner_9, winner_8);
                       best_9 = of::where(x_condition, best_11, best_7);
                       best_10 = of::where(x_condition, best_12, best_8);
@@ -719,25 +749,35 @@ void max_pool_float(const of::Call& call) {
                       winner_10 = winner_7;
                       winner_11 = winner_8;
                     }
+                    const Vec<bool, Tile> is_first_9 = ~condition & is_first_7;
+                    const Vec<bool, Tile> is_first_10 = ~condition & is_first_8;
                     best_7 = best_9;
                     best_8 = best_10;
                     winner_7 = winner_10;
                     winner_8 = winner_11;
+                    is_first_7 = is_first_9;
+                    is_first_8 = is_first_10;
                   }
                   best_5 = best_7;
                   best_6 = best_8;
                   winner_5 = winner_7;
                   winner_6 = winner_8;
+                  is_first_5 = is_first_7;
+                  is_first_6 = is_first_8;
                 }
                 best_3 = best_5;
                 best_4 = best_6;
                 winner_3 = winner_5;
                 winner_4 = winner_6;
+                is_first_3 = is_first_5;
+                is_first_4 = is_first_6;
               }
               best = best_3;
               best_2 = best_4;
               winner = winner_3;
               winner_2 = winner_4;
+              is_first = is_first_3;
+              is_first_2 = is_first_4;
             }
             of::store(values, lanes, true, best, n, c_2, d, h, of::unit(w_first));
             if (of::add(c, int32_t{1}) < c_count) {
@@ -784,6 +824,8 @@ void max_pool_float(const of::Call& call) {
             Vec<T, Tile> best_2 = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
             Vec<int64_t, Tile> winner_2 = Vec<int64_t, Tile>(int64_t{-1});
+            bool is_first = true;
+            bool is_first_2 = true;
             for (int32_t i = 0; i < KD_i32; ++i) {
               const int32_t z =
                   of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -791,6 +833,8 @@ void max_pool_float(const of::Call& call) {
               Vec<T, Tile> best_4 = best_2;
               Vec<int64_t, Tile> winner_3 = winner;
               Vec<int64_t, Tile> winner_4 = winner_2;
+              bool is_first_3 = is_first;
+              bool is_first_4 = is_first_2;
               for (int32_t j = 0; j < KH_i32; ++j) {
                 const int32_t y = of::add(of::subtract(of::multiply(h_2, SH_i32), PH_i32),
                                           of::multiply(j, GH_i32));
@@ -800,15 +844,23 @@ void max_pool_float(const of::Call& call) {
                 Vec<T, Tile> best_6{};
                 Vec<int64_t, Tile> winner_5{};
                 Vec<int64_t, Tile> winner_6{};
+                bool is_first_5{};
+                bool is_first_6{};
                 if (0 <= z && z < D_i32 && 0 <= y && y < H_i32 &&
                     (0 <= z && z < D_i32 && 0 <= y_2 && y_2 < H_i32)) {
                   Vec<T, Tile> best_7 = best_3;
                   Vec<T, Tile> best_8 = best_4;
                   Vec<int64_t, Tile> winner_7 = winner_3;
                   Vec<int64_t, Tile> winner_8 = winner_4;
+                  bool is_first_7 = is_first_3;
+                  bool is_first_8 = is_first_4;
                   for (int32_t k = 0; k < KW_i32; ++k) {
                     const int32_t x = of::add(of::subtract(of::multiply(w, SW_i32), PW_i32),
                                               of::multiply(k, GW_i32));
+                    const bool condition =
+                        0 <= z && z < D_i32 && (0 <= y && y < H_i32 && (0 <= x && x < W_i32));
+                    const bool condition_2 =
+                        0 <= z && z < D_i32 && (0 <= y_2 && y_2 < H_i32 && (0 <= x && x < W_i32));
                     const int64_t winner_9 = of::add(
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
@@ -829,18 +881,16 @@ void max_pool_float(const of::Call& call) {
                       const auto self_value_2 =
                           of::load(self, lanes, true, n, of::unit(c_first), z, y_2, x);
                       best_9 = of::where(
-                          (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                          (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                           self_value, best_7);
                       best_10 = of::where(
-                          (winner_8 < 0) |
-                              ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                          (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                           self_value_2, best_8);
                       winner_11 = of::where(
-                          (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                          (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                           Vec<int64_t, Tile>(winner_9), winner_7);
                       winner_12 = of::where(
-                          (winner_8 < 0) |
-                              ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                          (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                           Vec<int64_t, Tile>(winner_10), winner_8);
                     } else {
                       best_9 = best_7;
@@ -848,20 +898,28 @@ void max_pool_float(const of::Call& call) {
                       winner_11 = winner_7;
                       winner_12 = winner_8;
                     }
+                    const bool is_first_9 = !condition && is_first_7;
+                    const bool is_first_10 = !condition_2 && is_first_8;
                     best_7 = best_9;
                     best_8 = best_10;
                     winner_7 = winner_11;
                     winner_8 = winner_12;
+                    is_first_7 = is_first_9;
+                    is_first_8 = is_first_10;
                   }
                   best_5 = best_7;
                   best_6 = best_8;
                   winner_5 = winner_7;
                   winner_6 = winner_8;
+                  is_first_5 = is_first_7;
+                  is_first_6 = is_first_8;
                 } else {
                   Vec<T, Tile> best_7 = best_3;
                   Vec<T, Tile> best_8 = best_4;
                   Vec<int64_t, Tile> winner_7 = winner_3;
                   Vec<int64_t, Tile> winner_8 = winner_4;
+                  bool is_first_7 = is_first_3;
+                  bool is_first_8 = is_first_4;
                   for (int32_t k = 0; k < KW_i32; ++k) {
                     const int32_t x = of::add(of::subtract(of::multiply(w, SW_i32), PW_i32),
                                               of::multiply(k, GW_i32));
@@ -885,10 +943,10 @@ void max_pool_float(const of::Call& call) {
                       const auto self_value =
                           of::load(self, lanes, true, n, of::unit(c_first), z, y, x);
                       best_9 = of::where(
-                          (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                          (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                           self_value, best_7);
                       winner_11 = of::where(
-                          (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                          (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                           Vec<int64_t, Tile>(winner_9), winner_7);
                     } else {
                       best_9 = best_7;
@@ -900,34 +958,44 @@ void max_pool_float(const of::Call& call) {
                       const auto self_value =
                           of::load(self, lanes, true, n, of::unit(c_first), z, y_2, x);
                       best_10 = of::where(
-                          (winner_8 < 0) | ((self_value > best_8) | (self_value != self_value)),
+                          (is_first_8 | (self_value > best_8)) | (self_value != self_value),
                           self_value, best_8);
                       winner_12 = of::where(
-                          (winner_8 < 0) | ((self_value > best_8) | (self_value != self_value)),
+                          (is_first_8 | (self_value > best_8)) | (self_value != self_value),
                           Vec<int64_t, Tile>(winner_10), winner_8);
                     } else {
                       best_10 = best_8;
                       winner_12 = winner_8;
                     }
+                    const bool is_first_9 = !condition && is_first_7;
+                    const bool is_first_10 = !condition_2 && is_first_8;
                     best_7 = best_9;
                     best_8 = best_10;
                     winner_7 = winner_11;
                     winner_8 = winner_12;
+                    is_first_7 = is_first_9;
+                    is_first_8 = is_first_10;
                   }
                   best_5 = best_7;
                   best_6 = best_8;
                   winner_5 = winner_7;
                   winner_6 = winner_8;
+                  is_first_5 = is_first_7;
+                  is_first_6 = is_first_8;
                 }
                 best_3 = best_5;
                 best_4 = best_6;
                 winner_3 = winner_5;
                 winner_4 = winner_6;
+                is_first_3 = is_first_5;
+                is_first_4 = is_first_6;
               }
               best = best_3;
               best_2 = best_4;
               winner = winner_3;
               winner_2 = winner_4;
+              is_first = is_first_3;
+              is_first_2 = is_first_4;
             }
             of::store(values, lanes, true, best, n, of::unit(c_first), d, h_2, w);
             if (of::add(h, int32_t{1}) < h_count) {
@@ -969,6 +1037,7 @@ void max_pool_float(const of::Call& call) {
             const Vec<int32_t, Tile> w = lanes.indices(w_first);
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
             for (int32_t i = 0; i < KD_i32; ++i) {
               for (int32_t j = 0; j < KH_i32; ++j) {
                 for (int32_t k = 0; k < KW_i32; ++k) {
@@ -991,19 +1060,20 @@ void max_pool_float(const of::Call& call) {
                   if (of::any(if_condition)) {
                     const auto self_value =
                         of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32));
-                    const Vec<bool, Tile> winner_condition =
-                        (winner < 0) | ((self_value > best) | (self_value != self_value));
+                    const Vec<bool, Tile> is_first_condition =
+                        (is_first | (self_value > best)) | (self_value != self_value);
                     Vec<int64_t, Tile> winner_2 =
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
                             W) +
                             of::cast<int64_t>(x);
-                    best_then = of::where(winner_condition, self_value, best);
-                    winner_2 = of::where(winner_condition, winner_2, winner);
+                    best_then = of::where(is_first_condition, self_value, best);
+                    winner_2 = of::where(is_first_condition, winner_2, winner);
                     winner_then = winner_2;
                   }
                   best = of::where(condition, best_then, best);
                   winner = of::where(condition, winner_then, winner);
+                  is_first = ~condition & is_first;
                 }
               }
             }
@@ -1040,6 +1110,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = Vec<T, Tile>(-of::kInfinity<T>);
             Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+            bool is_first = true;
             for (int32_t i = 0; i < KD_i32; ++i) {
               for (int32_t j = 0; j < KH_i32; ++j) {
                 for (int32_t k = 0; k < KW_i32; ++k) {
@@ -1060,19 +1131,20 @@ void max_pool_float(const of::Call& call) {
                   if (condition) {
                     const auto self_value =
                         of::load(self, lanes, true, n, of::dense(c_first), z, y, x);
-                    const Vec<bool, Tile> winner_condition =
-                        (winner < 0) | ((self_value > best) | (self_value != self_value));
+                    const Vec<bool, Tile> is_first_condition =
+                        (is_first | (self_value > best)) | (self_value != self_value);
                     const int64_t winner_3 = of::add(
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
                             W),
                         of::cast<int64_t>(x));
-                    best_2 = of::where(winner_condition, self_value, best);
-                    winner_2 = of::where(winner_condition, Vec<int64_t, Tile>(winner_3), winner);
+                    best_2 = of::where(is_first_condition, self_value, best);
+                    winner_2 = of::where(is_first_condition, Vec<int64_t, Tile>(winner_3), winner);
                   } else {
                     best_2 = best;
                     winner_2 = winner;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_2;
                 }
@@ -1092,6 +1164,7 @@ void max_pool_float(const of::Call& call) {
           const int64_t w = point[4];
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           for (int64_t i = 0; i < KD; ++i) {
             for (int64_t j = 0; j < KH; ++j) {
               for (int64_t k = 0; k < KW; ++k) {
@@ -1113,7 +1186,7 @@ void max_pool_float(const of::Call& call) {
                   const T self_value = self.get(n, c, z, y, x);
                   T best_3{};
                   int64_t winner_3{};
-                  if (winner < 0 || (self_value > best || self_value != self_value)) {
+                  if ((is_first || self_value > best) || self_value != self_value) {
                     winner_3 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                     best_3 = self_value;
                   } else {
@@ -1126,6 +1199,7 @@ void max_pool_float(const of::Call& call) {
                   best_2 = best;
                   winner_2 = winner;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_2;
               }
@@ -1202,7 +1276,7 @@ void max_pool_i64(const of::Call& call) {
     const auto indices = of::open<of::i64, 5>(call, 7);
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
-                             /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/40);
+                             /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/41);
     stage.follow(self, {0, 1, 2, 3, 4});
     stage.follow(values, {0, 1, 2, 3, 4});
     stage.narrow(
@@ -1247,6 +1321,8 @@ void max_pool_i64(const of::Call& call) {
           Vec<int64_t, Tile> best_2 = Vec<int64_t, Tile>(int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
           Vec<int64_t, Tile> winner_2 = Vec<int64_t, Tile>(int64_t{-1});
+          Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
+          Vec<bool, Tile> is_first_2 = Vec<bool, Tile>(true);
           for (int32_t i = 0; i < KD_i32; ++i) {
             const int32_t z =
                 of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -1254,6 +1330,8 @@ void max_pool_i64(const of::Call& call) {
             Vec<int64_t, Tile> best_4 = best_2;
             Vec<int64_t, Tile> winner_3 = winner;
             Vec<int64_t, Tile> winner_4 = winner_2;
+            Vec<bool, Tile> is_first_3 = is_first;
+            Vec<bool, Tile> is_first_4 = is_first_2;
             for (int32_t j = 0; j < KH_i32; ++j) {
               const int32_t y =
                   of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
@@ -1261,16 +1339,22 @@ void max_pool_i64(const of::Call& call) {
               Vec<int64_t, Tile> best_6{};
               Vec<int64_t, Tile> winner_5{};
               Vec<int64_t, Tile> winner_6{};
+              Vec<bool, Tile> is_first_5{};
+              Vec<bool, Tile> is_first_6{};
               if (0 <= z && z < D_i32 && 0 <= y && y < H_i32) {
                 Vec<int64_t, Tile> best_7 = best_3;
                 Vec<int64_t, Tile> best_8 = best_4;
                 Vec<int64_t, Tile> winner_7 = winner_3;
                 Vec<int64_t, Tile> winner_8 = winner_4;
+                Vec<bool, Tile> is_first_7 = is_first_3;
+                Vec<bool, Tile> is_first_8 = is_first_4;
                 for (int32_t k = 0; k < KW_i32; ++k) {
                   const Vec<int32_t, Tile> x = w * 1 - PW_i32 + of::multiply(k, GW_i32);
                   const int32_t x_first = of::add(
                       of::subtract(of::multiply(w_first, int32_t{1}), PW_i32),
                       of::multiply(k, GW_i32));
+                  const Vec<bool, Tile> condition =
+                      (0 <= z && z < D_i32) & ((0 <= y && y < H_i32) & ((0 <= x) & (x < W_i32)));
                   const Vec<int64_t, Tile> winner_9 =
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W) +
@@ -1282,40 +1366,50 @@ void max_pool_i64(const of::Call& call) {
                   const auto self_value_2 = of::widened(
                       of::load(self, lanes, if_x_condition, n, c_3, z, y, of::unit(x_first)));
                   const Vec<int64_t, Tile> best_9 = of::where(
-                      (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
-                      self_value, best_7);
+                      (is_first_7 | (self_value > best_7)) | (self_value != self_value), self_value,
+                      best_7);
                   const Vec<int64_t, Tile> best_10 = of::where(
-                      (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                      (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                       self_value_2, best_8);
                   const Vec<int64_t, Tile> winner_10 = of::where(
-                      (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
-                      winner_9, winner_7);
+                      (is_first_7 | (self_value > best_7)) | (self_value != self_value), winner_9,
+                      winner_7);
                   const Vec<int64_t, Tile> winner_11 = of::where(
-                      (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                      (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                       winner_9, winner_8);
                   const Vec<int64_t, Tile> best_11 = of::where(x_condition, best_9, best_7);
                   const Vec<int64_t, Tile> best_12 = of::where(x_condition, best_10, best_8);
                   const Vec<int64_t, Tile> winner_12 = of::where(x_condition, winner_10, winner_7);
                   const Vec<int64_t, Tile> winner_13 = of::where(x_condition, winner_11, winner_8);
+                  const Vec<bool, Tile> is_first_9 = ~condition & is_first_7;
+                  const Vec<bool, Tile> is_first_10 = ~condition & is_first_8;
                   best_7 = best_11;
                   best_8 = best_12;
                   winner_7 = winner_12;
                   winner_8 = winner_13;
+                  is_first_7 = is_first_9;
+                  is_first_8 = is_first_10;
                 }
                 best_5 = best_7;
                 best_6 = best_8;
                 winner_5 = winner_7;
                 winner_6 = winner_8;
+                is_first_5 = is_first_7;
+                is_first_6 = is_first_8;
               } else {
                 Vec<int64_t, Tile> best_7 = best_3;
                 Vec<int64_t, Tile> best_8 = best_4;
                 Vec<int64_t, Tile> winner_7 = winner_3;
                 Vec<int64_t, Tile> winner_8 = winner_4;
+                Vec<bool, Tile> is_first_7 = is_first_3;
+                Vec<bool, Tile> is_first_8 = is_first_4;
                 for (int32_t k = 0; k < KW_i32; ++k) {
                   const Vec<int32_t, Tile> x = w * 1 - PW_i32 + of::multiply(k, GW_i32);
                   const int32_t x_first = of::add(
                       of::subtract(of::multiply(w_first, int32_t{1}), PW_i32),
                       of::multiply(k, GW_i32));
+                  const Vec<bool, Tile> condition =
+                      (0 <= z && z < D_i32) & ((0 <= y && y < H_i32) & ((0 <= x) & (x < W_i32)));
                   const Vec<int64_t, Tile> winner_9 =
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W) +
@@ -1332,16 +1426,16 @@ void max_pool_i64(const of::Call& call) {
                     const auto self_value_2 = of::widened(
                         of::load(self, lanes, if_x_condition, n, c_3, z, y, of::unit(x_first)));
                     const Vec<int64_t, Tile> best_11 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                         self_value, best_7);
                     const Vec<int64_t, Tile> best_12 = of::where(
-                        (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                        (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                         self_value_2, best_8);
                     const Vec<int64_t, Tile> winner_12 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
-                        winner_9, winner_7);
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value), winner_9,
+                        winner_7);
                     const Vec<int64_t, Tile> winner_13 = of::where(
-                        (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                        (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                         winner_9, winner_8);
                     best_9 = of::where(x_condition, best_11, best_7);
                     best_10 = of::where(x_condition, best_12, best_8);
@@ -1353,25 +1447,35 @@ void max_pool_i64(const of::Call& call) {
                     winner_10 = winner_7;
                     winner_11 = winner_8;
                   }
+                  const Vec<bool, Tile> is_first_9 = ~condition & is_first_7;
+                  const Vec<bool, Tile> is_first_10 = ~condition & is_first_8;
                   best_7 = best_9;
                   best_8 = best_10;
                   winner_7 = winner_10;
                   winner_8 = winner_11;
+                  is_first_7 = is_first_9;
+                  is_first_8 = is_first_10;
                 }
                 best_5 = best_7;
                 best_6 = best_8;
                 winner_5 = winner_7;
                 winner_6 = winner_8;
+                is_first_5 = is_first_7;
+                is_first_6 = is_first_8;
               }
               best_3 = best_5;
               best_4 = best_6;
               winner_3 = winner_5;
               winner_4 = winner_6;
+              is_first_3 = is_first_5;
+              is_first_4 = is_first_6;
             }
             best = best_3;
             best_2 = best_4;
             winner = winner_3;
             winner_2 = winner_4;
+            is_first = is_first_3;
+            is_first_2 = is_first_4;
           }
           of::store(values, lanes, true, best, n, c_2, d, h, of::unit(w_first));
           if (of::add(c, int32_t{1}) < c_count) {
@@ -1418,6 +1522,8 @@ void max_pool_i64(const of::Call& call) {
           Vec<int64_t, Tile> best_2 = Vec<int64_t, Tile>(int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
           Vec<int64_t, Tile> winner_2 = Vec<int64_t, Tile>(int64_t{-1});
+          bool is_first = true;
+          bool is_first_2 = true;
           for (int32_t i = 0; i < KD_i32; ++i) {
             const int32_t z =
                 of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -1425,6 +1531,8 @@ void max_pool_i64(const of::Call& call) {
             Vec<int64_t, Tile> best_4 = best_2;
             Vec<int64_t, Tile> winner_3 = winner;
             Vec<int64_t, Tile> winner_4 = winner_2;
+            bool is_first_3 = is_first;
+            bool is_first_4 = is_first_2;
             for (int32_t j = 0; j < KH_i32; ++j) {
               const int32_t y =
                   of::add(of::subtract(of::multiply(h_2, SH_i32), PH_i32), of::multiply(j, GH_i32));
@@ -1434,15 +1542,23 @@ void max_pool_i64(const of::Call& call) {
               Vec<int64_t, Tile> best_6{};
               Vec<int64_t, Tile> winner_5{};
               Vec<int64_t, Tile> winner_6{};
+              bool is_first_5{};
+              bool is_first_6{};
               if (0 <= z && z < D_i32 && 0 <= y && y < H_i32 &&
                   (0 <= z && z < D_i32 && 0 <= y_2 && y_2 < H_i32)) {
                 Vec<int64_t, Tile> best_7 = best_3;
                 Vec<int64_t, Tile> best_8 = best_4;
                 Vec<int64_t, Tile> winner_7 = winner_3;
                 Vec<int64_t, Tile> winner_8 = winner_4;
+                bool is_first_7 = is_first_3;
+                bool is_first_8 = is_first_4;
                 for (int32_t k = 0; k < KW_i32; ++k) {
                   const int32_t x = of::add(of::subtract(of::multiply(w, SW_i32), PW_i32),
                                             of::multiply(k, GW_i32));
+                  const bool condition =
+                      0 <= z && z < D_i32 && (0 <= y && y < H_i32 && (0 <= x && x < W_i32));
+                  const bool condition_2 =
+                      0 <= z && z < D_i32 && (0 <= y_2 && y_2 < H_i32 && (0 <= x && x < W_i32));
                   const int64_t winner_9 = of::add(
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W),
@@ -1462,16 +1578,16 @@ void max_pool_i64(const of::Call& call) {
                     const auto self_value_2 =
                         of::widened(of::load(self, lanes, true, n, of::unit(c_first), z, y_2, x));
                     best_9 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                         self_value, best_7);
                     best_10 = of::where(
-                        (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                        (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                         self_value_2, best_8);
                     winner_11 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                         Vec<int64_t, Tile>(winner_9), winner_7);
                     winner_12 = of::where(
-                        (winner_8 < 0) | ((self_value_2 > best_8) | (self_value_2 != self_value_2)),
+                        (is_first_8 | (self_value_2 > best_8)) | (self_value_2 != self_value_2),
                         Vec<int64_t, Tile>(winner_10), winner_8);
                   } else {
                     best_9 = best_7;
@@ -1479,20 +1595,28 @@ void max_pool_i64(const of::Call& call) {
                     winner_11 = winner_7;
                     winner_12 = winner_8;
                   }
+                  const bool is_first_9 = !condition && is_first_7;
+                  const bool is_first_10 = !condition_2 && is_first_8;
                   best_7 = best_9;
                   best_8 = best_10;
                   winner_7 = winner_11;
                   winner_8 = winner_12;
+                  is_first_7 = is_first_9;
+                  is_first_8 = is_first_10;
                 }
                 best_5 = best_7;
                 best_6 = best_8;
                 winner_5 = winner_7;
                 winner_6 = winner_8;
+                is_first_5 = is_first_7;
+                is_first_6 = is_first_8;
               } else {
                 Vec<int64_t, Tile> best_7 = best_3;
                 Vec<int64_t, Tile> best_8 = best_4;
                 Vec<int64_t, Tile> winner_7 = winner_3;
                 Vec<int64_t, Tile> winner_8 = winner_4;
+                bool is_first_7 = is_first_3;
+                bool is_first_8 = is_first_4;
                 for (int32_t k = 0; k < KW_i32; ++k) {
                   const int32_t x = of::add(of::subtract(of::multiply(w, SW_i32), PW_i32),
                                             of::multiply(k, GW_i32));
@@ -1515,10 +1639,10 @@ void max_pool_i64(const of::Call& call) {
                     const auto self_value =
                         of::widened(of::load(self, lanes, true, n, of::unit(c_first), z, y, x));
                     best_9 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                         self_value, best_7);
                     winner_11 = of::where(
-                        (winner_7 < 0) | ((self_value > best_7) | (self_value != self_value)),
+                        (is_first_7 | (self_value > best_7)) | (self_value != self_value),
                         Vec<int64_t, Tile>(winner_9), winner_7);
                   } else {
                     best_9 = best_7;
@@ -1530,34 +1654,44 @@ void max_pool_i64(const of::Call& call) {
                     const auto self_value =
                         of::widened(of::load(self, lanes, true, n, of::unit(c_first), z, y_2, x));
                     best_10 = of::where(
-                        (winner_8 < 0) | ((self_value > best_8) | (self_value != self_value)),
+                        (is_first_8 | (self_value > best_8)) | (self_value != self_value),
                         self_value, best_8);
                     winner_12 = of::where(
-                        (winner_8 < 0) | ((self_value > best_8) | (self_value != self_value)),
+                        (is_first_8 | (self_value > best_8)) | (self_value != self_value),
                         Vec<int64_t, Tile>(winner_10), winner_8);
                   } else {
                     best_10 = best_8;
                     winner_12 = winner_8;
                   }
+                  const bool is_first_9 = !condition && is_first_7;
+                  const bool is_first_10 = !condition_2 && is_first_8;
                   best_7 = best_9;
                   best_8 = best_10;
                   winner_7 = winner_11;
                   winner_8 = winner_12;
+                  is_first_7 = is_first_9;
+                  is_first_8 = is_first_10;
                 }
                 best_5 = best_7;
                 best_6 = best_8;
                 winner_5 = winner_7;
                 winner_6 = winner_8;
+                is_first_5 = is_first_7;
+                is_first_6 = is_first_8;
               }
               best_3 = best_5;
               best_4 = best_6;
               winner_3 = winner_5;
               winner_4 = winner_6;
+              is_first_3 = is_first_5;
+              is_first_4 = is_first_6;
             }
             best = best_3;
             best_2 = best_4;
             winner = winner_3;
             winner_2 = winner_4;
+            is_first = is_first_3;
+            is_first_2 = is_first_4;
           }
           of::store(values, lanes, true, best, n, of::unit(c_first), d, h_2, w);
           if (of::add(h, int32_t{1}) < h_count) {
@@ -1599,6 +1733,7 @@ void max_pool_i64(const of::Call& call) {
           const Vec<int32_t, Tile> w = lanes.indices(w_first);
           Vec<int64_t, Tile> best = Vec<int64_t, Tile>(int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+          Vec<bool, Tile> is_first = Vec<bool, Tile>(true);
           for (int32_t i = 0; i < KD_i32; ++i) {
             for (int32_t j = 0; j < KH_i32; ++j) {
               for (int32_t k = 0; k < KW_i32; ++k) {
@@ -1621,18 +1756,19 @@ void max_pool_i64(const of::Call& call) {
                 if (of::any(if_condition)) {
                   const auto self_value = of::widened(
                       of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32)));
-                  const Vec<bool, Tile> winner_condition =
-                      (winner < 0) | ((self_value > best) | (self_value != self_value));
+                  const Vec<bool, Tile> is_first_condition =
+                      (is_first | (self_value > best)) | (self_value != self_value);
                   Vec<int64_t, Tile> winner_2 =
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W) +
                           of::cast<int64_t>(x);
-                  best_then = of::where(winner_condition, self_value, best);
-                  winner_2 = of::where(winner_condition, winner_2, winner);
+                  best_then = of::where(is_first_condition, self_value, best);
+                  winner_2 = of::where(is_first_condition, winner_2, winner);
                   winner_then = winner_2;
                 }
                 best = of::where(condition, best_then, best);
                 winner = of::where(condition, winner_then, winner);
+                is_first = ~condition & is_first;
               }
             }
           }
@@ -1669,6 +1805,7 @@ void max_pool_i64(const of::Call& call) {
           const int32_t c_first = lanes.first;
           Vec<int64_t, Tile> best = Vec<int64_t, Tile>(int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(int64_t{-1});
+          bool is_first = true;
           for (int32_t i = 0; i < KD_i32; ++i) {
             for (int32_t j = 0; j < KH_i32; ++j) {
               for (int32_t k = 0; k < KW_i32; ++k) {
@@ -1689,18 +1826,19 @@ void max_pool_i64(const of::Call& call) {
                 if (condition) {
                   const auto self_value =
                       of::widened(of::load(self, lanes, true, n, of::dense(c_first), z, y, x));
-                  const Vec<bool, Tile> winner_condition =
-                      (winner < 0) | ((self_value > best) | (self_value != self_value));
+                  const Vec<bool, Tile> is_first_condition =
+                      (is_first | (self_value > best)) | (self_value != self_value);
                   const int64_t winner_3 = of::add(
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W),
                       of::cast<int64_t>(x));
-                  best_2 = of::where(winner_condition, self_value, best);
-                  winner_2 = of::where(winner_condition, Vec<int64_t, Tile>(winner_3), winner);
+                  best_2 = of::where(is_first_condition, self_value, best);
+                  winner_2 = of::where(is_first_condition, Vec<int64_t, Tile>(winner_3), winner);
                 } else {
                   best_2 = best;
                   winner_2 = winner;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_2;
               }
@@ -1720,6 +1858,7 @@ void max_pool_i64(const of::Call& call) {
         const int64_t w = point[4];
         int64_t best = INT64_MIN;
         int64_t winner = -1;
+        bool is_first = true;
         for (int64_t i = 0; i < KD; ++i) {
           for (int64_t j = 0; j < KH; ++j) {
             for (int64_t k = 0; k < KW; ++k) {
@@ -1738,7 +1877,7 @@ void max_pool_i64(const of::Call& call) {
                 const int64_t self_value = self.get(n, c, z, y, x);
                 int64_t best_3{};
                 int64_t winner_3{};
-                if (winner < 0 || (self_value > best || self_value != self_value)) {
+                if ((is_first || self_value > best) || self_value != self_value) {
                   winner_3 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                   best_3 = self_value;
                 } else {
@@ -1751,6 +1890,7 @@ void max_pool_i64(const of::Call& call) {
                 best_2 = best;
                 winner_2 = winner;
               }
+              is_first = !condition && is_first;
               best = best_2;
               winner = winner_2;
             }

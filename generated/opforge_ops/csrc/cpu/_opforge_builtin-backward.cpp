@@ -11,9 +11,11 @@ void opforge_builtin_backward_float(const of::Call& call) {
   const T grad_c_2 = T{0};
   const bool wants_a = call[6].item<bool>(0);
   const bool is_operator = call[3].is_text("*");
+  const bool is_operator_2 = call[3].is_text("/");
   const bool is_abs = call[3].is_text("abs");
   const bool is_copysign = call[3].is_text("copysign");
   const bool is_identity = call[3].is_text("identity");
+  const bool is_strong_divide = call[3].is_text("strong_divide");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
   const bool wants_b = call[6].item<bool>(1);
   using Loop = of::Pointwise<T, T, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false>;
@@ -28,26 +30,38 @@ void opforge_builtin_backward_float(const of::Call& call) {
         value = Vec<T>(T{0});
       }
       Vec<T> value_2{};
-      if (is_abs) {
-        value_2 = of::where(a > T{0}, grad, of::where(a < T{0}, -grad, Vec<T>(T{0})));
+      if (is_operator_2) {
+        value_2 = of::strong_divide(grad, b);
       } else {
         value_2 = value;
       }
       Vec<T> value_3{};
-      if (is_copysign) {
-        const Vec<T> y = of::copysign(a, b);
-        value_3 = of::where(a == T{0}, Vec<T>(T{0}), of::where(y == a, grad, -grad));
+      if (is_abs) {
+        value_3 = of::where(a > T{0}, grad, of::where(a < T{0}, -grad, Vec<T>(T{0})));
       } else {
         value_3 = value_2;
       }
-      value_3 = is_identity ? grad : value_3;
       Vec<T> value_4{};
-      if (is_strong_multiply) {
-        value_4 = of::strong_multiply(grad, b);
+      if (is_copysign) {
+        const Vec<T> y = of::copysign(a, b);
+        value_4 = of::where(a == T{0}, Vec<T>(T{0}), of::where(y == a, grad, -grad));
       } else {
         value_4 = value_3;
       }
-      grad_a_2 = value_4;
+      value_4 = is_identity ? grad : value_4;
+      Vec<T> value_5{};
+      if (is_strong_divide) {
+        value_5 = of::strong_divide(grad, b);
+      } else {
+        value_5 = value_4;
+      }
+      Vec<T> value_6{};
+      if (is_strong_multiply) {
+        value_6 = of::strong_multiply(grad, b);
+      } else {
+        value_6 = value_5;
+      }
+      grad_a_2 = value_6;
     }
     Vec<T> grad_b_2{};
     if (wants_b) {
@@ -58,18 +72,32 @@ void opforge_builtin_backward_float(const of::Call& call) {
         value = Vec<T>(T{0});
       }
       Vec<T> value_2{};
-      if (is_strong_multiply) {
-        value_2 = of::strong_multiply(grad, a);
+      if (is_operator_2) {
+        const Vec<T> y = a / b;
+        value_2 = of::strong_multiply(-of::strong_divide(grad, b), y);
       } else {
         value_2 = value;
       }
-      grad_b_2 = value_2;
+      Vec<T> value_3{};
+      if (is_strong_divide) {
+        const Vec<T> y = of::strong_divide(a, b);
+        value_3 = of::strong_multiply(-of::strong_divide(grad, b), y);
+      } else {
+        value_3 = value_2;
+      }
+      Vec<T> value_4{};
+      if (is_strong_multiply) {
+        value_4 = of::strong_multiply(grad, a);
+      } else {
+        value_4 = value_3;
+      }
+      grad_b_2 = value_4;
     }
     grad_a = grad_a_2;
     grad_b = grad_b_2;
     grad_c = Vec<T>(grad_c_2);
   };
-  Loop::run(call, /*inputs=*/{0, 1, 5}, /*grain=*/8192, body);
+  Loop::run(call, /*inputs=*/{0, 1, 5}, /*grain=*/2048, body);
 }
 
 }  // namespace

@@ -19,21 +19,21 @@ void sample_images_float(const of::Call& call) {
   if (0 < C) {
     const bool joins_h =
         of::adjoins(call.tensors->stride(1, 2), call.tensors->stride(1, 3), OW) &&
-            of::adjoins(call.tensors->stride(5, 2), call.tensors->stride(5, 3), OW);
+            of::adjoins(call.tensors->stride(3, 2), call.tensors->stride(3, 3), OW);
     const int64_t h_count = joins_h ? of::min(OH, int64_t{1}) : OH;
     const int64_t w_count = of::multiply(OW, joins_h ? of::max(OH, int64_t{0}) : int64_t{1});
     // For each n < N, h < h_count, w < w_count: loops over c; writes result.
     {
       const auto positions = of::open<of::kDType<T>, 4>(call, 1);
       const auto input = of::open<kT, 4>(call, 0);
-      const auto result = of::open<kT, 4>(call, 5);
+      const auto result = of::open<kT, 4>(call, 3);
       using Tile = of::Tile<kT>;
       of::Stage<3, Tile> stage(call, {N, h_count, w_count}, /*inner_length=*/C, /*cost=*/72);
       stage.follow(result, {0, 2, 3});
       stage.narrow({N, 1, h_count, w_count, H, W, C}, positions, input, result);
       const int version = stage.choose(
           {{2, false}, {of::kRows, true}},
-          /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(5, 1)));
+          /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(3, 1)));
       if (version == 2) {
         // Vectorized along w. Its lanes lie unevenly in memory. A second copy of the loop takes
         // whole, dense vectors.
@@ -46,20 +46,20 @@ void sample_images_float(const of::Call& call) {
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t w_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto at_x =
+            const auto positions_value =
                 of::load(positions, lanes, true, int32_t{0}, n, h, of::dense(w_first));
-            const auto at_y =
+            const Vec<T, Tile> low = of::vectorized<&of::AtenVec<T>::floor>(positions_value);
+            const auto positions_value_2 =
                 of::load(positions, lanes, true, int32_t{1}, n, h, of::dense(w_first));
-            const Vec<T, Tile> low = of::vectorized<&of::AtenVec<T>::floor>(at_y);
-            const Vec<T, Tile> low_2 = of::vectorized<&of::AtenVec<T>::floor>(at_x);
-            const Vec<int64_t, Tile> rows = of::cast<int64_t>(low);
-            const Vec<T, Tile> rows_2 = T{1} - (at_y - low);
-            const Vec<int64_t, Tile> rows_3 = of::cast<int64_t>(low) + 1;
-            const Vec<T, Tile> rows_4 = at_y - low;
-            const Vec<int64_t, Tile> columns = of::cast<int64_t>(low_2);
-            const Vec<T, Tile> columns_2 = T{1} - (at_x - low_2);
-            const Vec<int64_t, Tile> columns_3 = of::cast<int64_t>(low_2) + 1;
-            const Vec<T, Tile> columns_4 = at_x - low_2;
+            const Vec<T, Tile> low_2 = of::vectorized<&of::AtenVec<T>::floor>(positions_value_2);
+            const Vec<int64_t, Tile> columns = of::cast<int64_t>(low);
+            const Vec<T, Tile> columns_2 = T{1} - (positions_value - low);
+            const Vec<int64_t, Tile> columns_3 = of::cast<int64_t>(low) + 1;
+            const Vec<T, Tile> columns_4 = positions_value - low;
+            const Vec<int64_t, Tile> rows = of::cast<int64_t>(low_2);
+            const Vec<T, Tile> rows_2 = T{1} - (positions_value_2 - low_2);
+            const Vec<int64_t, Tile> rows_3 = of::cast<int64_t>(low_2) + 1;
+            const Vec<T, Tile> rows_4 = positions_value_2 - low_2;
             const Vec<bool, Tile> rows_condition =
                 ((0 <= rows) & (rows < H)) & ((0 <= columns) & (columns < W));
             const Vec<bool, Tile> rows_condition_2 =
@@ -101,18 +101,18 @@ void sample_images_float(const of::Call& call) {
           const int32_t n = point[0];
           const int32_t h = point[1];
           const int32_t w = point[2];
-          const T at_x = positions.get(int32_t{0}, n, h, w);
-          const T at_y = positions.get(int32_t{1}, n, h, w);
-          const T low = OF_LIBM(floor, at_y);
-          const T low_2 = OF_LIBM(floor, at_x);
-          const int64_t rows = of::cast<int64_t>(low);
-          const T rows_2 = T{1} - (at_y - low);
-          const int64_t rows_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-          const T rows_4 = at_y - low;
-          const int64_t columns = of::cast<int64_t>(low_2);
-          const T columns_2 = T{1} - (at_x - low_2);
-          const int64_t columns_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-          const T columns_4 = at_x - low_2;
+          const T positions_value = positions.get(int32_t{0}, n, h, w);
+          const T low = OF_LIBM(floor, positions_value);
+          const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+          const T low_2 = OF_LIBM(floor, positions_value_2);
+          const int64_t columns = of::cast<int64_t>(low);
+          const T columns_2 = T{1} - (positions_value - low);
+          const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+          const T columns_4 = positions_value - low;
+          const int64_t rows = of::cast<int64_t>(low_2);
+          const T rows_2 = T{1} - (positions_value_2 - low_2);
+          const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+          const T rows_4 = positions_value_2 - low_2;
           const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
           const bool rows_condition_2 = 0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
           const bool rows_condition_3 = 0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
@@ -164,18 +164,18 @@ void sample_images_float(const of::Call& call) {
           const int64_t n = point[0];
           const int64_t h = point[1];
           const int64_t w = point[2];
-          const T at_x = positions.get(int64_t{0}, n, h, w);
-          const T at_y = positions.get(int64_t{1}, n, h, w);
-          const T low = OF_LIBM(floor, at_y);
-          const T low_2 = OF_LIBM(floor, at_x);
-          const int64_t rows = of::cast<int64_t>(low);
-          const T rows_2 = T{1} - (at_y - low);
-          const int64_t rows_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-          const T rows_4 = at_y - low;
-          const int64_t columns = of::cast<int64_t>(low_2);
-          const T columns_2 = T{1} - (at_x - low_2);
-          const int64_t columns_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-          const T columns_4 = at_x - low_2;
+          const T positions_value = positions.get(int64_t{0}, n, h, w);
+          const T low = OF_LIBM(floor, positions_value);
+          const T positions_value_2 = positions.get(int64_t{1}, n, h, w);
+          const T low_2 = OF_LIBM(floor, positions_value_2);
+          const int64_t columns = of::cast<int64_t>(low);
+          const T columns_2 = T{1} - (positions_value - low);
+          const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+          const T columns_4 = positions_value - low;
+          const int64_t rows = of::cast<int64_t>(low_2);
+          const T rows_2 = T{1} - (positions_value_2 - low_2);
+          const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+          const T rows_4 = positions_value_2 - low_2;
           const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
           const bool rows_condition_2 = 0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
           const bool rows_condition_3 = 0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
@@ -235,21 +235,21 @@ void sample_images_float_2(const of::Call& call) {
   if (0 < C) {
     const bool joins_h =
         of::adjoins(call.tensors->stride(1, 2), call.tensors->stride(1, 3), OW) &&
-            of::adjoins(call.tensors->stride(5, 2), call.tensors->stride(5, 3), OW);
+            of::adjoins(call.tensors->stride(3, 2), call.tensors->stride(3, 3), OW);
     const int64_t h_count = joins_h ? of::min(OH, int64_t{1}) : OH;
     const int64_t w_count = of::multiply(OW, joins_h ? of::max(OH, int64_t{0}) : int64_t{1});
     // For each n < N, h < h_count, w < w_count: loops over c; writes result.
     {
       const auto positions = of::open<of::kDType<T>, 4>(call, 1);
       const auto input = of::open<kT, 4>(call, 0);
-      const auto result = of::open<kT, 4>(call, 5);
+      const auto result = of::open<kT, 4>(call, 3);
       using Tile = of::Tile<kT>;
       of::Stage<3, Tile> stage(call, {N, h_count, w_count}, /*inner_length=*/C, /*cost=*/23);
       stage.follow(result, {0, 2, 3});
       stage.narrow({N, 1, h_count, w_count, H, W, C}, positions, input, result);
       const int version = stage.choose(
           {{2, false}, {of::kRows, true}},
-          /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(5, 1)));
+          /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(3, 1)));
       if (version == 2) {
         // Vectorized along w. Its lanes lie unevenly in memory. A second copy of the loop takes
         // whole, dense vectors.
@@ -262,14 +262,14 @@ void sample_images_float_2(const of::Call& call) {
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t w_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto at_x =
+            const auto positions_value =
                 of::load(positions, lanes, true, int32_t{0}, n, h, of::dense(w_first));
-            const auto at_y =
+            const auto positions_value_2 =
                 of::load(positions, lanes, true, int32_t{1}, n, h, of::dense(w_first));
-            const Vec<int64_t, Tile> rows =
-                of::cast<int64_t>(of::vectorized<&of::AtenVec<T>::round>(at_y));
             const Vec<int64_t, Tile> columns =
-                of::cast<int64_t>(of::vectorized<&of::AtenVec<T>::round>(at_x));
+                of::cast<int64_t>(of::vectorized<&of::AtenVec<T>::round>(positions_value));
+            const Vec<int64_t, Tile> rows =
+                of::cast<int64_t>(of::vectorized<&of::AtenVec<T>::round>(positions_value_2));
             const Vec<bool, Tile> rows_condition =
                 ((0 <= rows) & (rows < H)) & ((0 <= columns) & (columns < W));
             for (int32_t c = 0; c < C_i32; ++c) {
@@ -289,10 +289,10 @@ void sample_images_float_2(const of::Call& call) {
           const int32_t n = point[0];
           const int32_t h = point[1];
           const int32_t w = point[2];
-          const T at_x = positions.get(int32_t{0}, n, h, w);
-          const T at_y = positions.get(int32_t{1}, n, h, w);
-          const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, at_y));
-          const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, at_x));
+          const T positions_value = positions.get(int32_t{0}, n, h, w);
+          const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+          const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+          const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
           const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
           point.lanes(int32_t{0}, C_i32).each(is_dense, [&](const auto lanes) {
             const int32_t c_first = lanes.first;
@@ -313,10 +313,10 @@ void sample_images_float_2(const of::Call& call) {
           const int64_t n = point[0];
           const int64_t h = point[1];
           const int64_t w = point[2];
-          const T at_x = positions.get(int64_t{0}, n, h, w);
-          const T at_y = positions.get(int64_t{1}, n, h, w);
-          const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, at_y));
-          const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, at_x));
+          const T positions_value = positions.get(int64_t{0}, n, h, w);
+          const T positions_value_2 = positions.get(int64_t{1}, n, h, w);
+          const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+          const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
           const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
           for (int64_t c = 0; c < C; ++c) {
             T pixel{};
@@ -334,934 +334,6 @@ void sample_images_float_2(const of::Call& call) {
   }
 }
 
-// _sample_images, for T in f16, bf16, f32, f64; interpolation_mode is 2.
-template <of::DType kT>
-void sample_images_float_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t padding_mode = call[3].as<int64_t>();
-  const bool align_corners = call[4].as<bool>();
-  const int64_t N = call.tensors->size(0, 0);
-  const int64_t C = call.tensors->size(0, 1);
-  const int64_t H = call.tensors->size(0, 2);
-  const int64_t W = call.tensors->size(0, 3);
-  const int64_t OH = call.tensors->size(1, 2);
-  const int64_t OW = call.tensors->size(1, 3);
-  const bool padding_mode_is_0 = padding_mode == 0;
-  const bool padding_mode_is_2 = padding_mode == 2;
-  const int64_t span = align_corners ? of::subtract(H, int64_t{1}) : H;
-  const T low = align_corners ? T{0} : T(-0.5);
-  const T span_times_2_T = of::cast<T>(of::multiply(int64_t{2}, span));
-  const T span_T = of::cast<T>(span);
-  const T low_2 = align_corners ? T{0} : T(-0.5);
-  const T H_minus_1_T = of::cast<T>(of::subtract(H, int64_t{1}));
-  const int64_t span_2 = align_corners ? of::subtract(W, int64_t{1}) : W;
-  const T low_3 = align_corners ? T{0} : T(-0.5);
-  const T span_times_2_T_2 = of::cast<T>(of::multiply(int64_t{2}, span_2));
-  const T span_T_2 = of::cast<T>(span_2);
-  const T low_4 = align_corners ? T{0} : T(-0.5);
-  const T W_minus_1_T = of::cast<T>(of::subtract(W, int64_t{1}));
-  const bool joins_h =
-      of::adjoins(call.tensors->stride(1, 2), call.tensors->stride(1, 3), OW) &&
-          of::adjoins(call.tensors->stride(5, 2), call.tensors->stride(5, 3), OW);
-  const int64_t h_count = joins_h ? of::min(OH, int64_t{1}) : OH;
-  const int64_t w_count = of::multiply(OW, joins_h ? of::max(OH, int64_t{0}) : int64_t{1});
-  // For each n < N, c < C, h < h_count, w < w_count: loops over i, j; writes result.
-  {
-    const auto positions = of::open<of::kDType<T>, 4>(call, 1);
-    const auto input = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/4, /*cost=*/112);
-    stage.follow(input, {0, 1, -1, -1});
-    stage.follow(result, {0, 1, 2, 3});
-    stage.narrow({N, 6, C, h_count, w_count, H, W}, positions, input, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
-    if (version == 1 && 2 < w_count && input.strides[1] == 1 && result.strides[1] == 1) {
-      // Vectorized along c, for 4 values of w at once.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const int32_t w_count_2 = of::cast<int32_t>(w_count);
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t h = point[2];
-        const int32_t w = point[3];
-        const int32_t w_2 = w;
-        const int32_t w_3 = of::min(of::add(w, int32_t{1}), of::subtract(w_count_2, int32_t{1}));
-        const int32_t w_4 = of::min(of::add(w, int32_t{2}), of::subtract(w_count_2, int32_t{1}));
-        const int32_t w_5 = of::min(of::add(w, int32_t{3}), of::subtract(w_count_2, int32_t{1}));
-        const T at_x = positions.get(int32_t{0}, n, h, w_2);
-        const T at_x_2 = positions.get(int32_t{0}, n, h, w_3);
-        const T at_x_3 = positions.get(int32_t{0}, n, h, w_4);
-        const T at_x_4 = positions.get(int32_t{0}, n, h, w_5);
-        const T at_y = positions.get(int32_t{1}, n, h, w_2);
-        const T at_y_2 = positions.get(int32_t{1}, n, h, w_3);
-        const T at_y_3 = positions.get(int32_t{1}, n, h, w_4);
-        const T at_y_4 = positions.get(int32_t{1}, n, h, w_5);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = Vec<T, Tile>(T{0});
-          Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
-          Vec<T, Tile> total_3 = Vec<T, Tile>(T{0});
-          Vec<T, Tile> total_4 = Vec<T, Tile>(T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            const T low_5 = OF_LIBM(floor, at_y);
-            const T low_6 = OF_LIBM(floor, at_y_2);
-            const T low_7 = OF_LIBM(floor, at_y_3);
-            const T low_8 = OF_LIBM(floor, at_y_4);
-            const T position = low_5 + of::cast<T>(of::subtract(i, int32_t{1}));
-            const T position_2 = low_6 + of::cast<T>(of::subtract(i, int32_t{1}));
-            const T position_3 = low_7 + of::cast<T>(of::subtract(i, int32_t{1}));
-            const T position_4 = low_8 + of::cast<T>(of::subtract(i, int32_t{1}));
-            T with_padding{};
-            T with_padding_2{};
-            T with_padding_3{};
-            T with_padding_4{};
-            if (padding_mode_is_0) {
-              with_padding = of::abs(position) < T(1099511627776.0) ? position : T{-100};
-              with_padding_2 = of::abs(position_2) < T(1099511627776.0) ? position_2 : T{-100};
-              with_padding_3 = of::abs(position_3) < T(1099511627776.0) ? position_3 : T{-100};
-              with_padding_4 = of::abs(position_4) < T(1099511627776.0) ? position_4 : T{-100};
-            } else {
-              T position_5{};
-              T position_6{};
-              T position_7{};
-              T position_8{};
-              if (padding_mode_is_2) {
-                const T distance = of::abs(position - low);
-                const T distance_2 = of::abs(position_2 - low);
-                const T distance_3 = of::abs(position_3 - low);
-                const T distance_4 = of::abs(position_4 - low);
-                const T past =
-                    distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-                const T past_2 =
-                    distance_2 - OF_LIBM(floor, distance_2 / span_times_2_T) * span_times_2_T;
-                const T past_3 =
-                    distance_3 - OF_LIBM(floor, distance_3 / span_times_2_T) * span_times_2_T;
-                const T past_4 =
-                    distance_4 - OF_LIBM(floor, distance_4 / span_times_2_T) * span_times_2_T;
-                const T position_9 = past < span_T ? past : span_times_2_T - past;
-                const T position_10 = past_2 < span_T ? past_2 : span_times_2_T - past_2;
-                const T position_11 = past_3 < span_T ? past_3 : span_times_2_T - past_3;
-                const T position_12 = past_4 < span_T ? past_4 : span_times_2_T - past_4;
-                position_5 = low_2 + position_9;
-                position_6 = low_2 + position_10;
-                position_7 = low_2 + position_11;
-                position_8 = low_2 + position_12;
-              } else {
-                position_5 = position;
-                position_6 = position_2;
-                position_7 = position_3;
-                position_8 = position_4;
-              }
-              T with_padding_5{};
-              if (position_5 > T{0}) {
-                with_padding_5 = position_5 < H_minus_1_T ? position_5 : H_minus_1_T;
-              } else {
-                with_padding_5 = T{0};
-              }
-              T with_padding_6{};
-              if (position_6 > T{0}) {
-                with_padding_6 = position_6 < H_minus_1_T ? position_6 : H_minus_1_T;
-              } else {
-                with_padding_6 = T{0};
-              }
-              T with_padding_7{};
-              if (position_7 > T{0}) {
-                with_padding_7 = position_7 < H_minus_1_T ? position_7 : H_minus_1_T;
-              } else {
-                with_padding_7 = T{0};
-              }
-              T with_padding_8{};
-              if (position_8 > T{0}) {
-                with_padding_8 = position_8 < H_minus_1_T ? position_8 : H_minus_1_T;
-              } else {
-                with_padding_8 = T{0};
-              }
-              with_padding = with_padding_5;
-              with_padding_2 = with_padding_6;
-              with_padding_3 = with_padding_7;
-              with_padding_4 = with_padding_8;
-            }
-            const T offset = at_y - low_5 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T offset_2 = at_y_2 - low_6 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T offset_3 = at_y_3 - low_7 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T offset_4 = at_y_4 - low_8 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T t = of::abs(offset);
-            const T t_2 = of::abs(offset_2);
-            const T t_3 = of::abs(offset_3);
-            const T t_4 = of::abs(offset_4);
-            T cubic_filter{};
-            if (t <= T{1}) {
-              cubic_filter = (T(1.25) * t - T(2.25)) * t * t + T{1};
-            } else {
-              cubic_filter = t < T{2} ? T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2}) : T{0};
-            }
-            T cubic_filter_2{};
-            if (t_2 <= T{1}) {
-              cubic_filter_2 = (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1};
-            } else {
-              cubic_filter_2 =
-                  t_2 < T{2} ? T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2}) : T{0};
-            }
-            T cubic_filter_3{};
-            if (t_3 <= T{1}) {
-              cubic_filter_3 = (T(1.25) * t_3 - T(2.25)) * t_3 * t_3 + T{1};
-            } else {
-              cubic_filter_3 =
-                  t_3 < T{2} ? T(-0.75) * (t_3 - T{1}) * (t_3 - T{2}) * (t_3 - T{2}) : T{0};
-            }
-            T cubic_filter_4{};
-            if (t_4 <= T{1}) {
-              cubic_filter_4 = (T(1.25) * t_4 - T(2.25)) * t_4 * t_4 + T{1};
-            } else {
-              cubic_filter_4 =
-                  t_4 < T{2} ? T(-0.75) * (t_4 - T{1}) * (t_4 - T{2}) * (t_4 - T{2}) : T{0};
-            }
-            const int64_t y = of::cast<int64_t>(with_padding);
-            const int64_t y_2 = of::cast<int64_t>(with_padding_2);
-            const int64_t y_3 = of::cast<int64_t>(with_padding_3);
-            const int64_t y_4 = of::cast<int64_t>(with_padding_4);
-            Vec<T, Tile> total_5{};
-            Vec<T, Tile> total_6{};
-            Vec<T, Tile> total_7{};
-            Vec<T, Tile> total_8{};
-            if (padding_mode_is_2 && 0 <= y && y < H &&
-                (padding_mode_is_2 && 0 <= y_2 && y_2 < H) &&
-                (padding_mode_is_2 && 0 <= y_3 && y_3 < H) &&
-                (padding_mode_is_2 && 0 <= y_4 && y_4 < H)) {
-              Vec<T, Tile> total_9 = total;
-              Vec<T, Tile> total_10 = total_2;
-              Vec<T, Tile> total_11 = total_3;
-              Vec<T, Tile> total_12 = total_4;
-              for (int32_t j = 0; j < 4; ++j) {
-                const T low_9 = OF_LIBM(floor, at_x);
-                const T low_10 = OF_LIBM(floor, at_x_2);
-                const T low_11 = OF_LIBM(floor, at_x_3);
-                const T low_12 = OF_LIBM(floor, at_x_4);
-                const T position_5 = low_9 + of::cast<T>(of::subtract(j, int32_t{1}));
-                const T position_6 = low_10 + of::cast<T>(of::subtract(j, int32_t{1}));
-                const T position_7 = low_11 + of::cast<T>(of::subtract(j, int32_t{1}));
-                const T position_8 = low_12 + of::cast<T>(of::subtract(j, int32_t{1}));
-                T with_padding_5{};
-                T with_padding_6{};
-                T with_padding_7{};
-                T with_padding_8{};
-                if (padding_mode_is_0) {
-                  with_padding_5 = of::abs(position_5) < T(1099511627776.0) ? position_5 : T{-100};
-                  with_padding_6 = of::abs(position_6) < T(1099511627776.0) ? position_6 : T{-100};
-                  with_padding_7 = of::abs(position_7) < T(1099511627776.0) ? position_7 : T{-100};
-                  with_padding_8 = of::abs(position_8) < T(1099511627776.0) ? position_8 : T{-100};
-                } else {
-                  const T distance = of::abs(position_5 - low_3);
-                  const T distance_2 = of::abs(position_6 - low_3);
-                  const T distance_3 = of::abs(position_7 - low_3);
-                  const T distance_4 = of::abs(position_8 - low_3);
-                  const T past =
-                      distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                  const T past_2 =
-                      distance_2 - OF_LIBM(floor, distance_2 / span_times_2_T_2) * span_times_2_T_2;
-                  const T past_3 =
-                      distance_3 - OF_LIBM(floor, distance_3 / span_times_2_T_2) * span_times_2_T_2;
-                  const T past_4 =
-                      distance_4 - OF_LIBM(floor, distance_4 / span_times_2_T_2) * span_times_2_T_2;
-                  const T position_9 = past < span_T_2 ? past : span_times_2_T_2 - past;
-                  const T position_10 = past_2 < span_T_2 ? past_2 : span_times_2_T_2 - past_2;
-                  const T position_11 = past_3 < span_T_2 ? past_3 : span_times_2_T_2 - past_3;
-                  const T position_12 = past_4 < span_T_2 ? past_4 : span_times_2_T_2 - past_4;
-                  const T position_13 = low_4 + position_9;
-                  const T position_14 = low_4 + position_10;
-                  const T position_15 = low_4 + position_11;
-                  const T position_16 = low_4 + position_12;
-                  T with_padding_9{};
-                  if (position_13 > T{0}) {
-                    with_padding_9 = position_13 < W_minus_1_T ? position_13 : W_minus_1_T;
-                  } else {
-                    with_padding_9 = T{0};
-                  }
-                  T with_padding_10{};
-                  if (position_14 > T{0}) {
-                    with_padding_10 = position_14 < W_minus_1_T ? position_14 : W_minus_1_T;
-                  } else {
-                    with_padding_10 = T{0};
-                  }
-                  T with_padding_11{};
-                  if (position_15 > T{0}) {
-                    with_padding_11 = position_15 < W_minus_1_T ? position_15 : W_minus_1_T;
-                  } else {
-                    with_padding_11 = T{0};
-                  }
-                  T with_padding_12{};
-                  if (position_16 > T{0}) {
-                    with_padding_12 = position_16 < W_minus_1_T ? position_16 : W_minus_1_T;
-                  } else {
-                    with_padding_12 = T{0};
-                  }
-                  with_padding_5 = with_padding_9;
-                  with_padding_6 = with_padding_10;
-                  with_padding_7 = with_padding_11;
-                  with_padding_8 = with_padding_12;
-                }
-                const T offset_5 = at_x - low_9 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T offset_6 = at_x_2 - low_10 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T offset_7 = at_x_3 - low_11 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T offset_8 = at_x_4 - low_12 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T t_5 = of::abs(offset_5);
-                const T t_6 = of::abs(offset_6);
-                const T t_7 = of::abs(offset_7);
-                const T t_8 = of::abs(offset_8);
-                T cubic_filter_5{};
-                if (t_5 <= T{1}) {
-                  cubic_filter_5 = (T(1.25) * t_5 - T(2.25)) * t_5 * t_5 + T{1};
-                } else {
-                  cubic_filter_5 =
-                      t_5 < T{2} ? T(-0.75) * (t_5 - T{1}) * (t_5 - T{2}) * (t_5 - T{2}) : T{0};
-                }
-                T cubic_filter_6{};
-                if (t_6 <= T{1}) {
-                  cubic_filter_6 = (T(1.25) * t_6 - T(2.25)) * t_6 * t_6 + T{1};
-                } else {
-                  cubic_filter_6 =
-                      t_6 < T{2} ? T(-0.75) * (t_6 - T{1}) * (t_6 - T{2}) * (t_6 - T{2}) : T{0};
-                }
-                T cubic_filter_7{};
-                if (t_7 <= T{1}) {
-                  cubic_filter_7 = (T(1.25) * t_7 - T(2.25)) * t_7 * t_7 + T{1};
-                } else {
-                  cubic_filter_7 =
-                      t_7 < T{2} ? T(-0.75) * (t_7 - T{1}) * (t_7 - T{2}) * (t_7 - T{2}) : T{0};
-                }
-                T cubic_filter_8{};
-                if (t_8 <= T{1}) {
-                  cubic_filter_8 = (T(1.25) * t_8 - T(2.25)) * t_8 * t_8 + T{1};
-                } else {
-                  cubic_filter_8 =
-                      t_8 < T{2} ? T(-0.75) * (t_8 - T{1}) * (t_8 - T{2}) * (t_8 - T{2}) : T{0};
-                }
-                const int64_t x = of::cast<int64_t>(with_padding_5);
-                const int64_t x_2 = of::cast<int64_t>(with_padding_6);
-                const int64_t x_3 = of::cast<int64_t>(with_padding_7);
-                const int64_t x_4 = of::cast<int64_t>(with_padding_8);
-                Vec<T, Tile> pixel{};
-                if (0 <= x && x < W) {
-                  const auto input_value = of::load(input, lanes, true, n, of::unit(c_first), y, x);
-                  pixel = input_value;
-                } else {
-                  pixel = Vec<T, Tile>(T{0});
-                }
-                Vec<T, Tile> pixel_2{};
-                if (0 <= x_2 && x_2 < W) {
-                  const auto input_value =
-                      of::load(input, lanes, true, n, of::unit(c_first), y_2, x_2);
-                  pixel_2 = input_value;
-                } else {
-                  pixel_2 = Vec<T, Tile>(T{0});
-                }
-                Vec<T, Tile> pixel_3{};
-                if (0 <= x_3 && x_3 < W) {
-                  const auto input_value =
-                      of::load(input, lanes, true, n, of::unit(c_first), y_3, x_3);
-                  pixel_3 = input_value;
-                } else {
-                  pixel_3 = Vec<T, Tile>(T{0});
-                }
-                Vec<T, Tile> pixel_4{};
-                if (0 <= x_4 && x_4 < W) {
-                  const auto input_value =
-                      of::load(input, lanes, true, n, of::unit(c_first), y_4, x_4);
-                  pixel_4 = input_value;
-                } else {
-                  pixel_4 = Vec<T, Tile>(T{0});
-                }
-                const Vec<T, Tile> total_13 = total_9 + cubic_filter * cubic_filter_5 * pixel;
-                const Vec<T, Tile> total_14 = total_10 + cubic_filter_2 * cubic_filter_6 * pixel_2;
-                const Vec<T, Tile> total_15 = total_11 + cubic_filter_3 * cubic_filter_7 * pixel_3;
-                const Vec<T, Tile> total_16 = total_12 + cubic_filter_4 * cubic_filter_8 * pixel_4;
-                total_9 = total_13;
-                total_10 = total_14;
-                total_11 = total_15;
-                total_12 = total_16;
-              }
-              total_5 = total_9;
-              total_6 = total_10;
-              total_7 = total_11;
-              total_8 = total_12;
-            } else {
-              Vec<T, Tile> total_9 = total;
-              Vec<T, Tile> total_10 = total_2;
-              Vec<T, Tile> total_11 = total_3;
-              Vec<T, Tile> total_12 = total_4;
-              for (int32_t j = 0; j < 4; ++j) {
-                const T low_9 = OF_LIBM(floor, at_x);
-                const T low_10 = OF_LIBM(floor, at_x_2);
-                const T low_11 = OF_LIBM(floor, at_x_3);
-                const T low_12 = OF_LIBM(floor, at_x_4);
-                const T position_5 = low_9 + of::cast<T>(of::subtract(j, int32_t{1}));
-                const T position_6 = low_10 + of::cast<T>(of::subtract(j, int32_t{1}));
-                const T position_7 = low_11 + of::cast<T>(of::subtract(j, int32_t{1}));
-                const T position_8 = low_12 + of::cast<T>(of::subtract(j, int32_t{1}));
-                T with_padding_5{};
-                T with_padding_6{};
-                T with_padding_7{};
-                T with_padding_8{};
-                if (padding_mode_is_0) {
-                  with_padding_5 = of::abs(position_5) < T(1099511627776.0) ? position_5 : T{-100};
-                  with_padding_6 = of::abs(position_6) < T(1099511627776.0) ? position_6 : T{-100};
-                  with_padding_7 = of::abs(position_7) < T(1099511627776.0) ? position_7 : T{-100};
-                  with_padding_8 = of::abs(position_8) < T(1099511627776.0) ? position_8 : T{-100};
-                } else {
-                  T position_9{};
-                  T position_10{};
-                  T position_11{};
-                  T position_12{};
-                  if (padding_mode_is_2) {
-                    const T distance = of::abs(position_5 - low_3);
-                    const T distance_2 = of::abs(position_6 - low_3);
-                    const T distance_3 = of::abs(position_7 - low_3);
-                    const T distance_4 = of::abs(position_8 - low_3);
-                    const T past =
-                        distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                    const T past_2 =
-                        distance_2 -
-                            OF_LIBM(floor, distance_2 / span_times_2_T_2) * span_times_2_T_2;
-                    const T past_3 =
-                        distance_3 -
-                            OF_LIBM(floor, distance_3 / span_times_2_T_2) * span_times_2_T_2;
-                    const T past_4 =
-                        distance_4 -
-                            OF_LIBM(floor, distance_4 / span_times_2_T_2) * span_times_2_T_2;
-                    const T position_13 = past < span_T_2 ? past : span_times_2_T_2 - past;
-                    const T position_14 = past_2 < span_T_2 ? past_2 : span_times_2_T_2 - past_2;
-                    const T position_15 = past_3 < span_T_2 ? past_3 : span_times_2_T_2 - past_3;
-                    const T position_16 = past_4 < span_T_2 ? past_4 : span_times_2_T_2 - past_4;
-                    position_9 = low_4 + position_13;
-                    position_10 = low_4 + position_14;
-                    position_11 = low_4 + position_15;
-                    position_12 = low_4 + position_16;
-                  } else {
-                    position_9 = position_5;
-                    position_10 = position_6;
-                    position_11 = position_7;
-                    position_12 = position_8;
-                  }
-                  T with_padding_9{};
-                  if (position_9 > T{0}) {
-                    with_padding_9 = position_9 < W_minus_1_T ? position_9 : W_minus_1_T;
-                  } else {
-                    with_padding_9 = T{0};
-                  }
-                  T with_padding_10{};
-                  if (position_10 > T{0}) {
-                    with_padding_10 = position_10 < W_minus_1_T ? position_10 : W_minus_1_T;
-                  } else {
-                    with_padding_10 = T{0};
-                  }
-                  T with_padding_11{};
-                  if (position_11 > T{0}) {
-                    with_padding_11 = position_11 < W_minus_1_T ? position_11 : W_minus_1_T;
-                  } else {
-                    with_padding_11 = T{0};
-                  }
-                  T with_padding_12{};
-                  if (position_12 > T{0}) {
-                    with_padding_12 = position_12 < W_minus_1_T ? position_12 : W_minus_1_T;
-                  } else {
-                    with_padding_12 = T{0};
-                  }
-                  with_padding_5 = with_padding_9;
-                  with_padding_6 = with_padding_10;
-                  with_padding_7 = with_padding_11;
-                  with_padding_8 = with_padding_12;
-                }
-                const T offset_5 = at_x - low_9 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T offset_6 = at_x_2 - low_10 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T offset_7 = at_x_3 - low_11 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T offset_8 = at_x_4 - low_12 - of::cast<T>(of::subtract(j, int32_t{1}));
-                const T t_5 = of::abs(offset_5);
-                const T t_6 = of::abs(offset_6);
-                const T t_7 = of::abs(offset_7);
-                const T t_8 = of::abs(offset_8);
-                T cubic_filter_5{};
-                if (t_5 <= T{1}) {
-                  cubic_filter_5 = (T(1.25) * t_5 - T(2.25)) * t_5 * t_5 + T{1};
-                } else {
-                  cubic_filter_5 =
-                      t_5 < T{2} ? T(-0.75) * (t_5 - T{1}) * (t_5 - T{2}) * (t_5 - T{2}) : T{0};
-                }
-                T cubic_filter_6{};
-                if (t_6 <= T{1}) {
-                  cubic_filter_6 = (T(1.25) * t_6 - T(2.25)) * t_6 * t_6 + T{1};
-                } else {
-                  cubic_filter_6 =
-                      t_6 < T{2} ? T(-0.75) * (t_6 - T{1}) * (t_6 - T{2}) * (t_6 - T{2}) : T{0};
-                }
-                T cubic_filter_7{};
-                if (t_7 <= T{1}) {
-                  cubic_filter_7 = (T(1.25) * t_7 - T(2.25)) * t_7 * t_7 + T{1};
-                } else {
-                  cubic_filter_7 =
-                      t_7 < T{2} ? T(-0.75) * (t_7 - T{1}) * (t_7 - T{2}) * (t_7 - T{2}) : T{0};
-                }
-                T cubic_filter_8{};
-                if (t_8 <= T{1}) {
-                  cubic_filter_8 = (T(1.25) * t_8 - T(2.25)) * t_8 * t_8 + T{1};
-                } else {
-                  cubic_filter_8 =
-                      t_8 < T{2} ? T(-0.75) * (t_8 - T{1}) * (t_8 - T{2}) * (t_8 - T{2}) : T{0};
-                }
-                const int64_t x = of::cast<int64_t>(with_padding_5);
-                const int64_t x_2 = of::cast<int64_t>(with_padding_6);
-                const int64_t x_3 = of::cast<int64_t>(with_padding_7);
-                const int64_t x_4 = of::cast<int64_t>(with_padding_8);
-                Vec<T, Tile> pixel{};
-                if (0 <= y && y < H && (0 <= x && x < W)) {
-                  const auto input_value = of::load(input, lanes, true, n, of::unit(c_first), y, x);
-                  pixel = input_value;
-                } else {
-                  pixel = Vec<T, Tile>(T{0});
-                }
-                Vec<T, Tile> pixel_2{};
-                if (0 <= y_2 && y_2 < H && (0 <= x_2 && x_2 < W)) {
-                  const auto input_value =
-                      of::load(input, lanes, true, n, of::unit(c_first), y_2, x_2);
-                  pixel_2 = input_value;
-                } else {
-                  pixel_2 = Vec<T, Tile>(T{0});
-                }
-                Vec<T, Tile> pixel_3{};
-                if (0 <= y_3 && y_3 < H && (0 <= x_3 && x_3 < W)) {
-                  const auto input_value =
-                      of::load(input, lanes, true, n, of::unit(c_first), y_3, x_3);
-                  pixel_3 = input_value;
-                } else {
-                  pixel_3 = Vec<T, Tile>(T{0});
-                }
-                Vec<T, Tile> pixel_4{};
-                if (0 <= y_4 && y_4 < H && (0 <= x_4 && x_4 < W)) {
-                  const auto input_value =
-                      of::load(input, lanes, true, n, of::unit(c_first), y_4, x_4);
-                  pixel_4 = input_value;
-                } else {
-                  pixel_4 = Vec<T, Tile>(T{0});
-                }
-                const Vec<T, Tile> total_13 = total_9 + cubic_filter * cubic_filter_5 * pixel;
-                const Vec<T, Tile> total_14 = total_10 + cubic_filter_2 * cubic_filter_6 * pixel_2;
-                const Vec<T, Tile> total_15 = total_11 + cubic_filter_3 * cubic_filter_7 * pixel_3;
-                const Vec<T, Tile> total_16 = total_12 + cubic_filter_4 * cubic_filter_8 * pixel_4;
-                total_9 = total_13;
-                total_10 = total_14;
-                total_11 = total_15;
-                total_12 = total_16;
-              }
-              total_5 = total_9;
-              total_6 = total_10;
-              total_7 = total_11;
-              total_8 = total_12;
-            }
-            total = total_5;
-            total_2 = total_6;
-            total_3 = total_7;
-            total_4 = total_8;
-          }
-          of::store(result, lanes, true, total, n, of::unit(c_first), h, w_2);
-          if (of::add(w, int32_t{1}) < w_count_2) {
-            of::store(result, lanes, true, total_2, n, of::unit(c_first), h, w_3);
-          }
-          if (of::add(w, int32_t{2}) < w_count_2) {
-            of::store(result, lanes, true, total_3, n, of::unit(c_first), h, w_4);
-          }
-          if (of::add(w, int32_t{3}) < w_count_2) {
-            of::store(result, lanes, true, total_4, n, of::unit(c_first), h, w_5);
-          }
-        }
-      }, {/*axis=*/3, /*points=*/4});
-    } else if (version == 3) {
-      // Vectorized along w, for 4 values of c at once. Its lanes lie unevenly in memory. A second
-      // copy of the loop takes whole, dense vectors.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const bool is_dense = positions.strides[3] == 1 && result.strides[3] == 1;
-      stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t h = point[2];
-        const int32_t c_2 = of::add(c, int32_t{1});
-        const int32_t c_3 = of::add(c, int32_t{2});
-        const int32_t c_4 = of::add(c, int32_t{3});
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto at_x = of::load(positions, lanes, true, int32_t{0}, n, h, of::dense(w_first));
-          const auto at_y = of::load(positions, lanes, true, int32_t{1}, n, h, of::dense(w_first));
-          Vec<T, Tile> total = Vec<T, Tile>(T{0});
-          Vec<T, Tile> total_2 = Vec<T, Tile>(T{0});
-          Vec<T, Tile> total_3 = Vec<T, Tile>(T{0});
-          Vec<T, Tile> total_4 = Vec<T, Tile>(T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            const Vec<T, Tile> low_5 = of::vectorized<&of::AtenVec<T>::floor>(at_y);
-            const Vec<T, Tile> position = low_5 + of::cast<T>(of::subtract(i, int32_t{1}));
-            Vec<T, Tile> with_padding{};
-            if (padding_mode_is_0) {
-              with_padding = of::where(of::abs(position) < T(1099511627776.0), position,
-                                       Vec<T, Tile>(T{-100}));
-            } else {
-              Vec<T, Tile> position_2{};
-              if (padding_mode_is_2) {
-                const Vec<T, Tile> distance = of::abs(position - low);
-                const Vec<T, Tile> past =
-                    distance -
-                        of::vectorized<&of::AtenVec<T>::floor>(distance / span_times_2_T) *
-                            span_times_2_T;
-                const Vec<bool, Tile> past_below_span_T = past < span_T;
-                Vec<T, Tile> position_3 = of::where(past_below_span_T, past, span_times_2_T - past);
-                position_3 = low_2 + position_3;
-                position_2 = position_3;
-              } else {
-                position_2 = position;
-              }
-              const Vec<bool, Tile> position_above_0 = position_2 > T{0};
-              Vec<T, Tile> with_padding_2 =
-                  of::where(position_2 < H_minus_1_T, position_2, Vec<T, Tile>(H_minus_1_T));
-              with_padding_2 = of::where(position_above_0, with_padding_2, Vec<T, Tile>(T{0}));
-              with_padding = with_padding_2;
-            }
-            const Vec<T, Tile> offset = at_y - low_5 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const Vec<T, Tile> t = of::abs(offset);
-            const Vec<bool, Tile> t_at_most_1 = t <= T{1};
-            const Vec<bool, Tile> t_below_2 = t < T{2};
-            Vec<T, Tile> cubic_filter = of::where(
-                t_below_2, T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2}), Vec<T, Tile>(T{0}));
-            cubic_filter =
-                of::where(t_at_most_1, (T(1.25) * t - T(2.25)) * t * t + T{1}, cubic_filter);
-            const Vec<int64_t, Tile> y = of::cast<int64_t>(with_padding);
-            Vec<T, Tile> total_5 = total;
-            Vec<T, Tile> total_6 = total_2;
-            Vec<T, Tile> total_7 = total_3;
-            Vec<T, Tile> total_8 = total_4;
-            for (int32_t j = 0; j < 4; ++j) {
-              const Vec<T, Tile> low_6 = of::vectorized<&of::AtenVec<T>::floor>(at_x);
-              const Vec<T, Tile> position_2 = low_6 + of::cast<T>(of::subtract(j, int32_t{1}));
-              Vec<T, Tile> with_padding_2{};
-              if (padding_mode_is_0) {
-                with_padding_2 = of::where(of::abs(position_2) < T(1099511627776.0), position_2,
-                                           Vec<T, Tile>(T{-100}));
-              } else {
-                Vec<T, Tile> position_3{};
-                if (padding_mode_is_2) {
-                  const Vec<T, Tile> distance = of::abs(position_2 - low_3);
-                  const Vec<T, Tile> past =
-                      distance -
-                          of::vectorized<&of::AtenVec<T>::floor>(distance / span_times_2_T_2) *
-                              span_times_2_T_2;
-                  const Vec<bool, Tile> past_below_span_T = past < span_T_2;
-                  Vec<T, Tile> position_4 =
-                      of::where(past_below_span_T, past, span_times_2_T_2 - past);
-                  position_4 = low_4 + position_4;
-                  position_3 = position_4;
-                } else {
-                  position_3 = position_2;
-                }
-                const Vec<bool, Tile> position_above_0 = position_3 > T{0};
-                Vec<T, Tile> with_padding_3 =
-                    of::where(position_3 < W_minus_1_T, position_3, Vec<T, Tile>(W_minus_1_T));
-                with_padding_3 = of::where(position_above_0, with_padding_3, Vec<T, Tile>(T{0}));
-                with_padding_2 = with_padding_3;
-              }
-              const Vec<T, Tile> offset_2 = at_x - low_6 - of::cast<T>(of::subtract(j, int32_t{1}));
-              const Vec<T, Tile> t_2 = of::abs(offset_2);
-              const Vec<bool, Tile> t_at_most_1_2 = t_2 <= T{1};
-              const Vec<bool, Tile> t_below_2_2 = t_2 < T{2};
-              Vec<T, Tile> cubic_filter_2 = of::where(
-                  t_below_2_2, T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2}),
-                  Vec<T, Tile>(T{0}));
-              cubic_filter_2 = of::where(t_at_most_1_2,
-                                         (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1},
-                                         cubic_filter_2);
-              const Vec<int64_t, Tile> x = of::cast<int64_t>(with_padding_2);
-              const Vec<bool, Tile> y_condition = ((0 <= y) & (y < H)) & ((0 <= x) & (x < W));
-              const Vec<bool, Tile> if_y_condition = exists & y_condition;
-              Vec<T, Tile> pixel_then{};
-              Vec<T, Tile> pixel_then_2{};
-              Vec<T, Tile> pixel_then_3{};
-              Vec<T, Tile> pixel_then_4{};
-              if (of::any(if_y_condition)) {
-                const auto input_value = of::load(input, lanes, if_y_condition, n, c, y, x);
-                const auto input_value_2 =
-                    of::load(input, lanes, if_y_condition & (c_2 < C_i32), n, c_2, y, x);
-                const auto input_value_3 =
-                    of::load(input, lanes, if_y_condition & (c_3 < C_i32), n, c_3, y, x);
-                const auto input_value_4 =
-                    of::load(input, lanes, if_y_condition & (c_4 < C_i32), n, c_4, y, x);
-                pixel_then = input_value;
-                pixel_then_2 = input_value_2;
-                pixel_then_3 = input_value_3;
-                pixel_then_4 = input_value_4;
-              }
-              const Vec<T, Tile> pixel = of::where(y_condition, pixel_then, Vec<T, Tile>(T{0}));
-              const Vec<T, Tile> pixel_2 = of::where(y_condition, pixel_then_2, Vec<T, Tile>(T{0}));
-              const Vec<T, Tile> pixel_3 = of::where(y_condition, pixel_then_3, Vec<T, Tile>(T{0}));
-              const Vec<T, Tile> pixel_4 = of::where(y_condition, pixel_then_4, Vec<T, Tile>(T{0}));
-              const Vec<T, Tile> total_9 = total_5 + cubic_filter * cubic_filter_2 * pixel;
-              const Vec<T, Tile> total_10 = total_6 + cubic_filter * cubic_filter_2 * pixel_2;
-              const Vec<T, Tile> total_11 = total_7 + cubic_filter * cubic_filter_2 * pixel_3;
-              const Vec<T, Tile> total_12 = total_8 + cubic_filter * cubic_filter_2 * pixel_4;
-              total_5 = total_9;
-              total_6 = total_10;
-              total_7 = total_11;
-              total_8 = total_12;
-            }
-            total = total_5;
-            total_2 = total_6;
-            total_3 = total_7;
-            total_4 = total_8;
-          }
-          of::store(result, lanes, true, total, n, c, h, of::dense(w_first));
-          if (c_2 < C_i32) {
-            of::store(result, lanes, true, total_2, n, c_2, h, of::dense(w_first));
-          }
-          if (c_3 < C_i32) {
-            of::store(result, lanes, true, total_3, n, c_3, h, of::dense(w_first));
-          }
-          if (c_4 < C_i32) {
-            of::store(result, lanes, true, total_4, n, c_4, h, of::dense(w_first));
-          }
-        });
-      }, {/*axis=*/1, /*points=*/4});
-    } else if (version == 1) {
-      // Vectorized along c. A second copy of the loop takes whole, dense vectors.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const bool is_dense = input.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t h = point[2];
-        const int32_t w = point[3];
-        const T at_x = positions.get(int32_t{0}, n, h, w);
-        const T at_y = positions.get(int32_t{1}, n, h, w);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = Vec<T, Tile>(T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            const T low_5 = OF_LIBM(floor, at_y);
-            const T position = low_5 + of::cast<T>(of::subtract(i, int32_t{1}));
-            T with_padding{};
-            if (padding_mode_is_0) {
-              with_padding = of::abs(position) < T(1099511627776.0) ? position : T{-100};
-            } else {
-              T position_2{};
-              if (padding_mode_is_2) {
-                const T distance = of::abs(position - low);
-                const T past =
-                    distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-                T position_3{};
-                if (past < span_T) {
-                  position_3 = past;
-                } else {
-                  position_3 = span_times_2_T - past;
-                }
-                position_3 = low_2 + position_3;
-                position_2 = position_3;
-              } else {
-                position_2 = position;
-              }
-              T with_padding_2{};
-              if (position_2 > T{0}) {
-                with_padding_2 = position_2 < H_minus_1_T ? position_2 : H_minus_1_T;
-              } else {
-                with_padding_2 = T{0};
-              }
-              with_padding = with_padding_2;
-            }
-            const T offset = at_y - low_5 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T t = of::abs(offset);
-            T cubic_filter{};
-            if (t <= T{1}) {
-              cubic_filter = (T(1.25) * t - T(2.25)) * t * t + T{1};
-            } else {
-              T cubic_filter_2{};
-              if (t < T{2}) {
-                cubic_filter_2 = T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2});
-              } else {
-                cubic_filter_2 = T{0};
-              }
-              cubic_filter = cubic_filter_2;
-            }
-            const int64_t y = of::cast<int64_t>(with_padding);
-            for (int32_t j = 0; j < 4; ++j) {
-              const T low_6 = OF_LIBM(floor, at_x);
-              const T position_2 = low_6 + of::cast<T>(of::subtract(j, int32_t{1}));
-              T with_padding_2{};
-              if (padding_mode_is_0) {
-                with_padding_2 = of::abs(position_2) < T(1099511627776.0) ? position_2 : T{-100};
-              } else {
-                T position_3{};
-                if (padding_mode_is_2) {
-                  const T distance = of::abs(position_2 - low_3);
-                  const T past =
-                      distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                  T position_4{};
-                  if (past < span_T_2) {
-                    position_4 = past;
-                  } else {
-                    position_4 = span_times_2_T_2 - past;
-                  }
-                  position_4 = low_4 + position_4;
-                  position_3 = position_4;
-                } else {
-                  position_3 = position_2;
-                }
-                T with_padding_3{};
-                if (position_3 > T{0}) {
-                  with_padding_3 = position_3 < W_minus_1_T ? position_3 : W_minus_1_T;
-                } else {
-                  with_padding_3 = T{0};
-                }
-                with_padding_2 = with_padding_3;
-              }
-              const T offset_2 = at_x - low_6 - of::cast<T>(of::subtract(j, int32_t{1}));
-              const T t_2 = of::abs(offset_2);
-              T cubic_filter_2{};
-              if (t_2 <= T{1}) {
-                cubic_filter_2 = (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1};
-              } else {
-                T cubic_filter_3{};
-                if (t_2 < T{2}) {
-                  cubic_filter_3 = T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2});
-                } else {
-                  cubic_filter_3 = T{0};
-                }
-                cubic_filter_2 = cubic_filter_3;
-              }
-              const int64_t x = of::cast<int64_t>(with_padding_2);
-              Vec<T, Tile> pixel{};
-              if (0 <= y && y < H && (0 <= x && x < W)) {
-                const auto input_value = of::load(input, lanes, true, n, of::dense(c_first), y, x);
-                pixel = input_value;
-              } else {
-                pixel = Vec<T, Tile>(T{0});
-              }
-              total = total + cubic_filter * cubic_filter_2 * pixel;
-            }
-          }
-          of::store(result, lanes, true, total, n, of::dense(c_first), h, w);
-        });
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t h = point[2];
-        const int64_t w = point[3];
-        const T at_x = positions.get(int64_t{0}, n, h, w);
-        const T at_y = positions.get(int64_t{1}, n, h, w);
-        T total = T{0};
-        for (int64_t i = 0; i < 4; ++i) {
-          const T low_5 = OF_LIBM(floor, at_y);
-          const T position = low_5 + of::cast<T>(of::subtract(i, int64_t{1}));
-          T with_padding{};
-          if (padding_mode_is_0) {
-            with_padding = of::abs(position) < T(1099511627776.0) ? position : T{-100};
-          } else {
-            T position_2{};
-            if (padding_mode_is_2) {
-              const T distance = of::abs(position - low);
-              const T past = distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-              T position_3{};
-              if (past < span_T) {
-                position_3 = past;
-              } else {
-                position_3 = span_times_2_T - past;
-              }
-              position_3 = low_2 + position_3;
-              position_2 = position_3;
-            } else {
-              position_2 = position;
-            }
-            T with_padding_2{};
-            if (position_2 > T{0}) {
-              with_padding_2 = position_2 < H_minus_1_T ? position_2 : H_minus_1_T;
-            } else {
-              with_padding_2 = T{0};
-            }
-            with_padding = with_padding_2;
-          }
-          const T offset = at_y - low_5 - of::cast<T>(of::subtract(i, int64_t{1}));
-          const T t = of::abs(offset);
-          T cubic_filter{};
-          if (t <= T{1}) {
-            cubic_filter = (T(1.25) * t - T(2.25)) * t * t + T{1};
-          } else {
-            T cubic_filter_2{};
-            if (t < T{2}) {
-              cubic_filter_2 = T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2});
-            } else {
-              cubic_filter_2 = T{0};
-            }
-            cubic_filter = cubic_filter_2;
-          }
-          const int64_t y = of::cast<int64_t>(with_padding);
-          for (int64_t j = 0; j < 4; ++j) {
-            const T low_6 = OF_LIBM(floor, at_x);
-            const T position_2 = low_6 + of::cast<T>(of::subtract(j, int64_t{1}));
-            T with_padding_2{};
-            if (padding_mode_is_0) {
-              with_padding_2 = of::abs(position_2) < T(1099511627776.0) ? position_2 : T{-100};
-            } else {
-              T position_3{};
-              if (padding_mode_is_2) {
-                const T distance = of::abs(position_2 - low_3);
-                const T past =
-                    distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                T position_4{};
-                if (past < span_T_2) {
-                  position_4 = past;
-                } else {
-                  position_4 = span_times_2_T_2 - past;
-                }
-                position_4 = low_4 + position_4;
-                position_3 = position_4;
-              } else {
-                position_3 = position_2;
-              }
-              T with_padding_3{};
-              if (position_3 > T{0}) {
-                with_padding_3 = position_3 < W_minus_1_T ? position_3 : W_minus_1_T;
-              } else {
-                with_padding_3 = T{0};
-              }
-              with_padding_2 = with_padding_3;
-            }
-            const T offset_2 = at_x - low_6 - of::cast<T>(of::subtract(j, int64_t{1}));
-            const T t_2 = of::abs(offset_2);
-            T cubic_filter_2{};
-            if (t_2 <= T{1}) {
-              cubic_filter_2 = (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1};
-            } else {
-              T cubic_filter_3{};
-              if (t_2 < T{2}) {
-                cubic_filter_3 = T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2});
-              } else {
-                cubic_filter_3 = T{0};
-              }
-              cubic_filter_2 = cubic_filter_3;
-            }
-            const int64_t x = of::cast<int64_t>(with_padding_2);
-            T pixel{};
-            if (0 <= y && y < H && (0 <= x && x < W)) {
-              const T input_value = input.get(n, c, y, x);
-              pixel = input_value;
-            } else {
-              pixel = T{0};
-            }
-            total = total + cubic_filter * cubic_filter_2 * pixel;
-          }
-        }
-        result.set(total, n, c, h, w);
-      });
-    }
-  }
-}
-
 }  // namespace
 
 namespace opforge_ops_cpu {
@@ -1274,11 +346,7 @@ OF_EXPORT void sample_images_kernel(const of::Call& call) {
                                              sample_images_float_2<of::f16>,
                                              sample_images_float_2<of::bf16>,
                                              sample_images_float_2<of::f32>,
-                                             sample_images_float_2<of::f64>,
-                                             sample_images_float_3<of::f16>,
-                                             sample_images_float_3<of::bf16>,
-                                             sample_images_float_3<of::f32>,
-                                             sample_images_float_3<of::f64>};
+                                             sample_images_float_2<of::f64>};
   kVariants[call.variant](call);
 }
 

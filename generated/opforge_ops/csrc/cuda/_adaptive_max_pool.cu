@@ -64,32 +64,16 @@ void adaptive_max_pool_float(const of::Call& call) {
     });
   }
   if (call.is_saving) {
-    const auto self_transposed = of::scratch<of::kDType<T>, 5>(call, 8, {N, D, H, W, C});
-    // For each n < N, c < C, d < D, h < H, w < W: writes self_transposed.
-    {
-      const auto self = of::open<kT, 5>(call, 0);
-      using Tile = of::Tile<kT, /*cost=*/6, /*values=*/1>;
-      of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t d = point[2];
-        const int64_t h = point[3];
-        const int64_t w = point[4];
-        const T self_value = self.get(n, c, d, h, w);
-        self_transposed.set(self_value, n, d, h, w, c);
-      });
-    }
     // For each n < N, c < C, d < OD, h < OH, w < OW: loops over z, y, x; writes values, indices,
     // saved_best_z, saved_best_y, saved_best_x.
     {
+      const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 2);
       const auto indices = of::open<of::i64, 5>(call, 3);
       const auto saved_best_z = of::open<of::i64, 5>(call, 4);
       const auto saved_best_y = of::open<of::i64, 5>(call, 5);
       const auto saved_best_x = of::open<of::i64, 5>(call, 6);
-      using Tile = of::Swept<of::Tile<kT, /*cost=*/49, /*values=*/6, /*has_loop=*/true>>;
+      using Tile = of::Swept<of::Tile<kT, /*cost=*/48, /*values=*/7, /*has_loop=*/true>>;
       of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/512, /*can_fail=*/false);
       stage.largest_team = 8;
       stage.repeats = of::max(
@@ -103,8 +87,8 @@ void adaptive_max_pool_float(const of::Call& call) {
       stage.narrow(
           {N, 1, C, OD, OH, OW, D, D, H, of::multiply(int64_t{2}, H), W, W, of::multiply(D, H),
            of::multiply(D, H)},
-          z_start, z_stop, start_at_d, y_start, y_stop, x_start, x_stop, self_transposed, values,
-          indices, saved_best_z, saved_best_y, saved_best_x);
+          z_start, z_stop, start_at_d, y_start, y_stop, x_start, x_stop, self, values, indices,
+          saved_best_z, saved_best_y, saved_best_x);
       const int version = stage.choose({{1, true}, {0, true}, {of::kRows, true}}, /*row_stride=*/1);
       if (version == 1) {
         // Vectorized along c.
@@ -126,27 +110,29 @@ void adaptive_max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             Vec<int64_t, Tile> best_z = OF_LANES(int64_t, of::subtract(start, int64_t{1}));
             Vec<int32_t, Tile> best_y = OF_LANES(int32_t, int32_t{0});
             Vec<int32_t, Tile> best_x = OF_LANES(int32_t, int32_t{0});
             for (int32_t z = tabled; z < tabled_2; ++z) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 for (int32_t x = tabled_5; x < tabled_6; ++x) {
-                  const auto self_value = of::load(self_transposed, lanes, true, n, z, y, x,
-                                                   of::ramp(c_first, int32_t{1}));
-                  const Vec<bool, Tile> winner_condition = OF_LANES(
+                  const auto self_value =
+                      of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), z, y, x);
+                  const Vec<bool, Tile> is_first_condition = OF_LANES(
                       bool,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane]));
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]);
                   const int64_t winner_2 = of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                       of::cast<int64_t>(x));
-                  best = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, winner_condition[lane] ? winner_2 : winner[lane]);
-                  best_z = OF_LANES(int64_t,
-                                    winner_condition[lane] ? of::cast<int64_t>(z) : best_z[lane]);
-                  best_y = OF_LANES(int32_t, winner_condition[lane] ? y : best_y[lane]);
-                  best_x = OF_LANES(int32_t, winner_condition[lane] ? x : best_x[lane]);
+                  best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                  winner = OF_LANES(int64_t, is_first_condition[lane] ? winner_2 : winner[lane]);
+                  best_z = OF_LANES(
+                      int64_t, is_first_condition[lane] ? of::cast<int64_t>(z) : best_z[lane]);
+                  best_y = OF_LANES(int32_t, is_first_condition[lane] ? y : best_y[lane]);
+                  best_x = OF_LANES(int32_t, is_first_condition[lane] ? x : best_x[lane]);
+                  is_first = false;
                 }
               }
             }
@@ -184,27 +170,29 @@ void adaptive_max_pool_float(const of::Call& call) {
             const int32_t n_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             Vec<int64_t, Tile> best_z = OF_LANES(int64_t, of::subtract(start, int64_t{1}));
             Vec<int32_t, Tile> best_y = OF_LANES(int32_t, int32_t{0});
             Vec<int32_t, Tile> best_x = OF_LANES(int32_t, int32_t{0});
             for (int32_t z = tabled; z < tabled_2; ++z) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 for (int32_t x = tabled_5; x < tabled_6; ++x) {
-                  const auto self_value = of::load(self_transposed, lanes, true,
-                                                   of::ramp(n_first, int32_t{1}), z, y, x, c);
-                  const Vec<bool, Tile> winner_condition = OF_LANES(
+                  const auto self_value =
+                      of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, z, y, x);
+                  const Vec<bool, Tile> is_first_condition = OF_LANES(
                       bool,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane]));
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]);
                   const int64_t winner_2 = of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                       of::cast<int64_t>(x));
-                  best = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, winner_condition[lane] ? winner_2 : winner[lane]);
-                  best_z = OF_LANES(int64_t,
-                                    winner_condition[lane] ? of::cast<int64_t>(z) : best_z[lane]);
-                  best_y = OF_LANES(int32_t, winner_condition[lane] ? y : best_y[lane]);
-                  best_x = OF_LANES(int32_t, winner_condition[lane] ? x : best_x[lane]);
+                  best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                  winner = OF_LANES(int64_t, is_first_condition[lane] ? winner_2 : winner[lane]);
+                  best_z = OF_LANES(
+                      int64_t, is_first_condition[lane] ? of::cast<int64_t>(z) : best_z[lane]);
+                  best_y = OF_LANES(int32_t, is_first_condition[lane] ? y : best_y[lane]);
+                  best_x = OF_LANES(int32_t, is_first_condition[lane] ? x : best_x[lane]);
+                  is_first = false;
                 }
               }
             }
@@ -226,7 +214,7 @@ void adaptive_max_pool_float(const of::Call& call) {
         // Vectorized along x, which a team of threads shares. A second copy of the loop takes
         // whole, dense vectors.
         const int32_t H_i32 = of::cast<int32_t>(H);
-        const bool is_dense = stage.is_packed(self_transposed, 3);
+        const bool is_dense = stage.is_packed(self, 4);
         stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
           const int32_t n = point[0];
           const int32_t c = point[1];
@@ -242,6 +230,7 @@ void adaptive_max_pool_float(const of::Call& call) {
           const int32_t tabled_6 = x_stop.get(w);
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           int64_t best_z = of::subtract(start, int64_t{1});
           int64_t best_y = 0;
           int64_t best_x = 0;
@@ -251,61 +240,69 @@ void adaptive_max_pool_float(const of::Call& call) {
                   .each(is_dense, [&](const auto lanes) {
                 const int32_t x_first = lanes.first;
                 const Vec<int32_t, Tile> x = OF_LANES(int32_t, lanes.index(x_first, lane));
-                const auto self_value =
-                    of::load(self_transposed, lanes, true, n, z, y, of::dense(x_first), c);
+                const auto self_value = of::load(self, lanes, true, n, c, z, y, of::dense(x_first));
+                if (z + 1 < tabled_2) of::prefetch(self, lanes, n, c, z + 1, y, of::dense(x_first));
                 const Vec<bool, Tile> self_value_is_not_self_value =
                     OF_LANES(bool, self_value[lane] != self_value[lane]);
+                Vec<bool, Tile> is_first_2;
+                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, bool& next_is_first) {
+                  next_is_first = false;
+                }, of::relayed(is_first_2, is_first));
+                Vec<T, Tile> best_2;
+                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, T& next_best) {
+                  const bool is_first_condition =
+                      (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
+                          self_value_is_not_self_value[lane];
+                  const T best_3 = is_first_condition ? self_value[lane] : best_2[lane];
+                  next_best = best_3;
+                }, of::relayed(best_2, best));
+                const Vec<bool, Tile> is_first_condition = OF_LANES(
+                    bool,
+                    (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
+                        self_value_is_not_self_value[lane]);
                 Vec<int64_t, Tile> winner_2 = OF_LANES(
                     int64_t,
                     of::add(
                         of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                         of::cast<int64_t>(x[lane])));
-                Vec<T, Tile> best_2;
-                Vec<int64_t, Tile> winner_3;
-                of::relay</*kDescends=*/false>(point, lanes,
-                                               [&](int lane, T& next_best, int64_t& next_winner) {
-                  const bool winner_condition =
-                      winner_3[lane] < 0 ||
-                          (self_value[lane] > best_2[lane] || self_value_is_not_self_value[lane]);
-                  const T best_3 = winner_condition ? self_value[lane] : best_2[lane];
-                  const int64_t winner_4 = winner_condition ? winner_2[lane] : winner_3[lane];
-                  next_best = best_3;
-                  next_winner = winner_4;
-                }, of::relayed(best_2, best), of::relayed(winner_3, winner));
-                const Vec<bool, Tile> winner_condition = OF_LANES(
-                    bool,
-                    winner_3[lane] < 0 ||
-                        (self_value[lane] > best_2[lane] || self_value_is_not_self_value[lane]));
                 const Vec<T, Tile> best_3 =
-                    OF_LANES(T, winner_condition[lane] ? self_value[lane] : best_2[lane]);
+                    OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best_2[lane]);
+                Vec<int64_t, Tile> winner_3;
+                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_winner) {
+                  const int64_t winner_4 =
+                      is_first_condition[lane] ? winner_2[lane] : winner_3[lane];
+                  next_winner = winner_4;
+                }, of::relayed(winner_3, winner));
                 winner_2 =
-                    OF_LANES(int64_t, winner_condition[lane] ? winner_2[lane] : winner_3[lane]);
+                    OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner_3[lane]);
                 Vec<int64_t, Tile> best_z_2;
                 of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_z) {
                   const int64_t best_z_3 =
-                      winner_condition[lane] ? of::cast<int64_t>(z) : best_z_2[lane];
+                      is_first_condition[lane] ? of::cast<int64_t>(z) : best_z_2[lane];
                   next_best_z = best_z_3;
                 }, of::relayed(best_z_2, best_z));
                 const Vec<int64_t, Tile> best_z_3 = OF_LANES(
-                    int64_t, winner_condition[lane] ? of::cast<int64_t>(z) : best_z_2[lane]);
+                    int64_t, is_first_condition[lane] ? of::cast<int64_t>(z) : best_z_2[lane]);
                 Vec<int64_t, Tile> best_y_2;
                 of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_y) {
                   const int64_t best_y_3 =
-                      winner_condition[lane] ? of::cast<int64_t>(y) : best_y_2[lane];
+                      is_first_condition[lane] ? of::cast<int64_t>(y) : best_y_2[lane];
                   next_best_y = best_y_3;
                 }, of::relayed(best_y_2, best_y));
                 const Vec<int64_t, Tile> best_y_3 = OF_LANES(
-                    int64_t, winner_condition[lane] ? of::cast<int64_t>(y) : best_y_2[lane]);
+                    int64_t, is_first_condition[lane] ? of::cast<int64_t>(y) : best_y_2[lane]);
                 Vec<int64_t, Tile> best_x_2;
                 of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_x) {
                   const int64_t best_x_3 =
-                      winner_condition[lane] ? of::cast<int64_t>(x[lane]) : best_x_2[lane];
+                      is_first_condition[lane] ? of::cast<int64_t>(x[lane]) : best_x_2[lane];
                   next_best_x = best_x_3;
                 }, of::relayed(best_x_2, best_x));
                 const Vec<int64_t, Tile> best_x_3 = OF_LANES(
-                    int64_t, winner_condition[lane] ? of::cast<int64_t>(x[lane]) : best_x_2[lane]);
+                    int64_t,
+                    is_first_condition[lane] ? of::cast<int64_t>(x[lane]) : best_x_2[lane]);
                 best = of::last_lane(point, lanes, best_3);
                 winner = of::last_lane(point, lanes, winner_2);
+                is_first = of::last_lane(point, lanes, OF_LANES(bool, false));
                 best_z = of::last_lane(point, lanes, best_z_3);
                 best_y = of::last_lane(point, lanes, best_y_3);
                 best_x = of::last_lane(point, lanes, best_x_3);
@@ -338,19 +335,20 @@ void adaptive_max_pool_float(const of::Call& call) {
           const int64_t tabled_6 = x_stop.get(w);
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           int64_t best_z = of::subtract(start, int64_t{1});
           int64_t best_y = 0;
           int64_t best_x = 0;
           for (int64_t z = tabled; z < tabled_2; ++z) {
             for (int64_t y = tabled_3; y < tabled_4; ++y) {
               for (int64_t x = tabled_5; x < tabled_6; ++x) {
-                const T self_value = self_transposed.get(n, z, y, x, c);
+                const T self_value = self.get(n, c, z, y, x);
                 T best_2{};
                 int64_t winner_2{};
                 int64_t best_z_2{};
                 int64_t best_y_2{};
                 int64_t best_x_2{};
-                if (winner < 0 || (self_value > best || self_value != self_value)) {
+                if ((is_first || self_value > best) || self_value != self_value) {
                   winner_2 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                   best_2 = self_value;
                   best_z_2 = z;
@@ -365,6 +363,7 @@ void adaptive_max_pool_float(const of::Call& call) {
                 }
                 best = best_2;
                 winner = winner_2;
+                is_first = false;
                 best_z = best_z_2;
                 best_y = best_y_2;
                 best_x = best_x_2;
@@ -382,28 +381,12 @@ void adaptive_max_pool_float(const of::Call& call) {
       }
     }
   } else {
-    const auto self_transposed = of::scratch<of::kDType<T>, 5>(call, 9, {N, D, H, W, C});
-    // For each n < N, c < C, d < D, h < H, w < W: writes self_transposed.
-    {
-      const auto self = of::open<kT, 5>(call, 0);
-      using Tile = of::Tile<kT, /*cost=*/6, /*values=*/1>;
-      of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t d = point[2];
-        const int64_t h = point[3];
-        const int64_t w = point[4];
-        const T self_value = self.get(n, c, d, h, w);
-        self_transposed.set(self_value, n, d, h, w, c);
-      });
-    }
     // For each n < N, c < C, d < OD, h < OH, w < OW: loops over z, y, x; writes values, indices.
     {
+      const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 2);
       const auto indices = of::open<of::i64, 5>(call, 3);
-      using Tile = of::Swept<of::Tile<kT, /*cost=*/36, /*values=*/2, /*has_loop=*/true>>;
+      using Tile = of::Swept<of::Tile<kT, /*cost=*/35, /*values=*/3, /*has_loop=*/true>>;
       of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/512, /*can_fail=*/false);
       stage.largest_team = 8;
       stage.repeats = of::max(
@@ -417,7 +400,7 @@ void adaptive_max_pool_float(const of::Call& call) {
       stage.narrow(
           {N, 1, C, OD, OH, OW, D, D, H, of::multiply(int64_t{2}, H), W, W, of::multiply(D, H),
            of::multiply(D, H)},
-          z_start, z_stop, y_start, y_stop, x_start, x_stop, self_transposed, values, indices);
+          z_start, z_stop, y_start, y_stop, x_start, x_stop, self, values, indices);
       const int version = stage.choose({{1, true}, {0, true}, {of::kRows, true}}, /*row_stride=*/1);
       if (version == 1) {
         // Vectorized along c.
@@ -438,20 +421,22 @@ void adaptive_max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             for (int32_t z = tabled; z < tabled_2; ++z) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 for (int32_t x = tabled_5; x < tabled_6; ++x) {
-                  const auto self_value = of::load(self_transposed, lanes, true, n, z, y, x,
-                                                   of::ramp(c_first, int32_t{1}));
-                  const Vec<bool, Tile> winner_condition = OF_LANES(
+                  const auto self_value =
+                      of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), z, y, x);
+                  const Vec<bool, Tile> is_first_condition = OF_LANES(
                       bool,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane]));
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]);
                   const int64_t winner_2 = of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                       of::cast<int64_t>(x));
-                  best = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, winner_condition[lane] ? winner_2 : winner[lane]);
+                  best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                  winner = OF_LANES(int64_t, is_first_condition[lane] ? winner_2 : winner[lane]);
+                  is_first = false;
                 }
               }
             }
@@ -478,20 +463,22 @@ void adaptive_max_pool_float(const of::Call& call) {
             const int32_t n_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             for (int32_t z = tabled; z < tabled_2; ++z) {
               for (int32_t y = tabled_3; y < tabled_4; ++y) {
                 for (int32_t x = tabled_5; x < tabled_6; ++x) {
-                  const auto self_value = of::load(self_transposed, lanes, true,
-                                                   of::ramp(n_first, int32_t{1}), z, y, x, c);
-                  const Vec<bool, Tile> winner_condition = OF_LANES(
+                  const auto self_value =
+                      of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, z, y, x);
+                  const Vec<bool, Tile> is_first_condition = OF_LANES(
                       bool,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane]));
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]);
                   const int64_t winner_2 = of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                       of::cast<int64_t>(x));
-                  best = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, winner_condition[lane] ? winner_2 : winner[lane]);
+                  best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                  winner = OF_LANES(int64_t, is_first_condition[lane] ? winner_2 : winner[lane]);
+                  is_first = false;
                 }
               }
             }
@@ -503,7 +490,7 @@ void adaptive_max_pool_float(const of::Call& call) {
         // Vectorized along x, which a team of threads shares. A second copy of the loop takes
         // whole, dense vectors.
         const int32_t H_i32 = of::cast<int32_t>(H);
-        const bool is_dense = stage.is_packed(self_transposed, 3);
+        const bool is_dense = stage.is_packed(self, 4);
         stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
           const int32_t n = point[0];
           const int32_t c = point[1];
@@ -518,43 +505,51 @@ void adaptive_max_pool_float(const of::Call& call) {
           const int32_t tabled_6 = x_stop.get(w);
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           for (int32_t z = tabled; z < tabled_2; ++z) {
             for (int32_t y = tabled_3; y < tabled_4; ++y) {
               of::sweep</*kDescends=*/false, Tile>(point, tabled_5, tabled_6)
                   .each(is_dense, [&](const auto lanes) {
                 const int32_t x_first = lanes.first;
                 const Vec<int32_t, Tile> x = OF_LANES(int32_t, lanes.index(x_first, lane));
-                const auto self_value =
-                    of::load(self_transposed, lanes, true, n, z, y, of::dense(x_first), c);
+                const auto self_value = of::load(self, lanes, true, n, c, z, y, of::dense(x_first));
+                if (z + 1 < tabled_2) of::prefetch(self, lanes, n, c, z + 1, y, of::dense(x_first));
                 const Vec<bool, Tile> self_value_is_not_self_value =
                     OF_LANES(bool, self_value[lane] != self_value[lane]);
+                Vec<bool, Tile> is_first_2;
+                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, bool& next_is_first) {
+                  next_is_first = false;
+                }, of::relayed(is_first_2, is_first));
+                Vec<T, Tile> best_2;
+                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, T& next_best) {
+                  const bool is_first_condition =
+                      (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
+                          self_value_is_not_self_value[lane];
+                  const T best_3 = is_first_condition ? self_value[lane] : best_2[lane];
+                  next_best = best_3;
+                }, of::relayed(best_2, best));
+                const Vec<bool, Tile> is_first_condition = OF_LANES(
+                    bool,
+                    (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
+                        self_value_is_not_self_value[lane]);
                 Vec<int64_t, Tile> winner_2 = OF_LANES(
                     int64_t,
                     of::add(
                         of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
                         of::cast<int64_t>(x[lane])));
-                Vec<T, Tile> best_2;
-                Vec<int64_t, Tile> winner_3;
-                of::relay</*kDescends=*/false>(point, lanes,
-                                               [&](int lane, T& next_best, int64_t& next_winner) {
-                  const bool winner_condition =
-                      winner_3[lane] < 0 ||
-                          (self_value[lane] > best_2[lane] || self_value_is_not_self_value[lane]);
-                  const T best_3 = winner_condition ? self_value[lane] : best_2[lane];
-                  const int64_t winner_4 = winner_condition ? winner_2[lane] : winner_3[lane];
-                  next_best = best_3;
-                  next_winner = winner_4;
-                }, of::relayed(best_2, best), of::relayed(winner_3, winner));
-                const Vec<bool, Tile> winner_condition = OF_LANES(
-                    bool,
-                    winner_3[lane] < 0 ||
-                        (self_value[lane] > best_2[lane] || self_value_is_not_self_value[lane]));
                 const Vec<T, Tile> best_3 =
-                    OF_LANES(T, winner_condition[lane] ? self_value[lane] : best_2[lane]);
+                    OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best_2[lane]);
+                Vec<int64_t, Tile> winner_3;
+                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_winner) {
+                  const int64_t winner_4 =
+                      is_first_condition[lane] ? winner_2[lane] : winner_3[lane];
+                  next_winner = winner_4;
+                }, of::relayed(winner_3, winner));
                 winner_2 =
-                    OF_LANES(int64_t, winner_condition[lane] ? winner_2[lane] : winner_3[lane]);
+                    OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner_3[lane]);
                 best = of::last_lane(point, lanes, best_3);
                 winner = of::last_lane(point, lanes, winner_2);
+                is_first = of::last_lane(point, lanes, OF_LANES(bool, false));
               });
             }
           }
@@ -578,13 +573,14 @@ void adaptive_max_pool_float(const of::Call& call) {
           const int64_t tabled_6 = x_stop.get(w);
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           for (int64_t z = tabled; z < tabled_2; ++z) {
             for (int64_t y = tabled_3; y < tabled_4; ++y) {
               for (int64_t x = tabled_5; x < tabled_6; ++x) {
-                const T self_value = self_transposed.get(n, z, y, x, c);
+                const T self_value = self.get(n, c, z, y, x);
                 T best_2{};
                 int64_t winner_2{};
-                if (winner < 0 || (self_value > best || self_value != self_value)) {
+                if ((is_first || self_value > best) || self_value != self_value) {
                   winner_2 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                   best_2 = self_value;
                 } else {
@@ -593,6 +589,7 @@ void adaptive_max_pool_float(const of::Call& call) {
                 }
                 best = best_2;
                 winner = winner_2;
+                is_first = false;
               }
             }
           }

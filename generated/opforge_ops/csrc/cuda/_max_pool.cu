@@ -72,7 +72,7 @@ void max_pool_float(const of::Call& call) {
       const auto saved_best_i = of::open<of::i32, 5>(call, 8);
       const auto saved_best_j = of::open<of::i32, 5>(call, 9);
       const auto saved_best_k = of::open<of::i32, 5>(call, 10);
-      using Tile = of::Tile<kT, /*cost=*/52, /*values=*/5, /*has_loop=*/true>;
+      using Tile = of::Tile<kT, /*cost=*/53, /*values=*/6, /*has_loop=*/true>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                                /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
       stage.follow(self, {0, 1, 2, 3, 4});
@@ -112,6 +112,7 @@ void max_pool_float(const of::Call& call) {
           const int32_t w = point[4];
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           int32_t best_i = -1;
           int32_t best_j = 0;
           int32_t best_k = 0;
@@ -138,17 +139,17 @@ void max_pool_float(const of::Call& call) {
                 if (condition) {
                   const T self_value = of::get_near(self, true, n, c, z, y, x);
                   best_2 =
-                      winner < 0 || (self_value > best || self_value != self_value) ? self_value
+                      (is_first || self_value > best) || self_value != self_value ? self_value
                           : best;
                   winner_3 =
-                      winner < 0 || (self_value > best || self_value != self_value) ? winner_2
+                      (is_first || self_value > best) || self_value != self_value ? winner_2
                           : winner;
                   best_i_2 =
-                      winner < 0 || (self_value > best || self_value != self_value) ? i : best_i;
+                      (is_first || self_value > best) || self_value != self_value ? i : best_i;
                   best_j_2 =
-                      winner < 0 || (self_value > best || self_value != self_value) ? j : best_j;
+                      (is_first || self_value > best) || self_value != self_value ? j : best_j;
                   best_k_2 =
-                      winner < 0 || (self_value > best || self_value != self_value) ? k : best_k;
+                      (is_first || self_value > best) || self_value != self_value ? k : best_k;
                 } else {
                   best_2 = best;
                   winner_3 = winner;
@@ -156,6 +157,7 @@ void max_pool_float(const of::Call& call) {
                   best_j_2 = best_j;
                   best_k_2 = best_k;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_3;
                 best_i = best_i_2;
@@ -199,6 +201,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             Vec<int32_t, Tile> best_i = OF_LANES(int32_t, int32_t{-1});
             Vec<int32_t, Tile> best_j = OF_LANES(int32_t, int32_t{0});
             Vec<int32_t, Tile> best_k = OF_LANES(int32_t, int32_t{0});
@@ -227,28 +230,28 @@ void max_pool_float(const of::Call& call) {
                         of::load(self, lanes, true, n, of::unit(c_first), z, y, x);
                     best_2 = OF_LANES(
                         T,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? self_value[lane] : best[lane]);
                     winner_3 = OF_LANES(
                         int64_t,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? winner_2 : winner[lane]);
                     best_i_2 = OF_LANES(
                         int32_t,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? i : best_i[lane]);
                     best_j_2 = OF_LANES(
                         int32_t,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? j : best_j[lane]);
                     best_k_2 = OF_LANES(
                         int32_t,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? k : best_k[lane]);
                   } else {
                     best_2 = best;
@@ -257,6 +260,7 @@ void max_pool_float(const of::Call& call) {
                     best_j_2 = best_j;
                     best_k_2 = best_k;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_3;
                   best_i = best_i_2;
@@ -306,6 +310,7 @@ void max_pool_float(const of::Call& call) {
             const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            Vec<bool, Tile> is_first = OF_LANES(bool, true);
             Vec<int32_t, Tile> best_i = OF_LANES(int32_t, int32_t{-1});
             Vec<int32_t, Tile> best_j = OF_LANES(int32_t, int32_t{0});
             Vec<int32_t, Tile> best_k = OF_LANES(int32_t, int32_t{0});
@@ -339,11 +344,10 @@ void max_pool_float(const of::Call& call) {
                   if (of::any(if_condition)) {
                     const auto self_value =
                         of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32));
-                    const Vec<bool, Tile> winner_condition = OF_LANES(
+                    const Vec<bool, Tile> is_first_condition = OF_LANES(
                         bool,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] ||
-                             self_value[lane] != self_value[lane]));
+                        (is_first[lane] || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]);
                     Vec<int64_t, Tile> winner_2 = OF_LANES(
                         int64_t,
                         of::add(
@@ -352,12 +356,13 @@ void max_pool_float(const of::Call& call) {
                                         of::cast<int64_t>(y)),
                                 W),
                             of::cast<int64_t>(x[lane])));
-                    best_then = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
+                    best_then =
+                        OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
                     winner_2 =
-                        OF_LANES(int64_t, winner_condition[lane] ? winner_2[lane] : winner[lane]);
-                    best_i_then = OF_LANES(int32_t, winner_condition[lane] ? i : best_i[lane]);
-                    best_j_then = OF_LANES(int32_t, winner_condition[lane] ? j : best_j[lane]);
-                    best_k_then = OF_LANES(int32_t, winner_condition[lane] ? k : best_k[lane]);
+                        OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner[lane]);
+                    best_i_then = OF_LANES(int32_t, is_first_condition[lane] ? i : best_i[lane]);
+                    best_j_then = OF_LANES(int32_t, is_first_condition[lane] ? j : best_j[lane]);
+                    best_k_then = OF_LANES(int32_t, is_first_condition[lane] ? k : best_k[lane]);
                     winner_then = winner_2;
                   }
                   best = OF_LANES(T, condition[lane] ? best_then[lane] : best[lane]);
@@ -365,6 +370,7 @@ void max_pool_float(const of::Call& call) {
                   best_i = OF_LANES(int32_t, condition[lane] ? best_i_then[lane] : best_i[lane]);
                   best_j = OF_LANES(int32_t, condition[lane] ? best_j_then[lane] : best_j[lane]);
                   best_k = OF_LANES(int32_t, condition[lane] ? best_k_then[lane] : best_k[lane]);
+                  is_first = OF_LANES(bool, !condition[lane] && is_first[lane]);
                 }
               }
             }
@@ -407,6 +413,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             Vec<int32_t, Tile> best_i = OF_LANES(int32_t, int32_t{-1});
             Vec<int32_t, Tile> best_j = OF_LANES(int32_t, int32_t{0});
             Vec<int32_t, Tile> best_k = OF_LANES(int32_t, int32_t{0});
@@ -433,21 +440,21 @@ void max_pool_float(const of::Call& call) {
                   if (condition) {
                     const auto self_value =
                         of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), z, y, x);
-                    const Vec<bool, Tile> winner_condition = OF_LANES(
+                    const Vec<bool, Tile> is_first_condition = OF_LANES(
                         bool,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] ||
-                             self_value[lane] != self_value[lane]));
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]);
                     const int64_t winner_3 = of::add(
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
                             W),
                         of::cast<int64_t>(x));
-                    best_2 = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
-                    winner_2 = OF_LANES(int64_t, winner_condition[lane] ? winner_3 : winner[lane]);
-                    best_i_2 = OF_LANES(int32_t, winner_condition[lane] ? i : best_i[lane]);
-                    best_j_2 = OF_LANES(int32_t, winner_condition[lane] ? j : best_j[lane]);
-                    best_k_2 = OF_LANES(int32_t, winner_condition[lane] ? k : best_k[lane]);
+                    best_2 = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                    winner_2 =
+                        OF_LANES(int64_t, is_first_condition[lane] ? winner_3 : winner[lane]);
+                    best_i_2 = OF_LANES(int32_t, is_first_condition[lane] ? i : best_i[lane]);
+                    best_j_2 = OF_LANES(int32_t, is_first_condition[lane] ? j : best_j[lane]);
+                    best_k_2 = OF_LANES(int32_t, is_first_condition[lane] ? k : best_k[lane]);
                   } else {
                     best_2 = best;
                     winner_2 = winner;
@@ -455,6 +462,7 @@ void max_pool_float(const of::Call& call) {
                     best_j_2 = best_j;
                     best_k_2 = best_k;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_2;
                   best_i = best_i_2;
@@ -486,6 +494,7 @@ void max_pool_float(const of::Call& call) {
           const int64_t w = point[4];
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           int64_t best_i = -1;
           int64_t best_j = 0;
           int64_t best_k = 0;
@@ -516,7 +525,7 @@ void max_pool_float(const of::Call& call) {
                   int64_t best_i_3{};
                   int64_t best_j_3{};
                   int64_t best_k_3{};
-                  if (winner < 0 || (self_value > best || self_value != self_value)) {
+                  if ((is_first || self_value > best) || self_value != self_value) {
                     winner_3 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                     best_3 = self_value;
                     best_i_3 = i;
@@ -541,6 +550,7 @@ void max_pool_float(const of::Call& call) {
                   best_j_2 = best_j;
                   best_k_2 = best_k;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_2;
                 best_i = best_i_2;
@@ -566,7 +576,7 @@ void max_pool_float(const of::Call& call) {
       const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 6);
       const auto indices = of::open<of::i64, 5>(call, 7);
-      using Tile = of::Tile<kT, /*cost=*/40, /*values=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kT, /*cost=*/41, /*values=*/3, /*has_loop=*/true>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                                /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
       stage.follow(self, {0, 1, 2, 3, 4});
@@ -620,6 +630,8 @@ void max_pool_float(const of::Call& call) {
             Vec<T, Tile> best_2 = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
             Vec<int64_t, Tile> winner_2 = OF_LANES(int64_t, int64_t{-1});
+            Vec<bool, Tile> is_first = OF_LANES(bool, true);
+            Vec<bool, Tile> is_first_2 = OF_LANES(bool, true);
             for (int32_t i = 0; i < KD_i32; ++i) {
               const int32_t z =
                   of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -627,6 +639,8 @@ void max_pool_float(const of::Call& call) {
               Vec<T, Tile> best_4 = best_2;
               Vec<int64_t, Tile> winner_3 = winner;
               Vec<int64_t, Tile> winner_4 = winner_2;
+              Vec<bool, Tile> is_first_3 = is_first;
+              Vec<bool, Tile> is_first_4 = is_first_2;
               for (int32_t j = 0; j < KH_i32; ++j) {
                 const int32_t y =
                     of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
@@ -634,11 +648,15 @@ void max_pool_float(const of::Call& call) {
                 Vec<T, Tile> best_6{};
                 Vec<int64_t, Tile> winner_5{};
                 Vec<int64_t, Tile> winner_6{};
+                Vec<bool, Tile> is_first_5{};
+                Vec<bool, Tile> is_first_6{};
                 if (0 <= z && z < D_i32 && 0 <= y && y < H_i32) {
                   Vec<T, Tile> best_7 = best_3;
                   Vec<T, Tile> best_8 = best_4;
                   Vec<int64_t, Tile> winner_7 = winner_3;
                   Vec<int64_t, Tile> winner_8 = winner_4;
+                  Vec<bool, Tile> is_first_7 = is_first_3;
+                  Vec<bool, Tile> is_first_8 = is_first_4;
                   for (int32_t k = 0; k < KW_i32; ++k) {
                     const Vec<int32_t, Tile> x = OF_LANES(
                         int32_t,
@@ -647,6 +665,10 @@ void max_pool_float(const of::Call& call) {
                     const int32_t x_first = of::add(
                         of::subtract(of::multiply(w_first, SW_i32), PW_i32),
                         of::multiply(k, GW_i32));
+                    const Vec<bool, Tile> condition = OF_LANES(
+                        bool,
+                        0 <= z && z < D_i32 &&
+                            (0 <= y && y < H_i32 && (0 <= x[lane] && x[lane] < W_i32)));
                     const Vec<int64_t, Tile> winner_9 = OF_LANES(
                         int64_t,
                         of::add(
@@ -665,27 +687,23 @@ void max_pool_float(const of::Call& call) {
                                                        of::ramp(x_first, SW_i32));
                     const Vec<T, Tile> best_9 = OF_LANES(
                         T,
-                        winner_7[lane] < 0 ||
-                            (self_value[lane] > best_7[lane] ||
-                             self_value[lane] != self_value[lane])
+                        (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? self_value[lane] : best_7[lane]);
                     const Vec<T, Tile> best_10 = OF_LANES(
                         T,
-                        winner_8[lane] < 0 ||
-                            (self_value_2[lane] > best_8[lane] ||
-                             self_value_2[lane] != self_value_2[lane])
+                        (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                            self_value_2[lane] != self_value_2[lane]
                             ? self_value_2[lane] : best_8[lane]);
                     const Vec<int64_t, Tile> winner_10 = OF_LANES(
                         int64_t,
-                        winner_7[lane] < 0 ||
-                            (self_value[lane] > best_7[lane] ||
-                             self_value[lane] != self_value[lane])
+                        (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? winner_9[lane] : winner_7[lane]);
                     const Vec<int64_t, Tile> winner_11 = OF_LANES(
                         int64_t,
-                        winner_8[lane] < 0 ||
-                            (self_value_2[lane] > best_8[lane] ||
-                             self_value_2[lane] != self_value_2[lane])
+                        (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                            self_value_2[lane] != self_value_2[lane]
                             ? winner_9[lane] : winner_8[lane]);
                     const Vec<T, Tile> best_11 =
                         OF_LANES(T, x_condition[lane] ? best_9[lane] : best_7[lane]);
@@ -695,20 +713,30 @@ void max_pool_float(const of::Call& call) {
                         OF_LANES(int64_t, x_condition[lane] ? winner_10[lane] : winner_7[lane]);
                     const Vec<int64_t, Tile> winner_13 =
                         OF_LANES(int64_t, x_condition[lane] ? winner_11[lane] : winner_8[lane]);
+                    const Vec<bool, Tile> is_first_9 =
+                        OF_LANES(bool, !condition[lane] && is_first_7[lane]);
+                    const Vec<bool, Tile> is_first_10 =
+                        OF_LANES(bool, !condition[lane] && is_first_8[lane]);
                     best_7 = best_11;
                     best_8 = best_12;
                     winner_7 = winner_12;
                     winner_8 = winner_13;
+                    is_first_7 = is_first_9;
+                    is_first_8 = is_first_10;
                   }
                   best_5 = best_7;
                   best_6 = best_8;
                   winner_5 = winner_7;
                   winner_6 = winner_8;
+                  is_first_5 = is_first_7;
+                  is_first_6 = is_first_8;
                 } else {
                   Vec<T, Tile> best_7 = best_3;
                   Vec<T, Tile> best_8 = best_4;
                   Vec<int64_t, Tile> winner_7 = winner_3;
                   Vec<int64_t, Tile> winner_8 = winner_4;
+                  Vec<bool, Tile> is_first_7 = is_first_3;
+                  Vec<bool, Tile> is_first_8 = is_first_4;
                   for (int32_t k = 0; k < KW_i32; ++k) {
                     const Vec<int32_t, Tile> x = OF_LANES(
                         int32_t,
@@ -717,6 +745,10 @@ void max_pool_float(const of::Call& call) {
                     const int32_t x_first = of::add(
                         of::subtract(of::multiply(w_first, SW_i32), PW_i32),
                         of::multiply(k, GW_i32));
+                    const Vec<bool, Tile> condition = OF_LANES(
+                        bool,
+                        0 <= z && z < D_i32 &&
+                            (0 <= y && y < H_i32 && (0 <= x[lane] && x[lane] < W_i32)));
                     const Vec<int64_t, Tile> winner_9 = OF_LANES(
                         int64_t,
                         of::add(
@@ -740,27 +772,23 @@ void max_pool_float(const of::Call& call) {
                                                          of::ramp(x_first, SW_i32));
                       const Vec<T, Tile> best_11 = OF_LANES(
                           T,
-                          winner_7[lane] < 0 ||
-                              (self_value[lane] > best_7[lane] ||
-                               self_value[lane] != self_value[lane])
+                          (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                              self_value[lane] != self_value[lane]
                               ? self_value[lane] : best_7[lane]);
                       const Vec<T, Tile> best_12 = OF_LANES(
                           T,
-                          winner_8[lane] < 0 ||
-                              (self_value_2[lane] > best_8[lane] ||
-                               self_value_2[lane] != self_value_2[lane])
+                          (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                              self_value_2[lane] != self_value_2[lane]
                               ? self_value_2[lane] : best_8[lane]);
                       const Vec<int64_t, Tile> winner_12 = OF_LANES(
                           int64_t,
-                          winner_7[lane] < 0 ||
-                              (self_value[lane] > best_7[lane] ||
-                               self_value[lane] != self_value[lane])
+                          (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                              self_value[lane] != self_value[lane]
                               ? winner_9[lane] : winner_7[lane]);
                       const Vec<int64_t, Tile> winner_13 = OF_LANES(
                           int64_t,
-                          winner_8[lane] < 0 ||
-                              (self_value_2[lane] > best_8[lane] ||
-                               self_value_2[lane] != self_value_2[lane])
+                          (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                              self_value_2[lane] != self_value_2[lane]
                               ? winner_9[lane] : winner_8[lane]);
                       best_9 = OF_LANES(T, x_condition[lane] ? best_11[lane] : best_7[lane]);
                       best_10 = OF_LANES(T, x_condition[lane] ? best_12[lane] : best_8[lane]);
@@ -774,25 +802,37 @@ void max_pool_float(const of::Call& call) {
                       winner_10 = winner_7;
                       winner_11 = winner_8;
                     }
+                    const Vec<bool, Tile> is_first_9 =
+                        OF_LANES(bool, !condition[lane] && is_first_7[lane]);
+                    const Vec<bool, Tile> is_first_10 =
+                        OF_LANES(bool, !condition[lane] && is_first_8[lane]);
                     best_7 = best_9;
                     best_8 = best_10;
                     winner_7 = winner_10;
                     winner_8 = winner_11;
+                    is_first_7 = is_first_9;
+                    is_first_8 = is_first_10;
                   }
                   best_5 = best_7;
                   best_6 = best_8;
                   winner_5 = winner_7;
                   winner_6 = winner_8;
+                  is_first_5 = is_first_7;
+                  is_first_6 = is_first_8;
                 }
                 best_3 = best_5;
                 best_4 = best_6;
                 winner_3 = winner_5;
                 winner_4 = winner_6;
+                is_first_3 = is_first_5;
+                is_first_4 = is_first_6;
               }
               best = best_3;
               best_2 = best_4;
               winner = winner_3;
               winner_2 = winner_4;
+              is_first = is_first_3;
+              is_first_2 = is_first_4;
             }
             of::store(values, lanes, true, best, n, c_2, d, h, of::ramp(w_first, int32_t{1}));
             if (of::add(c, int32_t{1}) < c_count) {
@@ -832,6 +872,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             for (int32_t i = 0; i < KD_i32; ++i) {
               const int32_t z =
                   of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -854,18 +895,19 @@ void max_pool_float(const of::Call& call) {
                         of::load(self, lanes, true, n, of::unit(c_first), z, y, x);
                     best_2 = OF_LANES(
                         T,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? self_value[lane] : best[lane]);
                     winner_3 = OF_LANES(
                         int64_t,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? winner_2 : winner[lane]);
                   } else {
                     best_2 = best;
                     winner_3 = winner;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_3;
                 }
@@ -904,6 +946,7 @@ void max_pool_float(const of::Call& call) {
             const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            Vec<bool, Tile> is_first = OF_LANES(bool, true);
             for (int32_t i = 0; i < KD_i32; ++i) {
               for (int32_t j = 0; j < KH_i32; ++j) {
                 for (int32_t k = 0; k < KW_i32; ++k) {
@@ -931,11 +974,10 @@ void max_pool_float(const of::Call& call) {
                   if (of::any(if_condition)) {
                     const auto self_value =
                         of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32));
-                    const Vec<bool, Tile> winner_condition = OF_LANES(
+                    const Vec<bool, Tile> is_first_condition = OF_LANES(
                         bool,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] ||
-                             self_value[lane] != self_value[lane]));
+                        (is_first[lane] || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]);
                     Vec<int64_t, Tile> winner_2 = OF_LANES(
                         int64_t,
                         of::add(
@@ -944,13 +986,15 @@ void max_pool_float(const of::Call& call) {
                                         of::cast<int64_t>(y)),
                                 W),
                             of::cast<int64_t>(x[lane])));
-                    best_then = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
+                    best_then =
+                        OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
                     winner_2 =
-                        OF_LANES(int64_t, winner_condition[lane] ? winner_2[lane] : winner[lane]);
+                        OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner[lane]);
                     winner_then = winner_2;
                   }
                   best = OF_LANES(T, condition[lane] ? best_then[lane] : best[lane]);
                   winner = OF_LANES(int64_t, condition[lane] ? winner_then[lane] : winner[lane]);
+                  is_first = OF_LANES(bool, !condition[lane] && is_first[lane]);
                 }
               }
             }
@@ -985,6 +1029,7 @@ void max_pool_float(const of::Call& call) {
             const int32_t c_first = lanes.first;
             Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
             Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+            bool is_first = true;
             for (int32_t i = 0; i < KD_i32; ++i) {
               for (int32_t j = 0; j < KH_i32; ++j) {
                 for (int32_t k = 0; k < KW_i32; ++k) {
@@ -1005,22 +1050,23 @@ void max_pool_float(const of::Call& call) {
                   if (condition) {
                     const auto self_value =
                         of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), z, y, x);
-                    const Vec<bool, Tile> winner_condition = OF_LANES(
+                    const Vec<bool, Tile> is_first_condition = OF_LANES(
                         bool,
-                        winner[lane] < 0 ||
-                            (self_value[lane] > best[lane] ||
-                             self_value[lane] != self_value[lane]));
+                        (is_first || self_value[lane] > best[lane]) ||
+                            self_value[lane] != self_value[lane]);
                     const int64_t winner_3 = of::add(
                         of::multiply(
                             of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
                             W),
                         of::cast<int64_t>(x));
-                    best_2 = OF_LANES(T, winner_condition[lane] ? self_value[lane] : best[lane]);
-                    winner_2 = OF_LANES(int64_t, winner_condition[lane] ? winner_3 : winner[lane]);
+                    best_2 = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                    winner_2 =
+                        OF_LANES(int64_t, is_first_condition[lane] ? winner_3 : winner[lane]);
                   } else {
                     best_2 = best;
                     winner_2 = winner;
                   }
+                  is_first = !condition && is_first;
                   best = best_2;
                   winner = winner_2;
                 }
@@ -1041,6 +1087,7 @@ void max_pool_float(const of::Call& call) {
           const int64_t w = point[4];
           T best = -of::kInfinity<T>;
           int64_t winner = -1;
+          bool is_first = true;
           for (int64_t i = 0; i < KD; ++i) {
             for (int64_t j = 0; j < KH; ++j) {
               for (int64_t k = 0; k < KW; ++k) {
@@ -1062,7 +1109,7 @@ void max_pool_float(const of::Call& call) {
                   const T self_value = self.get(n, c, z, y, x);
                   T best_3{};
                   int64_t winner_3{};
-                  if (winner < 0 || (self_value > best || self_value != self_value)) {
+                  if ((is_first || self_value > best) || self_value != self_value) {
                     winner_3 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                     best_3 = self_value;
                   } else {
@@ -1075,6 +1122,7 @@ void max_pool_float(const of::Call& call) {
                   best_2 = best;
                   winner_2 = winner;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_2;
               }
@@ -1149,7 +1197,7 @@ void max_pool_i64(const of::Call& call) {
     const auto self = of::open<kT, 5>(call, 0);
     const auto values = of::open<kT, 5>(call, 6);
     const auto indices = of::open<of::i64, 5>(call, 7);
-    using Tile = of::Tile<kT, /*cost=*/40, /*values=*/2, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/41, /*values=*/3, /*has_loop=*/true>;
     of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                              /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
     stage.follow(self, {0, 1, 2, 3, 4});
@@ -1202,6 +1250,8 @@ void max_pool_i64(const of::Call& call) {
           Vec<int64_t, Tile> best_2 = OF_LANES(int64_t, int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
           Vec<int64_t, Tile> winner_2 = OF_LANES(int64_t, int64_t{-1});
+          Vec<bool, Tile> is_first = OF_LANES(bool, true);
+          Vec<bool, Tile> is_first_2 = OF_LANES(bool, true);
           for (int32_t i = 0; i < KD_i32; ++i) {
             const int32_t z =
                 of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -1209,6 +1259,8 @@ void max_pool_i64(const of::Call& call) {
             Vec<int64_t, Tile> best_4 = best_2;
             Vec<int64_t, Tile> winner_3 = winner;
             Vec<int64_t, Tile> winner_4 = winner_2;
+            Vec<bool, Tile> is_first_3 = is_first;
+            Vec<bool, Tile> is_first_4 = is_first_2;
             for (int32_t j = 0; j < KH_i32; ++j) {
               const int32_t y =
                   of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
@@ -1216,11 +1268,15 @@ void max_pool_i64(const of::Call& call) {
               Vec<int64_t, Tile> best_6{};
               Vec<int64_t, Tile> winner_5{};
               Vec<int64_t, Tile> winner_6{};
+              Vec<bool, Tile> is_first_5{};
+              Vec<bool, Tile> is_first_6{};
               if (0 <= z && z < D_i32 && 0 <= y && y < H_i32) {
                 Vec<int64_t, Tile> best_7 = best_3;
                 Vec<int64_t, Tile> best_8 = best_4;
                 Vec<int64_t, Tile> winner_7 = winner_3;
                 Vec<int64_t, Tile> winner_8 = winner_4;
+                Vec<bool, Tile> is_first_7 = is_first_3;
+                Vec<bool, Tile> is_first_8 = is_first_4;
                 for (int32_t k = 0; k < KW_i32; ++k) {
                   const Vec<int32_t, Tile> x = OF_LANES(
                       int32_t,
@@ -1228,6 +1284,10 @@ void max_pool_i64(const of::Call& call) {
                               of::multiply(k, GW_i32)));
                   const int32_t x_first = of::add(
                       of::subtract(of::multiply(w_first, SW_i32), PW_i32), of::multiply(k, GW_i32));
+                  const Vec<bool, Tile> condition = OF_LANES(
+                      bool,
+                      0 <= z && z < D_i32 &&
+                          (0 <= y && y < H_i32 && (0 <= x[lane] && x[lane] < W_i32)));
                   const Vec<int64_t, Tile> winner_9 = OF_LANES(
                       int64_t,
                       of::add(
@@ -1247,25 +1307,23 @@ void max_pool_i64(const of::Call& call) {
                                of::ramp(x_first, SW_i32)));
                   const Vec<int64_t, Tile> best_9 = OF_LANES(
                       int64_t,
-                      winner_7[lane] < 0 ||
-                          (self_value[lane] > best_7[lane] || self_value[lane] != self_value[lane])
+                      (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                          self_value[lane] != self_value[lane]
                           ? self_value[lane] : best_7[lane]);
                   const Vec<int64_t, Tile> best_10 = OF_LANES(
                       int64_t,
-                      winner_8[lane] < 0 ||
-                          (self_value_2[lane] > best_8[lane] ||
-                           self_value_2[lane] != self_value_2[lane])
+                      (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                          self_value_2[lane] != self_value_2[lane]
                           ? self_value_2[lane] : best_8[lane]);
                   const Vec<int64_t, Tile> winner_10 = OF_LANES(
                       int64_t,
-                      winner_7[lane] < 0 ||
-                          (self_value[lane] > best_7[lane] || self_value[lane] != self_value[lane])
+                      (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                          self_value[lane] != self_value[lane]
                           ? winner_9[lane] : winner_7[lane]);
                   const Vec<int64_t, Tile> winner_11 = OF_LANES(
                       int64_t,
-                      winner_8[lane] < 0 ||
-                          (self_value_2[lane] > best_8[lane] ||
-                           self_value_2[lane] != self_value_2[lane])
+                      (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                          self_value_2[lane] != self_value_2[lane]
                           ? winner_9[lane] : winner_8[lane]);
                   const Vec<int64_t, Tile> best_11 =
                       OF_LANES(int64_t, x_condition[lane] ? best_9[lane] : best_7[lane]);
@@ -1275,20 +1333,30 @@ void max_pool_i64(const of::Call& call) {
                       OF_LANES(int64_t, x_condition[lane] ? winner_10[lane] : winner_7[lane]);
                   const Vec<int64_t, Tile> winner_13 =
                       OF_LANES(int64_t, x_condition[lane] ? winner_11[lane] : winner_8[lane]);
+                  const Vec<bool, Tile> is_first_9 =
+                      OF_LANES(bool, !condition[lane] && is_first_7[lane]);
+                  const Vec<bool, Tile> is_first_10 =
+                      OF_LANES(bool, !condition[lane] && is_first_8[lane]);
                   best_7 = best_11;
                   best_8 = best_12;
                   winner_7 = winner_12;
                   winner_8 = winner_13;
+                  is_first_7 = is_first_9;
+                  is_first_8 = is_first_10;
                 }
                 best_5 = best_7;
                 best_6 = best_8;
                 winner_5 = winner_7;
                 winner_6 = winner_8;
+                is_first_5 = is_first_7;
+                is_first_6 = is_first_8;
               } else {
                 Vec<int64_t, Tile> best_7 = best_3;
                 Vec<int64_t, Tile> best_8 = best_4;
                 Vec<int64_t, Tile> winner_7 = winner_3;
                 Vec<int64_t, Tile> winner_8 = winner_4;
+                Vec<bool, Tile> is_first_7 = is_first_3;
+                Vec<bool, Tile> is_first_8 = is_first_4;
                 for (int32_t k = 0; k < KW_i32; ++k) {
                   const Vec<int32_t, Tile> x = OF_LANES(
                       int32_t,
@@ -1296,6 +1364,10 @@ void max_pool_i64(const of::Call& call) {
                               of::multiply(k, GW_i32)));
                   const int32_t x_first = of::add(
                       of::subtract(of::multiply(w_first, SW_i32), PW_i32), of::multiply(k, GW_i32));
+                  const Vec<bool, Tile> condition = OF_LANES(
+                      bool,
+                      0 <= z && z < D_i32 &&
+                          (0 <= y && y < H_i32 && (0 <= x[lane] && x[lane] < W_i32)));
                   const Vec<int64_t, Tile> winner_9 = OF_LANES(
                       int64_t,
                       of::add(
@@ -1320,27 +1392,23 @@ void max_pool_i64(const of::Call& call) {
                                  of::ramp(x_first, SW_i32)));
                     const Vec<int64_t, Tile> best_11 = OF_LANES(
                         int64_t,
-                        winner_7[lane] < 0 ||
-                            (self_value[lane] > best_7[lane] ||
-                             self_value[lane] != self_value[lane])
+                        (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? self_value[lane] : best_7[lane]);
                     const Vec<int64_t, Tile> best_12 = OF_LANES(
                         int64_t,
-                        winner_8[lane] < 0 ||
-                            (self_value_2[lane] > best_8[lane] ||
-                             self_value_2[lane] != self_value_2[lane])
+                        (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                            self_value_2[lane] != self_value_2[lane]
                             ? self_value_2[lane] : best_8[lane]);
                     const Vec<int64_t, Tile> winner_12 = OF_LANES(
                         int64_t,
-                        winner_7[lane] < 0 ||
-                            (self_value[lane] > best_7[lane] ||
-                             self_value[lane] != self_value[lane])
+                        (is_first_7[lane] || self_value[lane] > best_7[lane]) ||
+                            self_value[lane] != self_value[lane]
                             ? winner_9[lane] : winner_7[lane]);
                     const Vec<int64_t, Tile> winner_13 = OF_LANES(
                         int64_t,
-                        winner_8[lane] < 0 ||
-                            (self_value_2[lane] > best_8[lane] ||
-                             self_value_2[lane] != self_value_2[lane])
+                        (is_first_8[lane] || self_value_2[lane] > best_8[lane]) ||
+                            self_value_2[lane] != self_value_2[lane]
                             ? winner_9[lane] : winner_8[lane]);
                     best_9 = OF_LANES(int64_t, x_condition[lane] ? best_11[lane] : best_7[lane]);
                     best_10 = OF_LANES(int64_t, x_condition[lane] ? best_12[lane] : best_8[lane]);
@@ -1354,25 +1422,37 @@ void max_pool_i64(const of::Call& call) {
                     winner_10 = winner_7;
                     winner_11 = winner_8;
                   }
+                  const Vec<bool, Tile> is_first_9 =
+                      OF_LANES(bool, !condition[lane] && is_first_7[lane]);
+                  const Vec<bool, Tile> is_first_10 =
+                      OF_LANES(bool, !condition[lane] && is_first_8[lane]);
                   best_7 = best_9;
                   best_8 = best_10;
                   winner_7 = winner_10;
                   winner_8 = winner_11;
+                  is_first_7 = is_first_9;
+                  is_first_8 = is_first_10;
                 }
                 best_5 = best_7;
                 best_6 = best_8;
                 winner_5 = winner_7;
                 winner_6 = winner_8;
+                is_first_5 = is_first_7;
+                is_first_6 = is_first_8;
               }
               best_3 = best_5;
               best_4 = best_6;
               winner_3 = winner_5;
               winner_4 = winner_6;
+              is_first_3 = is_first_5;
+              is_first_4 = is_first_6;
             }
             best = best_3;
             best_2 = best_4;
             winner = winner_3;
             winner_2 = winner_4;
+            is_first = is_first_3;
+            is_first_2 = is_first_4;
           }
           of::store(values, lanes, true, best, n, c_2, d, h, of::ramp(w_first, int32_t{1}));
           if (of::add(c, int32_t{1}) < c_count) {
@@ -1411,6 +1491,7 @@ void max_pool_i64(const of::Call& call) {
           const int32_t c_first = lanes.first;
           Vec<int64_t, Tile> best = OF_LANES(int64_t, int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+          bool is_first = true;
           for (int32_t i = 0; i < KD_i32; ++i) {
             const int32_t z =
                 of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
@@ -1433,18 +1514,19 @@ void max_pool_i64(const of::Call& call) {
                       of::widened(of::load(self, lanes, true, n, of::unit(c_first), z, y, x));
                   best_2 = OF_LANES(
                       int64_t,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]
                           ? self_value[lane] : best[lane]);
                   winner_3 = OF_LANES(
                       int64_t,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane])
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]
                           ? winner_2 : winner[lane]);
                 } else {
                   best_2 = best;
                   winner_3 = winner;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_3;
               }
@@ -1483,6 +1565,7 @@ void max_pool_i64(const of::Call& call) {
           const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
           Vec<int64_t, Tile> best = OF_LANES(int64_t, int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+          Vec<bool, Tile> is_first = OF_LANES(bool, true);
           for (int32_t i = 0; i < KD_i32; ++i) {
             for (int32_t j = 0; j < KH_i32; ++j) {
               for (int32_t k = 0; k < KW_i32; ++k) {
@@ -1510,10 +1593,10 @@ void max_pool_i64(const of::Call& call) {
                 if (of::any(if_condition)) {
                   const auto self_value = of::widened(
                       of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32)));
-                  const Vec<bool, Tile> winner_condition = OF_LANES(
+                  const Vec<bool, Tile> is_first_condition = OF_LANES(
                       bool,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane]));
+                      (is_first[lane] || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]);
                   Vec<int64_t, Tile> winner_2 = OF_LANES(
                       int64_t,
                       of::add(
@@ -1522,13 +1605,14 @@ void max_pool_i64(const of::Call& call) {
                               W),
                           of::cast<int64_t>(x[lane])));
                   best_then =
-                      OF_LANES(int64_t, winner_condition[lane] ? self_value[lane] : best[lane]);
+                      OF_LANES(int64_t, is_first_condition[lane] ? self_value[lane] : best[lane]);
                   winner_2 =
-                      OF_LANES(int64_t, winner_condition[lane] ? winner_2[lane] : winner[lane]);
+                      OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner[lane]);
                   winner_then = winner_2;
                 }
                 best = OF_LANES(int64_t, condition[lane] ? best_then[lane] : best[lane]);
                 winner = OF_LANES(int64_t, condition[lane] ? winner_then[lane] : winner[lane]);
+                is_first = OF_LANES(bool, !condition[lane] && is_first[lane]);
               }
             }
           }
@@ -1563,6 +1647,7 @@ void max_pool_i64(const of::Call& call) {
           const int32_t c_first = lanes.first;
           Vec<int64_t, Tile> best = OF_LANES(int64_t, int64_t{INT64_MIN});
           Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
+          bool is_first = true;
           for (int32_t i = 0; i < KD_i32; ++i) {
             for (int32_t j = 0; j < KH_i32; ++j) {
               for (int32_t k = 0; k < KW_i32; ++k) {
@@ -1583,21 +1668,22 @@ void max_pool_i64(const of::Call& call) {
                 if (condition) {
                   const auto self_value = of::widened(
                       of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), z, y, x));
-                  const Vec<bool, Tile> winner_condition = OF_LANES(
+                  const Vec<bool, Tile> is_first_condition = OF_LANES(
                       bool,
-                      winner[lane] < 0 ||
-                          (self_value[lane] > best[lane] || self_value[lane] != self_value[lane]));
+                      (is_first || self_value[lane] > best[lane]) ||
+                          self_value[lane] != self_value[lane]);
                   const int64_t winner_3 = of::add(
                       of::multiply(
                           of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W),
                       of::cast<int64_t>(x));
                   best_2 =
-                      OF_LANES(int64_t, winner_condition[lane] ? self_value[lane] : best[lane]);
-                  winner_2 = OF_LANES(int64_t, winner_condition[lane] ? winner_3 : winner[lane]);
+                      OF_LANES(int64_t, is_first_condition[lane] ? self_value[lane] : best[lane]);
+                  winner_2 = OF_LANES(int64_t, is_first_condition[lane] ? winner_3 : winner[lane]);
                 } else {
                   best_2 = best;
                   winner_2 = winner;
                 }
+                is_first = !condition && is_first;
                 best = best_2;
                 winner = winner_2;
               }
@@ -1617,6 +1703,7 @@ void max_pool_i64(const of::Call& call) {
         const int64_t w = point[4];
         int64_t best = INT64_MIN;
         int64_t winner = -1;
+        bool is_first = true;
         for (int64_t i = 0; i < KD; ++i) {
           for (int64_t j = 0; j < KH; ++j) {
             for (int64_t k = 0; k < KW; ++k) {
@@ -1635,7 +1722,7 @@ void max_pool_i64(const of::Call& call) {
                 const int64_t self_value = self.get(n, c, z, y, x);
                 int64_t best_3{};
                 int64_t winner_3{};
-                if (winner < 0 || (self_value > best || self_value != self_value)) {
+                if ((is_first || self_value > best) || self_value != self_value) {
                   winner_3 = of::add(of::multiply(of::add(of::multiply(z, H), y), W), x);
                   best_3 = self_value;
                 } else {
@@ -1648,6 +1735,7 @@ void max_pool_i64(const of::Call& call) {
                 best_2 = best;
                 winner_2 = winner;
               }
+              is_first = !condition && is_first;
               best = best_2;
               winner = winner_2;
             }

@@ -10,9 +10,11 @@ void opforge_builtin_backward_float(const of::Call& call) {
   const T grad_c_2 = T{0};
   const bool wants_a = call[6].item<bool>(0);
   const bool is_operator = call[3].is_text("*");
+  const bool is_operator_2 = call[3].is_text("/");
   const bool is_abs = call[3].is_text("abs");
   const bool is_copysign = call[3].is_text("copysign");
   const bool is_identity = call[3].is_text("identity");
+  const bool is_strong_divide = call[3].is_text("strong_divide");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
   const bool wants_b = call[6].item<bool>(1);
   using Loop =
@@ -29,26 +31,38 @@ void opforge_builtin_backward_float(const of::Call& call) {
         value = T{0};
       }
       T value_2{};
-      if (is_abs) {
-        value_2 = a > T{0} ? grad : (a < T{0} ? -grad : T{0});
+      if (is_operator_2) {
+        value_2 = of::strong_divide(grad, b);
       } else {
         value_2 = value;
       }
       T value_3{};
-      if (is_copysign) {
-        const T y = OF_LIBM(copysign, a, b);
-        value_3 = a == T{0} ? T{0} : (y == a ? grad : -grad);
+      if (is_abs) {
+        value_3 = a > T{0} ? grad : (a < T{0} ? -grad : T{0});
       } else {
         value_3 = value_2;
       }
-      value_3 = is_identity ? grad : value_3;
       T value_4{};
-      if (is_strong_multiply) {
-        value_4 = of::strong_multiply(grad, b);
+      if (is_copysign) {
+        const T y = OF_LIBM(copysign, a, b);
+        value_4 = a == T{0} ? T{0} : (y == a ? grad : -grad);
       } else {
         value_4 = value_3;
       }
-      grad_a_2 = value_4;
+      value_4 = is_identity ? grad : value_4;
+      T value_5{};
+      if (is_strong_divide) {
+        value_5 = of::strong_divide(grad, b);
+      } else {
+        value_5 = value_4;
+      }
+      T value_6{};
+      if (is_strong_multiply) {
+        value_6 = of::strong_multiply(grad, b);
+      } else {
+        value_6 = value_5;
+      }
+      grad_a_2 = value_6;
     }
     T grad_b_2{};
     if (wants_b) {
@@ -59,12 +73,26 @@ void opforge_builtin_backward_float(const of::Call& call) {
         value = T{0};
       }
       T value_2{};
-      if (is_strong_multiply) {
-        value_2 = of::strong_multiply(grad, a);
+      if (is_operator_2) {
+        const T y = a / b;
+        value_2 = of::strong_multiply(-of::strong_divide(grad, b), y);
       } else {
         value_2 = value;
       }
-      grad_b_2 = value_2;
+      T value_3{};
+      if (is_strong_divide) {
+        const T y = of::strong_divide(a, b);
+        value_3 = of::strong_multiply(-of::strong_divide(grad, b), y);
+      } else {
+        value_3 = value_2;
+      }
+      T value_4{};
+      if (is_strong_multiply) {
+        value_4 = of::strong_multiply(grad, a);
+      } else {
+        value_4 = value_3;
+      }
+      grad_b_2 = value_4;
     }
     grad_a = grad_a_2;
     grad_b = grad_b_2;

@@ -8,10 +8,12 @@ template <class Storage>
 void opforge_builtin_float(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool is_operator = call[3].is_text("*");
-  const bool is_operator_2 = call[3].is_text("//");
+  const bool is_operator_2 = call[3].is_text("/");
+  const bool is_operator_3 = call[3].is_text("//");
   const bool is_abs = call[3].is_text("abs");
   const bool is_copysign = call[3].is_text("copysign");
   const bool is_identity = call[3].is_text("identity");
+  const bool is_strong_divide = call[3].is_text("strong_divide");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
   using Loop =
       of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
@@ -25,35 +27,47 @@ void opforge_builtin_float(const of::Call& call) {
     }
     T value_2{};
     if (is_operator_2) {
-      value_2 = of::floor_divide(a, b);
+      value_2 = a / b;
     } else {
       value_2 = value;
     }
     T value_3{};
-    if (is_abs) {
-      value_3 = of::abs(a);
+    if (is_operator_3) {
+      value_3 = of::floor_divide(a, b);
     } else {
       value_3 = value_2;
     }
     T value_4{};
-    if (is_copysign) {
-      value_4 = OF_LIBM(copysign, a, b);
+    if (is_abs) {
+      value_4 = of::abs(a);
     } else {
       value_4 = value_3;
     }
     T value_5{};
-    if (is_identity) {
-      value_5 = a;
+    if (is_copysign) {
+      value_5 = OF_LIBM(copysign, a, b);
     } else {
       value_5 = value_4;
     }
     T value_6{};
-    if (is_strong_multiply) {
-      value_6 = of::strong_multiply(a, b);
+    if (is_identity) {
+      value_6 = a;
     } else {
       value_6 = value_5;
     }
-    result = value_6;
+    T value_7{};
+    if (is_strong_divide) {
+      value_7 = of::strong_divide(a, b);
+    } else {
+      value_7 = value_6;
+    }
+    T value_8{};
+    if (is_strong_multiply) {
+      value_8 = of::strong_multiply(a, b);
+    } else {
+      value_8 = value_7;
+    }
+    result = value_8;
     return {};
   };
   Loop::run(call, /*inputs=*/{0, 1}, body);

@@ -18,14 +18,14 @@ void sample_images_float(const of::Call& call) {
   const int64_t OW = call.tensors->size(1, 3);
   const bool joins_h =
       of::adjoins(call.tensors->stride(1, 2), call.tensors->stride(1, 3), OW) &&
-          of::adjoins(call.tensors->stride(5, 2), call.tensors->stride(5, 3), OW);
+          of::adjoins(call.tensors->stride(3, 2), call.tensors->stride(3, 3), OW);
   const int64_t h_count = joins_h ? of::min(OH, int64_t{1}) : OH;
   const int64_t w_count = of::multiply(OW, joins_h ? of::max(OH, int64_t{0}) : int64_t{1});
   // For each n < N, c < C, h < h_count, w < w_count: writes result.
   {
     const auto positions = of::open<of::kDType<T>, 4>(call, 1);
     const auto input = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 5);
+    const auto result = of::open<kT, 4>(call, 3);
     using Tile = of::Tile<kT, /*cost=*/72, /*values=*/6>;
     of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/1,
                              /*can_fail=*/false);
@@ -39,18 +39,18 @@ void sample_images_float(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
-        const T at_x = of::get_near(positions, true, int32_t{0}, n, h, w);
-        const T at_y = of::get_near(positions, true, int32_t{1}, n, h, w);
-        const T low = OF_LIBM(floor, at_y);
-        const T low_2 = OF_LIBM(floor, at_x);
-        const int64_t rows = of::cast<int64_t>(low);
-        const T rows_2 = T{1} - (at_y - low);
-        const int64_t rows_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-        const T rows_4 = at_y - low;
-        const int64_t columns = of::cast<int64_t>(low_2);
-        const T columns_2 = T{1} - (at_x - low_2);
-        const int64_t columns_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-        const T columns_4 = at_x - low_2;
+        const T positions_value = of::get_near(positions, true, int32_t{0}, n, h, w);
+        const T low = OF_LIBM(floor, positions_value);
+        const T positions_value_2 = of::get_near(positions, true, int32_t{1}, n, h, w);
+        const T low_2 = OF_LIBM(floor, positions_value_2);
+        const int64_t columns = of::cast<int64_t>(low);
+        const T columns_2 = T{1} - (positions_value - low);
+        const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+        const T columns_4 = positions_value - low;
+        const int64_t rows = of::cast<int64_t>(low_2);
+        const T rows_2 = T{1} - (positions_value_2 - low_2);
+        const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+        const T rows_4 = positions_value_2 - low_2;
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> pixel{};
@@ -102,22 +102,22 @@ void sample_images_float(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto at_x =
+          const auto positions_value =
               of::load(positions, lanes, true, int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
-          const auto at_y =
+          const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, positions_value[lane]));
+          const auto positions_value_2 =
               of::load(positions, lanes, true, int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, at_y[lane]));
-          const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, at_x[lane]));
-          const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
-          const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - (at_y[lane] - low[lane]));
-          const Vec<int64_t, Tile> rows_3 =
-              OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
-          const Vec<T, Tile> rows_4 = OF_LANES(T, at_y[lane] - low[lane]);
-          const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
-          const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - (at_x[lane] - low_2[lane]));
+          const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, positions_value_2[lane]));
+          const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
+          const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - (positions_value[lane] - low[lane]));
           const Vec<int64_t, Tile> columns_3 =
+              OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
+          const Vec<T, Tile> columns_4 = OF_LANES(T, positions_value[lane] - low[lane]);
+          const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
+          const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - (positions_value_2[lane] - low_2[lane]));
+          const Vec<int64_t, Tile> rows_3 =
               OF_LANES(int64_t, of::add(of::cast<int64_t>(low_2[lane]), int64_t{1}));
-          const Vec<T, Tile> columns_4 = OF_LANES(T, at_x[lane] - low_2[lane]);
+          const Vec<T, Tile> rows_4 = OF_LANES(T, positions_value_2[lane] - low_2[lane]);
           Vec<bool, Tile> rows_condition = OF_LANES(
               bool, 0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W));
           Vec<bool, Tile> if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
@@ -161,18 +161,18 @@ void sample_images_float(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
-        const T at_x = positions.get(int32_t{0}, n, h, w);
-        const T at_y = positions.get(int32_t{1}, n, h, w);
-        const T low = OF_LIBM(floor, at_y);
-        const T low_2 = OF_LIBM(floor, at_x);
-        const int64_t rows = of::cast<int64_t>(low);
-        const T rows_2 = T{1} - (at_y - low);
-        const int64_t rows_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-        const T rows_4 = at_y - low;
-        const int64_t columns = of::cast<int64_t>(low_2);
-        const T columns_2 = T{1} - (at_x - low_2);
-        const int64_t columns_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-        const T columns_4 = at_x - low_2;
+        const T positions_value = positions.get(int32_t{0}, n, h, w);
+        const T low = OF_LIBM(floor, positions_value);
+        const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+        const T low_2 = OF_LIBM(floor, positions_value_2);
+        const int64_t columns = of::cast<int64_t>(low);
+        const T columns_2 = T{1} - (positions_value - low);
+        const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+        const T columns_4 = positions_value - low;
+        const int64_t rows = of::cast<int64_t>(low_2);
+        const T rows_2 = T{1} - (positions_value_2 - low_2);
+        const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+        const T rows_4 = positions_value_2 - low_2;
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> pixel{};
@@ -221,18 +221,18 @@ void sample_images_float(const of::Call& call) {
         const int64_t c = point[1];
         const int64_t h = point[2];
         const int64_t w = point[3];
-        const T at_x = positions.get(int64_t{0}, n, h, w);
-        const T at_y = positions.get(int64_t{1}, n, h, w);
-        const T low = OF_LIBM(floor, at_y);
-        const T low_2 = OF_LIBM(floor, at_x);
-        const int64_t rows = of::cast<int64_t>(low);
-        const T rows_2 = T{1} - (at_y - low);
-        const int64_t rows_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-        const T rows_4 = at_y - low;
-        const int64_t columns = of::cast<int64_t>(low_2);
-        const T columns_2 = T{1} - (at_x - low_2);
-        const int64_t columns_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-        const T columns_4 = at_x - low_2;
+        const T positions_value = positions.get(int64_t{0}, n, h, w);
+        const T low = OF_LIBM(floor, positions_value);
+        const T positions_value_2 = positions.get(int64_t{1}, n, h, w);
+        const T low_2 = OF_LIBM(floor, positions_value_2);
+        const int64_t columns = of::cast<int64_t>(low);
+        const T columns_2 = T{1} - (positions_value - low);
+        const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+        const T columns_4 = positions_value - low;
+        const int64_t rows = of::cast<int64_t>(low_2);
+        const T rows_2 = T{1} - (positions_value_2 - low_2);
+        const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+        const T rows_4 = positions_value_2 - low_2;
         T pixel{};
         if (0 <= rows && rows < H && (0 <= columns && columns < W)) {
           const T input_value = input.get(n, c, rows, columns);
@@ -283,14 +283,14 @@ void sample_images_float_2(const of::Call& call) {
   const int64_t OW = call.tensors->size(1, 3);
   const bool joins_h =
       of::adjoins(call.tensors->stride(1, 2), call.tensors->stride(1, 3), OW) &&
-          of::adjoins(call.tensors->stride(5, 2), call.tensors->stride(5, 3), OW);
+          of::adjoins(call.tensors->stride(3, 2), call.tensors->stride(3, 3), OW);
   const int64_t h_count = joins_h ? of::min(OH, int64_t{1}) : OH;
   const int64_t w_count = of::multiply(OW, joins_h ? of::max(OH, int64_t{0}) : int64_t{1});
   // For each n < N, c < C, h < h_count, w < w_count: writes result.
   {
     const auto positions = of::open<of::kDType<T>, 4>(call, 1);
     const auto input = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 5);
+    const auto result = of::open<kT, 4>(call, 3);
     using Tile = of::Tile<kT, /*cost=*/23, /*values=*/3>;
     of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/1,
                              /*can_fail=*/false);
@@ -307,14 +307,14 @@ void sample_images_float_2(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto at_x =
+          const auto positions_value =
               of::load(positions, lanes, true, int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
-          const auto at_y =
+          const auto positions_value_2 =
               of::load(positions, lanes, true, int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<int64_t, Tile> rows =
-              OF_LANES(int64_t, of::cast<int64_t>(OF_LIBM(rint, at_y[lane])));
           const Vec<int64_t, Tile> columns =
-              OF_LANES(int64_t, of::cast<int64_t>(OF_LIBM(rint, at_x[lane])));
+              OF_LANES(int64_t, of::cast<int64_t>(OF_LIBM(rint, positions_value[lane])));
+          const Vec<int64_t, Tile> rows =
+              OF_LANES(int64_t, of::cast<int64_t>(OF_LIBM(rint, positions_value_2[lane])));
           const Vec<bool, Tile> rows_condition = OF_LANES(
               bool, 0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W));
           const Vec<bool, Tile> if_rows_condition =
@@ -331,10 +331,10 @@ void sample_images_float_2(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
-        const T at_x = positions.get(int32_t{0}, n, h, w);
-        const T at_y = positions.get(int32_t{1}, n, h, w);
-        const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, at_y));
-        const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, at_x));
+        const T positions_value = positions.get(int32_t{0}, n, h, w);
+        const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+        const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+        const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> pixel{};
@@ -355,10 +355,10 @@ void sample_images_float_2(const of::Call& call) {
         const int64_t c = point[1];
         const int64_t h = point[2];
         const int64_t w = point[3];
-        const T at_x = positions.get(int64_t{0}, n, h, w);
-        const T at_y = positions.get(int64_t{1}, n, h, w);
-        const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, at_y));
-        const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, at_x));
+        const T positions_value = positions.get(int64_t{0}, n, h, w);
+        const T positions_value_2 = positions.get(int64_t{1}, n, h, w);
+        const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+        const int64_t rows = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
         T pixel{};
         if (0 <= rows && rows < H && (0 <= columns && columns < W)) {
           const T input_value = input.get(n, c, rows, columns);
@@ -367,500 +367,6 @@ void sample_images_float_2(const of::Call& call) {
           pixel = T{0};
         }
         result.set(pixel, n, c, h, w);
-      });
-    }
-  }
-}
-
-// _sample_images, for T in f16, bf16, f32, f64; interpolation_mode is 2.
-template <of::DType kT>
-void sample_images_float_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t padding_mode = call[3].as<int64_t>();
-  const bool align_corners = call[4].as<bool>();
-  const int64_t N = call.tensors->size(0, 0);
-  const int64_t C = call.tensors->size(0, 1);
-  const int64_t H = call.tensors->size(0, 2);
-  const int64_t W = call.tensors->size(0, 3);
-  const int64_t OH = call.tensors->size(1, 2);
-  const int64_t OW = call.tensors->size(1, 3);
-  const bool padding_mode_is_0 = padding_mode == 0;
-  const bool padding_mode_is_2 = padding_mode == 2;
-  const int64_t span = align_corners ? of::subtract(H, int64_t{1}) : H;
-  const T low = align_corners ? T{0} : T(-0.5);
-  const T span_times_2_T = of::cast<T>(of::multiply(int64_t{2}, span));
-  const T span_T = of::cast<T>(span);
-  const T low_2 = align_corners ? T{0} : T(-0.5);
-  const T H_minus_1_T = of::cast<T>(of::subtract(H, int64_t{1}));
-  const int64_t span_2 = align_corners ? of::subtract(W, int64_t{1}) : W;
-  const T low_3 = align_corners ? T{0} : T(-0.5);
-  const T span_times_2_T_2 = of::cast<T>(of::multiply(int64_t{2}, span_2));
-  const T span_T_2 = of::cast<T>(span_2);
-  const T low_4 = align_corners ? T{0} : T(-0.5);
-  const T W_minus_1_T = of::cast<T>(of::subtract(W, int64_t{1}));
-  const bool joins_h =
-      of::adjoins(call.tensors->stride(1, 2), call.tensors->stride(1, 3), OW) &&
-          of::adjoins(call.tensors->stride(5, 2), call.tensors->stride(5, 3), OW);
-  const int64_t h_count = joins_h ? of::min(OH, int64_t{1}) : OH;
-  const int64_t w_count = of::multiply(OW, joins_h ? of::max(OH, int64_t{0}) : int64_t{1});
-  // For each n < N, c < C, h < h_count, w < w_count: loops over i, j; writes result.
-  {
-    const auto positions = of::open<of::kDType<T>, 4>(call, 1);
-    const auto input = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/112, /*values=*/3, /*has_loop=*/true>;
-    of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/4,
-                             /*can_fail=*/false);
-    stage.follow(input, {0, 1, -1, -1});
-    stage.follow(result, {0, 1, 2, 3});
-    stage.narrow({N, 6, C, h_count, w_count, H, W}, positions, input, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
-    if (version == 1 && stage.largest_span <= INT32_MAX && stage.has_packets(input, 1, 1)) {
-      // Vectorized along c.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t h = point[2];
-        const int32_t w = point[3];
-        const T at_x = of::get_near(positions, true, int32_t{0}, n, h, w);
-        const T at_y = of::get_near(positions, true, int32_t{1}, n, h, w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            const T low_5 = OF_LIBM(floor, at_y);
-            const T position = low_5 + of::cast<T>(of::subtract(i, int32_t{1}));
-            T with_padding{};
-            if (padding_mode_is_0) {
-              with_padding = of::abs(position) < T(1099511627776.0) ? position : T{-100};
-            } else {
-              T position_2{};
-              if (padding_mode_is_2) {
-                const T distance = of::abs(position - low);
-                const T past =
-                    distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-                T position_3 = past < span_T ? past : span_times_2_T - past;
-                position_3 = low_2 + position_3;
-                position_2 = position_3;
-              } else {
-                position_2 = position;
-              }
-              T with_padding_2{};
-              if (position_2 > T{0}) {
-                with_padding_2 = position_2 < H_minus_1_T ? position_2 : H_minus_1_T;
-              } else {
-                with_padding_2 = T{0};
-              }
-              with_padding = with_padding_2;
-            }
-            const T offset = at_y - low_5 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T t = of::abs(offset);
-            T cubic_filter{};
-            if (t <= T{1}) {
-              cubic_filter = (T(1.25) * t - T(2.25)) * t * t + T{1};
-            } else {
-              cubic_filter = t < T{2} ? T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2}) : T{0};
-            }
-            const int64_t y = of::cast<int64_t>(with_padding);
-            for (int32_t j = 0; j < 4; ++j) {
-              const T low_6 = OF_LIBM(floor, at_x);
-              const T position_2 = low_6 + of::cast<T>(of::subtract(j, int32_t{1}));
-              T with_padding_2{};
-              if (padding_mode_is_0) {
-                with_padding_2 = of::abs(position_2) < T(1099511627776.0) ? position_2 : T{-100};
-              } else {
-                T position_3{};
-                if (padding_mode_is_2) {
-                  const T distance = of::abs(position_2 - low_3);
-                  const T past =
-                      distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                  T position_4 = past < span_T_2 ? past : span_times_2_T_2 - past;
-                  position_4 = low_4 + position_4;
-                  position_3 = position_4;
-                } else {
-                  position_3 = position_2;
-                }
-                T with_padding_3{};
-                if (position_3 > T{0}) {
-                  with_padding_3 = position_3 < W_minus_1_T ? position_3 : W_minus_1_T;
-                } else {
-                  with_padding_3 = T{0};
-                }
-                with_padding_2 = with_padding_3;
-              }
-              const T offset_2 = at_x - low_6 - of::cast<T>(of::subtract(j, int32_t{1}));
-              const T t_2 = of::abs(offset_2);
-              T cubic_filter_2{};
-              if (t_2 <= T{1}) {
-                cubic_filter_2 = (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1};
-              } else {
-                cubic_filter_2 =
-                    t_2 < T{2} ? T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2}) : T{0};
-              }
-              const int64_t x = of::cast<int64_t>(with_padding_2);
-              Vec<T, Tile> pixel{};
-              if (0 <= y && y < H && (0 <= x && x < W)) {
-                const auto input_value = of::load(input, lanes, true, n, of::unit(c_first), y, x);
-                pixel = input_value;
-              } else {
-                pixel = OF_LANES(T, T{0});
-              }
-              total = OF_LANES(T, total[lane] + cubic_filter * cubic_filter_2 * pixel[lane]);
-            }
-          }
-          of::store(result, lanes, true, total, n, of::ramp(c_first, int32_t{1}), h, w);
-        }
-      });
-    } else if (version == 3) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t h = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto at_x =
-              of::load(positions, lanes, true, int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
-          const auto at_y =
-              of::load(positions, lanes, true, int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            const Vec<T, Tile> low_5 = OF_LANES(T, OF_LIBM(floor, at_y[lane]));
-            const Vec<T, Tile> position =
-                OF_LANES(T, low_5[lane] + of::cast<T>(of::subtract(i, int32_t{1})));
-            Vec<T, Tile> with_padding{};
-            if (padding_mode_is_0) {
-              with_padding = OF_LANES(
-                  T, of::abs(position[lane]) < T(1099511627776.0) ? position[lane] : T{-100});
-            } else {
-              Vec<T, Tile> position_2{};
-              if (padding_mode_is_2) {
-                Vec<T, Tile> position_3;
-                OF_EACH_LANE {
-                  const T distance = of::abs(position[lane] - low);
-                  const T past =
-                      distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-                  const bool past_below_span_T = past < span_T;
-                  const T position_4 = past_below_span_T ? past : span_times_2_T - past;
-                  position_3.lanes[lane] = low_2 + position_4;
-                }
-                position_2 = position_3;
-              } else {
-                position_2 = position;
-              }
-              const Vec<bool, Tile> position_above_0 = OF_LANES(bool, position_2[lane] > T{0});
-              Vec<T, Tile> with_padding_2 =
-                  OF_LANES(T, position_2[lane] < H_minus_1_T ? position_2[lane] : H_minus_1_T);
-              with_padding_2 = OF_LANES(T, position_above_0[lane] ? with_padding_2[lane] : T{0});
-              with_padding = with_padding_2;
-            }
-            const Vec<T, Tile> offset =
-                OF_LANES(T, at_y[lane] - low_5[lane] - of::cast<T>(of::subtract(i, int32_t{1})));
-            const Vec<T, Tile> t = OF_LANES(T, of::abs(offset[lane]));
-            const Vec<bool, Tile> t_at_most_1 = OF_LANES(bool, t[lane] <= T{1});
-            const Vec<bool, Tile> t_below_2 = OF_LANES(bool, t[lane] < T{2});
-            Vec<T, Tile> cubic_filter = OF_LANES(
-                T,
-                t_below_2[lane] ? T(-0.75) * (t[lane] - T{1}) * (t[lane] - T{2}) * (t[lane] - T{2})
-                    : T{0});
-            cubic_filter = OF_LANES(
-                T,
-                t_at_most_1[lane] ? (T(1.25) * t[lane] - T(2.25)) * t[lane] * t[lane] + T{1}
-                    : cubic_filter[lane]);
-            const Vec<int64_t, Tile> y = OF_LANES(int64_t, of::cast<int64_t>(with_padding[lane]));
-            for (int32_t j = 0; j < 4; ++j) {
-              const Vec<T, Tile> low_6 = OF_LANES(T, OF_LIBM(floor, at_x[lane]));
-              const Vec<T, Tile> position_2 =
-                  OF_LANES(T, low_6[lane] + of::cast<T>(of::subtract(j, int32_t{1})));
-              Vec<T, Tile> with_padding_2{};
-              if (padding_mode_is_0) {
-                with_padding_2 = OF_LANES(
-                    T, of::abs(position_2[lane]) < T(1099511627776.0) ? position_2[lane] : T{-100});
-              } else {
-                Vec<T, Tile> position_3{};
-                if (padding_mode_is_2) {
-                  Vec<T, Tile> position_4;
-                  OF_EACH_LANE {
-                    const T distance = of::abs(position_2[lane] - low_3);
-                    const T past =
-                        distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                    const bool past_below_span_T = past < span_T_2;
-                    const T position_5 = past_below_span_T ? past : span_times_2_T_2 - past;
-                    position_4.lanes[lane] = low_4 + position_5;
-                  }
-                  position_3 = position_4;
-                } else {
-                  position_3 = position_2;
-                }
-                const Vec<bool, Tile> position_above_0 = OF_LANES(bool, position_3[lane] > T{0});
-                Vec<T, Tile> with_padding_3 =
-                    OF_LANES(T, position_3[lane] < W_minus_1_T ? position_3[lane] : W_minus_1_T);
-                with_padding_3 = OF_LANES(T, position_above_0[lane] ? with_padding_3[lane] : T{0});
-                with_padding_2 = with_padding_3;
-              }
-              const Vec<T, Tile> offset_2 =
-                  OF_LANES(T, at_x[lane] - low_6[lane] - of::cast<T>(of::subtract(j, int32_t{1})));
-              const Vec<T, Tile> t_2 = OF_LANES(T, of::abs(offset_2[lane]));
-              const Vec<bool, Tile> t_at_most_1_2 = OF_LANES(bool, t_2[lane] <= T{1});
-              const Vec<bool, Tile> t_below_2_2 = OF_LANES(bool, t_2[lane] < T{2});
-              Vec<T, Tile> cubic_filter_2 = OF_LANES(
-                  T,
-                  t_below_2_2[lane]
-                      ? T(-0.75) * (t_2[lane] - T{1}) * (t_2[lane] - T{2}) * (t_2[lane] - T{2})
-                      : T{0});
-              cubic_filter_2 = OF_LANES(
-                  T,
-                  t_at_most_1_2[lane]
-                      ? (T(1.25) * t_2[lane] - T(2.25)) * t_2[lane] * t_2[lane] + T{1}
-                      : cubic_filter_2[lane]);
-              const Vec<int64_t, Tile> x =
-                  OF_LANES(int64_t, of::cast<int64_t>(with_padding_2[lane]));
-              const Vec<bool, Tile> y_condition =
-                  OF_LANES(bool, 0 <= y[lane] && y[lane] < H && (0 <= x[lane] && x[lane] < W));
-              const Vec<bool, Tile> if_y_condition =
-                  OF_LANES(bool, exists[lane] && y_condition[lane]);
-              const auto input_value = of::load(input, lanes, if_y_condition, n, c, y, x);
-              const Vec<T, Tile> pixel = OF_LANES(T, y_condition[lane] ? input_value[lane] : T{0});
-              total = OF_LANES(
-                  T, total[lane] + cubic_filter[lane] * cubic_filter_2[lane] * pixel[lane]);
-            }
-          }
-          of::store(result, lanes, true, total, n, c, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      // Vectorized along c.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t h = point[2];
-        const int32_t w = point[3];
-        const T at_x = positions.get(int32_t{0}, n, h, w);
-        const T at_y = positions.get(int32_t{1}, n, h, w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            const T low_5 = OF_LIBM(floor, at_y);
-            const T position = low_5 + of::cast<T>(of::subtract(i, int32_t{1}));
-            T with_padding{};
-            if (padding_mode_is_0) {
-              with_padding = of::abs(position) < T(1099511627776.0) ? position : T{-100};
-            } else {
-              T position_2{};
-              if (padding_mode_is_2) {
-                const T distance = of::abs(position - low);
-                const T past =
-                    distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-                T position_3{};
-                if (past < span_T) {
-                  position_3 = past;
-                } else {
-                  position_3 = span_times_2_T - past;
-                }
-                position_3 = low_2 + position_3;
-                position_2 = position_3;
-              } else {
-                position_2 = position;
-              }
-              T with_padding_2{};
-              if (position_2 > T{0}) {
-                with_padding_2 = position_2 < H_minus_1_T ? position_2 : H_minus_1_T;
-              } else {
-                with_padding_2 = T{0};
-              }
-              with_padding = with_padding_2;
-            }
-            const T offset = at_y - low_5 - of::cast<T>(of::subtract(i, int32_t{1}));
-            const T t = of::abs(offset);
-            T cubic_filter{};
-            if (t <= T{1}) {
-              cubic_filter = (T(1.25) * t - T(2.25)) * t * t + T{1};
-            } else {
-              T cubic_filter_2{};
-              if (t < T{2}) {
-                cubic_filter_2 = T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2});
-              } else {
-                cubic_filter_2 = T{0};
-              }
-              cubic_filter = cubic_filter_2;
-            }
-            const int64_t y = of::cast<int64_t>(with_padding);
-            for (int32_t j = 0; j < 4; ++j) {
-              const T low_6 = OF_LIBM(floor, at_x);
-              const T position_2 = low_6 + of::cast<T>(of::subtract(j, int32_t{1}));
-              T with_padding_2{};
-              if (padding_mode_is_0) {
-                with_padding_2 = of::abs(position_2) < T(1099511627776.0) ? position_2 : T{-100};
-              } else {
-                T position_3{};
-                if (padding_mode_is_2) {
-                  const T distance = of::abs(position_2 - low_3);
-                  const T past =
-                      distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                  T position_4{};
-                  if (past < span_T_2) {
-                    position_4 = past;
-                  } else {
-                    position_4 = span_times_2_T_2 - past;
-                  }
-                  position_4 = low_4 + position_4;
-                  position_3 = position_4;
-                } else {
-                  position_3 = position_2;
-                }
-                T with_padding_3{};
-                if (position_3 > T{0}) {
-                  with_padding_3 = position_3 < W_minus_1_T ? position_3 : W_minus_1_T;
-                } else {
-                  with_padding_3 = T{0};
-                }
-                with_padding_2 = with_padding_3;
-              }
-              const T offset_2 = at_x - low_6 - of::cast<T>(of::subtract(j, int32_t{1}));
-              const T t_2 = of::abs(offset_2);
-              T cubic_filter_2{};
-              if (t_2 <= T{1}) {
-                cubic_filter_2 = (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1};
-              } else {
-                T cubic_filter_3{};
-                if (t_2 < T{2}) {
-                  cubic_filter_3 = T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2});
-                } else {
-                  cubic_filter_3 = T{0};
-                }
-                cubic_filter_2 = cubic_filter_3;
-              }
-              const int64_t x = of::cast<int64_t>(with_padding_2);
-              Vec<T, Tile> pixel{};
-              if (0 <= y && y < H && (0 <= x && x < W)) {
-                const auto input_value =
-                    of::load(input, lanes, true, n, of::ramp(c_first, int32_t{1}), y, x);
-                pixel = input_value;
-              } else {
-                pixel = OF_LANES(T, T{0});
-              }
-              total = OF_LANES(T, total[lane] + cubic_filter * cubic_filter_2 * pixel[lane]);
-            }
-          }
-          of::store(result, lanes, true, total, n, of::ramp(c_first, int32_t{1}), h, w);
-        }
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t h = point[2];
-        const int64_t w = point[3];
-        const T at_x = positions.get(int64_t{0}, n, h, w);
-        const T at_y = positions.get(int64_t{1}, n, h, w);
-        T total = T{0};
-        for (int64_t i = 0; i < 4; ++i) {
-          const T low_5 = OF_LIBM(floor, at_y);
-          const T position = low_5 + of::cast<T>(of::subtract(i, int64_t{1}));
-          T with_padding{};
-          if (padding_mode_is_0) {
-            with_padding = of::abs(position) < T(1099511627776.0) ? position : T{-100};
-          } else {
-            T position_2{};
-            if (padding_mode_is_2) {
-              const T distance = of::abs(position - low);
-              const T past = distance - OF_LIBM(floor, distance / span_times_2_T) * span_times_2_T;
-              T position_3{};
-              if (past < span_T) {
-                position_3 = past;
-              } else {
-                position_3 = span_times_2_T - past;
-              }
-              position_3 = low_2 + position_3;
-              position_2 = position_3;
-            } else {
-              position_2 = position;
-            }
-            T with_padding_2{};
-            if (position_2 > T{0}) {
-              with_padding_2 = position_2 < H_minus_1_T ? position_2 : H_minus_1_T;
-            } else {
-              with_padding_2 = T{0};
-            }
-            with_padding = with_padding_2;
-          }
-          const T offset = at_y - low_5 - of::cast<T>(of::subtract(i, int64_t{1}));
-          const T t = of::abs(offset);
-          T cubic_filter{};
-          if (t <= T{1}) {
-            cubic_filter = (T(1.25) * t - T(2.25)) * t * t + T{1};
-          } else {
-            T cubic_filter_2{};
-            if (t < T{2}) {
-              cubic_filter_2 = T(-0.75) * (t - T{1}) * (t - T{2}) * (t - T{2});
-            } else {
-              cubic_filter_2 = T{0};
-            }
-            cubic_filter = cubic_filter_2;
-          }
-          const int64_t y = of::cast<int64_t>(with_padding);
-          for (int64_t j = 0; j < 4; ++j) {
-            const T low_6 = OF_LIBM(floor, at_x);
-            const T position_2 = low_6 + of::cast<T>(of::subtract(j, int64_t{1}));
-            T with_padding_2{};
-            if (padding_mode_is_0) {
-              with_padding_2 = of::abs(position_2) < T(1099511627776.0) ? position_2 : T{-100};
-            } else {
-              T position_3{};
-              if (padding_mode_is_2) {
-                const T distance = of::abs(position_2 - low_3);
-                const T past =
-                    distance - OF_LIBM(floor, distance / span_times_2_T_2) * span_times_2_T_2;
-                T position_4{};
-                if (past < span_T_2) {
-                  position_4 = past;
-                } else {
-                  position_4 = span_times_2_T_2 - past;
-                }
-                position_4 = low_4 + position_4;
-                position_3 = position_4;
-              } else {
-                position_3 = position_2;
-              }
-              T with_padding_3{};
-              if (position_3 > T{0}) {
-                with_padding_3 = position_3 < W_minus_1_T ? position_3 : W_minus_1_T;
-              } else {
-                with_padding_3 = T{0};
-              }
-              with_padding_2 = with_padding_3;
-            }
-            const T offset_2 = at_x - low_6 - of::cast<T>(of::subtract(j, int64_t{1}));
-            const T t_2 = of::abs(offset_2);
-            T cubic_filter_2{};
-            if (t_2 <= T{1}) {
-              cubic_filter_2 = (T(1.25) * t_2 - T(2.25)) * t_2 * t_2 + T{1};
-            } else {
-              T cubic_filter_3{};
-              if (t_2 < T{2}) {
-                cubic_filter_3 = T(-0.75) * (t_2 - T{1}) * (t_2 - T{2}) * (t_2 - T{2});
-              } else {
-                cubic_filter_3 = T{0};
-              }
-              cubic_filter_2 = cubic_filter_3;
-            }
-            const int64_t x = of::cast<int64_t>(with_padding_2);
-            T pixel{};
-            if (0 <= y && y < H && (0 <= x && x < W)) {
-              const T input_value = input.get(n, c, y, x);
-              pixel = input_value;
-            } else {
-              pixel = T{0};
-            }
-            total = total + cubic_filter * cubic_filter_2 * pixel;
-          }
-        }
-        result.set(total, n, c, h, w);
       });
     }
   }
@@ -878,11 +384,7 @@ void sample_images_kernel(const of::Call& call) {
                                              sample_images_float_2<of::f16>,
                                              sample_images_float_2<of::bf16>,
                                              sample_images_float_2<of::f32>,
-                                             sample_images_float_2<of::f64>,
-                                             sample_images_float_3<of::f16>,
-                                             sample_images_float_3<of::bf16>,
-                                             sample_images_float_3<of::f32>,
-                                             sample_images_float_3<of::f64>};
+                                             sample_images_float_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -104,6 +104,110 @@ void polygamma_backward_float(of::TensorCall& call) {
 }
 #endif
 
+#if !defined(OF_ONLY) || defined(OF_ONLY_split_zero_backward)
+// _split_zero: grad_self for f16, bf16, f32, f64.
+template <class T>
+void split_zero_backward_float(of::TensorCall& call) {
+  const bool wants_self = call[7].item<bool>(0);
+  const Tensor self = call.input(0);
+  const Tensor grad_rest = call.input(4);
+  const Tensor grad_zero_sum = call.input(6);
+  Tensor grad_self{};
+  if (wants_self) {
+    grad_self =
+        call.builtin("strong_multiply", grad_rest,
+                     of::where(self == T{0}, call.splat(T{0}), call.splat(T{1}))) +
+            call.builtin("strong_multiply", grad_zero_sum,
+                         of::where(self == T{0}, call.splat(T{1}), call.splat(T{0})));
+  }
+  call.store(0, grad_self);
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_other_factors_backward)
+// _other_factors: grad_factor, grad_rest, grad_zeros, grad_zero_sum for f16, bf16, f32, f64.
+template <class T>
+void other_factors_backward_float(of::TensorCall& call) {
+  const T grad_zeros = T{0};
+  const bool wants_factor = call[6].item<bool>(0);
+  const bool wants_rest = call[6].item<bool>(1);
+  const bool wants_zero_sum = call[6].item<bool>(3);
+  const Tensor factor = call.input(0);
+  const Tensor rest = call.input(1);
+  const Tensor zeros = call.input(2);
+  const Tensor zero_sum = call.input(3);
+  const Tensor grad_result = call.input(5);
+  Tensor grad_factor{};
+  if (wants_factor) {
+    const Tensor factor_is_0 = factor == T{0};
+    Tensor zeros_is_1 = zeros == T{1};
+    const Tensor zeros_is_2 = zeros == T{2};
+    Tensor d_value = of::where(zeros_is_2, call.builtin("strong_multiply", -grad_result, rest),
+                               call.splat(T{0}));
+    d_value = of::where(zeros_is_1, call.splat(T{0}), d_value);
+    const Tensor zeros_is_0 = zeros == T{0};
+    zeros_is_1 = zeros == T{1};
+    Tensor d_value_2 = of::where(
+        zeros_is_1,
+        call.builtin(
+            "strong_multiply",
+            call.builtin("strong_multiply", -call.builtin("strong_divide", grad_result, factor),
+                         call.builtin("/", rest, factor)),
+            zero_sum),
+        call.splat(T{0}));
+    d_value_2 = of::where(
+        zeros_is_0,
+        call.builtin("strong_multiply", -call.builtin("strong_divide", grad_result, factor),
+                     call.builtin("/", rest, factor)),
+        d_value_2);
+    d_value_2 = of::where(factor_is_0, d_value, d_value_2);
+    grad_factor = d_value_2;
+  }
+  Tensor grad_rest{};
+  if (wants_rest) {
+    const Tensor factor_is_0 = factor == T{0};
+    Tensor zeros_is_1 = zeros == T{1};
+    const Tensor zeros_is_2 = zeros == T{2};
+    Tensor d_value = of::where(zeros_is_2,
+                               call.builtin("strong_multiply", grad_result, zero_sum - factor),
+                               call.splat(T{0}));
+    d_value = of::where(zeros_is_1, grad_result, d_value);
+    const Tensor zeros_is_0 = zeros == T{0};
+    zeros_is_1 = zeros == T{1};
+    Tensor d_value_2 = of::where(
+        zeros_is_1,
+        call.builtin("strong_multiply", call.builtin("strong_divide", grad_result, factor),
+                     zero_sum),
+        call.splat(T{0}));
+    d_value_2 =
+        of::where(zeros_is_0, call.builtin("strong_divide", grad_result, factor), d_value_2);
+    d_value_2 = of::where(factor_is_0, d_value, d_value_2);
+    grad_rest = d_value_2;
+  }
+  Tensor grad_zero_sum{};
+  if (wants_zero_sum) {
+    const Tensor factor_is_0 = factor == T{0};
+    Tensor zeros_is_1 = zeros == T{1};
+    const Tensor zeros_is_2 = zeros == T{2};
+    Tensor d_value =
+        of::where(zeros_is_2, call.builtin("strong_multiply", grad_result, rest), call.splat(T{0}));
+    d_value = of::where(zeros_is_1, call.splat(T{0}), d_value);
+    const Tensor zeros_is_0 = zeros == T{0};
+    zeros_is_1 = zeros == T{1};
+    Tensor d_value_2 = of::where(
+        zeros_is_1, call.builtin("strong_multiply", grad_result, call.builtin("/", rest, factor)),
+        call.splat(T{0}));
+    d_value_2 = of::where(zeros_is_0, call.splat(T{0}), d_value_2);
+    d_value_2 = of::where(factor_is_0, d_value, d_value_2);
+    grad_zero_sum = d_value_2;
+  }
+  call.store(0, grad_factor);
+  call.store(1, grad_rest);
+  call.store(2, call.splat(grad_zeros));
+  call.store(3, grad_zero_sum);
+}
+#endif
+
 #if !defined(OF_ONLY) || defined(OF_ONLY_opforge_builtin_backward)
 // _opforge_builtin: grad_a, grad_b, grad_c for f32, f64.
 template <class T>
@@ -111,9 +215,11 @@ void opforge_builtin_backward_float(of::TensorCall& call) {
   const T grad_c = T{0};
   const bool wants_a = call[6].item<bool>(0);
   const bool is_operator = call[3].is_text("*");
+  const bool is_operator_2 = call[3].is_text("/");
   const bool is_abs = call[3].is_text("abs");
   const bool is_copysign = call[3].is_text("copysign");
   const bool is_identity = call[3].is_text("identity");
+  const bool is_strong_divide = call[3].is_text("strong_divide");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
   const bool wants_b = call[6].item<bool>(1);
   const Tensor a = call.input(0);
@@ -128,26 +234,38 @@ void opforge_builtin_backward_float(of::TensorCall& call) {
       value = call.splat(T{0});
     }
     Tensor value_2{};
-    if (is_abs) {
-      value_2 = of::where(a > T{0}, grad, of::where(a < T{0}, -grad, call.splat(T{0})));
+    if (is_operator_2) {
+      value_2 = call.builtin("strong_divide", grad, b);
     } else {
       value_2 = value;
     }
     Tensor value_3{};
-    if (is_copysign) {
-      const Tensor y = call.builtin("copysign", a, b);
-      value_3 = of::where(a == T{0}, call.splat(T{0}), of::where(y == a, grad, -grad));
+    if (is_abs) {
+      value_3 = of::where(a > T{0}, grad, of::where(a < T{0}, -grad, call.splat(T{0})));
     } else {
       value_3 = value_2;
     }
-    value_3 = is_identity ? grad : value_3;
     Tensor value_4{};
-    if (is_strong_multiply) {
-      value_4 = call.builtin("strong_multiply", grad, b);
+    if (is_copysign) {
+      const Tensor y = call.builtin("copysign", a, b);
+      value_4 = of::where(a == T{0}, call.splat(T{0}), of::where(y == a, grad, -grad));
     } else {
       value_4 = value_3;
     }
-    grad_a = value_4;
+    value_4 = is_identity ? grad : value_4;
+    Tensor value_5{};
+    if (is_strong_divide) {
+      value_5 = call.builtin("strong_divide", grad, b);
+    } else {
+      value_5 = value_4;
+    }
+    Tensor value_6{};
+    if (is_strong_multiply) {
+      value_6 = call.builtin("strong_multiply", grad, b);
+    } else {
+      value_6 = value_5;
+    }
+    grad_a = value_6;
   }
   Tensor grad_b{};
   if (wants_b) {
@@ -158,12 +276,26 @@ void opforge_builtin_backward_float(of::TensorCall& call) {
       value = call.splat(T{0});
     }
     Tensor value_2{};
-    if (is_strong_multiply) {
-      value_2 = call.builtin("strong_multiply", grad, a);
+    if (is_operator_2) {
+      const Tensor y = call.builtin("/", a, b);
+      value_2 = call.builtin("strong_multiply", -call.builtin("strong_divide", grad, b), y);
     } else {
       value_2 = value;
     }
-    grad_b = value_2;
+    Tensor value_3{};
+    if (is_strong_divide) {
+      const Tensor y = call.builtin("strong_divide", a, b);
+      value_3 = call.builtin("strong_multiply", -call.builtin("strong_divide", grad, b), y);
+    } else {
+      value_3 = value_2;
+    }
+    Tensor value_4{};
+    if (is_strong_multiply) {
+      value_4 = call.builtin("strong_multiply", grad, a);
+    } else {
+      value_4 = value_3;
+    }
+    grad_b = value_4;
   }
   call.store(0, grad_a);
   call.store(1, grad_b);
@@ -207,6 +339,20 @@ void trigamma_backward(of::TensorCall& call) {
 void polygamma_backward(of::TensorCall& call) {
   if (call.is(of::f16, of::bf16, of::f32)) return polygamma_backward_float<float>(call);
   if (call.is(of::f64)) return polygamma_backward_float<double>(call);
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_split_zero_backward)
+void split_zero_backward(of::TensorCall& call) {
+  if (call.is(of::f16, of::bf16, of::f32)) return split_zero_backward_float<float>(call);
+  if (call.is(of::f64)) return split_zero_backward_float<double>(call);
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_other_factors_backward)
+void other_factors_backward(of::TensorCall& call) {
+  if (call.is(of::f16, of::bf16, of::f32)) return other_factors_backward_float<float>(call);
+  if (call.is(of::f64)) return other_factors_backward_float<double>(call);
 }
 #endif
 

@@ -25,52 +25,62 @@ OF_OPTIONAL void upsample_nearest3d_backward_kernel(const of::Call&);
 OF_OPTIONAL void upsample_linear1d_kernel(const of::Call&);
 OF_OPTIONAL void upsample_linear1d_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void bilinear_kernel(const of::Call&);
-OF_OPTIONAL void bilinear_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_bilinear_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void upsample_trilinear3d_kernel(const of::Call&);
 OF_OPTIONAL void upsample_trilinear3d_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void bicubic_kernel(const of::Call&);
-OF_OPTIONAL void bicubic_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_bicubic_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void resize_smoothly_kernel(const of::Call&);
-OF_OPTIONAL void resize_smoothly_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_resize_smoothly_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void resize_bytes_kernel(const of::Call&);
 OF_OPTIONAL void pixel_positions_kernel(const of::Call&);
-OF_OPTIONAL void pixel_positions_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void pixel_positions_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_pixel_positions_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_pixel_positions_derived_tangent_kernel(const of::Call&);
 OF_OPTIONAL void sample_images_kernel(const of::Call&);
-OF_OPTIONAL void sample_images_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void sample_images_derived_tangent_kernel(const of::Call&);
-OF_OPTIONAL void sample_images_derived_hessian_kernel(const of::Call&);
-OF_OPTIONAL void sample_images_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_images_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_images_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_images_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_images_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void cubic_taps_kernel(const of::Call&);
+OF_OPTIONAL void opforge_cubic_taps_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_cubic_taps_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_cubic_taps_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void opforge_cubic_taps_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void sample_taps_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_taps_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_taps_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_taps_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_taps_derived_curvature_kernel(const of::Call&);
 OF_OPTIONAL void sample_volumes_kernel(const of::Call&);
-OF_OPTIONAL void sample_volumes_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void sample_volumes_derived_tangent_kernel(const of::Call&);
-OF_OPTIONAL void sample_volumes_derived_hessian_kernel(const of::Call&);
-OF_OPTIONAL void sample_volumes_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_volumes_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_volumes_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_volumes_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void opforge_sample_volumes_derived_curvature_kernel(const of::Call&);
 OF_OPTIONAL void pad_kernel(const of::Call&);
-OF_OPTIONAL void pad_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void adaptive_avg_pool_kernel(const of::Call&);
-OF_OPTIONAL void adaptive_avg_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_pad_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void adaptive_mean_kernel(const of::Call&);
+OF_OPTIONAL void opforge_adaptive_mean_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void adaptive_max_pool_kernel(const of::Call&);
-OF_OPTIONAL void adaptive_max_pool_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void adaptive_max_pool_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_adaptive_max_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_adaptive_max_pool_derived_tangent_kernel(const of::Call&);
 OF_OPTIONAL void avg_pool_kernel(const of::Call&);
-OF_OPTIONAL void avg_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_avg_pool_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void max_pool_kernel(const of::Call&);
-OF_OPTIONAL void max_pool_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void max_pool_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_max_pool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_max_pool_derived_tangent_kernel(const of::Call&);
 OF_OPTIONAL void fractional_max_pool_kernel(const of::Call&);
 OF_OPTIONAL void max_unpool_kernel(const of::Call&);
-OF_OPTIONAL void max_unpool_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_max_unpool_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void pixel_losses_kernel(const of::Call&);
-OF_OPTIONAL void pixel_losses_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_pixel_losses_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void total_pixel_loss_kernel(const of::Call&);
-OF_OPTIONAL void total_pixel_loss_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_total_pixel_loss_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void split_labels_kernel(const of::Call&);
 OF_OPTIONAL void ctc_loss_kernel(const of::Call&);
-OF_OPTIONAL void ctc_loss_derived_backward_kernel(const of::Call&);
-OF_OPTIONAL void ctc_loss_derived_tangent_kernel(const of::Call&);
-OF_OPTIONAL void ctc_loss_derived_hessian_kernel(const of::Call&);
-OF_OPTIONAL void ctc_loss_derived_curvature_kernel(const of::Call&);
+OF_OPTIONAL void opforge_ctc_loss_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_ctc_loss_derived_tangent_kernel(const of::Call&);
+OF_OPTIONAL void opforge_ctc_loss_derived_hessian_kernel(const of::Call&);
+OF_OPTIONAL void opforge_ctc_loss_derived_curvature_kernel(const of::Call&);
 OF_OPTIONAL void index_select_kernel(const of::Call&);
 OF_OPTIONAL void index_add_kernel(const of::Call&);
 OF_OPTIONAL void gather_kernel_2(const of::Call&);
@@ -84,11 +94,15 @@ OF_OPTIONAL void embedding_bag_max_kernel(const of::Call&);
 OF_OPTIONAL void add_rows_kernel(const of::Call&);
 OF_OPTIONAL void dot_rows_kernel(const of::Call&);
 OF_OPTIONAL void scatter_reduce_kernel(const of::Call&);
+OF_OPTIONAL void split_zero_kernel(const of::Call&);
+OF_OPTIONAL void split_zero_backward(const of::Call&);
+OF_OPTIONAL void other_factors_kernel(const of::Call&);
+OF_OPTIONAL void other_factors_backward(const of::Call&);
 OF_OPTIONAL void row_major_kernel(const of::Call&);
 OF_OPTIONAL void index_copy_kernel(const of::Call&);
-OF_OPTIONAL void index_copy_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_index_copy_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void cumsum_kernel_2(const of::Call&);
-OF_OPTIONAL void cumsum_derived_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_cumsum_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void histogram_kernel(const of::Call&);
 OF_OPTIONAL void int_key_kernel(const of::Call&);
 OF_OPTIONAL void long_key_kernel(const of::Call&);
@@ -103,6 +117,8 @@ OF_OPTIONAL void fmod_Tensor_backward(of::TensorCall&);
 OF_OPTIONAL void digamma_backward(of::TensorCall&);
 OF_OPTIONAL void trigamma_backward(of::TensorCall&);
 OF_OPTIONAL void polygamma_backward(of::TensorCall&);
+OF_OPTIONAL void split_zero_backward(of::TensorCall&);
+OF_OPTIONAL void other_factors_backward(of::TensorCall&);
 OF_OPTIONAL void opforge_builtin_backward(of::TensorCall&);
 extern const of::ShapeFunction upsample_nearest1d_shapes;
 extern const of::ShapeFunction upsample_nearest1d_backward_shapes;
@@ -113,52 +129,62 @@ extern const of::ShapeFunction upsample_nearest3d_backward_shapes;
 extern const of::ShapeFunction upsample_linear1d_shapes;
 extern const of::ShapeFunction upsample_linear1d_derived_backward_shapes;
 extern const of::ShapeFunction bilinear_shapes;
-extern const of::ShapeFunction bilinear_derived_backward_shapes;
+extern const of::ShapeFunction opforge_bilinear_derived_backward_shapes;
 extern const of::ShapeFunction upsample_trilinear3d_shapes;
 extern const of::ShapeFunction upsample_trilinear3d_derived_backward_shapes;
 extern const of::ShapeFunction bicubic_shapes;
-extern const of::ShapeFunction bicubic_derived_backward_shapes;
+extern const of::ShapeFunction opforge_bicubic_derived_backward_shapes;
 extern const of::ShapeFunction resize_smoothly_shapes;
-extern const of::ShapeFunction resize_smoothly_derived_backward_shapes;
+extern const of::ShapeFunction opforge_resize_smoothly_derived_backward_shapes;
 extern const of::ShapeFunction resize_bytes_shapes;
 extern const of::ShapeFunction pixel_positions_shapes;
-extern const of::ShapeFunction pixel_positions_derived_backward_shapes;
-extern const of::ShapeFunction pixel_positions_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_pixel_positions_derived_backward_shapes;
+extern const of::ShapeFunction opforge_pixel_positions_derived_tangent_shapes;
 extern const of::ShapeFunction sample_images_shapes;
-extern const of::ShapeFunction sample_images_derived_backward_shapes;
-extern const of::ShapeFunction sample_images_derived_tangent_shapes;
-extern const of::ShapeFunction sample_images_derived_hessian_shapes;
-extern const of::ShapeFunction sample_images_derived_curvature_shapes;
+extern const of::ShapeFunction opforge_sample_images_derived_backward_shapes;
+extern const of::ShapeFunction opforge_sample_images_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_sample_images_derived_hessian_shapes;
+extern const of::ShapeFunction opforge_sample_images_derived_curvature_shapes;
+extern const of::ShapeFunction cubic_taps_shapes;
+extern const of::ShapeFunction opforge_cubic_taps_derived_backward_shapes;
+extern const of::ShapeFunction opforge_cubic_taps_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_cubic_taps_derived_hessian_shapes;
+extern const of::ShapeFunction opforge_cubic_taps_derived_curvature_shapes;
+extern const of::ShapeFunction sample_taps_shapes;
+extern const of::ShapeFunction opforge_sample_taps_derived_backward_shapes;
+extern const of::ShapeFunction opforge_sample_taps_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_sample_taps_derived_hessian_shapes;
+extern const of::ShapeFunction opforge_sample_taps_derived_curvature_shapes;
 extern const of::ShapeFunction sample_volumes_shapes;
-extern const of::ShapeFunction sample_volumes_derived_backward_shapes;
-extern const of::ShapeFunction sample_volumes_derived_tangent_shapes;
-extern const of::ShapeFunction sample_volumes_derived_hessian_shapes;
-extern const of::ShapeFunction sample_volumes_derived_curvature_shapes;
+extern const of::ShapeFunction opforge_sample_volumes_derived_backward_shapes;
+extern const of::ShapeFunction opforge_sample_volumes_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_sample_volumes_derived_hessian_shapes;
+extern const of::ShapeFunction opforge_sample_volumes_derived_curvature_shapes;
 extern const of::ShapeFunction pad_shapes;
-extern const of::ShapeFunction pad_derived_backward_shapes;
-extern const of::ShapeFunction adaptive_avg_pool_shapes;
-extern const of::ShapeFunction adaptive_avg_pool_derived_backward_shapes;
+extern const of::ShapeFunction opforge_pad_derived_backward_shapes;
+extern const of::ShapeFunction adaptive_mean_shapes;
+extern const of::ShapeFunction opforge_adaptive_mean_derived_backward_shapes;
 extern const of::ShapeFunction adaptive_max_pool_shapes;
-extern const of::ShapeFunction adaptive_max_pool_derived_backward_shapes;
-extern const of::ShapeFunction adaptive_max_pool_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_adaptive_max_pool_derived_backward_shapes;
+extern const of::ShapeFunction opforge_adaptive_max_pool_derived_tangent_shapes;
 extern const of::ShapeFunction avg_pool_shapes;
-extern const of::ShapeFunction avg_pool_derived_backward_shapes;
+extern const of::ShapeFunction opforge_avg_pool_derived_backward_shapes;
 extern const of::ShapeFunction max_pool_shapes;
-extern const of::ShapeFunction max_pool_derived_backward_shapes;
-extern const of::ShapeFunction max_pool_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_max_pool_derived_backward_shapes;
+extern const of::ShapeFunction opforge_max_pool_derived_tangent_shapes;
 extern const of::ShapeFunction fractional_max_pool_shapes;
 extern const of::ShapeFunction max_unpool_shapes;
-extern const of::ShapeFunction max_unpool_derived_backward_shapes;
+extern const of::ShapeFunction opforge_max_unpool_derived_backward_shapes;
 extern const of::ShapeFunction pixel_losses_shapes;
-extern const of::ShapeFunction pixel_losses_derived_backward_shapes;
+extern const of::ShapeFunction opforge_pixel_losses_derived_backward_shapes;
 extern const of::ShapeFunction total_pixel_loss_shapes;
-extern const of::ShapeFunction total_pixel_loss_derived_backward_shapes;
+extern const of::ShapeFunction opforge_total_pixel_loss_derived_backward_shapes;
 extern const of::ShapeFunction split_labels_shapes;
 extern const of::ShapeFunction ctc_loss_shapes;
-extern const of::ShapeFunction ctc_loss_derived_backward_shapes;
-extern const of::ShapeFunction ctc_loss_derived_tangent_shapes;
-extern const of::ShapeFunction ctc_loss_derived_hessian_shapes;
-extern const of::ShapeFunction ctc_loss_derived_curvature_shapes;
+extern const of::ShapeFunction opforge_ctc_loss_derived_backward_shapes;
+extern const of::ShapeFunction opforge_ctc_loss_derived_tangent_shapes;
+extern const of::ShapeFunction opforge_ctc_loss_derived_hessian_shapes;
+extern const of::ShapeFunction opforge_ctc_loss_derived_curvature_shapes;
 extern const of::ShapeFunction index_select_shapes;
 extern const of::ShapeFunction index_add_shapes;
 extern const of::ShapeFunction gather_shapes_2;
@@ -173,9 +199,9 @@ extern const of::ShapeFunction add_rows_shapes;
 extern const of::ShapeFunction dot_rows_shapes;
 extern const of::ShapeFunction scatter_reduce_shapes;
 extern const of::ShapeFunction index_copy_shapes;
-extern const of::ShapeFunction index_copy_derived_backward_shapes;
+extern const of::ShapeFunction opforge_index_copy_derived_backward_shapes;
 extern const of::ShapeFunction cumsum_shapes_2;
-extern const of::ShapeFunction cumsum_derived_backward_shapes;
+extern const of::ShapeFunction opforge_cumsum_derived_backward_shapes;
 extern const of::ShapeFunction histogram_shapes;
 extern const of::ShapeFunction median_position_shapes;
 OF_OPTIONAL of::Results unbind_int_kernel(const of::Values&);
@@ -194,9 +220,9 @@ OF_OPTIONAL of::Results upsample_linear1d_derived_backward_self_gradient(const o
 OF_OPTIONAL of::Results upsample_linear1d_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results upsample_bilinear2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results bilinear_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results bilinear_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results bilinear_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results bilinear_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_bilinear_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_bilinear_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_bilinear_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results upsample_trilinear3d_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results upsample_trilinear3d_derived_backward_grad_result_gradient(
     const of::Values&);
@@ -204,15 +230,17 @@ OF_OPTIONAL of::Results upsample_trilinear3d_derived_backward_self_gradient(cons
 OF_OPTIONAL of::Results upsample_trilinear3d_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results upsample_bicubic2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results bicubic_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results bicubic_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results bicubic_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results bicubic_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_bicubic_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_bicubic_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_bicubic_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results upsample_bilinear2d_aa_kernel(const of::Values&);
 OF_OPTIONAL of::Results upsample_bicubic2d_aa_kernel(const of::Values&);
 OF_OPTIONAL of::Results resize_smoothly_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results resize_smoothly_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results resize_smoothly_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results resize_smoothly_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_resize_smoothly_derived_backward_grad_result_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_resize_smoothly_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_resize_smoothly_derived_backward_grad_self_tangent(
+    const of::Values&);
 OF_OPTIONAL of::Results interpolate_linear_kernel(const of::Values&);
 OF_OPTIONAL of::Results interpolate_bilinear_kernel(const of::Values&);
 OF_OPTIONAL of::Results interpolate_trilinear_kernel(const of::Values&);
@@ -227,58 +255,117 @@ OF_OPTIONAL of::Results grid_sampler_3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results cudnn_grid_sampler_kernel(const of::Values&);
 OF_OPTIONAL of::Results pixel_positions_points_gradient(const of::Values&);
 OF_OPTIONAL of::Results pixel_positions_result_tangent(const of::Values&);
-OF_OPTIONAL of::Results pixel_positions_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_positions_derived_backward_points_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_positions_derived_backward_grad_points_tangent(const of::Values&);
-OF_OPTIONAL of::Results pixel_positions_derived_tangent_points_along_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_positions_derived_tangent_points_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_positions_derived_tangent_result_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_positions_derived_backward_grad_result_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_positions_derived_backward_points_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_positions_derived_backward_grad_points_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_positions_derived_tangent_points_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_positions_derived_tangent_points_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_positions_derived_tangent_result_tangent_tangent(
+    const of::Values&);
 OF_OPTIONAL of::Results sample_images_input_and_positions_gradient(const of::Values&);
 OF_OPTIONAL of::Results sample_images_result_tangent(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_backward_input_and_positions_gradient(
+OF_OPTIONAL of::Results opforge_sample_images_derived_backward_grad_result_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_backward_grad_input_and_grad_positions_tangent(
+OF_OPTIONAL of::Results opforge_sample_images_derived_backward_input_and_positions_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_tangent_input_along_and_positions_along_gradient(
+OF_OPTIONAL of::Results opforge_sample_images_derived_backward_grad_input_and_grad_positions_tangent(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_tangent_input_and_positions_gradient(
+OF_OPTIONAL of::Results opforge_sample_images_derived_tangent_input_along_and_positions_along_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_tangent_result_tangent_tangent(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_hessian_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_hessian_input_along_and_positions_along_gradient(
+OF_OPTIONAL of::Results opforge_sample_images_derived_tangent_input_and_positions_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_hessian_input_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_hessian_positions_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_curvature_input_along_and_positions_along_gradient(
+OF_OPTIONAL of::Results opforge_sample_images_derived_tangent_result_tangent_tangent(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_curvature_input_across_and_positions_across_gradient(
+OF_OPTIONAL of::Results opforge_sample_images_derived_hessian_grad_result_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_curvature_input_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_images_derived_curvature_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_hessian_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_hessian_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_curvature_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_curvature_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_images_derived_curvature_positions_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results cubic_taps_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results cubic_taps_weights_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_backward_grad_weights_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_backward_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_backward_grad_positions_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_tangent_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_tangent_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_tangent_weights_tangent_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_hessian_grad_weights_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_hessian_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_hessian_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_curvature_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_curvature_positions_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_cubic_taps_derived_curvature_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_taps_input_and_weights_gradient(const of::Values&);
+OF_OPTIONAL of::Results sample_taps_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_backward_grad_result_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_backward_input_and_weights_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_backward_grad_input_and_grad_weights_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_tangent_input_along_and_weights_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_tangent_input_and_weights_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_tangent_result_tangent_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_hessian_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_hessian_input_along_and_weights_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_hessian_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_hessian_weights_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_curvature_input_along_and_weights_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_curvature_input_across_and_weights_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_curvature_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_taps_derived_curvature_weights_gradient(const of::Values&);
 OF_OPTIONAL of::Results sample_volumes_input_and_positions_gradient(const of::Values&);
 OF_OPTIONAL of::Results sample_volumes_result_tangent(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_backward_input_and_positions_gradient(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_backward_grad_result_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_backward_grad_input_and_grad_positions_tangent(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_backward_input_and_positions_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_tangent_input_along_and_positions_along_gradient(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_tangent_input_and_positions_gradient(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_tangent_input_along_and_positions_along_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_tangent_result_tangent_tangent(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_hessian_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_hessian_input_along_and_positions_along_gradient(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_tangent_input_and_positions_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_hessian_input_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_hessian_positions_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_curvature_input_along_and_positions_along_gradient(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_tangent_result_tangent_tangent(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_curvature_input_across_and_positions_across_gradient(
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_hessian_grad_result_gradient(
     const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_curvature_input_gradient(const of::Values&);
-OF_OPTIONAL of::Results sample_volumes_derived_curvature_positions_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_hessian_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_hessian_positions_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_curvature_input_along_and_positions_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_curvature_input_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_sample_volumes_derived_curvature_positions_gradient(
+    const of::Values&);
 OF_OPTIONAL of::Results reflection_pad1d_kernel(const of::Values&);
 OF_OPTIONAL of::Results reflection_pad2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results reflection_pad3d_kernel(const of::Values&);
@@ -286,40 +373,45 @@ OF_OPTIONAL of::Results replication_pad1d_kernel(const of::Values&);
 OF_OPTIONAL of::Results replication_pad2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results replication_pad3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results pad_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results pad_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results pad_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results pad_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_pad_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_pad_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_pad_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results adaptive_avg_pool2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results adaptive_avg_pool3d_kernel(const of::Values&);
-OF_OPTIONAL of::Results adaptive_avg_pool_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_avg_pool_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_avg_pool_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_avg_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results adaptive_mean_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_mean_derived_backward_grad_result_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_mean_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_mean_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results adaptive_max_pool2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results adaptive_max_pool3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results adaptive_max_pool_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results adaptive_max_pool_values_tangent(const of::Values&);
-OF_OPTIONAL of::Results adaptive_max_pool_derived_backward_grad_values_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_max_pool_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_max_pool_derived_backward_grad_self_tangent(const of::Values&);
-OF_OPTIONAL of::Results adaptive_max_pool_derived_tangent_self_along_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_max_pool_derived_tangent_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results adaptive_max_pool_derived_tangent_values_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_max_pool_derived_backward_grad_values_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_max_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_max_pool_derived_backward_grad_self_tangent(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_max_pool_derived_tangent_self_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_max_pool_derived_tangent_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_adaptive_max_pool_derived_tangent_values_tangent_tangent(
+    const of::Values&);
 OF_OPTIONAL of::Results avg_pool3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results avg_pool_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results avg_pool_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results avg_pool_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results avg_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_avg_pool_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_avg_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_avg_pool_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results max_pool3d_with_indices_kernel(const of::Values&);
 OF_OPTIONAL of::Results max_pool3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results max_pool_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results max_pool_values_tangent(const of::Values&);
-OF_OPTIONAL of::Results max_pool_derived_backward_grad_values_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_pool_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_pool_derived_backward_grad_self_tangent(const of::Values&);
-OF_OPTIONAL of::Results max_pool_derived_tangent_self_along_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_pool_derived_tangent_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_pool_derived_tangent_values_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_pool_derived_backward_grad_values_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_pool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_pool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_pool_derived_tangent_self_along_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_pool_derived_tangent_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_pool_derived_tangent_values_tangent_tangent(const of::Values&);
 OF_OPTIONAL of::Results fractional_max_pool2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results fractional_max_pool3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results fractional_max_pool_self_gradient(const of::Values&);
@@ -327,35 +419,42 @@ OF_OPTIONAL of::Results fractional_max_pool_values_tangent(const of::Values&);
 OF_OPTIONAL of::Results max_unpool2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results max_unpool3d_kernel(const of::Values&);
 OF_OPTIONAL of::Results max_unpool_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_unpool_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_unpool_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results max_unpool_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_unpool_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_unpool_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_max_unpool_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results nll_loss2d_forward_kernel(const of::Values&);
 OF_OPTIONAL of::Results nll_loss2d_kernel(const of::Values&);
 OF_OPTIONAL of::Results pixel_losses_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_losses_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_losses_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results pixel_losses_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_losses_derived_backward_grad_result_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_losses_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_pixel_losses_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results total_pixel_loss_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results total_pixel_loss_derived_backward_grad_loss_gradient(const of::Values&);
-OF_OPTIONAL of::Results total_pixel_loss_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results total_pixel_loss_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_total_pixel_loss_derived_backward_grad_loss_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_total_pixel_loss_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_total_pixel_loss_derived_backward_grad_self_tangent(
+    const of::Values&);
 OF_OPTIONAL of::Results ctc_loss_Tensor_kernel(const of::Values&);
 OF_OPTIONAL of::Results ctc_loss_IntList_kernel(const of::Values&);
 OF_OPTIONAL of::Results ctc_loss_log_probs_gradient(const of::Values&);
 OF_OPTIONAL of::Results ctc_loss_result_tangent(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_backward_log_probs_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_tangent_log_probs_along_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_tangent_log_probs_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_tangent_result_tangent_tangent(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_hessian_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_hessian_log_probs_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_curvature_log_probs_along_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_curvature_log_probs_across_gradient(const of::Values&);
-OF_OPTIONAL of::Results ctc_loss_derived_curvature_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_backward_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_tangent_log_probs_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_tangent_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_tangent_result_tangent_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_hessian_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_hessian_log_probs_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_hessian_log_probs_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_curvature_log_probs_along_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_curvature_log_probs_across_gradient(
+    const of::Values&);
+OF_OPTIONAL of::Results opforge_ctc_loss_derived_curvature_log_probs_gradient(const of::Values&);
 OF_OPTIONAL of::Results index_select_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results index_add_self_gradient(const of::Values&);
 OF_OPTIONAL of::Results index_add_source_gradient(const of::Values&);
@@ -393,16 +492,16 @@ OF_OPTIONAL of::Results index_put_impl_kernel(const of::Values&);
 OF_OPTIONAL of::Results put_kernel(const of::Values&);
 OF_OPTIONAL of::Results put_kernel_2(const of::Values&);
 OF_OPTIONAL of::Results index_copy_self_and_source_gradient(const of::Values&);
-OF_OPTIONAL of::Results index_copy_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results index_copy_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results index_copy_derived_backward_source_gradient(const of::Values&);
-OF_OPTIONAL of::Results index_copy_derived_backward_grad_self_and_grad_source_tangent(
+OF_OPTIONAL of::Results opforge_index_copy_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_index_copy_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_index_copy_derived_backward_source_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_index_copy_derived_backward_grad_self_and_grad_source_tangent(
     const of::Values&);
 OF_OPTIONAL of::Results cumsum_kernel(const of::Values&);
 OF_OPTIONAL of::Results cumsum_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results cumsum_derived_backward_grad_result_gradient(const of::Values&);
-OF_OPTIONAL of::Results cumsum_derived_backward_self_gradient(const of::Values&);
-OF_OPTIONAL of::Results cumsum_derived_backward_grad_self_tangent(const of::Values&);
+OF_OPTIONAL of::Results opforge_cumsum_derived_backward_grad_result_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_cumsum_derived_backward_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results opforge_cumsum_derived_backward_grad_self_tangent(const of::Values&);
 OF_OPTIONAL of::Results histc_kernel(const of::Values&);
 OF_OPTIONAL of::Results median_dim_kernel(const of::Values&);
 OF_OPTIONAL of::Results nanmedian_dim_kernel(const of::Values&);
@@ -1062,9 +1161,9 @@ of::Op bilinear_op() {
   };
 }
 
-of::Op bilinear_derived_backward_op() {
+of::Op opforge_bilinear_derived_backward_op() {
   return {
-    .name = "__bilinear_derived_backward",
+    .name = "_opforge_bilinear_derived_backward",
     .body = of::Body::kernel,
     .arguments = 6,
     .results = 1,
@@ -1073,32 +1172,33 @@ of::Op bilinear_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"bilinear_derived_backward_kernel", cuda::bilinear_derived_backward_kernel},
-    .shapes = formulas::bilinear_derived_backward_shapes,
+    .kernels = {"opforge_bilinear_derived_backward_kernel",
+                cuda::opforge_bilinear_derived_backward_kernel},
+    .shapes = formulas::opforge_bilinear_derived_backward_shapes,
     .symbolic = {1},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
     .forms = {
-      {"__bilinear_derived_backward(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_bilinear_derived_backward(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "BilinearDerivedBackwardBackward",
+      .node_name = "OpforgeBilinearDerivedBackwardBackward",
       .gradients = {
         {.position = 5, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"bilinear_derived_backward_grad_result_gradient",
-          formulas::bilinear_derived_backward_grad_result_gradient},
+        {{"opforge_bilinear_derived_backward_grad_result_gradient",
+          formulas::opforge_bilinear_derived_backward_grad_result_gradient},
          /*targets=*/{5}},
-        {{"bilinear_derived_backward_self_gradient",
-          formulas::bilinear_derived_backward_self_gradient},
+        {{"opforge_bilinear_derived_backward_self_gradient",
+          formulas::opforge_bilinear_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"bilinear_derived_backward_grad_self_tangent",
-          formulas::bilinear_derived_backward_grad_self_tangent},
+        {{"opforge_bilinear_derived_backward_grad_self_tangent",
+          formulas::opforge_bilinear_derived_backward_grad_self_tangent},
          /*targets=*/{6}},
       },
       .linear_results = {},
@@ -1256,9 +1356,9 @@ of::Op bicubic_op() {
   };
 }
 
-of::Op bicubic_derived_backward_op() {
+of::Op opforge_bicubic_derived_backward_op() {
   return {
-    .name = "__bicubic_derived_backward",
+    .name = "_opforge_bicubic_derived_backward",
     .body = of::Body::kernel,
     .arguments = 6,
     .results = 1,
@@ -1267,32 +1367,33 @@ of::Op bicubic_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"bicubic_derived_backward_kernel", cuda::bicubic_derived_backward_kernel},
-    .shapes = formulas::bicubic_derived_backward_shapes,
+    .kernels =
+        {"opforge_bicubic_derived_backward_kernel", cuda::opforge_bicubic_derived_backward_kernel},
+    .shapes = formulas::opforge_bicubic_derived_backward_shapes,
     .symbolic = {1},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
     .forms = {
-      {"__bicubic_derived_backward(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_bicubic_derived_backward(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h, float? scales_w, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "BicubicDerivedBackwardBackward",
+      .node_name = "OpforgeBicubicDerivedBackwardBackward",
       .gradients = {
         {.position = 5, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"bicubic_derived_backward_grad_result_gradient",
-          formulas::bicubic_derived_backward_grad_result_gradient},
+        {{"opforge_bicubic_derived_backward_grad_result_gradient",
+          formulas::opforge_bicubic_derived_backward_grad_result_gradient},
          /*targets=*/{5}},
-        {{"bicubic_derived_backward_self_gradient",
-          formulas::bicubic_derived_backward_self_gradient},
+        {{"opforge_bicubic_derived_backward_self_gradient",
+          formulas::opforge_bicubic_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"bicubic_derived_backward_grad_self_tangent",
-          formulas::bicubic_derived_backward_grad_self_tangent},
+        {{"opforge_bicubic_derived_backward_grad_self_tangent",
+          formulas::opforge_bicubic_derived_backward_grad_self_tangent},
          /*targets=*/{6}},
       },
       .linear_results = {},
@@ -1388,9 +1489,9 @@ of::Op resize_smoothly_op() {
   };
 }
 
-of::Op resize_smoothly_derived_backward_op() {
+of::Op opforge_resize_smoothly_derived_backward_op() {
   return {
-    .name = "__resize_smoothly_derived_backward",
+    .name = "_opforge_resize_smoothly_derived_backward",
     .body = of::Body::kernel,
     .arguments = 6,
     .results = 1,
@@ -1399,35 +1500,35 @@ of::Op resize_smoothly_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"resize_smoothly_derived_backward_kernel", cuda::resize_smoothly_derived_backward_kernel},
-    .shapes = formulas::resize_smoothly_derived_backward_shapes,
+    .kernels = {"opforge_resize_smoothly_derived_backward_kernel",
+                cuda::opforge_resize_smoothly_derived_backward_kernel},
+    .shapes = formulas::opforge_resize_smoothly_derived_backward_shapes,
     .symbolic = {1},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0},
              {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1},
              {3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3, 3}},
     .forms = {
-      {"__resize_smoothly_derived_backward(Tensor self, SymInt OH, bool align_corners, float? scale, bool is_cubic, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_resize_smoothly_derived_backward(Tensor self, SymInt OH, bool align_corners, float? scale, bool is_cubic, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "ResizeSmoothlyDerivedBackwardBackward",
+      .node_name = "OpforgeResizeSmoothlyDerivedBackwardBackward",
       .gradients = {
         {.position = 5, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"resize_smoothly_derived_backward_grad_result_gradient",
-          formulas::resize_smoothly_derived_backward_grad_result_gradient},
+        {{"opforge_resize_smoothly_derived_backward_grad_result_gradient",
+          formulas::opforge_resize_smoothly_derived_backward_grad_result_gradient},
          /*targets=*/{5}},
-        {{"resize_smoothly_derived_backward_self_gradient",
-          formulas::resize_smoothly_derived_backward_self_gradient},
+        {{"opforge_resize_smoothly_derived_backward_self_gradient",
+          formulas::opforge_resize_smoothly_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"resize_smoothly_derived_backward_grad_self_tangent",
-          formulas::resize_smoothly_derived_backward_grad_self_tangent},
+        {{"opforge_resize_smoothly_derived_backward_grad_self_tangent",
+          formulas::opforge_resize_smoothly_derived_backward_grad_self_tangent},
          /*targets=*/{6}},
       },
       .linear_results = {},
@@ -1757,9 +1858,9 @@ of::Op pixel_positions_op() {
   };
 }
 
-of::Op pixel_positions_derived_backward_op() {
+of::Op opforge_pixel_positions_derived_backward_op() {
   return {
-    .name = "__pixel_positions_derived_backward",
+    .name = "_opforge_pixel_positions_derived_backward",
     .body = of::Body::kernel,
     .arguments = 5,
     .results = 1,
@@ -1768,33 +1869,33 @@ of::Op pixel_positions_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"pixel_positions_derived_backward_kernel", cuda::pixel_positions_derived_backward_kernel},
-    .shapes = formulas::pixel_positions_derived_backward_shapes,
+    .kernels = {"opforge_pixel_positions_derived_backward_kernel",
+                cuda::opforge_pixel_positions_derived_backward_kernel},
+    .shapes = formulas::opforge_pixel_positions_derived_backward_shapes,
     .symbolic = {1},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 1, 0}},
     .forms = {
-      {"__pixel_positions_derived_backward(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners, Tensor grad_result) -> Tensor grad_points",
+      {"_opforge_pixel_positions_derived_backward(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners, Tensor grad_result) -> Tensor grad_points",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "PixelPositionsDerivedBackwardBackward",
+      .node_name = "OpforgePixelPositionsDerivedBackwardBackward",
       .gradients = {
         {.position = 4, .saves = {0}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"pixel_positions_derived_backward_grad_result_gradient",
-          formulas::pixel_positions_derived_backward_grad_result_gradient},
+        {{"opforge_pixel_positions_derived_backward_grad_result_gradient",
+          formulas::opforge_pixel_positions_derived_backward_grad_result_gradient},
          /*targets=*/{4}},
-        {{"pixel_positions_derived_backward_points_gradient",
-          formulas::pixel_positions_derived_backward_points_gradient},
+        {{"opforge_pixel_positions_derived_backward_points_gradient",
+          formulas::opforge_pixel_positions_derived_backward_points_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"pixel_positions_derived_backward_grad_points_tangent",
-          formulas::pixel_positions_derived_backward_grad_points_tangent},
+        {{"opforge_pixel_positions_derived_backward_grad_points_tangent",
+          formulas::opforge_pixel_positions_derived_backward_grad_points_tangent},
          /*targets=*/{5}},
       },
       .linear_results = {},
@@ -1804,9 +1905,9 @@ of::Op pixel_positions_derived_backward_op() {
   };
 }
 
-of::Op pixel_positions_derived_tangent_op() {
+of::Op opforge_pixel_positions_derived_tangent_op() {
   return {
-    .name = "__pixel_positions_derived_tangent",
+    .name = "_opforge_pixel_positions_derived_tangent",
     .body = of::Body::kernel,
     .arguments = 5,
     .results = 1,
@@ -1815,33 +1916,33 @@ of::Op pixel_positions_derived_tangent_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"pixel_positions_derived_tangent_kernel", cuda::pixel_positions_derived_tangent_kernel},
-    .shapes = formulas::pixel_positions_derived_tangent_shapes,
+    .kernels = {"opforge_pixel_positions_derived_tangent_kernel",
+                cuda::opforge_pixel_positions_derived_tangent_kernel},
+    .shapes = formulas::opforge_pixel_positions_derived_tangent_shapes,
     .symbolic = {1},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0, 1}},
     .forms = {
-      {"__pixel_positions_derived_tangent(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners, Tensor points_along) -> Tensor result_tangent",
+      {"_opforge_pixel_positions_derived_tangent(Tensor points, SymInt[3] lengths, int padding_mode, bool align_corners, Tensor points_along) -> Tensor result_tangent",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "PixelPositionsDerivedTangentBackward",
+      .node_name = "OpforgePixelPositionsDerivedTangentBackward",
       .gradients = {
         {.position = 4, .saves = {0}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"pixel_positions_derived_tangent_points_along_gradient",
-          formulas::pixel_positions_derived_tangent_points_along_gradient},
+        {{"opforge_pixel_positions_derived_tangent_points_along_gradient",
+          formulas::opforge_pixel_positions_derived_tangent_points_along_gradient},
          /*targets=*/{4}},
-        {{"pixel_positions_derived_tangent_points_gradient",
-          formulas::pixel_positions_derived_tangent_points_gradient},
+        {{"opforge_pixel_positions_derived_tangent_points_gradient",
+          formulas::opforge_pixel_positions_derived_tangent_points_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"pixel_positions_derived_tangent_result_tangent_tangent",
-          formulas::pixel_positions_derived_tangent_result_tangent_tangent},
+        {{"opforge_pixel_positions_derived_tangent_result_tangent_tangent",
+          formulas::opforge_pixel_positions_derived_tangent_result_tangent_tangent},
          /*targets=*/{5}},
       },
       .linear_results = {},
@@ -1855,7 +1956,7 @@ of::Op sample_images_op() {
   return {
     .name = "_sample_images",
     .body = of::Body::kernel,
-    .arguments = 5,
+    .arguments = 3,
     .results = 1,
     .operands = {0, 1},
     .target = 0,
@@ -1865,12 +1966,10 @@ of::Op sample_images_op() {
     .kernels = {"sample_images_kernel", cuda::sample_images_kernel},
     .shapes = formulas::sample_images_shapes,
     .symbolic = {},
-    .cuts = {{0, 1, of::kWhole, of::kWhole, of::kWhole, 0},
-             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
-             {of::kWhole, 2, of::kWhole, of::kWhole, of::kWhole, 2},
-             {of::kWhole, 3, of::kWhole, of::kWhole, of::kWhole, 3}},
+    .cuts = {{0, 1, of::kWhole, 0}, {1, of::kWhole, of::kWhole, 1}, {of::kWhole, 2, of::kWhole, 2},
+             {of::kWhole, 3, of::kWhole, 3}},
     .forms = {
-      {"_sample_images(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+      {"_sample_images(Tensor input, Tensor positions, int interpolation_mode) -> Tensor",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
@@ -1886,7 +1985,7 @@ of::Op sample_images_op() {
          /*targets=*/{0, 1}},
       },
       .forward = {
-        {{"sample_images_result_tangent", formulas::sample_images_result_tangent}, /*targets=*/{5}},
+        {{"sample_images_result_tangent", formulas::sample_images_result_tangent}, /*targets=*/{3}},
       },
       .linear_results = {},
       .is_transposable = true,
@@ -1895,46 +1994,151 @@ of::Op sample_images_op() {
   };
 }
 
-of::Op sample_images_derived_backward_op() {
+of::Op opforge_sample_images_derived_backward_op() {
   return {
-    .name = "__sample_images_derived_backward",
+    .name = "_opforge_sample_images_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 2,
+    .operands = {0, 1, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_sample_images_derived_backward_kernel",
+                cuda::opforge_sample_images_derived_backward_kernel},
+    .shapes = formulas::opforge_sample_images_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0, of::kWhole, of::kWhole, 0, 1},
+             {of::kWhole, 2, of::kWhole, 2, of::kWhole, of::kWhole, of::kSummed, 2}},
+    .forms = {
+      {"_opforge_sample_images_derived_backward(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, bool wants_input, bool wants_positions) -> (Tensor grad_input, Tensor grad_positions)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeSampleImagesDerivedBackwardBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1}},
+        {.position = 0, .saves = {0, 1, 3}},
+        {.position = 1, .saves = {0, 1, 3}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_sample_images_derived_backward_grad_result_gradient",
+          formulas::opforge_sample_images_derived_backward_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"opforge_sample_images_derived_backward_input_and_positions_gradient",
+          formulas::opforge_sample_images_derived_backward_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"opforge_sample_images_derived_backward_grad_input_and_grad_positions_tangent",
+          formulas::opforge_sample_images_derived_backward_grad_input_and_grad_positions_tangent},
+         /*targets=*/{6, 7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_sample_images_derived_tangent_op() {
+  return {
+    .name = "_opforge_sample_images_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 3, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_sample_images_derived_tangent_kernel",
+                cuda::opforge_sample_images_derived_tangent_kernel},
+    .shapes = formulas::opforge_sample_images_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {{0, 1, of::kWhole, 0, 1, 0}, {1, of::kWhole, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 2, of::kWhole, of::kWhole, 2, 2},
+             {of::kWhole, 3, of::kWhole, of::kWhole, 3, 3}},
+    .forms = {
+      {"_opforge_sample_images_derived_tangent(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along) -> Tensor result_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeSampleImagesDerivedTangentBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1}},
+        {.position = 4, .saves = {0, 1}},
+        {.position = 0, .saves = {0, 1, 3, 4}},
+        {.position = 1, .saves = {0, 1, 3, 4}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_sample_images_derived_tangent_input_along_and_positions_along_gradient",
+          formulas::opforge_sample_images_derived_tangent_input_along_and_positions_along_gradient},
+         /*targets=*/{3, 4}},
+        {{"opforge_sample_images_derived_tangent_input_and_positions_gradient",
+          formulas::opforge_sample_images_derived_tangent_input_and_positions_gradient},
+         /*targets=*/{0, 1}},
+      },
+      .forward = {
+        {{"opforge_sample_images_derived_tangent_result_tangent_tangent",
+          formulas::opforge_sample_images_derived_tangent_result_tangent_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_sample_images_derived_hessian_op() {
+  return {
+    .name = "_opforge_sample_images_derived_hessian",
     .body = of::Body::kernel,
     .arguments = 8,
     .results = 2,
-    .operands = {0, 1, 5},
+    .operands = {0, 1, 3, 4, 5},
     .target = 0,
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"sample_images_derived_backward_kernel", cuda::sample_images_derived_backward_kernel},
-    .shapes = formulas::sample_images_derived_backward_shapes,
+    .kernels = {"opforge_sample_images_derived_hessian_kernel",
+                cuda::opforge_sample_images_derived_hessian_kernel},
+    .shapes = formulas::opforge_sample_images_derived_hessian_shapes,
     .symbolic = {},
-    .cuts = {},
+    .cuts = {{0, 1, of::kWhole, 0, 0, 1, of::kWhole, of::kWhole, 0, 1}},
     .forms = {
-      {"__sample_images_derived_backward(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor grad_result, bool wants_input, bool wants_positions) -> (Tensor grad_input, Tensor grad_positions)",
+      {"_opforge_sample_images_derived_hessian(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, Tensor input_along, Tensor positions_along, bool wants_input, bool wants_positions) -> (Tensor input_change, Tensor positions_change)",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleImagesDerivedBackwardBackward",
+      .node_name = "OpforgeSampleImagesDerivedHessianBackward",
       .gradients = {
-        {.position = 5, .saves = {0, 1}},
-        {.position = 0, .saves = {0, 1, 5}},
-        {.position = 1, .saves = {0, 1, 5}},
+        {.position = 3, .saves = {0, 1, 4, 5}},
+        {.position = 4, .saves = {0, 1, 3}},
+        {.position = 5, .saves = {0, 1, 3}},
+        {.position = 0, .saves = {}},
+        {.position = 1, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"sample_images_derived_backward_grad_result_gradient",
-          formulas::sample_images_derived_backward_grad_result_gradient},
-         /*targets=*/{5}},
-        {{"sample_images_derived_backward_input_and_positions_gradient",
-          formulas::sample_images_derived_backward_input_and_positions_gradient},
-         /*targets=*/{0, 1}},
+        {{"opforge_sample_images_derived_hessian_grad_result_gradient",
+          formulas::opforge_sample_images_derived_hessian_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"opforge_sample_images_derived_hessian_input_along_and_positions_along_gradient",
+          formulas::opforge_sample_images_derived_hessian_input_along_and_positions_along_gradient},
+         /*targets=*/{4, 5}},
+        {{"opforge_sample_images_derived_hessian_input_gradient",
+          formulas::opforge_sample_images_derived_hessian_input_gradient},
+         /*targets=*/{0}},
+        {{"opforge_sample_images_derived_hessian_positions_gradient",
+          formulas::opforge_sample_images_derived_hessian_positions_gradient},
+         /*targets=*/{1}},
       },
       .forward = {
-        {{"sample_images_derived_backward_grad_input_and_grad_positions_tangent",
-          formulas::sample_images_derived_backward_grad_input_and_grad_positions_tangent},
-         /*targets=*/{8, 9}},
       },
       .linear_results = {},
       .is_transposable = true,
@@ -1943,98 +2147,52 @@ of::Op sample_images_derived_backward_op() {
   };
 }
 
-of::Op sample_images_derived_tangent_op() {
+of::Op opforge_sample_images_derived_curvature_op() {
   return {
-    .name = "__sample_images_derived_tangent",
+    .name = "_opforge_sample_images_derived_curvature",
     .body = of::Body::kernel,
     .arguments = 7,
     .results = 1,
-    .operands = {0, 1, 5, 6},
+    .operands = {0, 1, 3, 4, 5, 6},
     .target = 0,
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"sample_images_derived_tangent_kernel", cuda::sample_images_derived_tangent_kernel},
-    .shapes = formulas::sample_images_derived_tangent_shapes,
+    .kernels = {"opforge_sample_images_derived_curvature_kernel",
+                cuda::opforge_sample_images_derived_curvature_kernel},
+    .shapes = formulas::opforge_sample_images_derived_curvature_shapes,
     .symbolic = {},
-    .cuts = {{0, 1, of::kWhole, of::kWhole, of::kWhole, 0, 1, 0},
-             {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, of::kWhole, 1},
-             {of::kWhole, 2, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 2, 2},
-             {of::kWhole, 3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3, 3}},
+    .cuts = {{0, 1, of::kWhole, 0, 1, 0, 1, 0},
+             {1, of::kWhole, of::kWhole, 1, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 2, of::kWhole, of::kWhole, 2, of::kWhole, 2, 2},
+             {of::kWhole, 3, of::kWhole, of::kWhole, 3, of::kWhole, 3, 3}},
     .forms = {
-      {"__sample_images_derived_tangent(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor input_along, Tensor positions_along) -> Tensor result_tangent",
+      {"_opforge_sample_images_derived_curvature(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along, Tensor input_across, Tensor positions_across) -> Tensor result_change",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleImagesDerivedTangentBackward",
+      .node_name = "OpforgeSampleImagesDerivedCurvatureBackward",
       .gradients = {
-        {.position = 5, .saves = {0, 1}},
-        {.position = 6, .saves = {0, 1}},
-        {.position = 0, .saves = {0, 1, 5, 6}},
-        {.position = 1, .saves = {0, 1, 5, 6}},
-      },
-      .constant_results = {},
-      .backward = {
-        {{"sample_images_derived_tangent_input_along_and_positions_along_gradient",
-          formulas::sample_images_derived_tangent_input_along_and_positions_along_gradient},
-         /*targets=*/{5, 6}},
-        {{"sample_images_derived_tangent_input_and_positions_gradient",
-          formulas::sample_images_derived_tangent_input_and_positions_gradient},
-         /*targets=*/{0, 1}},
-      },
-      .forward = {
-        {{"sample_images_derived_tangent_result_tangent_tangent",
-          formulas::sample_images_derived_tangent_result_tangent_tangent},
-         /*targets=*/{7}},
-      },
-      .linear_results = {},
-      .is_transposable = true,
-      .unstated = {},
-    },
-  };
-}
-
-of::Op sample_images_derived_hessian_op() {
-  return {
-    .name = "__sample_images_derived_hessian",
-    .body = of::Body::kernel,
-    .arguments = 10,
-    .results = 2,
-    .operands = {0, 1, 5, 6, 7},
-    .target = 0,
-    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-    .promotion = of::Promotion::standard,
-    .autocast = of::Autocast::none,
-    .kernels = {"sample_images_derived_hessian_kernel", cuda::sample_images_derived_hessian_kernel},
-    .shapes = formulas::sample_images_derived_hessian_shapes,
-    .symbolic = {},
-    .cuts = {},
-    .forms = {
-      {"__sample_images_derived_hessian(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor grad_result, Tensor input_along, Tensor positions_along, bool wants_input, bool wants_positions) -> (Tensor input_change, Tensor positions_change)",
-       of::Mode::functional, /*functional=*/0},
-    },
-    .derivative = of::Derivative{
-      .node_name = "SampleImagesDerivedHessianBackward",
-      .gradients = {
-        {.position = 5, .saves = {0, 1, 6, 7}},
-        {.position = 6, .saves = {0, 1, 5}},
-        {.position = 7, .saves = {0, 1, 5}},
+        {.position = 3, .saves = {0, 1, 5, 6}},
+        {.position = 4, .saves = {0, 1, 5, 6}},
+        {.position = 5, .saves = {0, 1, 3, 4}},
+        {.position = 6, .saves = {0, 1, 3, 4}},
         {.position = 0, .saves = {}},
         {.position = 1, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"sample_images_derived_hessian_grad_result_gradient",
-          formulas::sample_images_derived_hessian_grad_result_gradient},
-         /*targets=*/{5}},
-        {{"sample_images_derived_hessian_input_along_and_positions_along_gradient",
-          formulas::sample_images_derived_hessian_input_along_and_positions_along_gradient},
-         /*targets=*/{6, 7}},
-        {{"sample_images_derived_hessian_input_gradient",
-          formulas::sample_images_derived_hessian_input_gradient},
+        {{"opforge_sample_images_derived_curvature_input_along_and_positions_along_gradient",
+          formulas::opforge_sample_images_derived_curvature_input_along_and_positions_along_gradient},
+         /*targets=*/{3, 4}},
+        {{"opforge_sample_images_derived_curvature_input_across_and_positions_across_gradient",
+          formulas::opforge_sample_images_derived_curvature_input_across_and_positions_across_gradient},
+         /*targets=*/{5, 6}},
+        {{"opforge_sample_images_derived_curvature_input_gradient",
+          formulas::opforge_sample_images_derived_curvature_input_gradient},
          /*targets=*/{0}},
-        {{"sample_images_derived_hessian_positions_gradient",
-          formulas::sample_images_derived_hessian_positions_gradient},
+        {{"opforge_sample_images_derived_curvature_positions_gradient",
+          formulas::opforge_sample_images_derived_curvature_positions_gradient},
          /*targets=*/{1}},
       },
       .forward = {
@@ -2046,54 +2204,481 @@ of::Op sample_images_derived_hessian_op() {
   };
 }
 
-of::Op sample_images_derived_curvature_op() {
+of::Op cubic_taps_op() {
   return {
-    .name = "__sample_images_derived_curvature",
+    .name = "_cubic_taps",
     .body = of::Body::kernel,
-    .arguments = 9,
+    .arguments = 4,
+    .results = 2,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"cubic_taps_kernel", cuda::cubic_taps_kernel},
+    .shapes = formulas::cubic_taps_shapes,
+    .symbolic = {1},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, 2, 2}},
+    .forms = {
+      {"_cubic_taps(Tensor positions, SymInt[2] lengths, int padding_mode, bool align_corners) -> (Tensor pixels, Tensor weights)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "CubicTapsBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}},
+      },
+      .constant_results = {0},
+      .backward = {
+        {{"cubic_taps_positions_gradient", formulas::cubic_taps_positions_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"cubic_taps_weights_tangent", formulas::cubic_taps_weights_tangent}, /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_cubic_taps_derived_backward_op() {
+  return {
+    .name = "_opforge_cubic_taps_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 5,
     .results = 1,
-    .operands = {0, 1, 5, 6, 7, 8},
+    .operands = {0, 4},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_cubic_taps_derived_backward_kernel",
+                cuda::opforge_cubic_taps_derived_backward_kernel},
+    .shapes = formulas::opforge_cubic_taps_derived_backward_shapes,
+    .symbolic = {1},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, 2, 1}},
+    .forms = {
+      {"_opforge_cubic_taps_derived_backward(Tensor positions, SymInt[2] lengths, int padding_mode, bool align_corners, Tensor grad_weights) -> Tensor grad_positions",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeCubicTapsDerivedBackwardBackward",
+      .gradients = {
+        {.position = 4, .saves = {0}},
+        {.position = 0, .saves = {0, 4}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_cubic_taps_derived_backward_grad_weights_gradient",
+          formulas::opforge_cubic_taps_derived_backward_grad_weights_gradient},
+         /*targets=*/{4}},
+        {{"opforge_cubic_taps_derived_backward_positions_gradient",
+          formulas::opforge_cubic_taps_derived_backward_positions_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"opforge_cubic_taps_derived_backward_grad_positions_tangent",
+          formulas::opforge_cubic_taps_derived_backward_grad_positions_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_cubic_taps_derived_tangent_op() {
+  return {
+    .name = "_opforge_cubic_taps_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 4},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_cubic_taps_derived_tangent_kernel",
+                cuda::opforge_cubic_taps_derived_tangent_kernel},
+    .shapes = formulas::opforge_cubic_taps_derived_tangent_shapes,
+    .symbolic = {1},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, 1, 2}},
+    .forms = {
+      {"_opforge_cubic_taps_derived_tangent(Tensor positions, SymInt[2] lengths, int padding_mode, bool align_corners, Tensor positions_along) -> Tensor weights_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeCubicTapsDerivedTangentBackward",
+      .gradients = {
+        {.position = 4, .saves = {0}},
+        {.position = 0, .saves = {0, 4}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_cubic_taps_derived_tangent_positions_along_gradient",
+          formulas::opforge_cubic_taps_derived_tangent_positions_along_gradient},
+         /*targets=*/{4}},
+        {{"opforge_cubic_taps_derived_tangent_positions_gradient",
+          formulas::opforge_cubic_taps_derived_tangent_positions_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"opforge_cubic_taps_derived_tangent_weights_tangent_tangent",
+          formulas::opforge_cubic_taps_derived_tangent_weights_tangent_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_cubic_taps_derived_hessian_op() {
+  return {
+    .name = "_opforge_cubic_taps_derived_hessian",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 4, 5},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_cubic_taps_derived_hessian_kernel",
+                cuda::opforge_cubic_taps_derived_hessian_kernel},
+    .shapes = formulas::opforge_cubic_taps_derived_hessian_shapes,
+    .symbolic = {1},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, 2, 1, 1}},
+    .forms = {
+      {"_opforge_cubic_taps_derived_hessian(Tensor positions, SymInt[2] lengths, int padding_mode, bool align_corners, Tensor grad_weights, Tensor positions_along) -> Tensor positions_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeCubicTapsDerivedHessianBackward",
+      .gradients = {
+        {.position = 4, .saves = {0, 5}},
+        {.position = 5, .saves = {0, 4}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_cubic_taps_derived_hessian_grad_weights_gradient",
+          formulas::opforge_cubic_taps_derived_hessian_grad_weights_gradient},
+         /*targets=*/{4}},
+        {{"opforge_cubic_taps_derived_hessian_positions_along_gradient",
+          formulas::opforge_cubic_taps_derived_hessian_positions_along_gradient},
+         /*targets=*/{5}},
+        {{"opforge_cubic_taps_derived_hessian_positions_gradient",
+          formulas::opforge_cubic_taps_derived_hessian_positions_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_cubic_taps_derived_curvature_op() {
+  return {
+    .name = "_opforge_cubic_taps_derived_curvature",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0, 4, 5},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_cubic_taps_derived_curvature_kernel",
+                cuda::opforge_cubic_taps_derived_curvature_kernel},
+    .shapes = formulas::opforge_cubic_taps_derived_curvature_shapes,
+    .symbolic = {1},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, 1, 1, 2}},
+    .forms = {
+      {"_opforge_cubic_taps_derived_curvature(Tensor positions, SymInt[2] lengths, int padding_mode, bool align_corners, Tensor positions_along, Tensor positions_across) -> Tensor weights_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeCubicTapsDerivedCurvatureBackward",
+      .gradients = {
+        {.position = 4, .saves = {0, 5}},
+        {.position = 5, .saves = {0, 4}},
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_cubic_taps_derived_curvature_positions_along_gradient",
+          formulas::opforge_cubic_taps_derived_curvature_positions_along_gradient},
+         /*targets=*/{4}},
+        {{"opforge_cubic_taps_derived_curvature_positions_across_gradient",
+          formulas::opforge_cubic_taps_derived_curvature_positions_across_gradient},
+         /*targets=*/{5}},
+        {{"opforge_cubic_taps_derived_curvature_positions_gradient",
+          formulas::opforge_cubic_taps_derived_curvature_positions_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op sample_taps_op() {
+  return {
+    .name = "_sample_taps",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1, 2},
     .target = 0,
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"sample_images_derived_curvature_kernel", cuda::sample_images_derived_curvature_kernel},
-    .shapes = formulas::sample_images_derived_curvature_shapes,
+    .kernels = {"sample_taps_kernel", cuda::sample_taps_kernel},
+    .shapes = formulas::sample_taps_shapes,
+    .symbolic = {},
+    .cuts = {{0, 2, 2, 0}, {1, of::kWhole, of::kWhole, 1}, {of::kWhole, 3, 3, 2},
+             {of::kWhole, 4, 4, 3}},
+    .forms = {
+      {"_sample_taps(Tensor input, Tensor pixels, Tensor weights) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SampleTapsBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2}},
+        {.position = 2, .saves = {0, 1, 2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"sample_taps_input_and_weights_gradient",
+          formulas::sample_taps_input_and_weights_gradient},
+         /*targets=*/{0, 2}},
+      },
+      .forward = {
+        {{"sample_taps_result_tangent", formulas::sample_taps_result_tangent}, /*targets=*/{3}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_sample_taps_derived_backward_op() {
+  return {
+    .name = "_opforge_sample_taps_derived_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 2,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_sample_taps_derived_backward_kernel",
+                cuda::opforge_sample_taps_derived_backward_kernel},
+    .shapes = formulas::opforge_sample_taps_derived_backward_shapes,
+    .symbolic = {},
+    .cuts = {{0, 2, 2, 0, of::kWhole, of::kWhole, 0, 2},
+             {1, of::kWhole, of::kWhole, 1, of::kWhole, of::kWhole, 1, of::kSummed},
+             {of::kWhole, 3, 3, 2, of::kWhole, of::kWhole, of::kSummed, 3},
+             {of::kWhole, 4, 4, 3, of::kWhole, of::kWhole, of::kSummed, 4}},
+    .forms = {
+      {"_opforge_sample_taps_derived_backward(Tensor input, Tensor pixels, Tensor weights, Tensor grad_result, bool wants_input, bool wants_weights) -> (Tensor grad_input, Tensor grad_weights)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeSampleTapsDerivedBackwardBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1, 2}},
+        {.position = 0, .saves = {0, 1, 2, 3}},
+        {.position = 2, .saves = {0, 1, 2, 3}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_sample_taps_derived_backward_grad_result_gradient",
+          formulas::opforge_sample_taps_derived_backward_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"opforge_sample_taps_derived_backward_input_and_weights_gradient",
+          formulas::opforge_sample_taps_derived_backward_input_and_weights_gradient},
+         /*targets=*/{0, 2}},
+      },
+      .forward = {
+        {{"opforge_sample_taps_derived_backward_grad_input_and_grad_weights_tangent",
+          formulas::opforge_sample_taps_derived_backward_grad_input_and_grad_weights_tangent},
+         /*targets=*/{6, 7}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_sample_taps_derived_tangent_op() {
+  return {
+    .name = "_opforge_sample_taps_derived_tangent",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 2, 3, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_sample_taps_derived_tangent_kernel",
+                cuda::opforge_sample_taps_derived_tangent_kernel},
+    .shapes = formulas::opforge_sample_taps_derived_tangent_shapes,
+    .symbolic = {},
+    .cuts = {{0, 2, 2, 0, 2, 0}, {1, of::kWhole, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 3, 3, of::kWhole, 3, 2}, {of::kWhole, 4, 4, of::kWhole, 4, 3}},
+    .forms = {
+      {"_opforge_sample_taps_derived_tangent(Tensor input, Tensor pixels, Tensor weights, Tensor input_along, Tensor weights_along) -> Tensor result_tangent",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeSampleTapsDerivedTangentBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1, 2}},
+        {.position = 4, .saves = {0, 1, 2}},
+        {.position = 0, .saves = {0, 1, 2, 3, 4}},
+        {.position = 2, .saves = {0, 1, 2, 3, 4}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_sample_taps_derived_tangent_input_along_and_weights_along_gradient",
+          formulas::opforge_sample_taps_derived_tangent_input_along_and_weights_along_gradient},
+         /*targets=*/{3, 4}},
+        {{"opforge_sample_taps_derived_tangent_input_and_weights_gradient",
+          formulas::opforge_sample_taps_derived_tangent_input_and_weights_gradient},
+         /*targets=*/{0, 2}},
+      },
+      .forward = {
+        {{"opforge_sample_taps_derived_tangent_result_tangent_tangent",
+          formulas::opforge_sample_taps_derived_tangent_result_tangent_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_sample_taps_derived_hessian_op() {
+  return {
+    .name = "_opforge_sample_taps_derived_hessian",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 2,
+    .operands = {0, 1, 2, 3, 4, 5},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_sample_taps_derived_hessian_kernel",
+                cuda::opforge_sample_taps_derived_hessian_kernel},
+    .shapes = formulas::opforge_sample_taps_derived_hessian_shapes,
     .symbolic = {},
     .cuts = {
-        {0, 1, of::kWhole, of::kWhole, of::kWhole, 0, 1, 0, 1, 0},
-        {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, of::kWhole, 1, of::kWhole, 1},
-        {of::kWhole, 2, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 2, of::kWhole, 2, 2},
-        {of::kWhole, 3, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 3, of::kWhole, 3, 3}},
+        {0, 2, 2, 0, 0, 2, of::kWhole, of::kWhole, 0, 2},
+        {1, of::kWhole, of::kWhole, 1, 1, of::kWhole, of::kWhole, of::kWhole, 1, of::kSummed},
+        {of::kWhole, 3, 3, 2, of::kWhole, 3, of::kWhole, of::kWhole, of::kSummed, 3},
+        {of::kWhole, 4, 4, 3, of::kWhole, 4, of::kWhole, of::kWhole, of::kSummed, 4}},
     .forms = {
-      {"__sample_images_derived_curvature(Tensor input, Tensor positions, int interpolation_mode, int padding_mode, bool align_corners, Tensor input_along, Tensor positions_along, Tensor input_across, Tensor positions_across) -> Tensor result_change",
+      {"_opforge_sample_taps_derived_hessian(Tensor input, Tensor pixels, Tensor weights, Tensor grad_result, Tensor input_along, Tensor weights_along, bool wants_input, bool wants_weights) -> (Tensor input_change, Tensor weights_change)",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleImagesDerivedCurvatureBackward",
+      .node_name = "OpforgeSampleTapsDerivedHessianBackward",
       .gradients = {
-        {.position = 5, .saves = {0, 1, 7, 8}},
-        {.position = 6, .saves = {0, 1, 7, 8}},
-        {.position = 7, .saves = {0, 1, 5, 6}},
-        {.position = 8, .saves = {0, 1, 5, 6}},
+        {.position = 3, .saves = {0, 1, 2, 4, 5}},
+        {.position = 4, .saves = {0, 1, 2, 3}},
+        {.position = 5, .saves = {0, 1, 2, 3}},
         {.position = 0, .saves = {}},
-        {.position = 1, .saves = {}},
+        {.position = 2, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"sample_images_derived_curvature_input_along_and_positions_along_gradient",
-          formulas::sample_images_derived_curvature_input_along_and_positions_along_gradient},
-         /*targets=*/{5, 6}},
-        {{"sample_images_derived_curvature_input_across_and_positions_across_gradient",
-          formulas::sample_images_derived_curvature_input_across_and_positions_across_gradient},
-         /*targets=*/{7, 8}},
-        {{"sample_images_derived_curvature_input_gradient",
-          formulas::sample_images_derived_curvature_input_gradient},
+        {{"opforge_sample_taps_derived_hessian_grad_result_gradient",
+          formulas::opforge_sample_taps_derived_hessian_grad_result_gradient},
+         /*targets=*/{3}},
+        {{"opforge_sample_taps_derived_hessian_input_along_and_weights_along_gradient",
+          formulas::opforge_sample_taps_derived_hessian_input_along_and_weights_along_gradient},
+         /*targets=*/{4, 5}},
+        {{"opforge_sample_taps_derived_hessian_input_gradient",
+          formulas::opforge_sample_taps_derived_hessian_input_gradient},
          /*targets=*/{0}},
-        {{"sample_images_derived_curvature_positions_gradient",
-          formulas::sample_images_derived_curvature_positions_gradient},
-         /*targets=*/{1}},
+        {{"opforge_sample_taps_derived_hessian_weights_gradient",
+          formulas::opforge_sample_taps_derived_hessian_weights_gradient},
+         /*targets=*/{2}},
+      },
+      .forward = {
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {},
+    },
+  };
+}
+
+of::Op opforge_sample_taps_derived_curvature_op() {
+  return {
+    .name = "_opforge_sample_taps_derived_curvature",
+    .body = of::Body::kernel,
+    .arguments = 7,
+    .results = 1,
+    .operands = {0, 1, 2, 3, 4, 5, 6},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_sample_taps_derived_curvature_kernel",
+                cuda::opforge_sample_taps_derived_curvature_kernel},
+    .shapes = formulas::opforge_sample_taps_derived_curvature_shapes,
+    .symbolic = {},
+    .cuts = {{0, 2, 2, 0, 2, 0, 2, 0}, {1, of::kWhole, of::kWhole, 1, of::kWhole, 1, of::kWhole, 1},
+             {of::kWhole, 3, 3, of::kWhole, 3, of::kWhole, 3, 2},
+             {of::kWhole, 4, 4, of::kWhole, 4, of::kWhole, 4, 3}},
+    .forms = {
+      {"_opforge_sample_taps_derived_curvature(Tensor input, Tensor pixels, Tensor weights, Tensor input_along, Tensor weights_along, Tensor input_across, Tensor weights_across) -> Tensor result_change",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeSampleTapsDerivedCurvatureBackward",
+      .gradients = {
+        {.position = 3, .saves = {0, 1, 2, 5, 6}},
+        {.position = 4, .saves = {0, 1, 2, 5, 6}},
+        {.position = 5, .saves = {0, 1, 2, 3, 4}},
+        {.position = 6, .saves = {0, 1, 2, 3, 4}},
+        {.position = 0, .saves = {}},
+        {.position = 2, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"opforge_sample_taps_derived_curvature_input_along_and_weights_along_gradient",
+          formulas::opforge_sample_taps_derived_curvature_input_along_and_weights_along_gradient},
+         /*targets=*/{3, 4}},
+        {{"opforge_sample_taps_derived_curvature_input_across_and_weights_across_gradient",
+          formulas::opforge_sample_taps_derived_curvature_input_across_and_weights_across_gradient},
+         /*targets=*/{5, 6}},
+        {{"opforge_sample_taps_derived_curvature_input_gradient",
+          formulas::opforge_sample_taps_derived_curvature_input_gradient},
+         /*targets=*/{0}},
+        {{"opforge_sample_taps_derived_curvature_weights_gradient",
+          formulas::opforge_sample_taps_derived_curvature_weights_gradient},
+         /*targets=*/{2}},
       },
       .forward = {
       },
@@ -2147,9 +2732,9 @@ of::Op sample_volumes_op() {
   };
 }
 
-of::Op sample_volumes_derived_backward_op() {
+of::Op opforge_sample_volumes_derived_backward_op() {
   return {
-    .name = "__sample_volumes_derived_backward",
+    .name = "_opforge_sample_volumes_derived_backward",
     .body = of::Body::kernel,
     .arguments = 6,
     .results = 2,
@@ -2158,19 +2743,19 @@ of::Op sample_volumes_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"sample_volumes_derived_backward_kernel", cuda::sample_volumes_derived_backward_kernel},
-    .shapes = formulas::sample_volumes_derived_backward_shapes,
+    .kernels = {"opforge_sample_volumes_derived_backward_kernel",
+                cuda::opforge_sample_volumes_derived_backward_kernel},
+    .shapes = formulas::opforge_sample_volumes_derived_backward_shapes,
     .symbolic = {},
     .cuts = {{0, 1, of::kWhole, 0, of::kWhole, of::kWhole, 0, 1},
              {of::kWhole, 2, of::kWhole, 2, of::kWhole, of::kWhole, of::kSummed, 2},
              {of::kWhole, 3, of::kWhole, 3, of::kWhole, of::kWhole, of::kSummed, 3}},
     .forms = {
-      {"__sample_volumes_derived_backward(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, bool wants_input, bool wants_positions) -> (Tensor grad_input, Tensor grad_positions)",
+      {"_opforge_sample_volumes_derived_backward(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, bool wants_input, bool wants_positions) -> (Tensor grad_input, Tensor grad_positions)",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleVolumesDerivedBackwardBackward",
+      .node_name = "OpforgeSampleVolumesDerivedBackwardBackward",
       .gradients = {
         {.position = 3, .saves = {0, 1}},
         {.position = 0, .saves = {0, 1, 3}},
@@ -2178,16 +2763,16 @@ of::Op sample_volumes_derived_backward_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"sample_volumes_derived_backward_grad_result_gradient",
-          formulas::sample_volumes_derived_backward_grad_result_gradient},
+        {{"opforge_sample_volumes_derived_backward_grad_result_gradient",
+          formulas::opforge_sample_volumes_derived_backward_grad_result_gradient},
          /*targets=*/{3}},
-        {{"sample_volumes_derived_backward_input_and_positions_gradient",
-          formulas::sample_volumes_derived_backward_input_and_positions_gradient},
+        {{"opforge_sample_volumes_derived_backward_input_and_positions_gradient",
+          formulas::opforge_sample_volumes_derived_backward_input_and_positions_gradient},
          /*targets=*/{0, 1}},
       },
       .forward = {
-        {{"sample_volumes_derived_backward_grad_input_and_grad_positions_tangent",
-          formulas::sample_volumes_derived_backward_grad_input_and_grad_positions_tangent},
+        {{"opforge_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent",
+          formulas::opforge_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent},
          /*targets=*/{6, 7}},
       },
       .linear_results = {},
@@ -2197,9 +2782,9 @@ of::Op sample_volumes_derived_backward_op() {
   };
 }
 
-of::Op sample_volumes_derived_tangent_op() {
+of::Op opforge_sample_volumes_derived_tangent_op() {
   return {
-    .name = "__sample_volumes_derived_tangent",
+    .name = "_opforge_sample_volumes_derived_tangent",
     .body = of::Body::kernel,
     .arguments = 5,
     .results = 1,
@@ -2208,20 +2793,20 @@ of::Op sample_volumes_derived_tangent_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"sample_volumes_derived_tangent_kernel", cuda::sample_volumes_derived_tangent_kernel},
-    .shapes = formulas::sample_volumes_derived_tangent_shapes,
+    .kernels = {"opforge_sample_volumes_derived_tangent_kernel",
+                cuda::opforge_sample_volumes_derived_tangent_kernel},
+    .shapes = formulas::opforge_sample_volumes_derived_tangent_shapes,
     .symbolic = {},
     .cuts = {{0, 1, of::kWhole, 0, 1, 0}, {1, of::kWhole, of::kWhole, 1, of::kWhole, 1},
              {of::kWhole, 2, of::kWhole, of::kWhole, 2, 2},
              {of::kWhole, 3, of::kWhole, of::kWhole, 3, 3},
              {of::kWhole, 4, of::kWhole, of::kWhole, 4, 4}},
     .forms = {
-      {"__sample_volumes_derived_tangent(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along) -> Tensor result_tangent",
+      {"_opforge_sample_volumes_derived_tangent(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along) -> Tensor result_tangent",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleVolumesDerivedTangentBackward",
+      .node_name = "OpforgeSampleVolumesDerivedTangentBackward",
       .gradients = {
         {.position = 3, .saves = {0, 1}},
         {.position = 4, .saves = {0, 1}},
@@ -2230,16 +2815,16 @@ of::Op sample_volumes_derived_tangent_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"sample_volumes_derived_tangent_input_along_and_positions_along_gradient",
-          formulas::sample_volumes_derived_tangent_input_along_and_positions_along_gradient},
+        {{"opforge_sample_volumes_derived_tangent_input_along_and_positions_along_gradient",
+          formulas::opforge_sample_volumes_derived_tangent_input_along_and_positions_along_gradient},
          /*targets=*/{3, 4}},
-        {{"sample_volumes_derived_tangent_input_and_positions_gradient",
-          formulas::sample_volumes_derived_tangent_input_and_positions_gradient},
+        {{"opforge_sample_volumes_derived_tangent_input_and_positions_gradient",
+          formulas::opforge_sample_volumes_derived_tangent_input_and_positions_gradient},
          /*targets=*/{0, 1}},
       },
       .forward = {
-        {{"sample_volumes_derived_tangent_result_tangent_tangent",
-          formulas::sample_volumes_derived_tangent_result_tangent_tangent},
+        {{"opforge_sample_volumes_derived_tangent_result_tangent_tangent",
+          formulas::opforge_sample_volumes_derived_tangent_result_tangent_tangent},
          /*targets=*/{5}},
       },
       .linear_results = {},
@@ -2249,9 +2834,9 @@ of::Op sample_volumes_derived_tangent_op() {
   };
 }
 
-of::Op sample_volumes_derived_hessian_op() {
+of::Op opforge_sample_volumes_derived_hessian_op() {
   return {
-    .name = "__sample_volumes_derived_hessian",
+    .name = "_opforge_sample_volumes_derived_hessian",
     .body = of::Body::kernel,
     .arguments = 8,
     .results = 2,
@@ -2260,17 +2845,17 @@ of::Op sample_volumes_derived_hessian_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"sample_volumes_derived_hessian_kernel", cuda::sample_volumes_derived_hessian_kernel},
-    .shapes = formulas::sample_volumes_derived_hessian_shapes,
+    .kernels = {"opforge_sample_volumes_derived_hessian_kernel",
+                cuda::opforge_sample_volumes_derived_hessian_kernel},
+    .shapes = formulas::opforge_sample_volumes_derived_hessian_shapes,
     .symbolic = {},
     .cuts = {{0, 1, of::kWhole, 0, 0, 1, of::kWhole, of::kWhole, 0, 1}},
     .forms = {
-      {"__sample_volumes_derived_hessian(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, Tensor input_along, Tensor positions_along, bool wants_input, bool wants_positions) -> (Tensor input_change, Tensor positions_change)",
+      {"_opforge_sample_volumes_derived_hessian(Tensor input, Tensor positions, int interpolation_mode, Tensor grad_result, Tensor input_along, Tensor positions_along, bool wants_input, bool wants_positions) -> (Tensor input_change, Tensor positions_change)",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleVolumesDerivedHessianBackward",
+      .node_name = "OpforgeSampleVolumesDerivedHessianBackward",
       .gradients = {
         {.position = 3, .saves = {0, 1, 4, 5}},
         {.position = 4, .saves = {0, 1, 3}},
@@ -2280,17 +2865,17 @@ of::Op sample_volumes_derived_hessian_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"sample_volumes_derived_hessian_grad_result_gradient",
-          formulas::sample_volumes_derived_hessian_grad_result_gradient},
+        {{"opforge_sample_volumes_derived_hessian_grad_result_gradient",
+          formulas::opforge_sample_volumes_derived_hessian_grad_result_gradient},
          /*targets=*/{3}},
-        {{"sample_volumes_derived_hessian_input_along_and_positions_along_gradient",
-          formulas::sample_volumes_derived_hessian_input_along_and_positions_along_gradient},
+        {{"opforge_sample_volumes_derived_hessian_input_along_and_positions_along_gradient",
+          formulas::opforge_sample_volumes_derived_hessian_input_along_and_positions_along_gradient},
          /*targets=*/{4, 5}},
-        {{"sample_volumes_derived_hessian_input_gradient",
-          formulas::sample_volumes_derived_hessian_input_gradient},
+        {{"opforge_sample_volumes_derived_hessian_input_gradient",
+          formulas::opforge_sample_volumes_derived_hessian_input_gradient},
          /*targets=*/{0}},
-        {{"sample_volumes_derived_hessian_positions_gradient",
-          formulas::sample_volumes_derived_hessian_positions_gradient},
+        {{"opforge_sample_volumes_derived_hessian_positions_gradient",
+          formulas::opforge_sample_volumes_derived_hessian_positions_gradient},
          /*targets=*/{1}},
       },
       .forward = {
@@ -2302,9 +2887,9 @@ of::Op sample_volumes_derived_hessian_op() {
   };
 }
 
-of::Op sample_volumes_derived_curvature_op() {
+of::Op opforge_sample_volumes_derived_curvature_op() {
   return {
-    .name = "__sample_volumes_derived_curvature",
+    .name = "_opforge_sample_volumes_derived_curvature",
     .body = of::Body::kernel,
     .arguments = 7,
     .results = 1,
@@ -2313,9 +2898,9 @@ of::Op sample_volumes_derived_curvature_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels =
-        {"sample_volumes_derived_curvature_kernel", cuda::sample_volumes_derived_curvature_kernel},
-    .shapes = formulas::sample_volumes_derived_curvature_shapes,
+    .kernels = {"opforge_sample_volumes_derived_curvature_kernel",
+                cuda::opforge_sample_volumes_derived_curvature_kernel},
+    .shapes = formulas::opforge_sample_volumes_derived_curvature_shapes,
     .symbolic = {},
     .cuts = {{0, 1, of::kWhole, 0, 1, 0, 1, 0},
              {1, of::kWhole, of::kWhole, 1, of::kWhole, 1, of::kWhole, 1},
@@ -2323,11 +2908,11 @@ of::Op sample_volumes_derived_curvature_op() {
              {of::kWhole, 3, of::kWhole, of::kWhole, 3, of::kWhole, 3, 3},
              {of::kWhole, 4, of::kWhole, of::kWhole, 4, of::kWhole, 4, 4}},
     .forms = {
-      {"__sample_volumes_derived_curvature(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along, Tensor input_across, Tensor positions_across) -> Tensor result_change",
+      {"_opforge_sample_volumes_derived_curvature(Tensor input, Tensor positions, int interpolation_mode, Tensor input_along, Tensor positions_along, Tensor input_across, Tensor positions_across) -> Tensor result_change",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "SampleVolumesDerivedCurvatureBackward",
+      .node_name = "OpforgeSampleVolumesDerivedCurvatureBackward",
       .gradients = {
         {.position = 3, .saves = {0, 1, 5, 6}},
         {.position = 4, .saves = {0, 1, 5, 6}},
@@ -2338,17 +2923,17 @@ of::Op sample_volumes_derived_curvature_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"sample_volumes_derived_curvature_input_along_and_positions_along_gradient",
-          formulas::sample_volumes_derived_curvature_input_along_and_positions_along_gradient},
+        {{"opforge_sample_volumes_derived_curvature_input_along_and_positions_along_gradient",
+          formulas::opforge_sample_volumes_derived_curvature_input_along_and_positions_along_gradient},
          /*targets=*/{3, 4}},
-        {{"sample_volumes_derived_curvature_input_across_and_positions_across_gradient",
-          formulas::sample_volumes_derived_curvature_input_across_and_positions_across_gradient},
+        {{"opforge_sample_volumes_derived_curvature_input_across_and_positions_across_gradient",
+          formulas::opforge_sample_volumes_derived_curvature_input_across_and_positions_across_gradient},
          /*targets=*/{5, 6}},
-        {{"sample_volumes_derived_curvature_input_gradient",
-          formulas::sample_volumes_derived_curvature_input_gradient},
+        {{"opforge_sample_volumes_derived_curvature_input_gradient",
+          formulas::opforge_sample_volumes_derived_curvature_input_gradient},
          /*targets=*/{0}},
-        {{"sample_volumes_derived_curvature_positions_gradient",
-          formulas::sample_volumes_derived_curvature_positions_gradient},
+        {{"opforge_sample_volumes_derived_curvature_positions_gradient",
+          formulas::opforge_sample_volumes_derived_curvature_positions_gradient},
          /*targets=*/{1}},
       },
       .forward = {
@@ -2535,9 +3120,9 @@ of::Op pad_op() {
   };
 }
 
-of::Op pad_derived_backward_op() {
+of::Op opforge_pad_derived_backward_op() {
   return {
-    .name = "__pad_derived_backward",
+    .name = "_opforge_pad_derived_backward",
     .body = of::Body::kernel,
     .arguments = 4,
     .results = 1,
@@ -2546,31 +3131,32 @@ of::Op pad_derived_backward_op() {
     .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"pad_derived_backward_kernel", cuda::pad_derived_backward_kernel},
-    .shapes = formulas::pad_derived_backward_shapes,
+    .kernels = {"opforge_pad_derived_backward_kernel", cuda::opforge_pad_derived_backward_kernel},
+    .shapes = formulas::opforge_pad_derived_backward_shapes,
     .symbolic = {1},
     .cuts = {{0, of::kWhole, of::kWhole, 0, 0}},
     .forms = {
-      {"__pad_derived_backward(Tensor self, SymInt[6] padding, bool reflects, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_pad_derived_backward(Tensor self, SymInt[6] padding, bool reflects, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "PadDerivedBackwardBackward",
+      .node_name = "OpforgePadDerivedBackwardBackward",
       .gradients = {
         {.position = 3, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"pad_derived_backward_grad_result_gradient",
-          formulas::pad_derived_backward_grad_result_gradient},
+        {{"opforge_pad_derived_backward_grad_result_gradient",
+          formulas::opforge_pad_derived_backward_grad_result_gradient},
          /*targets=*/{3}},
-        {{"pad_derived_backward_self_gradient", formulas::pad_derived_backward_self_gradient},
+        {{"opforge_pad_derived_backward_self_gradient",
+          formulas::opforge_pad_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"pad_derived_backward_grad_self_tangent",
-          formulas::pad_derived_backward_grad_self_tangent},
+        {{"opforge_pad_derived_backward_grad_self_tangent",
+          formulas::opforge_pad_derived_backward_grad_self_tangent},
          /*targets=*/{4}},
       },
       .linear_results = {},
@@ -2626,9 +3212,9 @@ of::Op adaptive_avg_pool3d_op() {
   };
 }
 
-of::Op adaptive_avg_pool_op() {
+of::Op adaptive_mean_op() {
   return {
-    .name = "_adaptive_avg_pool",
+    .name = "_adaptive_mean",
     .body = of::Body::kernel,
     .arguments = 2,
     .results = 1,
@@ -2637,23 +3223,21 @@ of::Op adaptive_avg_pool_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"adaptive_avg_pool_kernel", cuda::adaptive_avg_pool_kernel},
-    .shapes = formulas::adaptive_avg_pool_shapes,
+    .kernels = {"adaptive_mean_kernel", cuda::adaptive_mean_kernel},
+    .shapes = formulas::adaptive_mean_shapes,
     .symbolic = {1},
-    .cuts = {{0, of::kWhole, 0}, {1, of::kWhole, 1}},
+    .cuts = {{0, of::kWhole, 0}, {1, of::kWhole, 1}, {2, of::kWhole, 2}, {4, of::kWhole, 4}},
     .forms = {
-      {"_adaptive_avg_pool(Tensor self, SymInt[3] output_size) -> Tensor", of::Mode::functional,
-       /*functional=*/0},
+      {"_adaptive_mean(Tensor self, SymInt OH) -> Tensor", of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "AdaptiveAvgPoolBackward",
+      .node_name = "AdaptiveMeanBackward",
       .gradients = {
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"adaptive_avg_pool_self_gradient", formulas::adaptive_avg_pool_self_gradient},
-         /*targets=*/{0}},
+        {{"adaptive_mean_self_gradient", formulas::adaptive_mean_self_gradient}, /*targets=*/{0}},
       },
       .forward = {
       },
@@ -2664,9 +3248,9 @@ of::Op adaptive_avg_pool_op() {
   };
 }
 
-of::Op adaptive_avg_pool_derived_backward_op() {
+of::Op opforge_adaptive_mean_derived_backward_op() {
   return {
-    .name = "__adaptive_avg_pool_derived_backward",
+    .name = "_opforge_adaptive_mean_derived_backward",
     .body = of::Body::kernel,
     .arguments = 3,
     .results = 1,
@@ -2675,33 +3259,34 @@ of::Op adaptive_avg_pool_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"adaptive_avg_pool_derived_backward_kernel",
-                cuda::adaptive_avg_pool_derived_backward_kernel},
-    .shapes = formulas::adaptive_avg_pool_derived_backward_shapes,
+    .kernels = {"opforge_adaptive_mean_derived_backward_kernel",
+                cuda::opforge_adaptive_mean_derived_backward_kernel},
+    .shapes = formulas::opforge_adaptive_mean_derived_backward_shapes,
     .symbolic = {1},
-    .cuts = {{0, of::kWhole, 0, 0}, {1, of::kWhole, 1, 1}},
+    .cuts = {{0, of::kWhole, 0, 0}, {1, of::kWhole, 1, 1}, {2, of::kWhole, 2, 2},
+             {4, of::kWhole, 4, 4}},
     .forms = {
-      {"__adaptive_avg_pool_derived_backward(Tensor self, SymInt[3] output_size, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_adaptive_mean_derived_backward(Tensor self, SymInt OH, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "AdaptiveAvgPoolDerivedBackwardBackward",
+      .node_name = "OpforgeAdaptiveMeanDerivedBackwardBackward",
       .gradients = {
         {.position = 2, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"adaptive_avg_pool_derived_backward_grad_result_gradient",
-          formulas::adaptive_avg_pool_derived_backward_grad_result_gradient},
+        {{"opforge_adaptive_mean_derived_backward_grad_result_gradient",
+          formulas::opforge_adaptive_mean_derived_backward_grad_result_gradient},
          /*targets=*/{2}},
-        {{"adaptive_avg_pool_derived_backward_self_gradient",
-          formulas::adaptive_avg_pool_derived_backward_self_gradient},
+        {{"opforge_adaptive_mean_derived_backward_self_gradient",
+          formulas::opforge_adaptive_mean_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"adaptive_avg_pool_derived_backward_grad_self_tangent",
-          formulas::adaptive_avg_pool_derived_backward_grad_self_tangent},
+        {{"opforge_adaptive_mean_derived_backward_grad_self_tangent",
+          formulas::opforge_adaptive_mean_derived_backward_grad_self_tangent},
          /*targets=*/{3}},
       },
       .linear_results = {},
@@ -2805,9 +3390,9 @@ of::Op adaptive_max_pool_op() {
   };
 }
 
-of::Op adaptive_max_pool_derived_backward_op() {
+of::Op opforge_adaptive_max_pool_derived_backward_op() {
   return {
-    .name = "__adaptive_max_pool_derived_backward",
+    .name = "_opforge_adaptive_max_pool_derived_backward",
     .body = of::Body::kernel,
     .arguments = 6,
     .results = 1,
@@ -2816,9 +3401,9 @@ of::Op adaptive_max_pool_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"adaptive_max_pool_derived_backward_kernel",
-                cuda::adaptive_max_pool_derived_backward_kernel},
-    .shapes = formulas::adaptive_max_pool_derived_backward_shapes,
+    .kernels = {"opforge_adaptive_max_pool_derived_backward_kernel",
+                cuda::opforge_adaptive_max_pool_derived_backward_kernel},
+    .shapes = formulas::opforge_adaptive_max_pool_derived_backward_shapes,
     .symbolic = {},
     .cuts = {{0, of::kWhole, 0, 0, 0, 0, 0}},
     .residuals = {
@@ -2826,27 +3411,27 @@ of::Op adaptive_max_pool_derived_backward_op() {
       .schema = "_opforge_saving__adaptive_max_pool(Tensor self, int[3] output_size) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     },
     .forms = {
-      {"__adaptive_max_pool_derived_backward(Tensor self, int[3] output_size, Tensor grad_values, Tensor? saved_0=None, Tensor? saved_1=None, Tensor? saved_2=None) -> Tensor grad_self",
+      {"_opforge_adaptive_max_pool_derived_backward(Tensor self, int[3] output_size, Tensor grad_values, Tensor? saved_0=None, Tensor? saved_1=None, Tensor? saved_2=None) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "AdaptiveMaxPoolDerivedBackwardBackward",
+      .node_name = "OpforgeAdaptiveMaxPoolDerivedBackwardBackward",
       .gradients = {
         {.position = 2, .saves = {0}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"adaptive_max_pool_derived_backward_grad_values_gradient",
-          formulas::adaptive_max_pool_derived_backward_grad_values_gradient},
+        {{"opforge_adaptive_max_pool_derived_backward_grad_values_gradient",
+          formulas::opforge_adaptive_max_pool_derived_backward_grad_values_gradient},
          /*targets=*/{2}},
-        {{"adaptive_max_pool_derived_backward_self_gradient",
-          formulas::adaptive_max_pool_derived_backward_self_gradient},
+        {{"opforge_adaptive_max_pool_derived_backward_self_gradient",
+          formulas::opforge_adaptive_max_pool_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"adaptive_max_pool_derived_backward_grad_self_tangent",
-          formulas::adaptive_max_pool_derived_backward_grad_self_tangent},
+        {{"opforge_adaptive_max_pool_derived_backward_grad_self_tangent",
+          formulas::opforge_adaptive_max_pool_derived_backward_grad_self_tangent},
          /*targets=*/{6}},
       },
       .linear_results = {},
@@ -2856,9 +3441,9 @@ of::Op adaptive_max_pool_derived_backward_op() {
   };
 }
 
-of::Op adaptive_max_pool_derived_tangent_op() {
+of::Op opforge_adaptive_max_pool_derived_tangent_op() {
   return {
-    .name = "__adaptive_max_pool_derived_tangent",
+    .name = "_opforge_adaptive_max_pool_derived_tangent",
     .body = of::Body::kernel,
     .arguments = 3,
     .results = 1,
@@ -2867,33 +3452,33 @@ of::Op adaptive_max_pool_derived_tangent_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"adaptive_max_pool_derived_tangent_kernel",
-                cuda::adaptive_max_pool_derived_tangent_kernel},
-    .shapes = formulas::adaptive_max_pool_derived_tangent_shapes,
+    .kernels = {"opforge_adaptive_max_pool_derived_tangent_kernel",
+                cuda::opforge_adaptive_max_pool_derived_tangent_kernel},
+    .shapes = formulas::opforge_adaptive_max_pool_derived_tangent_shapes,
     .symbolic = {},
     .cuts = {{0, of::kWhole, 0, 0}},
     .forms = {
-      {"__adaptive_max_pool_derived_tangent(Tensor self, int[3] output_size, Tensor self_along) -> Tensor values_tangent",
+      {"_opforge_adaptive_max_pool_derived_tangent(Tensor self, int[3] output_size, Tensor self_along) -> Tensor values_tangent",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "AdaptiveMaxPoolDerivedTangentBackward",
+      .node_name = "OpforgeAdaptiveMaxPoolDerivedTangentBackward",
       .gradients = {
         {.position = 2, .saves = {0}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"adaptive_max_pool_derived_tangent_self_along_gradient",
-          formulas::adaptive_max_pool_derived_tangent_self_along_gradient},
+        {{"opforge_adaptive_max_pool_derived_tangent_self_along_gradient",
+          formulas::opforge_adaptive_max_pool_derived_tangent_self_along_gradient},
          /*targets=*/{2}},
-        {{"adaptive_max_pool_derived_tangent_self_gradient",
-          formulas::adaptive_max_pool_derived_tangent_self_gradient},
+        {{"opforge_adaptive_max_pool_derived_tangent_self_gradient",
+          formulas::opforge_adaptive_max_pool_derived_tangent_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"adaptive_max_pool_derived_tangent_values_tangent_tangent",
-          formulas::adaptive_max_pool_derived_tangent_values_tangent_tangent},
+        {{"opforge_adaptive_max_pool_derived_tangent_values_tangent_tangent",
+          formulas::opforge_adaptive_max_pool_derived_tangent_values_tangent_tangent},
          /*targets=*/{3}},
       },
       .linear_results = {},
@@ -2963,9 +3548,9 @@ of::Op avg_pool_op() {
   };
 }
 
-of::Op avg_pool_derived_backward_op() {
+of::Op opforge_avg_pool_derived_backward_op() {
   return {
-    .name = "__avg_pool_derived_backward",
+    .name = "_opforge_avg_pool_derived_backward",
     .body = of::Body::kernel,
     .arguments = 8,
     .results = 1,
@@ -2974,32 +3559,33 @@ of::Op avg_pool_derived_backward_op() {
     .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"avg_pool_derived_backward_kernel", cuda::avg_pool_derived_backward_kernel},
-    .shapes = formulas::avg_pool_derived_backward_shapes,
+    .kernels = {"opforge_avg_pool_derived_backward_kernel",
+                cuda::opforge_avg_pool_derived_backward_kernel},
+    .shapes = formulas::opforge_avg_pool_derived_backward_shapes,
     .symbolic = {},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
     .forms = {
-      {"__avg_pool_derived_backward(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, bool ceil_mode, bool count_include_pad, int divisor, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_avg_pool_derived_backward(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, bool ceil_mode, bool count_include_pad, int divisor, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "AvgPoolDerivedBackwardBackward",
+      .node_name = "OpforgeAvgPoolDerivedBackwardBackward",
       .gradients = {
         {.position = 7, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"avg_pool_derived_backward_grad_result_gradient",
-          formulas::avg_pool_derived_backward_grad_result_gradient},
+        {{"opforge_avg_pool_derived_backward_grad_result_gradient",
+          formulas::opforge_avg_pool_derived_backward_grad_result_gradient},
          /*targets=*/{7}},
-        {{"avg_pool_derived_backward_self_gradient",
-          formulas::avg_pool_derived_backward_self_gradient},
+        {{"opforge_avg_pool_derived_backward_self_gradient",
+          formulas::opforge_avg_pool_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"avg_pool_derived_backward_grad_self_tangent",
-          formulas::avg_pool_derived_backward_grad_self_tangent},
+        {{"opforge_avg_pool_derived_backward_grad_self_tangent",
+          formulas::opforge_avg_pool_derived_backward_grad_self_tangent},
          /*targets=*/{8}},
       },
       .linear_results = {},
@@ -3099,9 +3685,9 @@ of::Op max_pool_op() {
   };
 }
 
-of::Op max_pool_derived_backward_op() {
+of::Op opforge_max_pool_derived_backward_op() {
   return {
-    .name = "__max_pool_derived_backward",
+    .name = "_opforge_max_pool_derived_backward",
     .body = of::Body::kernel,
     .arguments = 10,
     .results = 1,
@@ -3110,8 +3696,9 @@ of::Op max_pool_derived_backward_op() {
     .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"max_pool_derived_backward_kernel", cuda::max_pool_derived_backward_kernel},
-    .shapes = formulas::max_pool_derived_backward_shapes,
+    .kernels = {"opforge_max_pool_derived_backward_kernel",
+                cuda::opforge_max_pool_derived_backward_kernel},
+    .shapes = formulas::opforge_max_pool_derived_backward_shapes,
     .symbolic = {},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0, 0, 0, 0}},
     .residuals = {
@@ -3119,27 +3706,27 @@ of::Op max_pool_derived_backward_op() {
       .schema = "_opforge_saving__max_pool(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     },
     .forms = {
-      {"__max_pool_derived_backward(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor grad_values, Tensor? saved_0=None, Tensor? saved_1=None, Tensor? saved_2=None) -> Tensor grad_self",
+      {"_opforge_max_pool_derived_backward(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor grad_values, Tensor? saved_0=None, Tensor? saved_1=None, Tensor? saved_2=None) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "MaxPoolDerivedBackwardBackward",
+      .node_name = "OpforgeMaxPoolDerivedBackwardBackward",
       .gradients = {
         {.position = 6, .saves = {0}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"max_pool_derived_backward_grad_values_gradient",
-          formulas::max_pool_derived_backward_grad_values_gradient},
+        {{"opforge_max_pool_derived_backward_grad_values_gradient",
+          formulas::opforge_max_pool_derived_backward_grad_values_gradient},
          /*targets=*/{6}},
-        {{"max_pool_derived_backward_self_gradient",
-          formulas::max_pool_derived_backward_self_gradient},
+        {{"opforge_max_pool_derived_backward_self_gradient",
+          formulas::opforge_max_pool_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"max_pool_derived_backward_grad_self_tangent",
-          formulas::max_pool_derived_backward_grad_self_tangent},
+        {{"opforge_max_pool_derived_backward_grad_self_tangent",
+          formulas::opforge_max_pool_derived_backward_grad_self_tangent},
          /*targets=*/{10}},
       },
       .linear_results = {},
@@ -3149,9 +3736,9 @@ of::Op max_pool_derived_backward_op() {
   };
 }
 
-of::Op max_pool_derived_tangent_op() {
+of::Op opforge_max_pool_derived_tangent_op() {
   return {
-    .name = "__max_pool_derived_tangent",
+    .name = "_opforge_max_pool_derived_tangent",
     .body = of::Body::kernel,
     .arguments = 7,
     .results = 1,
@@ -3160,32 +3747,33 @@ of::Op max_pool_derived_tangent_op() {
     .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"max_pool_derived_tangent_kernel", cuda::max_pool_derived_tangent_kernel},
-    .shapes = formulas::max_pool_derived_tangent_shapes,
+    .kernels =
+        {"opforge_max_pool_derived_tangent_kernel", cuda::opforge_max_pool_derived_tangent_kernel},
+    .shapes = formulas::opforge_max_pool_derived_tangent_shapes,
     .symbolic = {},
     .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0, 0}},
     .forms = {
-      {"__max_pool_derived_tangent(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor self_along) -> Tensor values_tangent",
+      {"_opforge_max_pool_derived_tangent(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor self_along) -> Tensor values_tangent",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "MaxPoolDerivedTangentBackward",
+      .node_name = "OpforgeMaxPoolDerivedTangentBackward",
       .gradients = {
         {.position = 6, .saves = {0}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"max_pool_derived_tangent_self_along_gradient",
-          formulas::max_pool_derived_tangent_self_along_gradient},
+        {{"opforge_max_pool_derived_tangent_self_along_gradient",
+          formulas::opforge_max_pool_derived_tangent_self_along_gradient},
          /*targets=*/{6}},
-        {{"max_pool_derived_tangent_self_gradient",
-          formulas::max_pool_derived_tangent_self_gradient},
+        {{"opforge_max_pool_derived_tangent_self_gradient",
+          formulas::opforge_max_pool_derived_tangent_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"max_pool_derived_tangent_values_tangent_tangent",
-          formulas::max_pool_derived_tangent_values_tangent_tangent},
+        {{"opforge_max_pool_derived_tangent_values_tangent_tangent",
+          formulas::opforge_max_pool_derived_tangent_values_tangent_tangent},
          /*targets=*/{7}},
       },
       .linear_results = {},
@@ -3364,9 +3952,9 @@ of::Op max_unpool_op() {
   };
 }
 
-of::Op max_unpool_derived_backward_op() {
+of::Op opforge_max_unpool_derived_backward_op() {
   return {
-    .name = "__max_unpool_derived_backward",
+    .name = "_opforge_max_unpool_derived_backward",
     .body = of::Body::kernel,
     .arguments = 4,
     .results = 1,
@@ -3375,32 +3963,33 @@ of::Op max_unpool_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"max_unpool_derived_backward_kernel", cuda::max_unpool_derived_backward_kernel},
-    .shapes = formulas::max_unpool_derived_backward_shapes,
+    .kernels = {"opforge_max_unpool_derived_backward_kernel",
+                cuda::opforge_max_unpool_derived_backward_kernel},
+    .shapes = formulas::opforge_max_unpool_derived_backward_shapes,
     .symbolic = {2},
     .cuts = {{0, 0, of::kWhole, 0, 0}},
     .forms = {
-      {"__max_unpool_derived_backward(Tensor self, Tensor indices, SymInt length, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_max_unpool_derived_backward(Tensor self, Tensor indices, SymInt length, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "MaxUnpoolDerivedBackwardBackward",
+      .node_name = "OpforgeMaxUnpoolDerivedBackwardBackward",
       .gradients = {
         {.position = 3, .saves = {1}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"max_unpool_derived_backward_grad_result_gradient",
-          formulas::max_unpool_derived_backward_grad_result_gradient},
+        {{"opforge_max_unpool_derived_backward_grad_result_gradient",
+          formulas::opforge_max_unpool_derived_backward_grad_result_gradient},
          /*targets=*/{3}},
-        {{"max_unpool_derived_backward_self_gradient",
-          formulas::max_unpool_derived_backward_self_gradient},
+        {{"opforge_max_unpool_derived_backward_self_gradient",
+          formulas::opforge_max_unpool_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"max_unpool_derived_backward_grad_self_tangent",
-          formulas::max_unpool_derived_backward_grad_self_tangent},
+        {{"opforge_max_unpool_derived_backward_grad_self_tangent",
+          formulas::opforge_max_unpool_derived_backward_grad_self_tangent},
          /*targets=*/{4}},
       },
       .linear_results = {},
@@ -3491,9 +4080,9 @@ of::Op pixel_losses_op() {
   };
 }
 
-of::Op pixel_losses_derived_backward_op() {
+of::Op opforge_pixel_losses_derived_backward_op() {
   return {
-    .name = "__pixel_losses_derived_backward",
+    .name = "_opforge_pixel_losses_derived_backward",
     .body = of::Body::kernel,
     .arguments = 5,
     .results = 1,
@@ -3502,33 +4091,34 @@ of::Op pixel_losses_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"pixel_losses_derived_backward_kernel", cuda::pixel_losses_derived_backward_kernel},
-    .shapes = formulas::pixel_losses_derived_backward_shapes,
+    .kernels = {"opforge_pixel_losses_derived_backward_kernel",
+                cuda::opforge_pixel_losses_derived_backward_kernel},
+    .shapes = formulas::opforge_pixel_losses_derived_backward_shapes,
     .symbolic = {3},
     .cuts = {{0, 0, of::kWhole, of::kWhole, 0, 0}, {2, 1, of::kWhole, of::kWhole, 1, 2},
              {3, 2, of::kWhole, of::kWhole, 2, 3}},
     .forms = {
-      {"__pixel_losses_derived_backward(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_pixel_losses_derived_backward(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "PixelLossesDerivedBackwardBackward",
+      .node_name = "OpforgePixelLossesDerivedBackwardBackward",
       .gradients = {
         {.position = 4, .saves = {1, 2}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"pixel_losses_derived_backward_grad_result_gradient",
-          formulas::pixel_losses_derived_backward_grad_result_gradient},
+        {{"opforge_pixel_losses_derived_backward_grad_result_gradient",
+          formulas::opforge_pixel_losses_derived_backward_grad_result_gradient},
          /*targets=*/{4}},
-        {{"pixel_losses_derived_backward_self_gradient",
-          formulas::pixel_losses_derived_backward_self_gradient},
+        {{"opforge_pixel_losses_derived_backward_self_gradient",
+          formulas::opforge_pixel_losses_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"pixel_losses_derived_backward_grad_self_tangent",
-          formulas::pixel_losses_derived_backward_grad_self_tangent},
+        {{"opforge_pixel_losses_derived_backward_grad_self_tangent",
+          formulas::opforge_pixel_losses_derived_backward_grad_self_tangent},
          /*targets=*/{5}},
       },
       .linear_results = {},
@@ -3584,9 +4174,9 @@ of::Op total_pixel_loss_op() {
   };
 }
 
-of::Op total_pixel_loss_derived_backward_op() {
+of::Op opforge_total_pixel_loss_derived_backward_op() {
   return {
-    .name = "__total_pixel_loss_derived_backward",
+    .name = "_opforge_total_pixel_loss_derived_backward",
     .body = of::Body::kernel,
     .arguments = 7,
     .results = 1,
@@ -3595,9 +4185,9 @@ of::Op total_pixel_loss_derived_backward_op() {
     .dtypes = {of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"total_pixel_loss_derived_backward_kernel",
-                cuda::total_pixel_loss_derived_backward_kernel},
-    .shapes = formulas::total_pixel_loss_derived_backward_shapes,
+    .kernels = {"opforge_total_pixel_loss_derived_backward_kernel",
+                cuda::opforge_total_pixel_loss_derived_backward_kernel},
+    .shapes = formulas::opforge_total_pixel_loss_derived_backward_shapes,
     .symbolic = {3},
     .cuts = {{0, 0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0},
              {2, 1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 2},
@@ -3607,27 +4197,27 @@ of::Op total_pixel_loss_derived_backward_op() {
       .schema = "_opforge_saving__total_pixel_loss(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean) -> (Tensor, Tensor, Tensor)",
     },
     .forms = {
-      {"__total_pixel_loss_derived_backward(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean, Tensor grad_loss, Tensor? saved_0=None) -> Tensor grad_self",
+      {"_opforge_total_pixel_loss_derived_backward(Tensor self, Tensor target, Tensor weight, SymInt ignore_index, bool mean, Tensor grad_loss, Tensor? saved_0=None) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "TotalPixelLossDerivedBackwardBackward",
+      .node_name = "OpforgeTotalPixelLossDerivedBackwardBackward",
       .gradients = {
         {.position = 5, .saves = {1, 2}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"total_pixel_loss_derived_backward_grad_loss_gradient",
-          formulas::total_pixel_loss_derived_backward_grad_loss_gradient},
+        {{"opforge_total_pixel_loss_derived_backward_grad_loss_gradient",
+          formulas::opforge_total_pixel_loss_derived_backward_grad_loss_gradient},
          /*targets=*/{5}},
-        {{"total_pixel_loss_derived_backward_self_gradient",
-          formulas::total_pixel_loss_derived_backward_self_gradient},
+        {{"opforge_total_pixel_loss_derived_backward_self_gradient",
+          formulas::opforge_total_pixel_loss_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"total_pixel_loss_derived_backward_grad_self_tangent",
-          formulas::total_pixel_loss_derived_backward_grad_self_tangent},
+        {{"opforge_total_pixel_loss_derived_backward_grad_self_tangent",
+          formulas::opforge_total_pixel_loss_derived_backward_grad_self_tangent},
          /*targets=*/{7}},
       },
       .linear_results = {},
@@ -3749,9 +4339,9 @@ of::Op ctc_loss_op() {
   };
 }
 
-of::Op ctc_loss_derived_backward_op() {
+of::Op opforge_ctc_loss_derived_backward_op() {
   return {
-    .name = "__ctc_loss_derived_backward",
+    .name = "_opforge_ctc_loss_derived_backward",
     .body = of::Body::kernel,
     .arguments = 8,
     .results = 1,
@@ -3760,8 +4350,9 @@ of::Op ctc_loss_derived_backward_op() {
     .dtypes = {of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"ctc_loss_derived_backward_kernel", cuda::ctc_loss_derived_backward_kernel},
-    .shapes = formulas::ctc_loss_derived_backward_shapes,
+    .kernels = {"opforge_ctc_loss_derived_backward_kernel",
+                cuda::opforge_ctc_loss_derived_backward_kernel},
+    .shapes = formulas::opforge_ctc_loss_derived_backward_shapes,
     .symbolic = {},
     .cuts = {},
     .residuals = {
@@ -3769,27 +4360,27 @@ of::Op ctc_loss_derived_backward_op() {
       .schema = "_opforge_saving__ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity) -> (Tensor, Tensor)",
     },
     .forms = {
-      {"__ctc_loss_derived_backward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor grad_result, Tensor? saved_0=None) -> Tensor grad_log_probs",
+      {"_opforge_ctc_loss_derived_backward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor grad_result, Tensor? saved_0=None) -> Tensor grad_log_probs",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "CtcLossDerivedBackwardBackward",
+      .node_name = "OpforgeCtcLossDerivedBackwardBackward",
       .gradients = {
         {.position = 6, .saves = {0, 1, 2, 3}},
         {.position = 0, .saves = {0, 1, 2, 3, 6}},
       },
       .constant_results = {},
       .backward = {
-        {{"ctc_loss_derived_backward_grad_result_gradient",
-          formulas::ctc_loss_derived_backward_grad_result_gradient},
+        {{"opforge_ctc_loss_derived_backward_grad_result_gradient",
+          formulas::opforge_ctc_loss_derived_backward_grad_result_gradient},
          /*targets=*/{6}},
-        {{"ctc_loss_derived_backward_log_probs_gradient",
-          formulas::ctc_loss_derived_backward_log_probs_gradient},
+        {{"opforge_ctc_loss_derived_backward_log_probs_gradient",
+          formulas::opforge_ctc_loss_derived_backward_log_probs_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"ctc_loss_derived_backward_grad_log_probs_tangent",
-          formulas::ctc_loss_derived_backward_grad_log_probs_tangent},
+        {{"opforge_ctc_loss_derived_backward_grad_log_probs_tangent",
+          formulas::opforge_ctc_loss_derived_backward_grad_log_probs_tangent},
          /*targets=*/{8}},
       },
       .linear_results = {},
@@ -3799,9 +4390,9 @@ of::Op ctc_loss_derived_backward_op() {
   };
 }
 
-of::Op ctc_loss_derived_tangent_op() {
+of::Op opforge_ctc_loss_derived_tangent_op() {
   return {
-    .name = "__ctc_loss_derived_tangent",
+    .name = "_opforge_ctc_loss_derived_tangent",
     .body = of::Body::kernel,
     .arguments = 7,
     .results = 1,
@@ -3810,32 +4401,33 @@ of::Op ctc_loss_derived_tangent_op() {
     .dtypes = {of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"ctc_loss_derived_tangent_kernel", cuda::ctc_loss_derived_tangent_kernel},
-    .shapes = formulas::ctc_loss_derived_tangent_shapes,
+    .kernels =
+        {"opforge_ctc_loss_derived_tangent_kernel", cuda::opforge_ctc_loss_derived_tangent_kernel},
+    .shapes = formulas::opforge_ctc_loss_derived_tangent_shapes,
     .symbolic = {},
     .cuts = {},
     .forms = {
-      {"__ctc_loss_derived_tangent(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor log_probs_along) -> Tensor result_tangent",
+      {"_opforge_ctc_loss_derived_tangent(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor log_probs_along) -> Tensor result_tangent",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "CtcLossDerivedTangentBackward",
+      .node_name = "OpforgeCtcLossDerivedTangentBackward",
       .gradients = {
         {.position = 6, .saves = {0, 1, 2, 3}},
         {.position = 0, .saves = {0, 1, 2, 3, 6}},
       },
       .constant_results = {},
       .backward = {
-        {{"ctc_loss_derived_tangent_log_probs_along_gradient",
-          formulas::ctc_loss_derived_tangent_log_probs_along_gradient},
+        {{"opforge_ctc_loss_derived_tangent_log_probs_along_gradient",
+          formulas::opforge_ctc_loss_derived_tangent_log_probs_along_gradient},
          /*targets=*/{6}},
-        {{"ctc_loss_derived_tangent_log_probs_gradient",
-          formulas::ctc_loss_derived_tangent_log_probs_gradient},
+        {{"opforge_ctc_loss_derived_tangent_log_probs_gradient",
+          formulas::opforge_ctc_loss_derived_tangent_log_probs_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"ctc_loss_derived_tangent_result_tangent_tangent",
-          formulas::ctc_loss_derived_tangent_result_tangent_tangent},
+        {{"opforge_ctc_loss_derived_tangent_result_tangent_tangent",
+          formulas::opforge_ctc_loss_derived_tangent_result_tangent_tangent},
          /*targets=*/{7}},
       },
       .linear_results = {},
@@ -3845,9 +4437,9 @@ of::Op ctc_loss_derived_tangent_op() {
   };
 }
 
-of::Op ctc_loss_derived_hessian_op() {
+of::Op opforge_ctc_loss_derived_hessian_op() {
   return {
-    .name = "__ctc_loss_derived_hessian",
+    .name = "_opforge_ctc_loss_derived_hessian",
     .body = of::Body::kernel,
     .arguments = 8,
     .results = 1,
@@ -3856,16 +4448,17 @@ of::Op ctc_loss_derived_hessian_op() {
     .dtypes = {of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"ctc_loss_derived_hessian_kernel", cuda::ctc_loss_derived_hessian_kernel},
-    .shapes = formulas::ctc_loss_derived_hessian_shapes,
+    .kernels =
+        {"opforge_ctc_loss_derived_hessian_kernel", cuda::opforge_ctc_loss_derived_hessian_kernel},
+    .shapes = formulas::opforge_ctc_loss_derived_hessian_shapes,
     .symbolic = {},
     .cuts = {},
     .forms = {
-      {"__ctc_loss_derived_hessian(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor grad_result, Tensor log_probs_along) -> Tensor log_probs_change",
+      {"_opforge_ctc_loss_derived_hessian(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor grad_result, Tensor log_probs_along) -> Tensor log_probs_change",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "CtcLossDerivedHessianBackward",
+      .node_name = "OpforgeCtcLossDerivedHessianBackward",
       .gradients = {
         {.position = 6, .saves = {0, 1, 2, 3, 7}},
         {.position = 7, .saves = {0, 1, 2, 3, 6}},
@@ -3873,14 +4466,14 @@ of::Op ctc_loss_derived_hessian_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"ctc_loss_derived_hessian_grad_result_gradient",
-          formulas::ctc_loss_derived_hessian_grad_result_gradient},
+        {{"opforge_ctc_loss_derived_hessian_grad_result_gradient",
+          formulas::opforge_ctc_loss_derived_hessian_grad_result_gradient},
          /*targets=*/{6}},
-        {{"ctc_loss_derived_hessian_log_probs_along_gradient",
-          formulas::ctc_loss_derived_hessian_log_probs_along_gradient},
+        {{"opforge_ctc_loss_derived_hessian_log_probs_along_gradient",
+          formulas::opforge_ctc_loss_derived_hessian_log_probs_along_gradient},
          /*targets=*/{7}},
-        {{"ctc_loss_derived_hessian_log_probs_gradient",
-          formulas::ctc_loss_derived_hessian_log_probs_gradient},
+        {{"opforge_ctc_loss_derived_hessian_log_probs_gradient",
+          formulas::opforge_ctc_loss_derived_hessian_log_probs_gradient},
          /*targets=*/{0}},
       },
       .forward = {
@@ -3892,9 +4485,9 @@ of::Op ctc_loss_derived_hessian_op() {
   };
 }
 
-of::Op ctc_loss_derived_curvature_op() {
+of::Op opforge_ctc_loss_derived_curvature_op() {
   return {
-    .name = "__ctc_loss_derived_curvature",
+    .name = "_opforge_ctc_loss_derived_curvature",
     .body = of::Body::kernel,
     .arguments = 8,
     .results = 1,
@@ -3903,16 +4496,17 @@ of::Op ctc_loss_derived_curvature_op() {
     .dtypes = {of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"ctc_loss_derived_curvature_kernel", cuda::ctc_loss_derived_curvature_kernel},
-    .shapes = formulas::ctc_loss_derived_curvature_shapes,
+    .kernels = {"opforge_ctc_loss_derived_curvature_kernel",
+                cuda::opforge_ctc_loss_derived_curvature_kernel},
+    .shapes = formulas::opforge_ctc_loss_derived_curvature_shapes,
     .symbolic = {},
     .cuts = {},
     .forms = {
-      {"__ctc_loss_derived_curvature(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor log_probs_along, Tensor log_probs_across) -> Tensor result_change",
+      {"_opforge_ctc_loss_derived_curvature(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, bool zero_infinity, Tensor log_probs_along, Tensor log_probs_across) -> Tensor result_change",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "CtcLossDerivedCurvatureBackward",
+      .node_name = "OpforgeCtcLossDerivedCurvatureBackward",
       .gradients = {
         {.position = 6, .saves = {0, 1, 2, 3, 7}},
         {.position = 7, .saves = {0, 1, 2, 3, 6}},
@@ -3920,14 +4514,14 @@ of::Op ctc_loss_derived_curvature_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"ctc_loss_derived_curvature_log_probs_along_gradient",
-          formulas::ctc_loss_derived_curvature_log_probs_along_gradient},
+        {{"opforge_ctc_loss_derived_curvature_log_probs_along_gradient",
+          formulas::opforge_ctc_loss_derived_curvature_log_probs_along_gradient},
          /*targets=*/{6}},
-        {{"ctc_loss_derived_curvature_log_probs_across_gradient",
-          formulas::ctc_loss_derived_curvature_log_probs_across_gradient},
+        {{"opforge_ctc_loss_derived_curvature_log_probs_across_gradient",
+          formulas::opforge_ctc_loss_derived_curvature_log_probs_across_gradient},
          /*targets=*/{7}},
-        {{"ctc_loss_derived_curvature_log_probs_gradient",
-          formulas::ctc_loss_derived_curvature_log_probs_gradient},
+        {{"opforge_ctc_loss_derived_curvature_log_probs_gradient",
+          formulas::opforge_ctc_loss_derived_curvature_log_probs_gradient},
          /*targets=*/{0}},
       },
       .forward = {
@@ -4632,6 +5226,67 @@ of::Op scatter_reduce_op() {
   };
 }
 
+of::Op split_zero_op() {
+  return {
+    .name = "_split_zero",
+    .body = of::Body::pointwise,
+    .arguments = 1,
+    .results = 3,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"split_zero_kernel", cuda::split_zero_kernel},
+    .forms = {
+      {"_split_zero(Tensor self) -> (Tensor rest, Tensor zeros, Tensor zero_sum)",
+       of::Mode::functional, /*functional=*/0,
+       "_opforge_split_zero_fused_backward(Tensor? self, Tensor? rest, Tensor? zeros, Tensor? zero_sum, Tensor? grad_rest, Tensor? grad_zeros, Tensor? grad_zero_sum, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+    },
+    .derivative = of::Derivative{
+      .node_name = "SplitZeroBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"split_zero_backward", cuda::split_zero_backward},
+      .recorded = {"split_zero_backward", formulas::split_zero_backward},
+    },
+  };
+}
+
+of::Op other_factors_op() {
+  return {
+    .name = "_other_factors",
+    .body = of::Body::pointwise,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"other_factors_kernel", cuda::other_factors_kernel},
+    .forms = {
+      {"_other_factors(Tensor factor, Tensor rest, Tensor zeros, Tensor zero_sum) -> Tensor",
+       of::Mode::functional, /*functional=*/0,
+       "_opforge_other_factors_fused_backward(Tensor? factor, Tensor? rest, Tensor? zeros, Tensor? zero_sum, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OtherFactorsBackward",
+      .gradients = {
+        {.position = 0, .saves = {0, 1, 2, 3}, .passes = std::nullopt},
+        {.position = 1, .saves = {0, 2, 3}, .passes = std::nullopt},
+        {.position = 2, .saves = {}, .passes = std::nullopt},
+        {.position = 3, .saves = {0, 1, 2}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"other_factors_backward", cuda::other_factors_backward},
+      .recorded = {"other_factors_backward", formulas::other_factors_backward},
+    },
+  };
+}
+
 of::Op index_Tensor_op() {
   return {
     .name = "index",
@@ -4854,9 +5509,9 @@ of::Op index_copy_op() {
   };
 }
 
-of::Op index_copy_derived_backward_op() {
+of::Op opforge_index_copy_derived_backward_op() {
   return {
-    .name = "__index_copy_derived_backward",
+    .name = "_opforge_index_copy_derived_backward",
     .body = of::Body::kernel,
     .arguments = 7,
     .results = 2,
@@ -4866,16 +5521,17 @@ of::Op index_copy_derived_backward_op() {
                of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"index_copy_derived_backward_kernel", cuda::index_copy_derived_backward_kernel},
-    .shapes = formulas::index_copy_derived_backward_shapes,
+    .kernels = {"opforge_index_copy_derived_backward_kernel",
+                cuda::opforge_index_copy_derived_backward_kernel},
+    .shapes = formulas::opforge_index_copy_derived_backward_shapes,
     .symbolic = {},
     .cuts = {},
     .forms = {
-      {"__index_copy_derived_backward(Tensor self, int dim, Tensor index, Tensor source, Tensor grad_result, bool wants_self, bool wants_source) -> (Tensor grad_self, Tensor grad_source)",
+      {"_opforge_index_copy_derived_backward(Tensor self, int dim, Tensor index, Tensor source, Tensor grad_result, bool wants_self, bool wants_source) -> (Tensor grad_self, Tensor grad_source)",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "IndexCopyDerivedBackwardBackward",
+      .node_name = "OpforgeIndexCopyDerivedBackwardBackward",
       .gradients = {
         {.position = 4, .saves = {2}},
         {.position = 0, .saves = {}},
@@ -4883,19 +5539,19 @@ of::Op index_copy_derived_backward_op() {
       },
       .constant_results = {},
       .backward = {
-        {{"index_copy_derived_backward_grad_result_gradient",
-          formulas::index_copy_derived_backward_grad_result_gradient},
+        {{"opforge_index_copy_derived_backward_grad_result_gradient",
+          formulas::opforge_index_copy_derived_backward_grad_result_gradient},
          /*targets=*/{4}},
-        {{"index_copy_derived_backward_self_gradient",
-          formulas::index_copy_derived_backward_self_gradient},
+        {{"opforge_index_copy_derived_backward_self_gradient",
+          formulas::opforge_index_copy_derived_backward_self_gradient},
          /*targets=*/{0}},
-        {{"index_copy_derived_backward_source_gradient",
-          formulas::index_copy_derived_backward_source_gradient},
+        {{"opforge_index_copy_derived_backward_source_gradient",
+          formulas::opforge_index_copy_derived_backward_source_gradient},
          /*targets=*/{3}},
       },
       .forward = {
-        {{"index_copy_derived_backward_grad_self_and_grad_source_tangent",
-          formulas::index_copy_derived_backward_grad_self_and_grad_source_tangent},
+        {{"opforge_index_copy_derived_backward_grad_self_and_grad_source_tangent",
+          formulas::opforge_index_copy_derived_backward_grad_self_and_grad_source_tangent},
          /*targets=*/{7, 8}},
       },
       .linear_results = {},
@@ -4967,9 +5623,9 @@ of::Op cumsum_op_2() {
   };
 }
 
-of::Op cumsum_derived_backward_op() {
+of::Op opforge_cumsum_derived_backward_op() {
   return {
-    .name = "__cumsum_derived_backward",
+    .name = "_opforge_cumsum_derived_backward",
     .body = of::Body::kernel,
     .arguments = 3,
     .results = 1,
@@ -4978,31 +5634,33 @@ of::Op cumsum_derived_backward_op() {
     .dtypes = {of::i64, of::f16, of::bf16, of::f32, of::f64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"cumsum_derived_backward_kernel", cuda::cumsum_derived_backward_kernel},
-    .shapes = formulas::cumsum_derived_backward_shapes,
+    .kernels =
+        {"opforge_cumsum_derived_backward_kernel", cuda::opforge_cumsum_derived_backward_kernel},
+    .shapes = formulas::opforge_cumsum_derived_backward_shapes,
     .symbolic = {},
     .cuts = {{0, of::kWhole, 0, 0}, {2, of::kWhole, 2, 2}},
     .forms = {
-      {"__cumsum_derived_backward(Tensor self, int dim, Tensor grad_result) -> Tensor grad_self",
+      {"_opforge_cumsum_derived_backward(Tensor self, int dim, Tensor grad_result) -> Tensor grad_self",
        of::Mode::functional, /*functional=*/0},
     },
     .derivative = of::Derivative{
-      .node_name = "CumsumDerivedBackwardBackward",
+      .node_name = "OpforgeCumsumDerivedBackwardBackward",
       .gradients = {
         {.position = 2, .saves = {}},
         {.position = 0, .saves = {}},
       },
       .constant_results = {},
       .backward = {
-        {{"cumsum_derived_backward_grad_result_gradient",
-          formulas::cumsum_derived_backward_grad_result_gradient},
+        {{"opforge_cumsum_derived_backward_grad_result_gradient",
+          formulas::opforge_cumsum_derived_backward_grad_result_gradient},
          /*targets=*/{2}},
-        {{"cumsum_derived_backward_self_gradient", formulas::cumsum_derived_backward_self_gradient},
+        {{"opforge_cumsum_derived_backward_self_gradient",
+          formulas::opforge_cumsum_derived_backward_self_gradient},
          /*targets=*/{0}},
       },
       .forward = {
-        {{"cumsum_derived_backward_grad_self_tangent",
-          formulas::cumsum_derived_backward_grad_self_tangent},
+        {{"opforge_cumsum_derived_backward_grad_self_tangent",
+          formulas::opforge_cumsum_derived_backward_grad_self_tangent},
          /*targets=*/{3}},
       },
       .linear_results = {},
@@ -5185,7 +5843,7 @@ of::Op opforge_builtin_op() {
     .forms = {
       {"_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor", of::Mode::functional,
        /*functional=*/0,
-       "__opforge_builtin_fused_backward(Tensor? a, Tensor? b, Tensor? c, str name, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+       "_opforge_opforge_builtin_fused_backward(Tensor? a, Tensor? b, Tensor? c, str name, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
     },
     .derivative = of::Derivative{
       .node_name = "OpforgeBuiltinBackward",
@@ -5219,16 +5877,16 @@ of::Op opforge_builtin_op() {
   of::define(upsample_linear1d_derived_backward_op());
   of::define(upsample_bilinear2d_op());
   of::define(bilinear_op());
-  of::define(bilinear_derived_backward_op());
+  of::define(opforge_bilinear_derived_backward_op());
   of::define(upsample_trilinear3d_op());
   of::define(upsample_trilinear3d_derived_backward_op());
   of::define(upsample_bicubic2d_op());
   of::define(bicubic_op());
-  of::define(bicubic_derived_backward_op());
+  of::define(opforge_bicubic_derived_backward_op());
   of::define(upsample_bilinear2d_aa_op());
   of::define(upsample_bicubic2d_aa_op());
   of::define(resize_smoothly_op());
-  of::define(resize_smoothly_derived_backward_op());
+  of::define(opforge_resize_smoothly_derived_backward_op());
   of::define(resize_bytes_op());
   of::define(interpolate_linear_op());
   of::define(interpolate_bilinear_op());
@@ -5243,18 +5901,28 @@ of::Op opforge_builtin_op() {
   of::define(grid_sampler_3d_op());
   of::define(cudnn_grid_sampler_op());
   of::define(pixel_positions_op());
-  of::define(pixel_positions_derived_backward_op());
-  of::define(pixel_positions_derived_tangent_op());
+  of::define(opforge_pixel_positions_derived_backward_op());
+  of::define(opforge_pixel_positions_derived_tangent_op());
   of::define(sample_images_op());
-  of::define(sample_images_derived_backward_op());
-  of::define(sample_images_derived_tangent_op());
-  of::define(sample_images_derived_hessian_op());
-  of::define(sample_images_derived_curvature_op());
+  of::define(opforge_sample_images_derived_backward_op());
+  of::define(opforge_sample_images_derived_tangent_op());
+  of::define(opforge_sample_images_derived_hessian_op());
+  of::define(opforge_sample_images_derived_curvature_op());
+  of::define(cubic_taps_op());
+  of::define(opforge_cubic_taps_derived_backward_op());
+  of::define(opforge_cubic_taps_derived_tangent_op());
+  of::define(opforge_cubic_taps_derived_hessian_op());
+  of::define(opforge_cubic_taps_derived_curvature_op());
+  of::define(sample_taps_op());
+  of::define(opforge_sample_taps_derived_backward_op());
+  of::define(opforge_sample_taps_derived_tangent_op());
+  of::define(opforge_sample_taps_derived_hessian_op());
+  of::define(opforge_sample_taps_derived_curvature_op());
   of::define(sample_volumes_op());
-  of::define(sample_volumes_derived_backward_op());
-  of::define(sample_volumes_derived_tangent_op());
-  of::define(sample_volumes_derived_hessian_op());
-  of::define(sample_volumes_derived_curvature_op());
+  of::define(opforge_sample_volumes_derived_backward_op());
+  of::define(opforge_sample_volumes_derived_tangent_op());
+  of::define(opforge_sample_volumes_derived_hessian_op());
+  of::define(opforge_sample_volumes_derived_curvature_op());
   of::define(reflection_pad1d_op());
   of::define(reflection_pad2d_op());
   of::define(reflection_pad3d_op());
@@ -5262,45 +5930,45 @@ of::Op opforge_builtin_op() {
   of::define(replication_pad2d_op());
   of::define(replication_pad3d_op());
   of::define(pad_op());
-  of::define(pad_derived_backward_op());
+  of::define(opforge_pad_derived_backward_op());
   of::define(adaptive_avg_pool2d_op());
   of::define(adaptive_avg_pool3d_op());
-  of::define(adaptive_avg_pool_op());
-  of::define(adaptive_avg_pool_derived_backward_op());
+  of::define(adaptive_mean_op());
+  of::define(opforge_adaptive_mean_derived_backward_op());
   of::define(adaptive_max_pool2d_op());
   of::define(adaptive_max_pool3d_op());
   of::define(adaptive_max_pool_op());
-  of::define(adaptive_max_pool_derived_backward_op());
-  of::define(adaptive_max_pool_derived_tangent_op());
+  of::define(opforge_adaptive_max_pool_derived_backward_op());
+  of::define(opforge_adaptive_max_pool_derived_tangent_op());
   of::define(avg_pool3d_op());
   of::define(avg_pool_op());
-  of::define(avg_pool_derived_backward_op());
+  of::define(opforge_avg_pool_derived_backward_op());
   of::define(max_pool3d_with_indices_op());
   of::define(max_pool3d_op());
   of::define(max_pool_op());
-  of::define(max_pool_derived_backward_op());
-  of::define(max_pool_derived_tangent_op());
+  of::define(opforge_max_pool_derived_backward_op());
+  of::define(opforge_max_pool_derived_tangent_op());
   of::define(fractional_max_pool2d_op());
   of::define(fractional_max_pool3d_op());
   of::define(fractional_max_pool_op());
   of::define(max_unpool2d_op());
   of::define(max_unpool3d_op());
   of::define(max_unpool_op());
-  of::define(max_unpool_derived_backward_op());
+  of::define(opforge_max_unpool_derived_backward_op());
   of::define(nll_loss2d_forward_op());
   of::define(nll_loss2d_op());
   of::define(pixel_losses_op());
-  of::define(pixel_losses_derived_backward_op());
+  of::define(opforge_pixel_losses_derived_backward_op());
   of::define(total_pixel_loss_op());
-  of::define(total_pixel_loss_derived_backward_op());
+  of::define(opforge_total_pixel_loss_derived_backward_op());
   of::define(ctc_loss_Tensor_op());
   of::define(ctc_loss_IntList_op());
   of::define(split_labels_op());
   of::define(ctc_loss_op());
-  of::define(ctc_loss_derived_backward_op());
-  of::define(ctc_loss_derived_tangent_op());
-  of::define(ctc_loss_derived_hessian_op());
-  of::define(ctc_loss_derived_curvature_op());
+  of::define(opforge_ctc_loss_derived_backward_op());
+  of::define(opforge_ctc_loss_derived_tangent_op());
+  of::define(opforge_ctc_loss_derived_hessian_op());
+  of::define(opforge_ctc_loss_derived_curvature_op());
   of::define(index_select_op());
   of::define(index_add_op());
   of::define(gather_op());
@@ -5321,6 +5989,8 @@ of::Op opforge_builtin_op() {
   of::define(scatter_reduce_two_op());
   of::define(index_reduce_op());
   of::define(scatter_reduce_op());
+  of::define(split_zero_op());
+  of::define(other_factors_op());
   of::define(index_Tensor_op());
   of::define(index_put_op());
   of::define(index_put_op_2());
@@ -5329,10 +5999,10 @@ of::Op opforge_builtin_op() {
   of::define(put_op_2());
   of::define(row_major_op());
   of::define(index_copy_op());
-  of::define(index_copy_derived_backward_op());
+  of::define(opforge_index_copy_derived_backward_op());
   of::define(cumsum_op());
   of::define(cumsum_op_2());
-  of::define(cumsum_derived_backward_op());
+  of::define(opforge_cumsum_derived_backward_op());
   of::define(histc_op());
   of::define(histogram_op());
   of::define(median_dim_op());

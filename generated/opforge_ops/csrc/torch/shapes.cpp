@@ -247,7 +247,7 @@ bool bilinear_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool bilinear_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_bilinear_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 2, "output_size must have 2 items");
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
@@ -377,7 +377,7 @@ bool bicubic_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool bicubic_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_bicubic_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 2, "output_size must have 2 items");
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
@@ -424,7 +424,7 @@ bool resize_smoothly_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool resize_smoothly_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_resize_smoothly_derived_backward_shapes_rule(of::ShapeCall& call) {
   const of::Size OH = call.symbol(1);
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
@@ -553,7 +553,7 @@ bool pixel_positions_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool pixel_positions_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_pixel_positions_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "lengths must have 3 items");
   call.match(0, "points", {of::axis(), of::axis()}, "[P, K]");
   const of::Size P = call.size(0, 0);
@@ -567,7 +567,7 @@ bool pixel_positions_derived_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool pixel_positions_derived_tangent_shapes_rule(of::ShapeCall& call) {
+bool opforge_pixel_positions_derived_tangent_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "lengths must have 3 items");
   call.match(0, "points", {of::axis(), of::axis()}, "[P, K]");
   const of::Size P = call.size(0, 0);
@@ -594,11 +594,11 @@ bool sample_images_shapes_rule(of::ShapeCall& call) {
                call.size(1, 1));
   const of::Size OH = call.size(1, 2);
   const of::Size OW = call.size(1, 3);
-  call.create(5, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  call.create(3, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
   return true;
 }
 
-bool sample_images_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_sample_images_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -613,32 +613,32 @@ bool sample_images_derived_backward_shapes_rule(of::ShapeCall& call) {
                call.size(1, 1));
   const of::Size OH = call.size(1, 2);
   const of::Size OW = call.size(1, 3);
-  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(5, 0) == N,
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(3, 0) == N,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 0), N);
-  call.require(call.size(5, 1) == C,
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 1), C);
-  call.require(call.size(5, 2) == OH,
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OH,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 2), OH);
-  call.require(call.size(5, 3) == OW,
+               call.size(3, 2), OH);
+  call.require(call.size(3, 3) == OW,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 3), OW);
-  const bool wants_input = call[6].as<bool>();
-  const bool wants_positions = call[7].as<bool>();
+               call.size(3, 3), OW);
+  const bool wants_input = call[4].as<bool>();
+  const bool wants_positions = call[5].as<bool>();
   call.create(
-      8, "grad_input",
+      6, "grad_input",
       {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
   call.create(
-      9, "grad_positions",
+      7, "grad_positions",
       {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
        of::axis(OW)});
   return true;
 }
 
-bool sample_images_derived_backward_shapes_rule_2(of::ShapeCall& call) {
+bool opforge_sample_images_derived_backward_shapes_rule_2(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -653,32 +653,32 @@ bool sample_images_derived_backward_shapes_rule_2(of::ShapeCall& call) {
                call.size(1, 1));
   const of::Size OH = call.size(1, 2);
   const of::Size OW = call.size(1, 3);
-  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(5, 0) == N,
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(3, 0) == N,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 0), N);
-  call.require(call.size(5, 1) == C,
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 1), C);
-  call.require(call.size(5, 2) == OH,
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OH,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 2), OH);
-  call.require(call.size(5, 3) == OW,
+               call.size(3, 2), OH);
+  call.require(call.size(3, 3) == OW,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 3), OW);
-  const bool wants_input = call[6].as<bool>();
-  const bool wants_positions = call[7].as<bool>();
+               call.size(3, 3), OW);
+  const bool wants_input = call[4].as<bool>();
+  const bool wants_positions = call[5].as<bool>();
   call.create(
-      8, "grad_input",
+      6, "grad_input",
       {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
   call.create(
-      9, "grad_positions",
+      7, "grad_positions",
       {of::axis(int64_t{2}), of::axis(N), of::axis(OH),
        of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
   return true;
 }
 
-bool sample_images_derived_backward_shapes_rule_3(of::ShapeCall& call) {
+bool opforge_sample_images_derived_tangent_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -693,153 +693,105 @@ bool sample_images_derived_backward_shapes_rule_3(of::ShapeCall& call) {
                call.size(1, 1));
   const of::Size OH = call.size(1, 2);
   const of::Size OW = call.size(1, 3);
-  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(5, 0) == N,
+  call.match(3, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(3, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 0),
+               N);
+  call.require(call.size(3, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 1),
+               C);
+  call.require(call.size(3, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 2),
+               H);
+  call.require(call.size(3, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 3),
+               W);
+  call.match(4, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(4, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(4, 0), int64_t{2});
+  call.require(call.size(4, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(4, 1), N);
+  call.require(call.size(4, 2) == OH,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(4, 2), OH);
+  call.require(call.size(4, 3) == OW,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(4, 3), OW);
+  call.create(5, "result_tangent", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool opforge_sample_images_derived_hessian_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == N,
+               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 1));
+  const of::Size OH = call.size(1, 2);
+  const of::Size OW = call.size(1, 3);
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(3, 0) == N,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 0), N);
-  call.require(call.size(5, 1) == C,
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 1), C);
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 2), OH);
+  call.require(call.size(3, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 3), OW);
+  call.match(4, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(4, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 0),
+               N);
+  call.require(call.size(4, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 1),
+               C);
+  call.require(call.size(4, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 2),
+               H);
+  call.require(call.size(4, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 3),
+               W);
+  call.match(5, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(5, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(5, 0), int64_t{2});
+  call.require(call.size(5, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(5, 1), N);
   call.require(call.size(5, 2) == OH,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
                call.size(5, 2), OH);
   call.require(call.size(5, 3) == OW,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
                call.size(5, 3), OW);
   const bool wants_input = call[6].as<bool>();
   const bool wants_positions = call[7].as<bool>();
   call.create(
-      8, "grad_input",
+      8, "input_change",
       {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
   call.create(
-      9, "grad_positions",
-      {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
-       of::axis(OW)});
-  call.create(
-      10, "grad_positions_kept",
-      {of::axis(N), of::axis(C), of::axis(OH),
-       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
-  call.create(
-      11, "grad_positions_kept",
-      {of::axis(N), of::axis(C), of::axis(OH),
-       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
-  return true;
-}
-
-bool sample_images_derived_tangent_shapes_rule(of::ShapeCall& call) {
-  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  const of::Size N = call.size(0, 0);
-  const of::Size C = call.size(0, 1);
-  const of::Size H = call.size(0, 2);
-  const of::Size W = call.size(0, 3);
-  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
-  call.require(call.size(1, 0) == 2,
-               "positions must have shape [2, N, OH, OW], but its size there is {}",
-               call.size(1, 0));
-  call.require(call.size(1, 1) == N,
-               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
-               call.size(1, 1));
-  const of::Size OH = call.size(1, 2);
-  const of::Size OW = call.size(1, 3);
-  call.match(5, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  call.require(call.size(5, 0) == N,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 0),
-               N);
-  call.require(call.size(5, 1) == C,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 1),
-               C);
-  call.require(call.size(5, 2) == H,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 2),
-               H);
-  call.require(call.size(5, 3) == W,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 3),
-               W);
-  call.match(6, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
-             "[2, N, OH, OW]");
-  call.require(call.size(6, 0) == 2,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 0), int64_t{2});
-  call.require(call.size(6, 1) == N,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 1), N);
-  call.require(call.size(6, 2) == OH,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 2), OH);
-  call.require(call.size(6, 3) == OW,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 3), OW);
-  call.create(7, "result_tangent", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
-  return true;
-}
-
-bool sample_images_derived_hessian_shapes_rule(of::ShapeCall& call) {
-  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  const of::Size N = call.size(0, 0);
-  const of::Size C = call.size(0, 1);
-  const of::Size H = call.size(0, 2);
-  const of::Size W = call.size(0, 3);
-  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
-  call.require(call.size(1, 0) == 2,
-               "positions must have shape [2, N, OH, OW], but its size there is {}",
-               call.size(1, 0));
-  call.require(call.size(1, 1) == N,
-               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
-               call.size(1, 1));
-  const of::Size OH = call.size(1, 2);
-  const of::Size OW = call.size(1, 3);
-  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(5, 0) == N,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 0), N);
-  call.require(call.size(5, 1) == C,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 1), C);
-  call.require(call.size(5, 2) == OH,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 2), OH);
-  call.require(call.size(5, 3) == OW,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 3), OW);
-  call.match(6, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  call.require(call.size(6, 0) == N,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 0),
-               N);
-  call.require(call.size(6, 1) == C,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 1),
-               C);
-  call.require(call.size(6, 2) == H,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 2),
-               H);
-  call.require(call.size(6, 3) == W,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 3),
-               W);
-  call.match(7, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
-             "[2, N, OH, OW]");
-  call.require(call.size(7, 0) == 2,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 0), int64_t{2});
-  call.require(call.size(7, 1) == N,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 1), N);
-  call.require(call.size(7, 2) == OH,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 2), OH);
-  call.require(call.size(7, 3) == OW,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 3), OW);
-  const bool wants_input = call[8].as<bool>();
-  const bool wants_positions = call[9].as<bool>();
-  call.create(
-      10, "input_change",
-      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
-  call.create(
-      11, "positions_change",
+      9, "positions_change",
       {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
        of::axis(OW)});
   return true;
 }
 
-bool sample_images_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
+bool opforge_sample_images_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -854,59 +806,59 @@ bool sample_images_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
                call.size(1, 1));
   const of::Size OH = call.size(1, 2);
   const of::Size OW = call.size(1, 3);
-  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(5, 0) == N,
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(3, 0) == N,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 0), N);
-  call.require(call.size(5, 1) == C,
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
                "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 1), C);
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 2), OH);
+  call.require(call.size(3, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 3), OW);
+  call.match(4, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(4, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 0),
+               N);
+  call.require(call.size(4, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 1),
+               C);
+  call.require(call.size(4, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 2),
+               H);
+  call.require(call.size(4, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 3),
+               W);
+  call.match(5, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(5, 0) == 2,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(5, 0), int64_t{2});
+  call.require(call.size(5, 1) == N,
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(5, 1), N);
   call.require(call.size(5, 2) == OH,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
                call.size(5, 2), OH);
   call.require(call.size(5, 3) == OW,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
                call.size(5, 3), OW);
-  call.match(6, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  call.require(call.size(6, 0) == N,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 0),
-               N);
-  call.require(call.size(6, 1) == C,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 1),
-               C);
-  call.require(call.size(6, 2) == H,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 2),
-               H);
-  call.require(call.size(6, 3) == W,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 3),
-               W);
-  call.match(7, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
-             "[2, N, OH, OW]");
-  call.require(call.size(7, 0) == 2,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 0), int64_t{2});
-  call.require(call.size(7, 1) == N,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 1), N);
-  call.require(call.size(7, 2) == OH,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 2), OH);
-  call.require(call.size(7, 3) == OW,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 3), OW);
-  const bool wants_input = call[8].as<bool>();
-  const bool wants_positions = call[9].as<bool>();
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_positions = call[7].as<bool>();
   call.create(
-      10, "input_change",
+      8, "input_change",
       {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
   call.create(
-      11, "positions_change",
+      9, "positions_change",
       {of::axis(int64_t{2}), of::axis(N), of::axis(OH),
        of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
   return true;
 }
 
-bool sample_images_derived_hessian_shapes_rule_3(of::ShapeCall& call) {
+bool opforge_sample_images_derived_curvature_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -921,136 +873,530 @@ bool sample_images_derived_hessian_shapes_rule_3(of::ShapeCall& call) {
                call.size(1, 1));
   const of::Size OH = call.size(1, 2);
   const of::Size OW = call.size(1, 3);
-  call.match(5, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(5, 0) == N,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 0), N);
-  call.require(call.size(5, 1) == C,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 1), C);
-  call.require(call.size(5, 2) == OH,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 2), OH);
-  call.require(call.size(5, 3) == OW,
-               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
-               call.size(5, 3), OW);
-  call.match(6, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  call.require(call.size(6, 0) == N,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 0),
+  call.match(3, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(3, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 0),
                N);
-  call.require(call.size(6, 1) == C,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 1),
+  call.require(call.size(3, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 1),
                C);
-  call.require(call.size(6, 2) == H,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 2),
+  call.require(call.size(3, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 2),
                H);
-  call.require(call.size(6, 3) == W,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(6, 3),
+  call.require(call.size(3, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 3),
                W);
-  call.match(7, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
+  call.match(4, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
              "[2, N, OH, OW]");
-  call.require(call.size(7, 0) == 2,
+  call.require(call.size(4, 0) == 2,
                "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 0), int64_t{2});
-  call.require(call.size(7, 1) == N,
+               call.size(4, 0), int64_t{2});
+  call.require(call.size(4, 1) == N,
                "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 1), N);
-  call.require(call.size(7, 2) == OH,
+               call.size(4, 1), N);
+  call.require(call.size(4, 2) == OH,
                "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 2), OH);
-  call.require(call.size(7, 3) == OW,
+               call.size(4, 2), OH);
+  call.require(call.size(4, 3) == OW,
                "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(7, 3), OW);
-  const bool wants_input = call[8].as<bool>();
-  const bool wants_positions = call[9].as<bool>();
-  call.create(
-      10, "input_change",
-      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
-  call.create(
-      11, "positions_change",
-      {of::axis(wants_positions ? int64_t{2} : int64_t{0}), of::axis(N), of::axis(OH),
-       of::axis(OW)});
-  call.create(
-      12, "positions_change_kept",
-      {of::axis(N), of::axis(C), of::axis(OH),
-       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
-  call.create(
-      13, "positions_change_kept",
-      {of::axis(N), of::axis(C), of::axis(OH),
-       of::axis(wants_positions ? OW : of::Size(int64_t{0}))});
+               call.size(4, 3), OW);
+  call.match(5, "input_across", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(5, 0) == N,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 0),
+               N);
+  call.require(call.size(5, 1) == C,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 1),
+               C);
+  call.require(call.size(5, 2) == H,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 2),
+               H);
+  call.require(call.size(5, 3) == W,
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 3),
+               W);
+  call.match(6, "positions_across", {of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, N, OH, OW]");
+  call.require(call.size(6, 0) == 2,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 0), int64_t{2});
+  call.require(call.size(6, 1) == N,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 1), N);
+  call.require(call.size(6, 2) == OH,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 2), OH);
+  call.require(call.size(6, 3) == OW,
+               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
+               call.size(6, 3), OW);
+  call.create(7, "result_change", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
   return true;
 }
 
-bool sample_images_derived_curvature_shapes_rule(of::ShapeCall& call) {
+bool cubic_taps_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "lengths must have 2 items");
+  call.match(0, "positions", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(0, 0) == 2, "positions must have shape [2, P], but its size there is {}",
+               call.size(0, 0));
+  const of::Size P = call.size(0, 1);
+  call.create(4, "pixels", {of::axis(int64_t{2}), of::axis(int64_t{4}), of::axis(P)});
+  call.create(5, "weights", {of::axis(int64_t{2}), of::axis(int64_t{4}), of::axis(P)});
+  return true;
+}
+
+bool opforge_cubic_taps_derived_backward_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "lengths must have 2 items");
+  call.match(0, "positions", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(0, 0) == 2, "positions must have shape [2, P], but its size there is {}",
+               call.size(0, 0));
+  const of::Size P = call.size(0, 1);
+  call.match(4, "grad_weights", {of::axis(), of::axis(), of::axis()}, "[2, 4, P]");
+  call.require(call.size(4, 0) == 2,
+               "grad_weights must have shape [2, 4, P], but has size {} for {}", call.size(4, 0),
+               int64_t{2});
+  call.require(call.size(4, 1) == 4,
+               "grad_weights must have shape [2, 4, P], but has size {} for {}", call.size(4, 1),
+               int64_t{4});
+  call.require(call.size(4, 2) == P,
+               "grad_weights must have shape [2, 4, P], but has size {} for {}", call.size(4, 2),
+               P);
+  call.create(5, "grad_positions", {of::axis(int64_t{2}), of::axis(P)});
+  return true;
+}
+
+bool opforge_cubic_taps_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "lengths must have 2 items");
+  call.match(0, "positions", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(0, 0) == 2, "positions must have shape [2, P], but its size there is {}",
+               call.size(0, 0));
+  const of::Size P = call.size(0, 1);
+  call.match(4, "positions_along", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(4, 0) == 2,
+               "positions_along must have shape [2, P], but has size {} for {}", call.size(4, 0),
+               int64_t{2});
+  call.require(call.size(4, 1) == P,
+               "positions_along must have shape [2, P], but has size {} for {}", call.size(4, 1),
+               P);
+  call.create(5, "weights_tangent", {of::axis(int64_t{2}), of::axis(int64_t{4}), of::axis(P)});
+  return true;
+}
+
+bool opforge_cubic_taps_derived_hessian_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "lengths must have 2 items");
+  call.match(0, "positions", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(0, 0) == 2, "positions must have shape [2, P], but its size there is {}",
+               call.size(0, 0));
+  const of::Size P = call.size(0, 1);
+  call.match(4, "grad_weights", {of::axis(), of::axis(), of::axis()}, "[2, 4, P]");
+  call.require(call.size(4, 0) == 2,
+               "grad_weights must have shape [2, 4, P], but has size {} for {}", call.size(4, 0),
+               int64_t{2});
+  call.require(call.size(4, 1) == 4,
+               "grad_weights must have shape [2, 4, P], but has size {} for {}", call.size(4, 1),
+               int64_t{4});
+  call.require(call.size(4, 2) == P,
+               "grad_weights must have shape [2, 4, P], but has size {} for {}", call.size(4, 2),
+               P);
+  call.match(5, "positions_along", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(5, 0) == 2,
+               "positions_along must have shape [2, P], but has size {} for {}", call.size(5, 0),
+               int64_t{2});
+  call.require(call.size(5, 1) == P,
+               "positions_along must have shape [2, P], but has size {} for {}", call.size(5, 1),
+               P);
+  call.create(6, "positions_change", {of::axis(int64_t{2}), of::axis(P)});
+  return true;
+}
+
+bool opforge_cubic_taps_derived_curvature_shapes_rule(of::ShapeCall& call) {
+  call.require(call[1].length == 2, "lengths must have 2 items");
+  call.match(0, "positions", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(0, 0) == 2, "positions must have shape [2, P], but its size there is {}",
+               call.size(0, 0));
+  const of::Size P = call.size(0, 1);
+  call.match(4, "positions_along", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(4, 0) == 2,
+               "positions_along must have shape [2, P], but has size {} for {}", call.size(4, 0),
+               int64_t{2});
+  call.require(call.size(4, 1) == P,
+               "positions_along must have shape [2, P], but has size {} for {}", call.size(4, 1),
+               P);
+  call.match(5, "positions_across", {of::axis(), of::axis()}, "[2, P]");
+  call.require(call.size(5, 0) == 2,
+               "positions_across must have shape [2, P], but has size {} for {}", call.size(5, 0),
+               int64_t{2});
+  call.require(call.size(5, 1) == P,
+               "positions_across must have shape [2, P], but has size {} for {}", call.size(5, 1),
+               P);
+  call.create(6, "weights_change", {of::axis(int64_t{2}), of::axis(int64_t{4}), of::axis(P)});
+  return true;
+}
+
+bool sample_taps_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  call.match(1, "pixels", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == 4,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 1));
+  call.require(call.size(1, 2) == N,
+               "pixels must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 2));
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(2, "weights", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(2, 0) == 2,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 0));
+  call.require(call.size(2, 1) == 4,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 1));
+  call.require(call.size(2, 2) == N,
+               "weights must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(2, 2));
+  call.require(
+      call.size(2, 3) == OH,
+      "weights must have shape [2, 4, N, OH, OW] with OH = {}, but its size there is {}", OH,
+      call.size(2, 3));
+  call.require(
+      call.size(2, 4) == OW,
+      "weights must have shape [2, 4, N, OH, OW] with OW = {}, but its size there is {}", OW,
+      call.size(2, 4));
+  call.create(3, "result", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool opforge_sample_taps_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
   const of::Size H = call.size(0, 2);
   const of::Size W = call.size(0, 3);
-  call.match(1, "positions", {of::axis(), of::axis(), of::axis(), of::axis()}, "[2, N, OH, OW]");
+  call.match(1, "pixels", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
   call.require(call.size(1, 0) == 2,
-               "positions must have shape [2, N, OH, OW], but its size there is {}",
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
                call.size(1, 0));
-  call.require(call.size(1, 1) == N,
-               "positions must have shape [2, N, OH, OW] with N = {}, but its size there is {}", N,
+  call.require(call.size(1, 1) == 4,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
                call.size(1, 1));
-  const of::Size OH = call.size(1, 2);
-  const of::Size OW = call.size(1, 3);
-  call.match(5, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(1, 2) == N,
+               "pixels must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 2));
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(2, "weights", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(2, 0) == 2,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 0));
+  call.require(call.size(2, 1) == 4,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 1));
+  call.require(call.size(2, 2) == N,
+               "weights must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(2, 2));
+  call.require(
+      call.size(2, 3) == OH,
+      "weights must have shape [2, 4, N, OH, OW] with OH = {}, but its size there is {}", OH,
+      call.size(2, 3));
+  call.require(
+      call.size(2, 4) == OW,
+      "weights must have shape [2, 4, N, OH, OW] with OW = {}, but its size there is {}", OW,
+      call.size(2, 4));
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 2), OH);
+  call.require(call.size(3, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 3), OW);
+  const bool wants_input = call[4].as<bool>();
+  const bool wants_weights = call[5].as<bool>();
+  call.create(
+      6, "grad_input",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      7, "grad_weights",
+      {of::axis(wants_weights ? int64_t{2} : int64_t{0}), of::axis(int64_t{4}), of::axis(N),
+       of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool opforge_sample_taps_derived_tangent_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "pixels", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == 4,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 1));
+  call.require(call.size(1, 2) == N,
+               "pixels must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 2));
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(2, "weights", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(2, 0) == 2,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 0));
+  call.require(call.size(2, 1) == 4,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 1));
+  call.require(call.size(2, 2) == N,
+               "weights must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(2, 2));
+  call.require(
+      call.size(2, 3) == OH,
+      "weights must have shape [2, 4, N, OH, OW] with OH = {}, but its size there is {}", OH,
+      call.size(2, 3));
+  call.require(
+      call.size(2, 4) == OW,
+      "weights must have shape [2, 4, N, OH, OW] with OW = {}, but its size there is {}", OW,
+      call.size(2, 4));
+  call.match(3, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(3, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 0),
+               N);
+  call.require(call.size(3, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 1),
+               C);
+  call.require(call.size(3, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 2),
+               H);
+  call.require(call.size(3, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 3),
+               W);
+  call.match(4, "weights_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(4, 0) == 2,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 0), int64_t{2});
+  call.require(call.size(4, 1) == 4,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 1), int64_t{4});
+  call.require(call.size(4, 2) == N,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 2), N);
+  call.require(call.size(4, 3) == OH,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 3), OH);
+  call.require(call.size(4, 4) == OW,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 4), OW);
+  call.create(5, "result_tangent", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool opforge_sample_taps_derived_hessian_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "pixels", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == 4,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 1));
+  call.require(call.size(1, 2) == N,
+               "pixels must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 2));
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(2, "weights", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(2, 0) == 2,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 0));
+  call.require(call.size(2, 1) == 4,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 1));
+  call.require(call.size(2, 2) == N,
+               "weights must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(2, 2));
+  call.require(
+      call.size(2, 3) == OH,
+      "weights must have shape [2, 4, N, OH, OW] with OH = {}, but its size there is {}", OH,
+      call.size(2, 3));
+  call.require(
+      call.size(2, 4) == OW,
+      "weights must have shape [2, 4, N, OH, OW] with OW = {}, but its size there is {}", OW,
+      call.size(2, 4));
+  call.match(3, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
+  call.require(call.size(3, 0) == N,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 0), N);
+  call.require(call.size(3, 1) == C,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 1), C);
+  call.require(call.size(3, 2) == OH,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 2), OH);
+  call.require(call.size(3, 3) == OW,
+               "grad_result must have shape [N, C, OH, OW], but has size {} for {}",
+               call.size(3, 3), OW);
+  call.match(4, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(4, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 0),
+               N);
+  call.require(call.size(4, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 1),
+               C);
+  call.require(call.size(4, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 2),
+               H);
+  call.require(call.size(4, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(4, 3),
+               W);
+  call.match(5, "weights_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(5, 0) == 2,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(5, 0), int64_t{2});
+  call.require(call.size(5, 1) == 4,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(5, 1), int64_t{4});
+  call.require(call.size(5, 2) == N,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(5, 2), N);
+  call.require(call.size(5, 3) == OH,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(5, 3), OH);
+  call.require(call.size(5, 4) == OW,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(5, 4), OW);
+  const bool wants_input = call[6].as<bool>();
+  const bool wants_weights = call[7].as<bool>();
+  call.create(
+      8, "input_change",
+      {of::axis(N), of::axis(C), of::axis(H), of::axis(wants_input ? W : of::Size(int64_t{0}))});
+  call.create(
+      9, "weights_change",
+      {of::axis(wants_weights ? int64_t{2} : int64_t{0}), of::axis(int64_t{4}), of::axis(N),
+       of::axis(OH), of::axis(OW)});
+  return true;
+}
+
+bool opforge_sample_taps_derived_curvature_shapes_rule(of::ShapeCall& call) {
+  call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  const of::Size N = call.size(0, 0);
+  const of::Size C = call.size(0, 1);
+  const of::Size H = call.size(0, 2);
+  const of::Size W = call.size(0, 3);
+  call.match(1, "pixels", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(1, 0) == 2,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 0));
+  call.require(call.size(1, 1) == 4,
+               "pixels must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(1, 1));
+  call.require(call.size(1, 2) == N,
+               "pixels must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(1, 2));
+  const of::Size OH = call.size(1, 3);
+  const of::Size OW = call.size(1, 4);
+  call.match(2, "weights", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(2, 0) == 2,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 0));
+  call.require(call.size(2, 1) == 4,
+               "weights must have shape [2, 4, N, OH, OW], but its size there is {}",
+               call.size(2, 1));
+  call.require(call.size(2, 2) == N,
+               "weights must have shape [2, 4, N, OH, OW] with N = {}, but its size there is {}", N,
+               call.size(2, 2));
+  call.require(
+      call.size(2, 3) == OH,
+      "weights must have shape [2, 4, N, OH, OW] with OH = {}, but its size there is {}", OH,
+      call.size(2, 3));
+  call.require(
+      call.size(2, 4) == OW,
+      "weights must have shape [2, 4, N, OH, OW] with OW = {}, but its size there is {}", OW,
+      call.size(2, 4));
+  call.match(3, "input_along", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
+  call.require(call.size(3, 0) == N,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 0),
+               N);
+  call.require(call.size(3, 1) == C,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 1),
+               C);
+  call.require(call.size(3, 2) == H,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 2),
+               H);
+  call.require(call.size(3, 3) == W,
+               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(3, 3),
+               W);
+  call.match(4, "weights_along", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
+  call.require(call.size(4, 0) == 2,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 0), int64_t{2});
+  call.require(call.size(4, 1) == 4,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 1), int64_t{4});
+  call.require(call.size(4, 2) == N,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 2), N);
+  call.require(call.size(4, 3) == OH,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 3), OH);
+  call.require(call.size(4, 4) == OW,
+               "weights_along must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(4, 4), OW);
+  call.match(5, "input_across", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   call.require(call.size(5, 0) == N,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 0),
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 0),
                N);
   call.require(call.size(5, 1) == C,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 1),
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 1),
                C);
   call.require(call.size(5, 2) == H,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 2),
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 2),
                H);
   call.require(call.size(5, 3) == W,
-               "input_along must have shape [N, C, H, W], but has size {} for {}", call.size(5, 3),
+               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(5, 3),
                W);
-  call.match(6, "positions_along", {of::axis(), of::axis(), of::axis(), of::axis()},
-             "[2, N, OH, OW]");
+  call.match(6, "weights_across", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
+             "[2, 4, N, OH, OW]");
   call.require(call.size(6, 0) == 2,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
+               "weights_across must have shape [2, 4, N, OH, OW], but has size {} for {}",
                call.size(6, 0), int64_t{2});
-  call.require(call.size(6, 1) == N,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 1), N);
-  call.require(call.size(6, 2) == OH,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 2), OH);
-  call.require(call.size(6, 3) == OW,
-               "positions_along must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(6, 3), OW);
-  call.match(7, "input_across", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
-  call.require(call.size(7, 0) == N,
-               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 0),
-               N);
-  call.require(call.size(7, 1) == C,
-               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 1),
-               C);
-  call.require(call.size(7, 2) == H,
-               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 2),
-               H);
-  call.require(call.size(7, 3) == W,
-               "input_across must have shape [N, C, H, W], but has size {} for {}", call.size(7, 3),
-               W);
-  call.match(8, "positions_across", {of::axis(), of::axis(), of::axis(), of::axis()},
-             "[2, N, OH, OW]");
-  call.require(call.size(8, 0) == 2,
-               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(8, 0), int64_t{2});
-  call.require(call.size(8, 1) == N,
-               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(8, 1), N);
-  call.require(call.size(8, 2) == OH,
-               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(8, 2), OH);
-  call.require(call.size(8, 3) == OW,
-               "positions_across must have shape [2, N, OH, OW], but has size {} for {}",
-               call.size(8, 3), OW);
-  call.create(9, "result_change", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
+  call.require(call.size(6, 1) == 4,
+               "weights_across must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(6, 1), int64_t{4});
+  call.require(call.size(6, 2) == N,
+               "weights_across must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(6, 2), N);
+  call.require(call.size(6, 3) == OH,
+               "weights_across must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(6, 3), OH);
+  call.require(call.size(6, 4) == OW,
+               "weights_across must have shape [2, 4, N, OH, OW], but has size {} for {}",
+               call.size(6, 4), OW);
+  call.create(7, "result_change", {of::axis(N), of::axis(C), of::axis(OH), of::axis(OW)});
   return true;
 }
 
@@ -1075,7 +1421,7 @@ bool sample_volumes_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool sample_volumes_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_sample_volumes_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -1125,7 +1471,7 @@ bool sample_volumes_derived_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool sample_volumes_derived_backward_shapes_rule_2(of::ShapeCall& call) {
+bool opforge_sample_volumes_derived_backward_shapes_rule_2(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -1175,7 +1521,7 @@ bool sample_volumes_derived_backward_shapes_rule_2(of::ShapeCall& call) {
   return true;
 }
 
-bool sample_volumes_derived_tangent_shapes_rule(of::ShapeCall& call) {
+bool opforge_sample_volumes_derived_tangent_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -1234,7 +1580,7 @@ bool sample_volumes_derived_tangent_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool sample_volumes_derived_hessian_shapes_rule(of::ShapeCall& call) {
+bool opforge_sample_volumes_derived_hessian_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -1318,7 +1664,7 @@ bool sample_volumes_derived_hessian_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool sample_volumes_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
+bool opforge_sample_volumes_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -1402,7 +1748,7 @@ bool sample_volumes_derived_hessian_shapes_rule_2(of::ShapeCall& call) {
   return true;
 }
 
-bool sample_volumes_derived_curvature_shapes_rule(of::ShapeCall& call) {
+bool opforge_sample_volumes_derived_curvature_shapes_rule(of::ShapeCall& call) {
   call.match(0, "input", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -1528,9 +1874,9 @@ bool pad_shapes_rule(of::ShapeCall& call) {
   const of::Size OD = of::add(of::add(front, D), back);
   const of::Size OH = of::add(of::add(top, H), bottom);
   const of::Size OW = of::add(of::add(left, W), right);
-  call.require(OD > 0 && (OH > 0 && OW > 0),
-               "the padding must leave something of each axis (OD = {}, OH = {}, OW = {})", OD, OH,
-               OW);
+  call.require(OD >= 0, "result would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "result would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "result would have shape [N, C, OD, OH, OW], but OW is {}", OW);
   const int64_t plain_front = of::unless_symbolic(front);
   const int64_t plain_D = of::unless_symbolic(D);
   const int64_t plain_front_plus_plain_D = of::add(plain_front, plain_D);
@@ -1851,7 +2197,7 @@ bool pad_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool pad_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_pad_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 6, "padding must have 6 items");
   const bool reflects = call[2].as<bool>();
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
@@ -1884,9 +2230,9 @@ bool pad_derived_backward_shapes_rule(of::ShapeCall& call) {
   const of::Size OD = of::add(of::add(front, D), back);
   const of::Size OH = of::add(of::add(top, H), bottom);
   const of::Size OW = of::add(of::add(left, W), right);
-  call.require(OD > 0 && (OH > 0 && OW > 0),
-               "the padding must leave something of each axis (OD = {}, OH = {}, OW = {})", OD, OH,
-               OW);
+  call.require(OD >= 0, "result would have shape [N, C, OD, OH, OW], but OD is {}", OD);
+  call.require(OH >= 0, "result would have shape [N, C, OD, OH, OW], but OH is {}", OH);
+  call.require(OW >= 0, "result would have shape [N, C, OD, OH, OW], but OW is {}", OW);
   const int64_t plain_front = of::unless_symbolic(front);
   const int64_t plain_D = of::unless_symbolic(D);
   const int64_t plain_front_plus_plain_D = of::add(plain_front, plain_D);
@@ -2224,8 +2570,8 @@ bool pad_derived_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool adaptive_avg_pool_shapes_rule(of::ShapeCall& call) {
-  call.require(call[1].length == 3, "output_size must have 3 items");
+bool adaptive_mean_shapes_rule(of::ShapeCall& call) {
+  const of::Size OH = call.symbol(1);
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -2233,21 +2579,15 @@ bool adaptive_avg_pool_shapes_rule(of::ShapeCall& call) {
   const of::Size D = call.size(0, 2);
   const of::Size H = call.size(0, 3);
   const of::Size W = call.size(0, 4);
-  const of::Size OD = call.symbol(1, 0);
-  const of::Size OH = call.symbol(1, 1);
-  const of::Size OW = call.symbol(1, 2);
-  call.require(D > 0 && (H > 0 && W > 0),
-               "a pooled axis must not be empty (D = {}, H = {}, W = {})", D, H, W);
-  call.require(OD >= 0, "result would have shape [N, C, OD, OH, OW], but OD is {}", OD);
-  call.require(OH >= 0, "result would have shape [N, C, OD, OH, OW], but OH is {}", OH);
-  call.require(OW >= 0, "result would have shape [N, C, OD, OH, OW], but OW is {}", OW);
-  call.create(2, "result", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
+  call.require(H > 0, "a pooled axis must not be empty (H = {})", H);
+  call.require(OH >= 0, "result would have shape [N, C, D, OH, W], but OH is {}", OH);
+  call.create(2, "result", {of::axis(N), of::axis(C), of::axis(D), of::axis(OH), of::axis(W)},
               /*like=*/0);
   return true;
 }
 
-bool adaptive_avg_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
-  call.require(call[1].length == 3, "output_size must have 3 items");
+bool opforge_adaptive_mean_derived_backward_shapes_rule(of::ShapeCall& call) {
+  const of::Size OH = call.symbol(1);
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
   const of::Size N = call.size(0, 0);
@@ -2255,31 +2595,25 @@ bool adaptive_avg_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
   const of::Size D = call.size(0, 2);
   const of::Size H = call.size(0, 3);
   const of::Size W = call.size(0, 4);
-  const of::Size OD = call.symbol(1, 0);
-  const of::Size OH = call.symbol(1, 1);
-  const of::Size OW = call.symbol(1, 2);
-  call.require(D > 0 && (H > 0 && W > 0),
-               "a pooled axis must not be empty (D = {}, H = {}, W = {})", D, H, W);
-  call.require(OD >= 0, "result would have shape [N, C, OD, OH, OW], but OD is {}", OD);
-  call.require(OH >= 0, "result would have shape [N, C, OD, OH, OW], but OH is {}", OH);
-  call.require(OW >= 0, "result would have shape [N, C, OD, OH, OW], but OW is {}", OW);
+  call.require(H > 0, "a pooled axis must not be empty (H = {})", H);
+  call.require(OH >= 0, "result would have shape [N, C, D, OH, W], but OH is {}", OH);
   call.match(2, "grad_result", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
-             "[N, C, OD, OH, OW]");
+             "[N, C, D, OH, W]");
   call.require(call.size(2, 0) == N,
-               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               "grad_result must have shape [N, C, D, OH, W], but has size {} for {}",
                call.size(2, 0), N);
   call.require(call.size(2, 1) == C,
-               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               "grad_result must have shape [N, C, D, OH, W], but has size {} for {}",
                call.size(2, 1), C);
-  call.require(call.size(2, 2) == OD,
-               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
-               call.size(2, 2), OD);
+  call.require(call.size(2, 2) == D,
+               "grad_result must have shape [N, C, D, OH, W], but has size {} for {}",
+               call.size(2, 2), D);
   call.require(call.size(2, 3) == OH,
-               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
+               "grad_result must have shape [N, C, D, OH, W], but has size {} for {}",
                call.size(2, 3), OH);
-  call.require(call.size(2, 4) == OW,
-               "grad_result must have shape [N, C, OD, OH, OW], but has size {} for {}",
-               call.size(2, 4), OW);
+  call.require(call.size(2, 4) == W,
+               "grad_result must have shape [N, C, D, OH, W], but has size {} for {}",
+               call.size(2, 4), W);
   call.create(3, "grad_self", {of::axis(N), of::axis(C), of::axis(D), of::axis(H), of::axis(W)},
               /*like=*/2);
   return true;
@@ -2320,7 +2654,7 @@ bool adaptive_max_pool_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool adaptive_max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_adaptive_max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "output_size must have 3 items");
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
@@ -2415,7 +2749,7 @@ bool adaptive_max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool adaptive_max_pool_derived_tangent_shapes_rule(of::ShapeCall& call) {
+bool opforge_adaptive_max_pool_derived_tangent_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "output_size must have 3 items");
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis(), of::axis()},
              "[N, C, D, H, W]");
@@ -2818,7 +3152,7 @@ bool avg_pool_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool avg_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_avg_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "kernel_size must have 3 items");
   call.require(call[2].length == 3, "stride must have 3 items");
   call.require(call[3].length == 3, "padding must have 3 items");
@@ -4093,7 +4427,7 @@ bool max_pool_shapes_rule_2(of::ShapeCall& call) {
   return true;
 }
 
-bool max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "kernel_size must have 3 items");
   call.require(call[2].length == 3, "stride must have 3 items");
   call.require(call[3].length == 3, "padding must have 3 items");
@@ -4604,7 +4938,7 @@ bool max_pool_derived_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool max_pool_derived_tangent_shapes_rule(of::ShapeCall& call) {
+bool opforge_max_pool_derived_tangent_shapes_rule(of::ShapeCall& call) {
   call.require(call[1].length == 3, "kernel_size must have 3 items");
   call.require(call[2].length == 3, "stride must have 3 items");
   call.require(call[3].length == 3, "padding must have 3 items");
@@ -5103,6 +5437,7 @@ bool fractional_max_pool_shapes_rule(of::ShapeCall& call) {
   int64_t size = call[1].item<int64_t>(0);
   int64_t outputs = call[2].item<int64_t>(0);
   call.require(size > 0, "kernel_size must be greater than 0 (size = {})", size);
+  call.require(D < 2147483648, "a pooled axis must be shorter than 2**31 (D = {})", D);
   call.require(
       of::subtract(of::add(outputs, size), int64_t{1}) <= D,
       "kernel_size and output_size are too large for the input (outputs = {}, size = {}, D = {})",
@@ -5110,6 +5445,7 @@ bool fractional_max_pool_shapes_rule(of::ShapeCall& call) {
   size = call[1].item<int64_t>(1);
   outputs = call[2].item<int64_t>(1);
   call.require(size > 0, "kernel_size must be greater than 0 (size = {})", size);
+  call.require(H < 2147483648, "a pooled axis must be shorter than 2**31 (H = {})", H);
   call.require(
       of::subtract(of::add(outputs, size), int64_t{1}) <= H,
       "kernel_size and output_size are too large for the input (outputs = {}, size = {}, H = {})",
@@ -5117,6 +5453,7 @@ bool fractional_max_pool_shapes_rule(of::ShapeCall& call) {
   size = call[1].item<int64_t>(2);
   outputs = call[2].item<int64_t>(2);
   call.require(size > 0, "kernel_size must be greater than 0 (size = {})", size);
+  call.require(W < 2147483648, "a pooled axis must be shorter than 2**31 (W = {})", W);
   call.require(
       of::subtract(of::add(outputs, size), int64_t{1}) <= W,
       "kernel_size and output_size are too large for the input (outputs = {}, size = {}, W = {})",
@@ -5124,25 +5461,14 @@ bool fractional_max_pool_shapes_rule(of::ShapeCall& call) {
   call.require(OD >= 0, "values would have shape [N, C, OD, OH, OW], but OD is {}", OD);
   call.require(OH >= 0, "values would have shape [N, C, OD, OH, OW], but OH is {}", OH);
   call.require(OW >= 0, "values would have shape [N, C, OD, OH, OW], but OW is {}", OW);
-  call.create(6, "values", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
-              /*like=*/0);
-  call.create(7, "indices", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)},
-              /*like=*/0);
+  call.create(6, "values", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)});
+  call.create(7, "indices", {of::axis(N), of::axis(C), of::axis(OD), of::axis(OH), of::axis(OW)});
   const int64_t plain_KD = of::unless_symbolic(KD);
   const int64_t plain_KH = of::unless_symbolic(KH);
   const int64_t plain_KW = of::unless_symbolic(KW);
-  const int64_t plain_D = of::unless_symbolic(D);
-  const int64_t plain_H = of::unless_symbolic(H);
-  const int64_t plain_W = of::unless_symbolic(W);
   call.require(plain_KD < 4611686018427387904, "a loop has 2**62 passes or more");
   call.require(plain_KH < 4611686018427387904, "a loop has 2**62 passes or more");
   call.require(plain_KW < 4611686018427387904, "a loop has 2**62 passes or more");
-  call.require((of::subtract(plain_D, plain_KD) > plain_D) != (plain_KD >= 0),
-               "a subscript of self overflows i64");
-  call.require((of::subtract(plain_H, plain_KH) > plain_H) != (plain_KH >= 0),
-               "a subscript of self overflows i64");
-  call.require((of::subtract(plain_W, plain_KW) > plain_W) != (plain_KW >= 0),
-               "a subscript of self overflows i64");
   return true;
 }
 
@@ -5168,7 +5494,7 @@ bool max_unpool_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool max_unpool_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_max_unpool_derived_backward_shapes_rule(of::ShapeCall& call) {
   const of::Size length = call.symbol(2);
   call.match(0, "self", {of::axis(), of::axis(), of::axis()}, "[N, C, E]");
   const of::Size N = call.size(0, 0);
@@ -5225,7 +5551,7 @@ bool pixel_losses_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool pixel_losses_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_pixel_losses_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -5282,7 +5608,7 @@ bool total_pixel_loss_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool total_pixel_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_total_pixel_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.match(0, "self", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, H, W]");
   const of::Size N = call.size(0, 0);
   const of::Size C = call.size(0, 1);
@@ -5352,7 +5678,7 @@ bool ctc_loss_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool ctc_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_ctc_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
   const int64_t blank = call[4].as<int64_t>();
   call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
   const of::Size L = call.size(0, 0);
@@ -5397,7 +5723,7 @@ bool ctc_loss_derived_backward_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool ctc_loss_derived_tangent_shapes_rule(of::ShapeCall& call) {
+bool opforge_ctc_loss_derived_tangent_shapes_rule(of::ShapeCall& call) {
   const int64_t blank = call[4].as<int64_t>();
   call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
   const of::Size L = call.size(0, 0);
@@ -5438,7 +5764,7 @@ bool ctc_loss_derived_tangent_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool ctc_loss_derived_hessian_shapes_rule(of::ShapeCall& call) {
+bool opforge_ctc_loss_derived_hessian_shapes_rule(of::ShapeCall& call) {
   const int64_t blank = call[4].as<int64_t>();
   call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
   const of::Size L = call.size(0, 0);
@@ -5488,7 +5814,7 @@ bool ctc_loss_derived_hessian_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool ctc_loss_derived_curvature_shapes_rule(of::ShapeCall& call) {
+bool opforge_ctc_loss_derived_curvature_shapes_rule(of::ShapeCall& call) {
   const int64_t blank = call[4].as<int64_t>();
   call.match(0, "log_probs", {of::axis(), of::axis(), of::axis()}, "[L, B, C]");
   const of::Size L = call.size(0, 0);
@@ -5794,7 +6120,7 @@ bool index_copy_shapes_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool index_copy_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_index_copy_derived_backward_shapes_rule(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
   const of::Size A = call.size(0, 0);
@@ -5832,7 +6158,7 @@ bool cumsum_shapes_2_rule(of::ShapeCall& call) {
   return true;
 }
 
-bool cumsum_derived_backward_shapes_rule(of::ShapeCall& call) {
+bool opforge_cumsum_derived_backward_shapes_rule(of::ShapeCall& call) {
   const int64_t dim = call[1].as<int64_t>();
   call.match(0, "self", {of::group(0), of::axis().at(dim), of::group(1)}, "[*A, N @ dim, *Z]");
   const of::Size A = call.size(0, 0);
@@ -5989,19 +6315,19 @@ extern const of::ShapeFunction bilinear_shapes = {/*has_unknowns=*/false, [](of:
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction bilinear_derived_backward_shapes =
+extern const of::ShapeFunction opforge_bilinear_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {5, of::f16}, {6, of::f16}}) &&
-      bilinear_derived_backward_shapes_rule(call))
+      opforge_bilinear_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {5, of::bf16}, {6, of::bf16}}) &&
-      bilinear_derived_backward_shapes_rule(call))
+      opforge_bilinear_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {5, of::f32}, {6, of::f32}}) &&
-      bilinear_derived_backward_shapes_rule(call))
+      opforge_bilinear_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {5, of::f64}, {6, of::f64}}) &&
-      bilinear_derived_backward_shapes_rule(call))
+      opforge_bilinear_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6041,19 +6367,19 @@ extern const of::ShapeFunction bicubic_shapes = {/*has_unknowns=*/false, [](of::
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction bicubic_derived_backward_shapes =
+extern const of::ShapeFunction opforge_bicubic_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {5, of::f16}, {6, of::f16}}) &&
-      bicubic_derived_backward_shapes_rule(call))
+      opforge_bicubic_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {5, of::bf16}, {6, of::bf16}}) &&
-      bicubic_derived_backward_shapes_rule(call))
+      opforge_bicubic_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {5, of::f32}, {6, of::f32}}) &&
-      bicubic_derived_backward_shapes_rule(call))
+      opforge_bicubic_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {5, of::f64}, {6, of::f64}}) &&
-      bicubic_derived_backward_shapes_rule(call))
+      opforge_bicubic_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6067,19 +6393,19 @@ extern const of::ShapeFunction resize_smoothly_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction resize_smoothly_derived_backward_shapes =
+extern const of::ShapeFunction opforge_resize_smoothly_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {5, of::f16}, {6, of::f16}}) &&
-      resize_smoothly_derived_backward_shapes_rule(call))
+      opforge_resize_smoothly_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {5, of::bf16}, {6, of::bf16}}) &&
-      resize_smoothly_derived_backward_shapes_rule(call))
+      opforge_resize_smoothly_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {5, of::f32}, {6, of::f32}}) &&
-      resize_smoothly_derived_backward_shapes_rule(call))
+      opforge_resize_smoothly_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {5, of::f64}, {6, of::f64}}) &&
-      resize_smoothly_derived_backward_shapes_rule(call))
+      opforge_resize_smoothly_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6101,269 +6427,338 @@ extern const of::ShapeFunction pixel_positions_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction pixel_positions_derived_backward_shapes =
+extern const of::ShapeFunction opforge_pixel_positions_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {4, of::f32}, {5, of::f16}}) &&
-      pixel_positions_derived_backward_shapes_rule(call))
+      opforge_pixel_positions_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {4, of::f32}, {5, of::bf16}}) &&
-      pixel_positions_derived_backward_shapes_rule(call))
+      opforge_pixel_positions_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
-      pixel_positions_derived_backward_shapes_rule(call))
+      opforge_pixel_positions_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
-      pixel_positions_derived_backward_shapes_rule(call))
+      opforge_pixel_positions_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction pixel_positions_derived_tangent_shapes =
+extern const of::ShapeFunction opforge_pixel_positions_derived_tangent_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
-      pixel_positions_derived_tangent_shapes_rule(call))
+      opforge_pixel_positions_derived_tangent_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
-      pixel_positions_derived_tangent_shapes_rule(call))
+      opforge_pixel_positions_derived_tangent_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
 extern const of::ShapeFunction sample_images_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
-      call[2].refuse_choice("0, 1, 2");
-  if (call[2].is_integer(0) && call.takes(0, {{0, of::f16}, {1, of::f32}, {5, of::f16}}) &&
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
+  if (call[2].is_integer(0) && call.takes(0, {{0, of::f16}, {1, of::f32}, {3, of::f16}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(0) && call.takes(1, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}}) &&
+  if (call[2].is_integer(0) && call.takes(1, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(0) && call.takes(2, {{0, of::f32}, {1, of::f32}, {5, of::f32}}) &&
+  if (call[2].is_integer(0) && call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(0) && call.takes(3, {{0, of::f64}, {1, of::f64}, {5, of::f64}}) &&
+  if (call[2].is_integer(0) && call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(1) && call.takes(4, {{0, of::f16}, {1, of::f32}, {5, of::f16}}) &&
+  if (call[2].is_integer(1) && call.takes(4, {{0, of::f16}, {1, of::f32}, {3, of::f16}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(1) && call.takes(5, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}}) &&
+  if (call[2].is_integer(1) && call.takes(5, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(1) && call.takes(6, {{0, of::f32}, {1, of::f32}, {5, of::f32}}) &&
+  if (call[2].is_integer(1) && call.takes(6, {{0, of::f32}, {1, of::f32}, {3, of::f32}}) &&
       sample_images_shapes_rule(call))
       return;
-  if (call[2].is_integer(1) && call.takes(7, {{0, of::f64}, {1, of::f64}, {5, of::f64}}) &&
-      sample_images_shapes_rule(call))
-      return;
-  if (call[2].is_integer(2) && call.takes(8, {{0, of::f16}, {1, of::f32}, {5, of::f16}}) &&
-      sample_images_shapes_rule(call))
-      return;
-  if (call[2].is_integer(2) && call.takes(9, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}}) &&
-      sample_images_shapes_rule(call))
-      return;
-  if (call[2].is_integer(2) && call.takes(10, {{0, of::f32}, {1, of::f32}, {5, of::f32}}) &&
-      sample_images_shapes_rule(call))
-      return;
-  if (call[2].is_integer(2) && call.takes(11, {{0, of::f64}, {1, of::f64}, {5, of::f64}}) &&
+  if (call[2].is_integer(1) && call.takes(7, {{0, of::f64}, {1, of::f64}, {3, of::f64}}) &&
       sample_images_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_images_derived_backward_shapes =
+extern const of::ShapeFunction opforge_sample_images_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
-      call[2].refuse_choice("0, 1, 2");
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
   if (call[2].is_integer(0) &&
-      call.takes(0, {{0, of::f16}, {1, of::f32}, {5, of::f16}, {8, of::f16}, {9, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule(call))
-      return;
-  if (call[2].is_integer(0) &&
-      call.takes(1, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}, {8, of::bf16}, {9, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule(call))
+      call.takes(0, {{0, of::f16}, {1, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
+      opforge_sample_images_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
-      call.takes(2, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {8, of::f32}, {9, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule(call))
+      call.takes(1, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}, {6, of::bf16}, {7, of::f32}}) &&
+      opforge_sample_images_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
-      call.takes(3, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {8, of::f64}, {9, of::f64}}) &&
-      sample_images_derived_backward_shapes_rule(call))
+      call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      opforge_sample_images_derived_backward_shapes_rule(call))
+      return;
+  if (call[2].is_integer(0) &&
+      call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      opforge_sample_images_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
-      call.takes(4, {{0, of::f16}, {1, of::f32}, {5, of::f16}, {8, of::f16}, {9, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule_2(call))
+      call.takes(4, {{0, of::f16}, {1, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
+      opforge_sample_images_derived_backward_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
-      call.takes(5, {{0, of::bf16}, {1, of::f32}, {5, of::bf16}, {8, of::bf16}, {9, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule_2(call))
+      call.takes(5, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}, {6, of::bf16}, {7, of::f32}}) &&
+      opforge_sample_images_derived_backward_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
-      call.takes(6, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {8, of::f32}, {9, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule_2(call))
+      call.takes(6, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      opforge_sample_images_derived_backward_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
-      call.takes(7, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {8, of::f64}, {9, of::f64}}) &&
-      sample_images_derived_backward_shapes_rule_2(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          8,
-          {{0, of::f16}, {1, of::f32}, {5, of::f16}, {8, of::f16}, {9, of::f32}, {10, of::f32},
-           {11, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule_3(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          9,
-          {{0, of::bf16}, {1, of::f32}, {5, of::bf16}, {8, of::bf16}, {9, of::f32}, {10, of::f32},
-           {11, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule_3(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          10,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {8, of::f32}, {9, of::f32}, {10, of::f32},
-           {11, of::f32}}) &&
-      sample_images_derived_backward_shapes_rule_3(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          11,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {8, of::f64}, {9, of::f64}, {10, of::f64},
-           {11, of::f64}}) &&
-      sample_images_derived_backward_shapes_rule_3(call))
+      call.takes(7, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      opforge_sample_images_derived_backward_shapes_rule_2(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_images_derived_tangent_shapes =
+extern const of::ShapeFunction opforge_sample_images_derived_tangent_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
-      call[2].refuse_choice("0, 1, 2");
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
   if (call[2].is_integer(0) &&
-      call.takes(0, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
-      sample_images_derived_tangent_shapes_rule(call))
+      call.takes(0, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      opforge_sample_images_derived_tangent_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
-      call.takes(1, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
-      sample_images_derived_tangent_shapes_rule(call))
+      call.takes(1, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      opforge_sample_images_derived_tangent_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
-      call.takes(2, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
-      sample_images_derived_tangent_shapes_rule(call))
+      call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      opforge_sample_images_derived_tangent_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
-      call.takes(3, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
-      sample_images_derived_tangent_shapes_rule(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(4, {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}}) &&
-      sample_images_derived_tangent_shapes_rule(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(5, {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}}) &&
-      sample_images_derived_tangent_shapes_rule(call))
+      call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      opforge_sample_images_derived_tangent_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_images_derived_hessian_shapes =
+extern const of::ShapeFunction opforge_sample_images_derived_hessian_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
-      call[2].refuse_choice("0, 1, 2");
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
   if (call[2].is_integer(0) &&
       call.takes(
           0,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {10, of::f32},
-           {11, of::f32}}) &&
-      sample_images_derived_hessian_shapes_rule(call))
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      opforge_sample_images_derived_hessian_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(
           1,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {10, of::f64},
-           {11, of::f64}}) &&
-      sample_images_derived_hessian_shapes_rule(call))
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      opforge_sample_images_derived_hessian_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           2,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {10, of::f32},
-           {11, of::f32}}) &&
-      sample_images_derived_hessian_shapes_rule_2(call))
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {8, of::f32},
+           {9, of::f32}}) &&
+      opforge_sample_images_derived_hessian_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           3,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {10, of::f64},
-           {11, of::f64}}) &&
-      sample_images_derived_hessian_shapes_rule_2(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          4,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {10, of::f32},
-           {11, of::f32}, {12, of::f32}, {13, of::f32}}) &&
-      sample_images_derived_hessian_shapes_rule_3(call))
-      return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          5,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {10, of::f64},
-           {11, of::f64}, {12, of::f64}, {13, of::f64}}) &&
-      sample_images_derived_hessian_shapes_rule_3(call))
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {8, of::f64},
+           {9, of::f64}}) &&
+      opforge_sample_images_derived_hessian_shapes_rule_2(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_images_derived_curvature_shapes =
+extern const of::ShapeFunction opforge_sample_images_derived_curvature_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1) && !call[2].is_integer(2))
-      call[2].refuse_choice("0, 1, 2");
+  if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
+      call[2].refuse_choice("0, 1");
   if (call[2].is_integer(0) &&
       call.takes(
           0,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {8, of::f32},
-           {9, of::f32}}) &&
-      sample_images_derived_curvature_shapes_rule(call))
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32},
+           {7, of::f32}}) &&
+      opforge_sample_images_derived_curvature_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(
           1,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {8, of::f64},
-           {9, of::f64}}) &&
-      sample_images_derived_curvature_shapes_rule(call))
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64},
+           {7, of::f64}}) &&
+      opforge_sample_images_derived_curvature_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           2,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {8, of::f32},
-           {9, of::f32}}) &&
-      sample_images_derived_curvature_shapes_rule(call))
+          {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32},
+           {7, of::f32}}) &&
+      opforge_sample_images_derived_curvature_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           3,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {8, of::f64},
-           {9, of::f64}}) &&
-      sample_images_derived_curvature_shapes_rule(call))
+          {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64},
+           {7, of::f64}}) &&
+      opforge_sample_images_derived_curvature_shapes_rule(call))
       return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          4,
-          {{0, of::f32}, {1, of::f32}, {5, of::f32}, {6, of::f32}, {7, of::f32}, {8, of::f32},
-           {9, of::f32}}) &&
-      sample_images_derived_curvature_shapes_rule(call))
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction cubic_taps_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) && cubic_taps_shapes_rule(call))
       return;
-  if (call[2].is_integer(2) &&
-      call.takes(
-          5,
-          {{0, of::f64}, {1, of::f64}, {5, of::f64}, {6, of::f64}, {7, of::f64}, {8, of::f64},
-           {9, of::f64}}) &&
-      sample_images_derived_curvature_shapes_rule(call))
+  if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) && cubic_taps_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_cubic_taps_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      opforge_cubic_taps_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      opforge_cubic_taps_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_cubic_taps_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      opforge_cubic_taps_derived_tangent_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      opforge_cubic_taps_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_cubic_taps_derived_hessian_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32}}) &&
+      opforge_cubic_taps_derived_hessian_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64}}) &&
+      opforge_cubic_taps_derived_hessian_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_cubic_taps_derived_curvature_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32}}) &&
+      opforge_cubic_taps_derived_curvature_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64}}) &&
+      opforge_cubic_taps_derived_curvature_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction sample_taps_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::f32}, {2, of::f32}, {3, of::f16}}) &&
+      sample_taps_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::f32}, {2, of::f32}, {3, of::bf16}}) &&
+      sample_taps_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::f32}, {2, of::f32}, {3, of::f32}}) &&
+      sample_taps_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::f64}, {2, of::f64}, {3, of::f64}}) &&
+      sample_taps_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_sample_taps_derived_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f16}, {1, of::f32}, {2, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
+      opforge_sample_taps_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::bf16}, {1, of::f32}, {2, of::f32}, {3, of::bf16}, {6, of::bf16},
+           {7, of::f32}}) &&
+      opforge_sample_taps_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          2,
+          {{0, of::f32}, {1, of::f32}, {2, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
+      opforge_sample_taps_derived_backward_shapes_rule(call))
+      return;
+  if (call.takes(
+          3,
+          {{0, of::f64}, {1, of::f64}, {2, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
+      opforge_sample_taps_derived_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_sample_taps_derived_tangent_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {2, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
+      opforge_sample_taps_derived_tangent_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {2, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
+      opforge_sample_taps_derived_tangent_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_sample_taps_derived_hessian_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {2, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32},
+           {8, of::f32}, {9, of::f32}}) &&
+      opforge_sample_taps_derived_hessian_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {2, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64},
+           {8, of::f64}, {9, of::f64}}) &&
+      opforge_sample_taps_derived_hessian_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
+
+extern const of::ShapeFunction opforge_sample_taps_derived_curvature_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(
+          0,
+          {{0, of::f32}, {1, of::f32}, {2, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32},
+           {6, of::f32}, {7, of::f32}}) &&
+      opforge_sample_taps_derived_curvature_shapes_rule(call))
+      return;
+  if (call.takes(
+          1,
+          {{0, of::f64}, {1, of::f64}, {2, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64},
+           {6, of::f64}, {7, of::f64}}) &&
+      opforge_sample_taps_derived_curvature_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6399,69 +6794,69 @@ extern const of::ShapeFunction sample_volumes_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_volumes_derived_backward_shapes =
+extern const of::ShapeFunction opforge_sample_volumes_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
       call[2].refuse_choice("0, 1");
   if (call[2].is_integer(0) &&
       call.takes(0, {{0, of::f16}, {1, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
-      sample_volumes_derived_backward_shapes_rule(call))
+      opforge_sample_volumes_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(1, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}, {6, of::bf16}, {7, of::f32}}) &&
-      sample_volumes_derived_backward_shapes_rule(call))
+      opforge_sample_volumes_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
-      sample_volumes_derived_backward_shapes_rule(call))
+      opforge_sample_volumes_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
-      sample_volumes_derived_backward_shapes_rule(call))
+      opforge_sample_volumes_derived_backward_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(4, {{0, of::f16}, {1, of::f32}, {3, of::f16}, {6, of::f16}, {7, of::f32}}) &&
-      sample_volumes_derived_backward_shapes_rule_2(call))
+      opforge_sample_volumes_derived_backward_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(5, {{0, of::bf16}, {1, of::f32}, {3, of::bf16}, {6, of::bf16}, {7, of::f32}}) &&
-      sample_volumes_derived_backward_shapes_rule_2(call))
+      opforge_sample_volumes_derived_backward_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(6, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {6, of::f32}, {7, of::f32}}) &&
-      sample_volumes_derived_backward_shapes_rule_2(call))
+      opforge_sample_volumes_derived_backward_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(7, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {6, of::f64}, {7, of::f64}}) &&
-      sample_volumes_derived_backward_shapes_rule_2(call))
+      opforge_sample_volumes_derived_backward_shapes_rule_2(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_volumes_derived_tangent_shapes =
+extern const of::ShapeFunction opforge_sample_volumes_derived_tangent_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
       call[2].refuse_choice("0, 1");
   if (call[2].is_integer(0) &&
       call.takes(0, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
-      sample_volumes_derived_tangent_shapes_rule(call))
+      opforge_sample_volumes_derived_tangent_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(1, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
-      sample_volumes_derived_tangent_shapes_rule(call))
+      opforge_sample_volumes_derived_tangent_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(2, {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}}) &&
-      sample_volumes_derived_tangent_shapes_rule(call))
+      opforge_sample_volumes_derived_tangent_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(3, {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}}) &&
-      sample_volumes_derived_tangent_shapes_rule(call))
+      opforge_sample_volumes_derived_tangent_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_volumes_derived_hessian_shapes =
+extern const of::ShapeFunction opforge_sample_volumes_derived_hessian_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
       call[2].refuse_choice("0, 1");
@@ -6470,33 +6865,33 @@ extern const of::ShapeFunction sample_volumes_derived_hessian_shapes =
           0,
           {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {8, of::f32},
            {9, of::f32}}) &&
-      sample_volumes_derived_hessian_shapes_rule(call))
+      opforge_sample_volumes_derived_hessian_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(
           1,
           {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {8, of::f64},
            {9, of::f64}}) &&
-      sample_volumes_derived_hessian_shapes_rule(call))
+      opforge_sample_volumes_derived_hessian_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           2,
           {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {8, of::f32},
            {9, of::f32}}) &&
-      sample_volumes_derived_hessian_shapes_rule_2(call))
+      opforge_sample_volumes_derived_hessian_shapes_rule_2(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           3,
           {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {8, of::f64},
            {9, of::f64}}) &&
-      sample_volumes_derived_hessian_shapes_rule_2(call))
+      opforge_sample_volumes_derived_hessian_shapes_rule_2(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction sample_volumes_derived_curvature_shapes =
+extern const of::ShapeFunction opforge_sample_volumes_derived_curvature_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call[2].present && !call[2].is_integer(0) && !call[2].is_integer(1))
       call[2].refuse_choice("0, 1");
@@ -6505,28 +6900,28 @@ extern const of::ShapeFunction sample_volumes_derived_curvature_shapes =
           0,
           {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32},
            {7, of::f32}}) &&
-      sample_volumes_derived_curvature_shapes_rule(call))
+      opforge_sample_volumes_derived_curvature_shapes_rule(call))
       return;
   if (call[2].is_integer(0) &&
       call.takes(
           1,
           {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64},
            {7, of::f64}}) &&
-      sample_volumes_derived_curvature_shapes_rule(call))
+      opforge_sample_volumes_derived_curvature_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           2,
           {{0, of::f32}, {1, of::f32}, {3, of::f32}, {4, of::f32}, {5, of::f32}, {6, of::f32},
            {7, of::f32}}) &&
-      sample_volumes_derived_curvature_shapes_rule(call))
+      opforge_sample_volumes_derived_curvature_shapes_rule(call))
       return;
   if (call[2].is_integer(1) &&
       call.takes(
           3,
           {{0, of::f64}, {1, of::f64}, {3, of::f64}, {4, of::f64}, {5, of::f64}, {6, of::f64},
            {7, of::f64}}) &&
-      sample_volumes_derived_curvature_shapes_rule(call))
+      opforge_sample_volumes_derived_curvature_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6544,45 +6939,45 @@ extern const of::ShapeFunction pad_shapes = {/*has_unknowns=*/false, [](of::Shap
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction pad_derived_backward_shapes =
+extern const of::ShapeFunction opforge_pad_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {3, of::f16}, {4, of::f16}}) &&
-      pad_derived_backward_shapes_rule(call))
+      opforge_pad_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {3, of::bf16}, {4, of::bf16}}) &&
-      pad_derived_backward_shapes_rule(call))
+      opforge_pad_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {3, of::f32}, {4, of::f32}}) &&
-      pad_derived_backward_shapes_rule(call))
+      opforge_pad_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {3, of::f64}, {4, of::f64}}) &&
-      pad_derived_backward_shapes_rule(call))
+      opforge_pad_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction adaptive_avg_pool_shapes =
+extern const of::ShapeFunction adaptive_mean_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::f16}, {2, of::f16}}) && adaptive_avg_pool_shapes_rule(call)) return;
-  if (call.takes(1, {{0, of::bf16}, {2, of::bf16}}) && adaptive_avg_pool_shapes_rule(call)) return;
-  if (call.takes(2, {{0, of::f32}, {2, of::f32}}) && adaptive_avg_pool_shapes_rule(call)) return;
-  if (call.takes(3, {{0, of::f64}, {2, of::f64}}) && adaptive_avg_pool_shapes_rule(call)) return;
+  if (call.takes(0, {{0, of::f16}, {2, of::f32}}) && adaptive_mean_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::bf16}, {2, of::f32}}) && adaptive_mean_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::f32}, {2, of::f32}}) && adaptive_mean_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f64}, {2, of::f64}}) && adaptive_mean_shapes_rule(call)) return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction adaptive_avg_pool_derived_backward_shapes =
+extern const of::ShapeFunction opforge_adaptive_mean_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::f16}, {2, of::f16}, {3, of::f16}}) &&
-      adaptive_avg_pool_derived_backward_shapes_rule(call))
+  if (call.takes(0, {{0, of::f16}, {2, of::f32}, {3, of::f16}}) &&
+      opforge_adaptive_mean_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(1, {{0, of::bf16}, {2, of::bf16}, {3, of::bf16}}) &&
-      adaptive_avg_pool_derived_backward_shapes_rule(call))
+  if (call.takes(1, {{0, of::bf16}, {2, of::f32}, {3, of::bf16}}) &&
+      opforge_adaptive_mean_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {2, of::f32}, {3, of::f32}}) &&
-      adaptive_avg_pool_derived_backward_shapes_rule(call))
+      opforge_adaptive_mean_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {2, of::f64}, {3, of::f64}}) &&
-      adaptive_avg_pool_derived_backward_shapes_rule(call))
+      opforge_adaptive_mean_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6612,39 +7007,39 @@ extern const of::ShapeFunction adaptive_max_pool_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction adaptive_max_pool_derived_backward_shapes =
+extern const of::ShapeFunction opforge_adaptive_max_pool_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f16}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::f16}, {6, of::f16}}) &&
-      adaptive_max_pool_derived_backward_shapes_rule(call))
+      opforge_adaptive_max_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::bf16}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::bf16},
            {6, of::bf16}}) &&
-      adaptive_max_pool_derived_backward_shapes_rule(call))
+      opforge_adaptive_max_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           2,
           {{0, of::f32}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::f32}, {6, of::f32}}) &&
-      adaptive_max_pool_derived_backward_shapes_rule(call))
+      opforge_adaptive_max_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           3,
           {{0, of::f64}, {3, of::i64}, {4, of::i64}, {5, of::i64}, {2, of::f64}, {6, of::f64}}) &&
-      adaptive_max_pool_derived_backward_shapes_rule(call))
+      opforge_adaptive_max_pool_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction adaptive_max_pool_derived_tangent_shapes =
+extern const of::ShapeFunction opforge_adaptive_max_pool_derived_tangent_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f32}, {2, of::f32}, {3, of::f32}}) &&
-      adaptive_max_pool_derived_tangent_shapes_rule(call))
+      opforge_adaptive_max_pool_derived_tangent_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::f64}, {2, of::f64}, {3, of::f64}}) &&
-      adaptive_max_pool_derived_tangent_shapes_rule(call))
+      opforge_adaptive_max_pool_derived_tangent_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6658,19 +7053,19 @@ extern const of::ShapeFunction avg_pool_shapes = {/*has_unknowns=*/false, [](of:
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction avg_pool_derived_backward_shapes =
+extern const of::ShapeFunction opforge_avg_pool_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {7, of::f16}, {8, of::f16}}) &&
-      avg_pool_derived_backward_shapes_rule(call))
+      opforge_avg_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {7, of::bf16}, {8, of::bf16}}) &&
-      avg_pool_derived_backward_shapes_rule(call))
+      opforge_avg_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {7, of::f32}, {8, of::f32}}) &&
-      avg_pool_derived_backward_shapes_rule(call))
+      opforge_avg_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {7, of::f64}, {8, of::f64}}) &&
-      avg_pool_derived_backward_shapes_rule(call))
+      opforge_avg_pool_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6705,39 +7100,39 @@ extern const of::ShapeFunction max_pool_shapes = {/*has_unknowns=*/false, [](of:
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction max_pool_derived_backward_shapes =
+extern const of::ShapeFunction opforge_max_pool_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f16}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::f16}, {10, of::f16}}) &&
-      max_pool_derived_backward_shapes_rule(call))
+      opforge_max_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::bf16}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::bf16},
            {10, of::bf16}}) &&
-      max_pool_derived_backward_shapes_rule(call))
+      opforge_max_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           2,
           {{0, of::f32}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::f32}, {10, of::f32}}) &&
-      max_pool_derived_backward_shapes_rule(call))
+      opforge_max_pool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           3,
           {{0, of::f64}, {7, of::i32}, {8, of::i32}, {9, of::i32}, {6, of::f64}, {10, of::f64}}) &&
-      max_pool_derived_backward_shapes_rule(call))
+      opforge_max_pool_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction max_pool_derived_tangent_shapes =
+extern const of::ShapeFunction opforge_max_pool_derived_tangent_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f32}, {6, of::f32}, {7, of::f32}}) &&
-      max_pool_derived_tangent_shapes_rule(call))
+      opforge_max_pool_derived_tangent_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::f64}, {6, of::f64}, {7, of::f64}}) &&
-      max_pool_derived_tangent_shapes_rule(call))
+      opforge_max_pool_derived_tangent_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6781,19 +7176,19 @@ extern const of::ShapeFunction max_unpool_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction max_unpool_derived_backward_shapes =
+extern const of::ShapeFunction opforge_max_unpool_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {1, of::i64}, {3, of::f16}, {5, of::i64}, {4, of::f16}}) &&
-      max_unpool_derived_backward_shapes_rule(call))
+      opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {3, of::bf16}, {5, of::i64}, {4, of::bf16}}) &&
-      max_unpool_derived_backward_shapes_rule(call))
+      opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {1, of::i64}, {3, of::f32}, {5, of::i64}, {4, of::f32}}) &&
-      max_unpool_derived_backward_shapes_rule(call))
+      opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {1, of::i64}, {3, of::f64}, {5, of::i64}, {4, of::f64}}) &&
-      max_unpool_derived_backward_shapes_rule(call))
+      opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6815,19 +7210,19 @@ extern const of::ShapeFunction pixel_losses_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction pixel_losses_derived_backward_shapes =
+extern const of::ShapeFunction opforge_pixel_losses_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::f16}, {4, of::f16}, {5, of::f16}}) &&
-      pixel_losses_derived_backward_shapes_rule(call))
+      opforge_pixel_losses_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {4, of::bf16}, {5, of::bf16}}) &&
-      pixel_losses_derived_backward_shapes_rule(call))
+      opforge_pixel_losses_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::f32}, {4, of::f32}, {5, of::f32}}) &&
-      pixel_losses_derived_backward_shapes_rule(call))
+      opforge_pixel_losses_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::f64}, {4, of::f64}, {5, of::f64}}) &&
-      pixel_losses_derived_backward_shapes_rule(call))
+      opforge_pixel_losses_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6858,28 +7253,28 @@ extern const of::ShapeFunction total_pixel_loss_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction total_pixel_loss_derived_backward_shapes =
+extern const of::ShapeFunction opforge_total_pixel_loss_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f16}, {1, of::i64}, {2, of::f16}, {6, of::f32}, {5, of::f16}, {7, of::f16}}) &&
-      total_pixel_loss_derived_backward_shapes_rule(call))
+      opforge_total_pixel_loss_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {6, of::f32}, {5, of::bf16},
            {7, of::bf16}}) &&
-      total_pixel_loss_derived_backward_shapes_rule(call))
+      opforge_total_pixel_loss_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           2,
           {{0, of::f32}, {1, of::i64}, {2, of::f32}, {6, of::f32}, {5, of::f32}, {7, of::f32}}) &&
-      total_pixel_loss_derived_backward_shapes_rule(call))
+      opforge_total_pixel_loss_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           3,
           {{0, of::f64}, {1, of::i64}, {2, of::f64}, {6, of::f64}, {5, of::f64}, {7, of::f64}}) &&
-      total_pixel_loss_derived_backward_shapes_rule(call))
+      opforge_total_pixel_loss_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -6906,72 +7301,72 @@ extern const of::ShapeFunction ctc_loss_shapes = {/*has_unknowns=*/false, [](of:
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction ctc_loss_derived_backward_shapes =
+extern const of::ShapeFunction opforge_ctc_loss_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {7, of::f32}, {6, of::f32},
            {8, of::f32}, {9, of::f32}, {10, of::f32}, {11, of::f32}}) &&
-      ctc_loss_derived_backward_shapes_rule(call))
+      opforge_ctc_loss_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {7, of::f64}, {6, of::f64},
            {8, of::f64}, {9, of::f64}, {10, of::f64}, {11, of::f64}}) &&
-      ctc_loss_derived_backward_shapes_rule(call))
+      opforge_ctc_loss_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction ctc_loss_derived_tangent_shapes =
+extern const of::ShapeFunction opforge_ctc_loss_derived_tangent_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f32}, {8, of::f32},
            {9, of::f32}, {7, of::f32}}) &&
-      ctc_loss_derived_tangent_shapes_rule(call))
+      opforge_ctc_loss_derived_tangent_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f64}, {8, of::f64},
            {9, of::f64}, {7, of::f64}}) &&
-      ctc_loss_derived_tangent_shapes_rule(call))
+      opforge_ctc_loss_derived_tangent_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction ctc_loss_derived_hessian_shapes =
+extern const of::ShapeFunction opforge_ctc_loss_derived_hessian_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f32}, {7, of::f32},
            {9, of::f32}, {10, of::f32}, {8, of::f32}, {11, of::f32}, {12, of::f32}, {13, of::f32},
            {14, of::f32}, {15, of::f32}, {16, of::f32}}) &&
-      ctc_loss_derived_hessian_shapes_rule(call))
+      opforge_ctc_loss_derived_hessian_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f64}, {7, of::f64},
            {9, of::f64}, {10, of::f64}, {8, of::f64}, {11, of::f64}, {12, of::f64}, {13, of::f64},
            {14, of::f64}, {15, of::f64}, {16, of::f64}}) &&
-      ctc_loss_derived_hessian_shapes_rule(call))
+      opforge_ctc_loss_derived_hessian_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction ctc_loss_derived_curvature_shapes =
+extern const of::ShapeFunction opforge_ctc_loss_derived_curvature_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f32}, {7, of::f32},
            {9, of::f32}, {10, of::f32}, {11, of::f32}, {12, of::f32}, {8, of::f32}}) &&
-      ctc_loss_derived_curvature_shapes_rule(call))
+      opforge_ctc_loss_derived_curvature_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::i64}, {6, of::f64}, {7, of::f64},
            {9, of::f64}, {10, of::f64}, {11, of::f64}, {12, of::f64}, {8, of::f64}}) &&
-      ctc_loss_derived_curvature_shapes_rule(call))
+      opforge_ctc_loss_derived_curvature_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -7516,31 +7911,31 @@ extern const of::ShapeFunction index_copy_shapes =
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction index_copy_derived_backward_shapes =
+extern const of::ShapeFunction opforge_index_copy_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
           {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}, {9, of::i64}, {10, of::f32},
            {8, of::f16}, {7, of::f16}}) &&
-      index_copy_derived_backward_shapes_rule(call))
+      opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           1,
           {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}, {9, of::i64}, {10, of::f32},
            {8, of::bf16}, {7, of::bf16}}) &&
-      index_copy_derived_backward_shapes_rule(call))
+      opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           2,
           {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}, {9, of::i64}, {10, of::f32},
            {8, of::f32}, {7, of::f32}}) &&
-      index_copy_derived_backward_shapes_rule(call))
+      opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           3,
           {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}, {9, of::i64}, {10, of::f64},
            {8, of::f64}, {7, of::f64}}) &&
-      index_copy_derived_backward_shapes_rule(call))
+      opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};
@@ -7554,19 +7949,19 @@ extern const of::ShapeFunction cumsum_shapes_2 = {/*has_unknowns=*/false, [](of:
   call.refuse_dtypes();
 }};
 
-extern const of::ShapeFunction cumsum_derived_backward_shapes =
+extern const of::ShapeFunction opforge_cumsum_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(0, {{0, of::f16}, {2, of::f16}, {3, of::f16}}) &&
-      cumsum_derived_backward_shapes_rule(call))
+      opforge_cumsum_derived_backward_shapes_rule(call))
       return;
   if (call.takes(1, {{0, of::bf16}, {2, of::bf16}, {3, of::bf16}}) &&
-      cumsum_derived_backward_shapes_rule(call))
+      opforge_cumsum_derived_backward_shapes_rule(call))
       return;
   if (call.takes(2, {{0, of::f32}, {2, of::f32}, {3, of::f32}}) &&
-      cumsum_derived_backward_shapes_rule(call))
+      opforge_cumsum_derived_backward_shapes_rule(call))
       return;
   if (call.takes(3, {{0, of::f64}, {2, of::f64}, {3, of::f64}}) &&
-      cumsum_derived_backward_shapes_rule(call))
+      opforge_cumsum_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
 }};

@@ -35,68 +35,105 @@ of::Callee upsample_linear1d_op("opforge_ops::upsample_linear1d", "");
 of::Callee resize_bytes_op("opforge_ops::_resize_bytes", "");
 of::Callee resize_smoothly_op("opforge_ops::_resize_smoothly", "");
 of::Callee bilinear_op("opforge_ops::_bilinear", "");
-of::Callee bilinear_derived_backward_op("opforge_ops::__bilinear_derived_backward", "");
+of::Callee opforge_bilinear_derived_backward_op("opforge_ops::_opforge_bilinear_derived_backward",
+                                                "");
 of::Callee upsample_trilinear3d_derived_backward_op(
     "opforge_ops::_upsample_trilinear3d_derived_backward", "");
 of::Callee upsample_trilinear3d_op("opforge_ops::upsample_trilinear3d", "");
 of::Callee bicubic_op("opforge_ops::_bicubic", "");
-of::Callee bicubic_derived_backward_op("opforge_ops::__bicubic_derived_backward", "");
-of::Callee resize_smoothly_derived_backward_op("opforge_ops::__resize_smoothly_derived_backward",
+of::Callee opforge_bicubic_derived_backward_op("opforge_ops::_opforge_bicubic_derived_backward",
                                                "");
+of::Callee opforge_resize_smoothly_derived_backward_op(
+    "opforge_ops::_opforge_resize_smoothly_derived_backward", "");
 of::Callee upsample_bilinear2d_op("opforge_ops::upsample_bilinear2d", "");
 of::Callee upsample_bicubic2d_op("opforge_ops::upsample_bicubic2d", "");
 of::Callee upsample_bilinear2d_aa_op("opforge_ops::upsample_bilinear2d_aa", "");
 of::Callee upsample_bicubic2d_aa_op("opforge_ops::upsample_bicubic2d_aa", "");
-of::Callee pixel_positions_op("opforge_ops::_pixel_positions", "");
 of::Callee sample_images_op("opforge_ops::_sample_images", "");
+of::Callee pixel_positions_op("opforge_ops::_pixel_positions", "");
+of::Callee cubic_taps_op("opforge_ops::_cubic_taps", "");
+of::Callee sample_taps_op("opforge_ops::_sample_taps", "");
 of::Callee sample_volumes_op("opforge_ops::_sample_volumes", "");
 of::Callee grid_sampler_2d_op("opforge_ops::grid_sampler_2d", "");
-of::Callee pixel_positions_derived_backward_op("opforge_ops::__pixel_positions_derived_backward",
-                                               "");
-of::Callee pixel_positions_derived_tangent_op("opforge_ops::__pixel_positions_derived_tangent", "");
-of::Callee sample_images_derived_backward_op("opforge_ops::__sample_images_derived_backward", "");
-of::Callee sample_images_derived_tangent_op("opforge_ops::__sample_images_derived_tangent", "");
-of::Callee sample_images_derived_hessian_op("opforge_ops::__sample_images_derived_hessian", "");
-of::Callee sample_images_derived_curvature_op("opforge_ops::__sample_images_derived_curvature", "");
-of::Callee sample_volumes_derived_backward_op("opforge_ops::__sample_volumes_derived_backward", "");
-of::Callee sample_volumes_derived_tangent_op("opforge_ops::__sample_volumes_derived_tangent", "");
-of::Callee sample_volumes_derived_hessian_op("opforge_ops::__sample_volumes_derived_hessian", "");
-of::Callee sample_volumes_derived_curvature_op("opforge_ops::__sample_volumes_derived_curvature",
-                                               "");
+of::Callee opforge_pixel_positions_derived_backward_op(
+    "opforge_ops::_opforge_pixel_positions_derived_backward", "");
+of::Callee opforge_pixel_positions_derived_tangent_op(
+    "opforge_ops::_opforge_pixel_positions_derived_tangent", "");
+of::Callee opforge_sample_images_derived_backward_op(
+    "opforge_ops::_opforge_sample_images_derived_backward", "");
+of::Callee opforge_sample_images_derived_tangent_op(
+    "opforge_ops::_opforge_sample_images_derived_tangent", "");
+of::Callee opforge_sample_images_derived_hessian_op(
+    "opforge_ops::_opforge_sample_images_derived_hessian", "");
+of::Callee opforge_sample_images_derived_curvature_op(
+    "opforge_ops::_opforge_sample_images_derived_curvature", "");
+of::Callee opforge_cubic_taps_derived_backward_op(
+    "opforge_ops::_opforge_cubic_taps_derived_backward", "");
+of::Callee opforge_cubic_taps_derived_tangent_op(
+    "opforge_ops::_opforge_cubic_taps_derived_tangent", "");
+of::Callee opforge_cubic_taps_derived_hessian_op(
+    "opforge_ops::_opforge_cubic_taps_derived_hessian", "");
+of::Callee opforge_cubic_taps_derived_curvature_op(
+    "opforge_ops::_opforge_cubic_taps_derived_curvature", "");
+of::Callee opforge_sample_taps_derived_backward_op(
+    "opforge_ops::_opforge_sample_taps_derived_backward", "");
+of::Callee opforge_sample_taps_derived_tangent_op(
+    "opforge_ops::_opforge_sample_taps_derived_tangent", "");
+of::Callee opforge_sample_taps_derived_hessian_op(
+    "opforge_ops::_opforge_sample_taps_derived_hessian", "");
+of::Callee opforge_sample_taps_derived_curvature_op(
+    "opforge_ops::_opforge_sample_taps_derived_curvature", "");
+of::Callee opforge_sample_volumes_derived_backward_op(
+    "opforge_ops::_opforge_sample_volumes_derived_backward", "");
+of::Callee opforge_sample_volumes_derived_tangent_op(
+    "opforge_ops::_opforge_sample_volumes_derived_tangent", "");
+of::Callee opforge_sample_volumes_derived_hessian_op(
+    "opforge_ops::_opforge_sample_volumes_derived_hessian", "");
+of::Callee opforge_sample_volumes_derived_curvature_op(
+    "opforge_ops::_opforge_sample_volumes_derived_curvature", "");
 of::Callee pad_op("opforge_ops::_pad", "");
-of::Callee pad_derived_backward_op("opforge_ops::__pad_derived_backward", "");
-of::Callee adaptive_avg_pool_op("opforge_ops::_adaptive_avg_pool", "");
-of::Callee adaptive_avg_pool_derived_backward_op(
-    "opforge_ops::__adaptive_avg_pool_derived_backward", "");
+of::Callee opforge_pad_derived_backward_op("opforge_ops::_opforge_pad_derived_backward", "");
+of::Callee adaptive_mean_op("opforge_ops::_adaptive_mean", "");
+of::Callee opforge_adaptive_mean_derived_backward_op(
+    "opforge_ops::_opforge_adaptive_mean_derived_backward", "");
 of::Callee adaptive_max_pool_op("opforge_ops::_adaptive_max_pool", "");
-of::Callee adaptive_max_pool_derived_backward_op(
-    "opforge_ops::__adaptive_max_pool_derived_backward", "");
-of::Callee adaptive_max_pool_derived_tangent_op(
-    "opforge_ops::__adaptive_max_pool_derived_tangent", "");
+of::Callee opforge_adaptive_max_pool_derived_backward_op(
+    "opforge_ops::_opforge_adaptive_max_pool_derived_backward", "");
+of::Callee opforge_adaptive_max_pool_derived_tangent_op(
+    "opforge_ops::_opforge_adaptive_max_pool_derived_tangent", "");
 of::Callee avg_pool_op("opforge_ops::_avg_pool", "");
-of::Callee avg_pool_derived_backward_op("opforge_ops::__avg_pool_derived_backward", "");
+of::Callee opforge_avg_pool_derived_backward_op("opforge_ops::_opforge_avg_pool_derived_backward",
+                                                "");
 of::Callee max_pool_op("opforge_ops::_max_pool", "");
 of::Callee max_pool3d_with_indices_op("opforge_ops::max_pool3d_with_indices", "");
-of::Callee max_pool_derived_backward_op("opforge_ops::__max_pool_derived_backward", "");
-of::Callee max_pool_derived_tangent_op("opforge_ops::__max_pool_derived_tangent", "");
+of::Callee opforge_max_pool_derived_backward_op("opforge_ops::_opforge_max_pool_derived_backward",
+                                                "");
+of::Callee opforge_max_pool_derived_tangent_op("opforge_ops::_opforge_max_pool_derived_tangent",
+                                               "");
 of::Callee fractional_max_pool_op("opforge_ops::_fractional_max_pool", "");
 of::Callee scatter_add_op("opforge_ops::scatter_add", "");
 of::Callee gather_op("opforge_ops::_gather", "");
 of::Callee max_unpool_op("opforge_ops::_max_unpool", "");
-of::Callee max_unpool_derived_backward_op("opforge_ops::__max_unpool_derived_backward", "");
+of::Callee opforge_max_unpool_derived_backward_op(
+    "opforge_ops::_opforge_max_unpool_derived_backward", "");
 of::Callee pixel_losses_op("opforge_ops::_pixel_losses", "");
 of::Callee total_pixel_loss_op("opforge_ops::_total_pixel_loss", "");
 of::Callee nll_loss2d_forward_op("opforge_ops::nll_loss2d_forward", "");
-of::Callee pixel_losses_derived_backward_op("opforge_ops::__pixel_losses_derived_backward", "");
-of::Callee total_pixel_loss_derived_backward_op(
-    "opforge_ops::__total_pixel_loss_derived_backward", "");
+of::Callee opforge_pixel_losses_derived_backward_op(
+    "opforge_ops::_opforge_pixel_losses_derived_backward", "");
+of::Callee opforge_total_pixel_loss_derived_backward_op(
+    "opforge_ops::_opforge_total_pixel_loss_derived_backward", "");
 of::Callee split_labels_op("opforge_ops::_split_labels", "");
 of::Callee cumsum_op("opforge_ops::cumsum", "");
 of::Callee ctc_loss_op("opforge_ops::_ctc_loss", "");
-of::Callee ctc_loss_derived_backward_op("opforge_ops::__ctc_loss_derived_backward", "");
-of::Callee ctc_loss_derived_tangent_op("opforge_ops::__ctc_loss_derived_tangent", "");
-of::Callee ctc_loss_derived_hessian_op("opforge_ops::__ctc_loss_derived_hessian", "");
-of::Callee ctc_loss_derived_curvature_op("opforge_ops::__ctc_loss_derived_curvature", "");
+of::Callee opforge_ctc_loss_derived_backward_op("opforge_ops::_opforge_ctc_loss_derived_backward",
+                                                "");
+of::Callee opforge_ctc_loss_derived_tangent_op("opforge_ops::_opforge_ctc_loss_derived_tangent",
+                                               "");
+of::Callee opforge_ctc_loss_derived_hessian_op("opforge_ops::_opforge_ctc_loss_derived_hessian",
+                                               "");
+of::Callee opforge_ctc_loss_derived_curvature_op(
+    "opforge_ops::_opforge_ctc_loss_derived_curvature", "");
 of::Callee index_add_op("opforge_ops::index_add", "");
 of::Callee index_select_op("opforge_ops::index_select", "");
 of::Callee bincount_op("opforge_ops::_bincount", "");
@@ -109,16 +146,19 @@ of::Callee bag_members_op("opforge_ops::_bag_members", "");
 of::Callee dot_rows_op("opforge_ops::_dot_rows", "");
 of::Callee scatter_reduce_op("opforge_ops::_scatter_reduce", "");
 of::Callee scatter_reduce_two_op("opforge_ops::scatter_reduce", "two");
+of::Callee split_zero_op("opforge_ops::_split_zero", "");
+of::Callee other_factors_op("opforge_ops::_other_factors", "");
 of::Callee index_put_op("opforge_ops::index_put_", "");
 of::Callee row_major_op("opforge_ops::_row_major", "");
 of::Callee index_add_op_2("opforge_ops::index_add_", "");
 of::Callee index_copy_op("opforge_ops::_index_copy_", "");
 of::Callee index_put_op_2("opforge_ops::index_put_", "");
 of::Callee put_op_2("opforge_ops::put_", "");
-of::Callee index_copy_derived_backward_op("opforge_ops::__index_copy_derived_backward", "");
+of::Callee opforge_index_copy_derived_backward_op(
+    "opforge_ops::_opforge_index_copy_derived_backward", "");
 of::Callee index_copy_op_2("opforge_ops::_index_copy", "");
 of::Callee cumsum_op_2("opforge_ops::_cumsum", "");
-of::Callee cumsum_derived_backward_op("opforge_ops::__cumsum_derived_backward", "");
+of::Callee opforge_cumsum_derived_backward_op("opforge_ops::_opforge_cumsum_derived_backward", "");
 of::Callee histogram_op("opforge_ops::_histogram", "");
 of::Callee long_key_op("opforge_ops::_long_key", "");
 of::Callee int_key_op("opforge_ops::_int_key", "");
@@ -444,15 +484,16 @@ of::Results bilinear_self_gradient(const of::Values& call) {
   const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
   const of::Described grad_result_5 = call.get<of::Described>(6);
   return of::Results(
-      ops::bilinear_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
-                                                     align_corners_2, scales_h_3, scales_w_4,
-                                                     grad_result_5.tensor()));
+      ops::opforge_bilinear_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                             output_size_1, align_corners_2,
+                                                             scales_h_3, scales_w_4,
+                                                             grad_result_5.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __bilinear_derived_backward.
-of::Results bilinear_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_bilinear_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_bilinear_derived_backward.
+of::Results opforge_bilinear_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
@@ -467,18 +508,18 @@ of::Results bilinear_derived_backward_grad_result_gradient(const of::Values& cal
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_derived_backward_self_gradient)
-// The gradient of self in __bilinear_derived_backward.
-of::Results bilinear_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_bilinear_derived_backward_self_gradient)
+// The gradient of self in _opforge_bilinear_derived_backward.
+of::Results opforge_bilinear_derived_backward_self_gradient(const of::Values& call) {
   const std::vector<c10::SymInt> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_bilinear_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __bilinear_derived_backward.
-of::Results bilinear_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_bilinear_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_bilinear_derived_backward.
+of::Results opforge_bilinear_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
@@ -487,9 +528,10 @@ of::Results bilinear_derived_backward_grad_self_tangent(const of::Values& call) 
   const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
   const of::Described grad_result_5_t_ = call.get<of::Described>(8);
   return of::Results(
-      ops::bilinear_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
-                                                     align_corners_2, scales_h_3, scales_w_4,
-                                                     grad_result_5_t_.tensor()));
+      ops::opforge_bilinear_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                             output_size_1, align_corners_2,
+                                                             scales_h_3, scales_w_4,
+                                                             grad_result_5_t_.tensor()));
 }
 #endif
 
@@ -640,15 +682,16 @@ of::Results bicubic_self_gradient(const of::Values& call) {
   const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
   const of::Described grad_result_5 = call.get<of::Described>(6);
   return of::Results(
-      ops::bicubic_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
-                                                    align_corners_2, scales_h_3, scales_w_4,
-                                                    grad_result_5.tensor()));
+      ops::opforge_bicubic_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                            output_size_1, align_corners_2,
+                                                            scales_h_3, scales_w_4,
+                                                            grad_result_5.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __bicubic_derived_backward.
-of::Results bicubic_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_bicubic_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_bicubic_derived_backward.
+of::Results opforge_bicubic_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
@@ -663,18 +706,18 @@ of::Results bicubic_derived_backward_grad_result_gradient(const of::Values& call
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_derived_backward_self_gradient)
-// The gradient of self in __bicubic_derived_backward.
-of::Results bicubic_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_bicubic_derived_backward_self_gradient)
+// The gradient of self in _opforge_bicubic_derived_backward.
+of::Results opforge_bicubic_derived_backward_self_gradient(const of::Values& call) {
   const std::vector<c10::SymInt> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_bicubic_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __bicubic_derived_backward.
-of::Results bicubic_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_bicubic_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_bicubic_derived_backward.
+of::Results opforge_bicubic_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
@@ -683,9 +726,10 @@ of::Results bicubic_derived_backward_grad_self_tangent(const of::Values& call) {
   const std::optional<double> scales_w_4 = call.get<std::optional<double>>(4);
   const of::Described grad_result_5_t_ = call.get<of::Described>(8);
   return of::Results(
-      ops::bicubic_derived_backward_op.call<Tensor>(of::hollow(self_0, false), output_size_1,
-                                                    align_corners_2, scales_h_3, scales_w_4,
-                                                    grad_result_5_t_.tensor()));
+      ops::opforge_bicubic_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                            output_size_1, align_corners_2,
+                                                            scales_h_3, scales_w_4,
+                                                            grad_result_5_t_.tensor()));
 }
 #endif
 
@@ -827,15 +871,13 @@ of::Results resize_smoothly_self_gradient(const of::Values& call) {
   const bool is_cubic_4 = call.get<bool>(4);
   const of::Described grad_result_5 = call.get<of::Described>(6);
   return of::Results(
-      ops::resize_smoothly_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v,
-                                                            align_corners_2, scale_3, is_cubic_4,
-                                                            grad_result_5.tensor()));
+      ops::opforge_resize_smoothly_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v, align_corners_2, scale_3, is_cubic_4, grad_result_5.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __resize_smoothly_derived_backward.
-of::Results resize_smoothly_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_resize_smoothly_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_resize_smoothly_derived_backward.
+of::Results opforge_resize_smoothly_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
   const bool align_corners_2 = call.get<bool>(2);
@@ -849,16 +891,16 @@ of::Results resize_smoothly_derived_backward_grad_result_gradient(const of::Valu
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_derived_backward_self_gradient)
-// The gradient of self in __resize_smoothly_derived_backward.
-of::Results resize_smoothly_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_resize_smoothly_derived_backward_self_gradient)
+// The gradient of self in _opforge_resize_smoothly_derived_backward.
+of::Results opforge_resize_smoothly_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_resize_smoothly_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __resize_smoothly_derived_backward.
-of::Results resize_smoothly_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_resize_smoothly_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_resize_smoothly_derived_backward.
+of::Results opforge_resize_smoothly_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
   const bool align_corners_2 = call.get<bool>(2);
@@ -866,9 +908,7 @@ of::Results resize_smoothly_derived_backward_grad_self_tangent(const of::Values&
   const bool is_cubic_4 = call.get<bool>(4);
   const of::Described grad_result_5_t_ = call.get<of::Described>(8);
   return of::Results(
-      ops::resize_smoothly_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v,
-                                                            align_corners_2, scale_3, is_cubic_4,
-                                                            grad_result_5_t_.tensor()));
+      ops::opforge_resize_smoothly_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v, align_corners_2, scale_3, is_cubic_4, grad_result_5_t_.tensor()));
 }
 #endif
 
@@ -1512,8 +1552,68 @@ of::Results grid_sampler_2d_kernel(const of::Values& call) {
         call.op,
         std::string(c10::str("padding_mode must be 0, 1 or 2, not "s, of::py::str(padding_mode))));
   }
-  const Tensor positions = [&]() -> Tensor {
-    const int64_t padding_mode_2 = (interpolation_mode == 2) ? 0 : padding_mode;
+  if (interpolation_mode != 2) {
+    return of::Results(ops::sample_images_op.call<Tensor>(input, [&]() -> Tensor {
+      if (!(input.dim() == 4)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("the input must be "s, of::py::str(4), "-D, but its shape is "s,
+                         of::py::str(input.sym_sizes().vec()))));
+      }
+      if (!((grid.dim() == 4) &&
+            ((grid.sym_size(0) == input.sym_size(0)) && (grid.sym_size(-1) == 2)))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("grid must be "s, of::py::str(4), "-D, of "s,
+                         of::py::str(input.sym_size(0)), " by ... by "s, of::py::str(2), ", not "s,
+                         of::py::str(grid.sym_sizes().vec()))));
+      }
+      [&]() -> std::monostate {
+        if (!(grid.scalar_type() == input.scalar_type())) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("grid"s), " must be "s, of::py::str(input.scalar_type()),
+                           ", not "s, of::py::str(grid.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      if (!([&]() -> c10::SymInt {
+        const std::vector<c10::SymInt> list = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                            std::optional<int64_t>(2),
+                                                            std::optional<int64_t>(), 1);
+        c10::SymInt total = of::py::item(call.op, list, 0);
+        for (int64_t i = 0; i < of::py::len(list); ++i) {
+          total = total.min(list[i]);
+        }
+        return total;
+      }() > 0)) {
+        of::refuse(call.op, "a sampled axis must not be empty"s);
+      }
+      const std::vector<c10::SymInt> lengths = [&]() -> std::vector<c10::SymInt> {
+        const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                             std::optional<int64_t>(2),
+                                                             std::optional<int64_t>(), 1);
+        if (!(of::py::len(sizes) == 2)) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(sizes))));
+        }
+        return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1)),
+                                   sizes);
+      }();
+      const Tensor positions = ops::pixel_positions_op.call<Tensor>(grid.flatten(0, -2), lengths, padding_mode, align_corners);
+      return positions.view_symint(
+          of::py::concatenate(
+              std::vector<c10::SymInt>{c10::SymInt(2)},
+              of::py::slice(call.op, grid.sym_sizes().vec(), std::optional<int64_t>(),
+                            std::optional<int64_t>(-1), 1)));
+    }(), interpolation_mode));
+  }
+  const Tensor positions_2 = [&]() -> Tensor {
     if (!(input.dim() == 4)) {
       of::refuse(
           call.op,
@@ -1541,40 +1641,52 @@ of::Results grid_sampler_2d_kernel(const of::Values& call) {
       return std::monostate();
     }();
     if (!([&]() -> c10::SymInt {
-      const std::vector<c10::SymInt> list = of::py::slice(call.op, input.sym_sizes().vec(),
-                                                          std::optional<int64_t>(2),
-                                                          std::optional<int64_t>(), 1);
-      c10::SymInt total = of::py::item(call.op, list, 0);
-      for (int64_t i = 0; i < of::py::len(list); ++i) {
-        total = total.min(list[i]);
+      const std::vector<c10::SymInt> list_2 = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                            std::optional<int64_t>(2),
+                                                            std::optional<int64_t>(), 1);
+      c10::SymInt total_2 = of::py::item(call.op, list_2, 0);
+      for (int64_t i_2 = 0; i_2 < of::py::len(list_2); ++i_2) {
+        total_2 = total_2.min(list_2[i_2]);
       }
-      return total;
+      return total_2;
     }() > 0)) {
       of::refuse(call.op, "a sampled axis must not be empty"s);
     }
-    const std::vector<c10::SymInt> lengths = [&]() -> std::vector<c10::SymInt> {
-      const std::vector<c10::SymInt> sizes = of::py::slice(call.op, input.sym_sizes().vec(),
-                                                           std::optional<int64_t>(2),
-                                                           std::optional<int64_t>(), 1);
-      if (!(of::py::len(sizes) == 2)) {
+    const std::vector<c10::SymInt> lengths_2 = [&]() -> std::vector<c10::SymInt> {
+      const std::vector<c10::SymInt> sizes_2 = of::py::slice(call.op, input.sym_sizes().vec(),
+                                                             std::optional<int64_t>(2),
+                                                             std::optional<int64_t>(), 1);
+      if (!(of::py::len(sizes_2) == 2)) {
         of::refuse(
             call.op,
             std::string(
-                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(sizes))));
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(sizes_2))));
       }
       return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1)),
-                                 sizes);
+                                 sizes_2);
     }();
-    const Tensor positions_2 = ops::pixel_positions_op.call<Tensor>(grid.flatten(0, -2), lengths, padding_mode_2, align_corners);
-    return positions_2.view_symint(
+    const Tensor positions_3 =
+        ops::pixel_positions_op.call<Tensor>(grid.flatten(0, -2), lengths_2, 0, align_corners);
+    return positions_3.view_symint(
         of::py::concatenate(
             std::vector<c10::SymInt>{c10::SymInt(2)},
             of::py::slice(call.op, grid.sym_sizes().vec(), std::optional<int64_t>(),
                           std::optional<int64_t>(-1), 1)));
   }();
+  const std::tuple<Tensor, Tensor> results = ops::cubic_taps_op.call<std::tuple<Tensor, Tensor>>(
+      positions_2.flatten(1, -1),
+      of::py::slice(call.op, input.sym_sizes().vec(), std::optional<int64_t>(2),
+                    std::optional<int64_t>(), 1),
+      padding_mode, align_corners);
+  const Tensor pixels = std::get<0>(results);
+  const Tensor weights = std::get<1>(results);
+  const std::vector<c10::SymInt> shape = of::py::concatenate(
+      std::vector<c10::SymInt>{c10::SymInt(2), c10::SymInt(4)},
+      of::py::slice(call.op, positions_2.sym_sizes().vec(), std::optional<int64_t>(1),
+                    std::optional<int64_t>(), 1));
   return of::Results(
-      ops::sample_images_op.call<Tensor>(input, positions, interpolation_mode, padding_mode,
-                                         align_corners));
+      ops::sample_taps_op.call<Tensor>(input, pixels.view_symint(shape),
+                                       weights.view_symint(shape)));
 }
 #endif
 
@@ -1674,9 +1786,7 @@ of::Results pixel_positions_points_gradient(const of::Values& call) {
   const bool align_corners_3 = call.get<bool>(3);
   const of::Described grad_result_4 = call.get<of::Described>(5);
   return of::Results(
-      ops::pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1,
-                                                            padding_mode_2, align_corners_3,
-                                                            grad_result_4.tensor()));
+      ops::opforge_pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1, padding_mode_2, align_corners_3, grad_result_4.tensor()));
 }
 #endif
 
@@ -1690,16 +1800,15 @@ of::Results pixel_positions_result_tangent(const of::Values& call) {
   const bool align_corners_3 = call.get<bool>(3);
   const of::Described points_0_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::pixel_positions_derived_tangent_op.call<Tensor>(of::widened(points_0.tensor()),
-                                                           lengths_1, padding_mode_2,
-                                                           align_corners_3,
-                                                           of::widened(points_0_t_.tensor())));
+      ops::opforge_pixel_positions_derived_tangent_op.call<Tensor>(
+          of::widened(points_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(points_0_t_.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __pixel_positions_derived_backward.
-of::Results pixel_positions_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_positions_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_pixel_positions_derived_backward.
+of::Results opforge_pixel_positions_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described points_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> lengths_1 =
       of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
@@ -1707,25 +1816,25 @@ of::Results pixel_positions_derived_backward_grad_result_gradient(const of::Valu
   const bool align_corners_3 = call.get<bool>(3);
   const of::Described grad_grad_points_5 = call.get<of::Described>(6);
   return of::Results(
-      ops::pixel_positions_derived_tangent_op.call<Tensor>(
+      ops::opforge_pixel_positions_derived_tangent_op.call<Tensor>(
           of::widened(points_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
           of::widened(
               of::seed_of(points_0, std::optional<Tensor>(grad_grad_points_5.tensor()), true))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_backward_points_gradient)
-// The gradient of points in __pixel_positions_derived_backward.
-of::Results pixel_positions_derived_backward_points_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_positions_derived_backward_points_gradient)
+// The gradient of points in _opforge_pixel_positions_derived_backward.
+of::Results opforge_pixel_positions_derived_backward_points_gradient(const of::Values& call) {
   const std::vector<c10::SymInt> lengths_1 =
       of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_backward_grad_points_tangent)
-// The tangent of grad_points in __pixel_positions_derived_backward.
-of::Results pixel_positions_derived_backward_grad_points_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_positions_derived_backward_grad_points_tangent)
+// The tangent of grad_points in _opforge_pixel_positions_derived_backward.
+of::Results opforge_pixel_positions_derived_backward_grad_points_tangent(const of::Values& call) {
   const of::Described points_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> lengths_1 =
       of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
@@ -1733,15 +1842,13 @@ of::Results pixel_positions_derived_backward_grad_points_tangent(const of::Value
   const bool align_corners_3 = call.get<bool>(3);
   const of::Described grad_result_4_t_ = call.get<of::Described>(7);
   return of::Results(
-      ops::pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1,
-                                                            padding_mode_2, align_corners_3,
-                                                            grad_result_4_t_.tensor()));
+      ops::opforge_pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1, padding_mode_2, align_corners_3, grad_result_4_t_.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_tangent_points_along_gradient)
-// The gradient of points_along in __pixel_positions_derived_tangent.
-of::Results pixel_positions_derived_tangent_points_along_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_positions_derived_tangent_points_along_gradient)
+// The gradient of points_along in _opforge_pixel_positions_derived_tangent.
+of::Results opforge_pixel_positions_derived_tangent_points_along_gradient(const of::Values& call) {
   const of::Described points_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> lengths_1 =
       of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
@@ -1749,24 +1856,24 @@ of::Results pixel_positions_derived_tangent_points_along_gradient(const of::Valu
   const bool align_corners_3 = call.get<bool>(3);
   const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
   return of::Results(
-      ops::pixel_positions_derived_backward_op.call<Tensor>(points_0.tensor(), lengths_1,
-                                                            padding_mode_2, align_corners_3,
-                                                            grad_result_tangent_5.tensor()));
+      ops::opforge_pixel_positions_derived_backward_op.call<Tensor>(
+          points_0.tensor(), lengths_1, padding_mode_2, align_corners_3,
+          grad_result_tangent_5.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_tangent_points_gradient)
-// The gradient of points in __pixel_positions_derived_tangent.
-of::Results pixel_positions_derived_tangent_points_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_positions_derived_tangent_points_gradient)
+// The gradient of points in _opforge_pixel_positions_derived_tangent.
+of::Results opforge_pixel_positions_derived_tangent_points_gradient(const of::Values& call) {
   const std::vector<c10::SymInt> lengths_1 =
       of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_positions_derived_tangent_result_tangent_tangent)
-// The tangent of result_tangent in __pixel_positions_derived_tangent.
-of::Results pixel_positions_derived_tangent_result_tangent_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_positions_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in _opforge_pixel_positions_derived_tangent.
+of::Results opforge_pixel_positions_derived_tangent_result_tangent_tangent(const of::Values& call) {
   const of::Described points_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> lengths_1 =
       of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
@@ -1774,7 +1881,7 @@ of::Results pixel_positions_derived_tangent_result_tangent_tangent(const of::Val
   const bool align_corners_3 = call.get<bool>(3);
   const of::Described points_along_4_t_ = call.get<of::Described>(7);
   return of::Results(
-      ops::pixel_positions_derived_tangent_op.call<Tensor>(
+      ops::opforge_pixel_positions_derived_tangent_op.call<Tensor>(
           of::widened(points_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
           of::widened(points_along_4_t_.tensor())));
 }
@@ -1786,16 +1893,13 @@ of::Results sample_images_input_and_positions_gradient(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described grad_result_5 = call.get<of::Described>(6);
-  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
+  const of::Described grad_result_3 = call.get<of::Described>(4);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(5);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
           of::py::item(call.op, grad_input_mask, 1) ? input_0.tensor() : of::hollow(input_0, false),
-          positions_1.tensor(), interpolation_mode_2, padding_mode_3, align_corners_4,
-          grad_result_5.tensor(), of::py::item(call.op, grad_input_mask, 0),
-          of::py::item(call.op, grad_input_mask, 1));
+          positions_1.tensor(), interpolation_mode_2, grad_result_3.tensor(),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
       of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
           : std::optional<Tensor>(),
@@ -1810,68 +1914,215 @@ of::Results sample_images_result_tangent(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described input_0_t_ = call.get<of::Described>(6);
-  const of::Described positions_1_t_ = call.get<of::Described>(7);
+  const of::Described input_0_t_ = call.get<of::Described>(4);
+  const of::Described positions_1_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::sample_images_derived_tangent_op.call<Tensor>(of::widened(input_0.tensor()),
-                                                         of::widened(positions_1.tensor()),
-                                                         interpolation_mode_2, padding_mode_3,
-                                                         align_corners_4,
-                                                         of::widened(input_0_t_.tensor()),
-                                                         of::widened(positions_1_t_.tensor())));
+      ops::opforge_sample_images_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(input_0_t_.tensor()), of::widened(positions_1_t_.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __sample_images_derived_backward.
-of::Results sample_images_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_sample_images_derived_backward.
+of::Results opforge_sample_images_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_positions_5 = call.get<bool>(5);
+  const of::Described grad_grad_input_6 = call.get<of::Described>(8);
+  const of::Described grad_grad_positions_7 = call.get<of::Described>(9);
+  return of::Results(
+      ops::opforge_sample_images_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
+                          wants_input_4)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_7.tensor()),
+                          wants_positions_5))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_backward_input_and_positions_gradient)
+// The gradient of input and positions in _opforge_sample_images_derived_backward.
+of::Results opforge_sample_images_derived_backward_input_and_positions_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_positions_5 = call.get<bool>(5);
+  const of::Described grad_grad_input_6 = call.get<of::Described>(8);
+  const of::Described grad_grad_positions_7 = call.get<of::Described>(9);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(10);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_3.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
+                          wants_input_4)),
+          of::widened(
+              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_7.tensor()),
+                          wants_positions_5)),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_backward_grad_input_and_grad_positions_tangent)
+// The tangent of grad_input and grad_positions in _opforge_sample_images_derived_backward.
+of::Results opforge_sample_images_derived_backward_grad_input_and_grad_positions_tangent(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_positions_5 = call.get<bool>(5);
+  const of::Described input_0_t_ = call.get<of::Described>(8);
+  const of::Described positions_1_t_ = call.get<of::Described>(9);
+  const of::Described grad_result_3_t_ = call.get<of::Described>(10);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), positions_1.tensor(), interpolation_mode_2, grad_result_3_t_.tensor(),
+          wants_input_4, wants_positions_5);
+  const std::tuple<Tensor, Tensor> results_2 =
+      ops::opforge_sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_3.tensor()), of::widened(input_0_t_.tensor()),
+          of::widened(positions_1_t_.tensor()), wants_input_4, wants_positions_5);
+  return of::Results(std::get<0>(results).add(std::get<0>(results_2)),
+                     std::get<1>(results).add(std::get<1>(results_2)));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_tangent_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in _opforge_sample_images_derived_tangent.
+of::Results opforge_sample_images_derived_tangent_input_along_and_positions_along_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), positions_1.tensor(), interpolation_mode_2,
+          grad_result_tangent_5.tensor(), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_tangent_input_and_positions_gradient)
+// The gradient of input and positions in _opforge_sample_images_derived_tangent.
+of::Results opforge_sample_images_derived_tangent_input_and_positions_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_tangent_5.tensor()), of::widened(input_along_3.tensor()),
+          of::widened(positions_along_4.tensor()), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in _opforge_sample_images_derived_tangent.
+of::Results opforge_sample_images_derived_tangent_result_tangent_tangent(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described input_0_t_ = call.get<of::Described>(6);
+  const of::Described positions_1_t_ = call.get<of::Described>(7);
+  const of::Described input_along_3_t_ = call.get<of::Described>(8);
+  const of::Described positions_along_4_t_ = call.get<of::Described>(9);
+  return of::Results(
+      ops::opforge_sample_images_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(input_along_3_t_.tensor()), of::widened(positions_along_4_t_.tensor()))
+      .add(
+          ops::opforge_sample_images_derived_curvature_op.call<Tensor>(
+              of::widened(input_0.tensor()), of::widened(positions_1.tensor()),
+              interpolation_mode_2, of::widened(input_along_3.tensor()),
+              of::widened(positions_along_4.tensor()), of::widened(input_0_t_.tensor()),
+              of::widened(positions_1_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in _opforge_sample_images_derived_hessian.
+of::Results opforge_sample_images_derived_hessian_grad_result_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_4 = call.get<of::Described>(4);
+  const of::Described positions_along_5 = call.get<of::Described>(5);
   const bool wants_input_6 = call.get<bool>(6);
   const bool wants_positions_7 = call.get<bool>(7);
-  const of::Described grad_grad_input_8 = call.get<of::Described>(10);
-  const of::Described grad_grad_positions_9 = call.get<of::Described>(11);
+  const of::Described grad_input_change_8 = call.get<of::Described>(10);
+  const of::Described grad_positions_change_9 = call.get<of::Described>(11);
   return of::Results(
-      ops::sample_images_derived_tangent_op.call<Tensor>(
+      ops::opforge_sample_images_derived_curvature_op.call<Tensor>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4,
+          of::widened(input_along_4.tensor()), of::widened(positions_along_5.tensor()),
           of::widened(
-              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_8.tensor()),
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_8.tensor()),
                           wants_input_6)),
           of::widened(
-              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_9.tensor()),
+              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_9.tensor()),
                           wants_positions_7))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_backward_input_and_positions_gradient)
-// The gradient of input and positions in __sample_images_derived_backward.
-of::Results sample_images_derived_backward_input_and_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_hessian_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in _opforge_sample_images_derived_hessian.
+of::Results opforge_sample_images_derived_hessian_input_along_and_positions_along_gradient(
+    const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described grad_result_5 = call.get<of::Described>(5);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
   const bool wants_input_6 = call.get<bool>(6);
   const bool wants_positions_7 = call.get<bool>(7);
-  const of::Described grad_grad_input_8 = call.get<of::Described>(10);
-  const of::Described grad_grad_positions_9 = call.get<of::Described>(11);
+  const of::Described grad_input_change_8 = call.get<of::Described>(10);
+  const of::Described grad_positions_change_9 = call.get<of::Described>(11);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(12);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(grad_result_5.tensor()),
+          of::widened(grad_result_3.tensor()),
           of::widened(
-              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_8.tensor()),
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_8.tensor()),
                           wants_input_6)),
           of::widened(
-              of::seed_of(positions_1, std::optional<Tensor>(grad_grad_positions_9.tensor()),
+              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_9.tensor()),
                           wants_positions_7)),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
@@ -1882,51 +2133,485 @@ of::Results sample_images_derived_backward_input_and_positions_gradient(const of
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_backward_grad_input_and_grad_positions_tangent)
-// The tangent of grad_input and grad_positions in __sample_images_derived_backward.
-of::Results sample_images_derived_backward_grad_input_and_grad_positions_tangent(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_hessian_input_gradient)
+// The gradient of input in _opforge_sample_images_derived_hessian.
+of::Results opforge_sample_images_derived_hessian_input_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_hessian_positions_gradient)
+// The gradient of positions in _opforge_sample_images_derived_hessian.
+of::Results opforge_sample_images_derived_hessian_positions_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_curvature_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in _opforge_sample_images_derived_curvature.
+of::Results opforge_sample_images_derived_curvature_input_along_and_positions_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described grad_result_5 = call.get<of::Described>(5);
-  const bool wants_input_6 = call.get<bool>(6);
-  const bool wants_positions_7 = call.get<bool>(7);
-  const of::Described input_0_t_ = call.get<of::Described>(10);
-  const of::Described positions_1_t_ = call.get<of::Described>(11);
-  const of::Described grad_result_5_t_ = call.get<of::Described>(12);
+  const of::Described input_across_5 = call.get<of::Described>(5);
+  const of::Described positions_across_6 = call.get<of::Described>(6);
+  const of::Described grad_result_change_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
-          input_0.tensor(), positions_1.tensor(), interpolation_mode_2, padding_mode_3,
-          align_corners_4, grad_result_5_t_.tensor(), wants_input_6, wants_positions_7);
-  const std::tuple<Tensor, Tensor> results_2 =
-      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(grad_result_5.tensor()),
-          of::widened(input_0_t_.tensor()), of::widened(positions_1_t_.tensor()), wants_input_6,
-          wants_positions_7);
+          of::widened(grad_result_change_7.tensor()), of::widened(input_across_5.tensor()),
+          of::widened(positions_across_6.tensor()), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_curvature_input_across_and_positions_across_gradient)
+// The gradient of input_across and positions_across in _opforge_sample_images_derived_curvature.
+of::Results opforge_sample_images_derived_curvature_input_across_and_positions_across_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described positions_1 = call.get<of::Described>(1);
+  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described grad_result_change_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(grad_result_change_7.tensor()), of::widened(input_along_3.tensor()),
+          of::widened(positions_along_4.tensor()), of::py::item(call.op, grad_input_mask, 0),
+          of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_curvature_input_gradient)
+// The gradient of input in _opforge_sample_images_derived_curvature.
+of::Results opforge_sample_images_derived_curvature_input_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_images_derived_curvature_positions_gradient)
+// The gradient of positions in _opforge_sample_images_derived_curvature.
+of::Results opforge_sample_images_derived_curvature_positions_gradient(const of::Values& call) {
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_cubic_taps_positions_gradient)
+// The gradient of positions in _cubic_taps.
+of::Results cubic_taps_positions_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_weights_5 = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_backward_op.call<Tensor>(positions_0.tensor(), lengths_1,
+                                                               padding_mode_2, align_corners_3,
+                                                               grad_weights_5.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_cubic_taps_weights_tangent)
+// The tangent of weights in _cubic_taps.
+of::Results cubic_taps_weights_tangent(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described positions_0_t_ = call.get<of::Described>(6);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_tangent_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(positions_0_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_backward_grad_weights_gradient)
+// The gradient of grad_weights in _opforge_cubic_taps_derived_backward.
+of::Results opforge_cubic_taps_derived_backward_grad_weights_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_grad_positions_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_tangent_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(
+              of::seed_of(positions_0, std::optional<Tensor>(grad_grad_positions_5.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_backward_positions_gradient)
+// The gradient of positions in _opforge_cubic_taps_derived_backward.
+of::Results opforge_cubic_taps_derived_backward_positions_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_weights_4 = call.get<of::Described>(4);
+  const of::Described grad_grad_positions_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_hessian_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(grad_weights_4.tensor()),
+          of::widened(
+              of::seed_of(positions_0, std::optional<Tensor>(grad_grad_positions_5.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_backward_grad_positions_tangent)
+// The tangent of grad_positions in _opforge_cubic_taps_derived_backward.
+of::Results opforge_cubic_taps_derived_backward_grad_positions_tangent(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_weights_4 = call.get<of::Described>(4);
+  const of::Described positions_0_t_ = call.get<of::Described>(6);
+  const of::Described grad_weights_4_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_backward_op.call<Tensor>(positions_0.tensor(), lengths_1,
+                                                               padding_mode_2, align_corners_3,
+                                                               grad_weights_4_t_.tensor())
+      .add(
+          ops::opforge_cubic_taps_derived_hessian_op.call<Tensor>(
+              of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+              of::widened(grad_weights_4.tensor()), of::widened(positions_0_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_tangent_positions_along_gradient)
+// The gradient of positions_along in _opforge_cubic_taps_derived_tangent.
+of::Results opforge_cubic_taps_derived_tangent_positions_along_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_weights_tangent_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_backward_op.call<Tensor>(positions_0.tensor(), lengths_1,
+                                                               padding_mode_2, align_corners_3,
+                                                               grad_weights_tangent_5.tensor()));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_tangent_positions_gradient)
+// The gradient of positions in _opforge_cubic_taps_derived_tangent.
+of::Results opforge_cubic_taps_derived_tangent_positions_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described grad_weights_tangent_5 = call.get<of::Described>(6);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_hessian_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(grad_weights_tangent_5.tensor()), of::widened(positions_along_4.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_tangent_weights_tangent_tangent)
+// The tangent of weights_tangent in _opforge_cubic_taps_derived_tangent.
+of::Results opforge_cubic_taps_derived_tangent_weights_tangent_tangent(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described positions_0_t_ = call.get<of::Described>(6);
+  const of::Described positions_along_4_t_ = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_tangent_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(positions_along_4_t_.tensor()))
+      .add(
+          ops::opforge_cubic_taps_derived_curvature_op.call<Tensor>(
+              of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+              of::widened(positions_along_4.tensor()), of::widened(positions_0_t_.tensor()))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_hessian_grad_weights_gradient)
+// The gradient of grad_weights in _opforge_cubic_taps_derived_hessian.
+of::Results opforge_cubic_taps_derived_hessian_grad_weights_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described positions_along_5 = call.get<of::Described>(5);
+  const of::Described grad_positions_change_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_curvature_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(positions_along_5.tensor()),
+          of::widened(
+              of::seed_of(positions_0, std::optional<Tensor>(grad_positions_change_6.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_hessian_positions_along_gradient)
+// The gradient of positions_along in _opforge_cubic_taps_derived_hessian.
+of::Results opforge_cubic_taps_derived_hessian_positions_along_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described grad_weights_4 = call.get<of::Described>(4);
+  const of::Described grad_positions_change_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_hessian_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(grad_weights_4.tensor()),
+          of::widened(
+              of::seed_of(positions_0, std::optional<Tensor>(grad_positions_change_6.tensor()),
+                          true))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_hessian_positions_gradient)
+// The gradient of positions in _opforge_cubic_taps_derived_hessian.
+of::Results opforge_cubic_taps_derived_hessian_positions_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_cubic_taps' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_curvature_positions_along_gradient)
+// The gradient of positions_along in _opforge_cubic_taps_derived_curvature.
+of::Results opforge_cubic_taps_derived_curvature_positions_along_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described positions_across_5 = call.get<of::Described>(5);
+  const of::Described grad_weights_change_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_hessian_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(grad_weights_change_6.tensor()), of::widened(positions_across_5.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_curvature_positions_across_gradient)
+// The gradient of positions_across in _opforge_cubic_taps_derived_curvature.
+of::Results opforge_cubic_taps_derived_curvature_positions_across_gradient(const of::Values& call) {
+  const of::Described positions_0 = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const int64_t padding_mode_2 = call.get<int64_t>(2);
+  const bool align_corners_3 = call.get<bool>(3);
+  const of::Described positions_along_4 = call.get<of::Described>(4);
+  const of::Described grad_weights_change_6 = call.get<of::Described>(7);
+  return of::Results(
+      ops::opforge_cubic_taps_derived_hessian_op.call<Tensor>(
+          of::widened(positions_0.tensor()), lengths_1, padding_mode_2, align_corners_3,
+          of::widened(grad_weights_change_6.tensor()), of::widened(positions_along_4.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cubic_taps_derived_curvature_positions_gradient)
+// The gradient of positions in _opforge_cubic_taps_derived_curvature.
+of::Results opforge_cubic_taps_derived_curvature_positions_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> lengths_1 =
+      of::py::of_length(call.op, "lengths_1"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  if (true) {
+    of::refuse(
+        call.op,
+        "'_cubic_taps' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+  }
+  return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_taps_input_and_weights_gradient)
+// The gradient of input and weights in _sample_taps.
+of::Results sample_taps_input_and_weights_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(4);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(5);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_taps_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          of::py::item(call.op, grad_input_mask, 1) ? input_0.tensor() : of::hollow(input_0, false),
+          pixels_1.tensor(), weights_2.tensor(), grad_result_3.tensor(),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_sample_taps_result_tangent)
+// The tangent of result in _sample_taps.
+of::Results sample_taps_result_tangent(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described input_0_t_ = call.get<of::Described>(4);
+  const of::Described weights_2_t_ = call.get<of::Described>(6);
+  return of::Results(
+      ops::opforge_sample_taps_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(input_0_t_.tensor()),
+          of::widened(weights_2_t_.tensor())));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_sample_taps_derived_backward.
+of::Results opforge_sample_taps_derived_backward_grad_result_gradient(const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_weights_5 = call.get<bool>(5);
+  const of::Described grad_grad_input_6 = call.get<of::Described>(8);
+  const of::Described grad_grad_weights_7 = call.get<of::Described>(9);
+  return of::Results(
+      ops::opforge_sample_taps_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
+                          wants_input_4)),
+          of::widened(
+              of::seed_of(weights_2, std::optional<Tensor>(grad_grad_weights_7.tensor()),
+                          wants_weights_5))));
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_backward_input_and_weights_gradient)
+// The gradient of input and weights in _opforge_sample_taps_derived_backward.
+of::Results opforge_sample_taps_derived_backward_input_and_weights_gradient(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_weights_5 = call.get<bool>(5);
+  const of::Described grad_grad_input_6 = call.get<of::Described>(8);
+  const of::Described grad_grad_weights_7 = call.get<of::Described>(9);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(10);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_taps_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(grad_result_3.tensor()),
+          of::widened(
+              of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
+                          wants_input_4)),
+          of::widened(
+              of::seed_of(weights_2, std::optional<Tensor>(grad_grad_weights_7.tensor()),
+                          wants_weights_5)),
+          of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
+  return of::Results(
+      of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
+          : std::optional<Tensor>(),
+      of::py::item(call.op, grad_input_mask, 1) ? std::optional<Tensor>(std::get<1>(results))
+          : std::optional<Tensor>());
+}
+#endif
+
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_backward_grad_input_and_grad_weights_tangent)
+// The tangent of grad_input and grad_weights in _opforge_sample_taps_derived_backward.
+of::Results opforge_sample_taps_derived_backward_grad_input_and_grad_weights_tangent(
+    const of::Values& call) {
+  const of::Described input_0 = call.get<of::Described>(0);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_4 = call.get<bool>(4);
+  const bool wants_weights_5 = call.get<bool>(5);
+  const of::Described input_0_t_ = call.get<of::Described>(8);
+  const of::Described weights_2_t_ = call.get<of::Described>(10);
+  const of::Described grad_result_3_t_ = call.get<of::Described>(11);
+  const std::tuple<Tensor, Tensor> results =
+      ops::opforge_sample_taps_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), pixels_1.tensor(), weights_2.tensor(), grad_result_3_t_.tensor(),
+          wants_input_4, wants_weights_5);
+  const std::tuple<Tensor, Tensor> results_2 =
+      ops::opforge_sample_taps_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(grad_result_3.tensor()),
+          of::widened(input_0_t_.tensor()), of::widened(weights_2_t_.tensor()), wants_input_4,
+          wants_weights_5);
   return of::Results(std::get<0>(results).add(std::get<0>(results_2)),
                      std::get<1>(results).add(std::get<1>(results_2)));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_tangent_input_along_and_positions_along_gradient)
-// The gradient of input_along and positions_along in __sample_images_derived_tangent.
-of::Results sample_images_derived_tangent_input_along_and_positions_along_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_tangent_input_along_and_weights_along_gradient)
+// The gradient of input_along and weights_along in _opforge_sample_taps_derived_tangent.
+of::Results opforge_sample_taps_derived_tangent_input_along_and_weights_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
-  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
-          input_0.tensor(), positions_1.tensor(), interpolation_mode_2, padding_mode_3,
-          align_corners_4, grad_result_tangent_7.tensor(),
+      ops::opforge_sample_taps_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+          input_0.tensor(), pixels_1.tensor(), weights_2.tensor(), grad_result_tangent_5.tensor(),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
       of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
@@ -1936,23 +2621,21 @@ of::Results sample_images_derived_tangent_input_along_and_positions_along_gradie
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_tangent_input_and_positions_gradient)
-// The gradient of input and positions in __sample_images_derived_tangent.
-of::Results sample_images_derived_tangent_input_and_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_tangent_input_and_weights_gradient)
+// The gradient of input and weights in _opforge_sample_taps_derived_tangent.
+of::Results opforge_sample_taps_derived_tangent_input_and_weights_gradient(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described input_along_5 = call.get<of::Described>(5);
-  const of::Described positions_along_6 = call.get<of::Described>(6);
-  const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
-  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described weights_along_4 = call.get<of::Described>(4);
+  const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
-          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(grad_result_tangent_7.tensor()),
-          of::widened(input_along_5.tensor()), of::widened(positions_along_6.tensor()),
+      ops::opforge_sample_taps_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(grad_result_tangent_5.tensor()),
+          of::widened(input_along_3.tensor()), of::widened(weights_along_4.tensor()),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
       of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
@@ -1962,87 +2645,81 @@ of::Results sample_images_derived_tangent_input_and_positions_gradient(const of:
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_tangent_result_tangent_tangent)
-// The tangent of result_tangent in __sample_images_derived_tangent.
-of::Results sample_images_derived_tangent_result_tangent_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in _opforge_sample_taps_derived_tangent.
+of::Results opforge_sample_taps_derived_tangent_result_tangent_tangent(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described input_along_5 = call.get<of::Described>(5);
-  const of::Described positions_along_6 = call.get<of::Described>(6);
-  const of::Described input_0_t_ = call.get<of::Described>(8);
-  const of::Described positions_1_t_ = call.get<of::Described>(9);
-  const of::Described input_along_5_t_ = call.get<of::Described>(10);
-  const of::Described positions_along_6_t_ = call.get<of::Described>(11);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described weights_along_4 = call.get<of::Described>(4);
+  const of::Described input_0_t_ = call.get<of::Described>(6);
+  const of::Described weights_2_t_ = call.get<of::Described>(8);
+  const of::Described input_along_3_t_ = call.get<of::Described>(9);
+  const of::Described weights_along_4_t_ = call.get<of::Described>(10);
   return of::Results(
-      ops::sample_images_derived_tangent_op.call<Tensor>(
-          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(input_along_5_t_.tensor()),
-          of::widened(positions_along_6_t_.tensor()))
+      ops::opforge_sample_taps_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(input_along_3_t_.tensor()),
+          of::widened(weights_along_4_t_.tensor()))
       .add(
-          ops::sample_images_derived_curvature_op.call<Tensor>(
-              of::widened(input_0.tensor()), of::widened(positions_1.tensor()),
-              interpolation_mode_2, padding_mode_3, align_corners_4,
-              of::widened(input_along_5.tensor()), of::widened(positions_along_6.tensor()),
-              of::widened(input_0_t_.tensor()), of::widened(positions_1_t_.tensor()))));
+          ops::opforge_sample_taps_derived_curvature_op.call<Tensor>(
+              of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+              of::widened(weights_2.tensor()), of::widened(input_along_3.tensor()),
+              of::widened(weights_along_4.tensor()), of::widened(input_0_t_.tensor()),
+              of::widened(weights_2_t_.tensor()))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_grad_result_gradient)
-// The gradient of grad_result in __sample_images_derived_hessian.
-of::Results sample_images_derived_hessian_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in _opforge_sample_taps_derived_hessian.
+of::Results opforge_sample_taps_derived_hessian_grad_result_gradient(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described input_along_6 = call.get<of::Described>(6);
-  const of::Described positions_along_7 = call.get<of::Described>(7);
-  const bool wants_input_8 = call.get<bool>(8);
-  const bool wants_positions_9 = call.get<bool>(9);
-  const of::Described grad_input_change_10 = call.get<of::Described>(12);
-  const of::Described grad_positions_change_11 = call.get<of::Described>(13);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described input_along_4 = call.get<of::Described>(4);
+  const of::Described weights_along_5 = call.get<of::Described>(5);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_weights_7 = call.get<bool>(7);
+  const of::Described grad_input_change_8 = call.get<of::Described>(10);
+  const of::Described grad_weights_change_9 = call.get<of::Described>(11);
   return of::Results(
-      ops::sample_images_derived_curvature_op.call<Tensor>(
-          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(input_along_6.tensor()),
-          of::widened(positions_along_7.tensor()),
+      ops::opforge_sample_taps_derived_curvature_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(input_along_4.tensor()),
+          of::widened(weights_along_5.tensor()),
           of::widened(
-              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_10.tensor()),
-                          wants_input_8)),
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_8.tensor()),
+                          wants_input_6)),
           of::widened(
-              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_11.tensor()),
-                          wants_positions_9))));
+              of::seed_of(weights_2, std::optional<Tensor>(grad_weights_change_9.tensor()),
+                          wants_weights_7))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_input_along_and_positions_along_gradient)
-// The gradient of input_along and positions_along in __sample_images_derived_hessian.
-of::Results sample_images_derived_hessian_input_along_and_positions_along_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_hessian_input_along_and_weights_along_gradient)
+// The gradient of input_along and weights_along in _opforge_sample_taps_derived_hessian.
+of::Results opforge_sample_taps_derived_hessian_input_along_and_weights_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described grad_result_5 = call.get<of::Described>(5);
-  const bool wants_input_8 = call.get<bool>(8);
-  const bool wants_positions_9 = call.get<bool>(9);
-  const of::Described grad_input_change_10 = call.get<of::Described>(12);
-  const of::Described grad_positions_change_11 = call.get<of::Described>(13);
-  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(14);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described grad_result_3 = call.get<of::Described>(3);
+  const bool wants_input_6 = call.get<bool>(6);
+  const bool wants_weights_7 = call.get<bool>(7);
+  const of::Described grad_input_change_8 = call.get<of::Described>(10);
+  const of::Described grad_weights_change_9 = call.get<of::Described>(11);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(12);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
-          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(grad_result_5.tensor()),
+      ops::opforge_sample_taps_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(grad_result_3.tensor()),
           of::widened(
-              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_10.tensor()),
-                          wants_input_8)),
+              of::seed_of(input_0, std::optional<Tensor>(grad_input_change_8.tensor()),
+                          wants_input_6)),
           of::widened(
-              of::seed_of(positions_1, std::optional<Tensor>(grad_positions_change_11.tensor()),
-                          wants_positions_9)),
+              of::seed_of(weights_2, std::optional<Tensor>(grad_weights_change_9.tensor()),
+                          wants_weights_7)),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
       of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
@@ -2052,48 +2729,46 @@ of::Results sample_images_derived_hessian_input_along_and_positions_along_gradie
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_input_gradient)
-// The gradient of input in __sample_images_derived_hessian.
-of::Results sample_images_derived_hessian_input_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_hessian_input_gradient)
+// The gradient of input in _opforge_sample_taps_derived_hessian.
+of::Results opforge_sample_taps_derived_hessian_input_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
-        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+        "'_sample_taps' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
   }
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_hessian_positions_gradient)
-// The gradient of positions in __sample_images_derived_hessian.
-of::Results sample_images_derived_hessian_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_hessian_weights_gradient)
+// The gradient of weights in _opforge_sample_taps_derived_hessian.
+of::Results opforge_sample_taps_derived_hessian_weights_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
-        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+        "'_sample_taps' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
   }
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_input_along_and_positions_along_gradient)
-// The gradient of input_along and positions_along in __sample_images_derived_curvature.
-of::Results sample_images_derived_curvature_input_along_and_positions_along_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_curvature_input_along_and_weights_along_gradient)
+// The gradient of input_along and weights_along in _opforge_sample_taps_derived_curvature.
+of::Results opforge_sample_taps_derived_curvature_input_along_and_weights_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described input_across_7 = call.get<of::Described>(7);
-  const of::Described positions_across_8 = call.get<of::Described>(8);
-  const of::Described grad_result_change_9 = call.get<of::Described>(10);
-  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(11);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described input_across_5 = call.get<of::Described>(5);
+  const of::Described weights_across_6 = call.get<of::Described>(6);
+  const of::Described grad_result_change_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
-          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(grad_result_change_9.tensor()),
-          of::widened(input_across_7.tensor()), of::widened(positions_across_8.tensor()),
+      ops::opforge_sample_taps_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(grad_result_change_7.tensor()),
+          of::widened(input_across_5.tensor()), of::widened(weights_across_6.tensor()),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
       of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
@@ -2103,24 +2778,22 @@ of::Results sample_images_derived_curvature_input_along_and_positions_along_grad
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_input_across_and_positions_across_gradient)
-// The gradient of input_across and positions_across in __sample_images_derived_curvature.
-of::Results sample_images_derived_curvature_input_across_and_positions_across_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_curvature_input_across_and_weights_across_gradient)
+// The gradient of input_across and weights_across in _opforge_sample_taps_derived_curvature.
+of::Results opforge_sample_taps_derived_curvature_input_across_and_weights_across_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
-  const of::Described positions_1 = call.get<of::Described>(1);
-  const int64_t interpolation_mode_2 = call.get<int64_t>(2);
-  const int64_t padding_mode_3 = call.get<int64_t>(3);
-  const bool align_corners_4 = call.get<bool>(4);
-  const of::Described input_along_5 = call.get<of::Described>(5);
-  const of::Described positions_along_6 = call.get<of::Described>(6);
-  const of::Described grad_result_change_9 = call.get<of::Described>(10);
-  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(11);
+  const of::Described pixels_1 = call.get<of::Described>(1);
+  const of::Described weights_2 = call.get<of::Described>(2);
+  const of::Described input_along_3 = call.get<of::Described>(3);
+  const of::Described weights_along_4 = call.get<of::Described>(4);
+  const of::Described grad_result_change_7 = call.get<of::Described>(8);
+  const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_images_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
-          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
-          padding_mode_3, align_corners_4, of::widened(grad_result_change_9.tensor()),
-          of::widened(input_along_5.tensor()), of::widened(positions_along_6.tensor()),
+      ops::opforge_sample_taps_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+          of::widened(input_0.tensor()), of::widened(pixels_1.tensor()),
+          of::widened(weights_2.tensor()), of::widened(grad_result_change_7.tensor()),
+          of::widened(input_along_3.tensor()), of::widened(weights_along_4.tensor()),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
   return of::Results(
       of::py::item(call.op, grad_input_mask, 0) ? std::optional<Tensor>(std::get<0>(results))
@@ -2130,25 +2803,25 @@ of::Results sample_images_derived_curvature_input_across_and_positions_across_gr
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_input_gradient)
-// The gradient of input in __sample_images_derived_curvature.
-of::Results sample_images_derived_curvature_input_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_curvature_input_gradient)
+// The gradient of input in _opforge_sample_taps_derived_curvature.
+of::Results opforge_sample_taps_derived_curvature_input_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
-        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+        "'_sample_taps' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
   }
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_images_derived_curvature_positions_gradient)
-// The gradient of positions in __sample_images_derived_curvature.
-of::Results sample_images_derived_curvature_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_taps_derived_curvature_weights_gradient)
+// The gradient of weights in _opforge_sample_taps_derived_curvature.
+of::Results opforge_sample_taps_derived_curvature_weights_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
-        "'_sample_images' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
+        "'_sample_taps' has derivatives up to the second order; for more, give it formulas in derivatives.yaml"s);
   }
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
@@ -2163,7 +2836,7 @@ of::Results sample_volumes_input_and_positions_gradient(const of::Values& call) 
   const of::Described grad_result_3 = call.get<of::Described>(4);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(5);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
           of::py::item(call.op, grad_input_mask, 1) ? input_0.tensor() : of::hollow(input_0, false),
           positions_1.tensor(), interpolation_mode_2, grad_result_3.tensor(),
           of::py::item(call.op, grad_input_mask, 0), of::py::item(call.op, grad_input_mask, 1));
@@ -2184,17 +2857,15 @@ of::Results sample_volumes_result_tangent(const of::Values& call) {
   const of::Described input_0_t_ = call.get<of::Described>(4);
   const of::Described positions_1_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::sample_volumes_derived_tangent_op.call<Tensor>(of::widened(input_0.tensor()),
-                                                          of::widened(positions_1.tensor()),
-                                                          interpolation_mode_2,
-                                                          of::widened(input_0_t_.tensor()),
-                                                          of::widened(positions_1_t_.tensor())));
+      ops::opforge_sample_volumes_derived_tangent_op.call<Tensor>(
+          of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
+          of::widened(input_0_t_.tensor()), of::widened(positions_1_t_.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __sample_volumes_derived_backward.
-of::Results sample_volumes_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_sample_volumes_derived_backward.
+of::Results opforge_sample_volumes_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
@@ -2203,7 +2874,7 @@ of::Results sample_volumes_derived_backward_grad_result_gradient(const of::Value
   const of::Described grad_grad_input_6 = call.get<of::Described>(8);
   const of::Described grad_grad_positions_7 = call.get<of::Described>(9);
   return of::Results(
-      ops::sample_volumes_derived_tangent_op.call<Tensor>(
+      ops::opforge_sample_volumes_derived_tangent_op.call<Tensor>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(
               of::seed_of(input_0, std::optional<Tensor>(grad_grad_input_6.tensor()),
@@ -2214,9 +2885,10 @@ of::Results sample_volumes_derived_backward_grad_result_gradient(const of::Value
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_backward_input_and_positions_gradient)
-// The gradient of input and positions in __sample_volumes_derived_backward.
-of::Results sample_volumes_derived_backward_input_and_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_backward_input_and_positions_gradient)
+// The gradient of input and positions in _opforge_sample_volumes_derived_backward.
+of::Results opforge_sample_volumes_derived_backward_input_and_positions_gradient(
+    const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
@@ -2227,7 +2899,7 @@ of::Results sample_volumes_derived_backward_input_and_positions_gradient(const o
   const of::Described grad_grad_positions_7 = call.get<of::Described>(9);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(10);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(grad_result_3.tensor()),
           of::widened(
@@ -2245,9 +2917,9 @@ of::Results sample_volumes_derived_backward_input_and_positions_gradient(const o
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent)
-// The tangent of grad_input and grad_positions in __sample_volumes_derived_backward.
-of::Results sample_volumes_derived_backward_grad_input_and_grad_positions_tangent(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent)
+// The tangent of grad_input and grad_positions in _opforge_sample_volumes_derived_backward.
+of::Results opforge_sample_volumes_derived_backward_grad_input_and_grad_positions_tangent(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
@@ -2259,11 +2931,11 @@ of::Results sample_volumes_derived_backward_grad_input_and_grad_positions_tangen
   const of::Described positions_1_t_ = call.get<of::Described>(9);
   const of::Described grad_result_3_t_ = call.get<of::Described>(10);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
           input_0.tensor(), positions_1.tensor(), interpolation_mode_2, grad_result_3_t_.tensor(),
           wants_input_4, wants_positions_5);
   const std::tuple<Tensor, Tensor> results_2 =
-      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(grad_result_3.tensor()), of::widened(input_0_t_.tensor()),
           of::widened(positions_1_t_.tensor()), wants_input_4, wants_positions_5);
@@ -2272,9 +2944,9 @@ of::Results sample_volumes_derived_backward_grad_input_and_grad_positions_tangen
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_tangent_input_along_and_positions_along_gradient)
-// The gradient of input_along and positions_along in __sample_volumes_derived_tangent.
-of::Results sample_volumes_derived_tangent_input_along_and_positions_along_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_tangent_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in _opforge_sample_volumes_derived_tangent.
+of::Results opforge_sample_volumes_derived_tangent_input_along_and_positions_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
@@ -2282,7 +2954,7 @@ of::Results sample_volumes_derived_tangent_input_along_and_positions_along_gradi
   const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
           input_0.tensor(), positions_1.tensor(), interpolation_mode_2,
           grad_result_tangent_5.tensor(), of::py::item(call.op, grad_input_mask, 0),
           of::py::item(call.op, grad_input_mask, 1));
@@ -2294,9 +2966,10 @@ of::Results sample_volumes_derived_tangent_input_along_and_positions_along_gradi
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_tangent_input_and_positions_gradient)
-// The gradient of input and positions in __sample_volumes_derived_tangent.
-of::Results sample_volumes_derived_tangent_input_and_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_tangent_input_and_positions_gradient)
+// The gradient of input and positions in _opforge_sample_volumes_derived_tangent.
+of::Results opforge_sample_volumes_derived_tangent_input_and_positions_gradient(
+    const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
@@ -2305,7 +2978,7 @@ of::Results sample_volumes_derived_tangent_input_and_positions_gradient(const of
   const of::Described grad_result_tangent_5 = call.get<of::Described>(6);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(7);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(grad_result_tangent_5.tensor()), of::widened(input_along_3.tensor()),
           of::widened(positions_along_4.tensor()), of::py::item(call.op, grad_input_mask, 0),
@@ -2318,9 +2991,9 @@ of::Results sample_volumes_derived_tangent_input_and_positions_gradient(const of
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_tangent_result_tangent_tangent)
-// The tangent of result_tangent in __sample_volumes_derived_tangent.
-of::Results sample_volumes_derived_tangent_result_tangent_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in _opforge_sample_volumes_derived_tangent.
+of::Results opforge_sample_volumes_derived_tangent_result_tangent_tangent(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
@@ -2331,11 +3004,11 @@ of::Results sample_volumes_derived_tangent_result_tangent_tangent(const of::Valu
   const of::Described input_along_3_t_ = call.get<of::Described>(8);
   const of::Described positions_along_4_t_ = call.get<of::Described>(9);
   return of::Results(
-      ops::sample_volumes_derived_tangent_op.call<Tensor>(
+      ops::opforge_sample_volumes_derived_tangent_op.call<Tensor>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(input_along_3_t_.tensor()), of::widened(positions_along_4_t_.tensor()))
       .add(
-          ops::sample_volumes_derived_curvature_op.call<Tensor>(
+          ops::opforge_sample_volumes_derived_curvature_op.call<Tensor>(
               of::widened(input_0.tensor()), of::widened(positions_1.tensor()),
               interpolation_mode_2, of::widened(input_along_3.tensor()),
               of::widened(positions_along_4.tensor()), of::widened(input_0_t_.tensor()),
@@ -2343,9 +3016,9 @@ of::Results sample_volumes_derived_tangent_result_tangent_tangent(const of::Valu
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_grad_result_gradient)
-// The gradient of grad_result in __sample_volumes_derived_hessian.
-of::Results sample_volumes_derived_hessian_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in _opforge_sample_volumes_derived_hessian.
+of::Results opforge_sample_volumes_derived_hessian_grad_result_gradient(const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
   const int64_t interpolation_mode_2 = call.get<int64_t>(2);
@@ -2356,7 +3029,7 @@ of::Results sample_volumes_derived_hessian_grad_result_gradient(const of::Values
   const of::Described grad_input_change_8 = call.get<of::Described>(10);
   const of::Described grad_positions_change_9 = call.get<of::Described>(11);
   return of::Results(
-      ops::sample_volumes_derived_curvature_op.call<Tensor>(
+      ops::opforge_sample_volumes_derived_curvature_op.call<Tensor>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(input_along_4.tensor()), of::widened(positions_along_5.tensor()),
           of::widened(
@@ -2368,9 +3041,9 @@ of::Results sample_volumes_derived_hessian_grad_result_gradient(const of::Values
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_input_along_and_positions_along_gradient)
-// The gradient of input_along and positions_along in __sample_volumes_derived_hessian.
-of::Results sample_volumes_derived_hessian_input_along_and_positions_along_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_hessian_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in _opforge_sample_volumes_derived_hessian.
+of::Results opforge_sample_volumes_derived_hessian_input_along_and_positions_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
@@ -2382,7 +3055,7 @@ of::Results sample_volumes_derived_hessian_input_along_and_positions_along_gradi
   const of::Described grad_positions_change_9 = call.get<of::Described>(11);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(12);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(grad_result_3.tensor()),
           of::widened(
@@ -2400,9 +3073,9 @@ of::Results sample_volumes_derived_hessian_input_along_and_positions_along_gradi
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_input_gradient)
-// The gradient of input in __sample_volumes_derived_hessian.
-of::Results sample_volumes_derived_hessian_input_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_hessian_input_gradient)
+// The gradient of input in _opforge_sample_volumes_derived_hessian.
+of::Results opforge_sample_volumes_derived_hessian_input_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
@@ -2412,9 +3085,9 @@ of::Results sample_volumes_derived_hessian_input_gradient(const of::Values& call
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_hessian_positions_gradient)
-// The gradient of positions in __sample_volumes_derived_hessian.
-of::Results sample_volumes_derived_hessian_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_hessian_positions_gradient)
+// The gradient of positions in _opforge_sample_volumes_derived_hessian.
+of::Results opforge_sample_volumes_derived_hessian_positions_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
@@ -2424,9 +3097,9 @@ of::Results sample_volumes_derived_hessian_positions_gradient(const of::Values& 
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_input_along_and_positions_along_gradient)
-// The gradient of input_along and positions_along in __sample_volumes_derived_curvature.
-of::Results sample_volumes_derived_curvature_input_along_and_positions_along_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_curvature_input_along_and_positions_along_gradient)
+// The gradient of input_along and positions_along in _opforge_sample_volumes_derived_curvature.
+of::Results opforge_sample_volumes_derived_curvature_input_along_and_positions_along_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
@@ -2436,7 +3109,7 @@ of::Results sample_volumes_derived_curvature_input_along_and_positions_along_gra
   const of::Described grad_result_change_7 = call.get<of::Described>(8);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(grad_result_change_7.tensor()), of::widened(input_across_5.tensor()),
           of::widened(positions_across_6.tensor()), of::py::item(call.op, grad_input_mask, 0),
@@ -2449,9 +3122,9 @@ of::Results sample_volumes_derived_curvature_input_along_and_positions_along_gra
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_input_across_and_positions_across_gradient)
-// The gradient of input_across and positions_across in __sample_volumes_derived_curvature.
-of::Results sample_volumes_derived_curvature_input_across_and_positions_across_gradient(
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_curvature_input_across_and_positions_across_gradient)
+// The gradient of input_across and positions_across in _opforge_sample_volumes_derived_curvature.
+of::Results opforge_sample_volumes_derived_curvature_input_across_and_positions_across_gradient(
     const of::Values& call) {
   const of::Described input_0 = call.get<of::Described>(0);
   const of::Described positions_1 = call.get<of::Described>(1);
@@ -2461,7 +3134,7 @@ of::Results sample_volumes_derived_curvature_input_across_and_positions_across_g
   const of::Described grad_result_change_7 = call.get<of::Described>(8);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(9);
   const std::tuple<Tensor, Tensor> results =
-      ops::sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_sample_volumes_derived_hessian_op.call<std::tuple<Tensor, Tensor>>(
           of::widened(input_0.tensor()), of::widened(positions_1.tensor()), interpolation_mode_2,
           of::widened(grad_result_change_7.tensor()), of::widened(input_along_3.tensor()),
           of::widened(positions_along_4.tensor()), of::py::item(call.op, grad_input_mask, 0),
@@ -2474,9 +3147,9 @@ of::Results sample_volumes_derived_curvature_input_across_and_positions_across_g
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_input_gradient)
-// The gradient of input in __sample_volumes_derived_curvature.
-of::Results sample_volumes_derived_curvature_input_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_curvature_input_gradient)
+// The gradient of input in _opforge_sample_volumes_derived_curvature.
+of::Results opforge_sample_volumes_derived_curvature_input_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
@@ -2486,9 +3159,9 @@ of::Results sample_volumes_derived_curvature_input_gradient(const of::Values& ca
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_sample_volumes_derived_curvature_positions_gradient)
-// The gradient of positions in __sample_volumes_derived_curvature.
-of::Results sample_volumes_derived_curvature_positions_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_sample_volumes_derived_curvature_positions_gradient)
+// The gradient of positions in _opforge_sample_volumes_derived_curvature.
+of::Results opforge_sample_volumes_derived_curvature_positions_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
@@ -2536,6 +3209,22 @@ of::Results reflection_pad1d_kernel(const of::Values& call) {
                             std::optional<int64_t>(), 1)));
     }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 4))),
         true);
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, padded.sym_sizes().vec(),
+                                                          std::optional<int64_t>(-1),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.max(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the padding "s, of::py::str(padding), " leaves nothing of "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
     return [&]() -> Tensor {
       const Tensor y =
           (self.dim() == 5) ? padded
@@ -2589,6 +3278,22 @@ of::Results reflection_pad2d_kernel(const of::Values& call) {
                             std::optional<int64_t>(), 1)));
     }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 2))),
         true);
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, padded.sym_sizes().vec(),
+                                                          std::optional<int64_t>(-2),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.max(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the padding "s, of::py::str(padding), " leaves nothing of "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
     return [&]() -> Tensor {
       const Tensor y =
           (self.dim() == 5) ? padded
@@ -2645,6 +3350,22 @@ of::Results reflection_pad3d_kernel(const of::Values& call) {
                             std::optional<int64_t>(), 1)));
     }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 0))),
         true);
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, padded.sym_sizes().vec(),
+                                                          std::optional<int64_t>(-3),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.max(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the padding "s, of::py::str(padding), " leaves nothing of "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
     return [&]() -> Tensor {
       const Tensor y =
           (self.dim() == 5) ? padded
@@ -2701,6 +3422,22 @@ of::Results replication_pad1d_kernel(const of::Values& call) {
                             std::optional<int64_t>(), 1)));
     }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 4))),
         false);
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, padded.sym_sizes().vec(),
+                                                          std::optional<int64_t>(-1),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.max(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the padding "s, of::py::str(padding), " leaves nothing of "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
     return [&]() -> Tensor {
       const Tensor y =
           (self.dim() == 5) ? padded
@@ -2754,6 +3491,22 @@ of::Results replication_pad2d_kernel(const of::Values& call) {
                             std::optional<int64_t>(), 1)));
     }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 2))),
         false);
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, padded.sym_sizes().vec(),
+                                                          std::optional<int64_t>(-2),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.max(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the padding "s, of::py::str(padding), " leaves nothing of "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
     return [&]() -> Tensor {
       const Tensor y =
           (self.dim() == 5) ? padded
@@ -2810,6 +3563,22 @@ of::Results replication_pad3d_kernel(const of::Values& call) {
                             std::optional<int64_t>(), 1)));
     }(), of::py::concatenate(padding, of::py::symbolic(of::py::repeat(std::vector<int64_t>{0}, 0))),
         false);
+    if (!([&]() -> c10::SymInt {
+      const std::vector<c10::SymInt> list = of::py::slice(call.op, padded.sym_sizes().vec(),
+                                                          std::optional<int64_t>(-3),
+                                                          std::optional<int64_t>(), 1);
+      c10::SymInt total = of::py::item(call.op, list, 0);
+      for (int64_t i = 0; i < of::py::len(list); ++i) {
+        total = total.max(list[i]);
+      }
+      return total;
+    }() > 0)) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("the padding "s, of::py::str(padding), " leaves nothing of "s,
+                       of::py::str(self.sym_sizes().vec()))));
+    }
     return [&]() -> Tensor {
       const Tensor y =
           (self.dim() == 5) ? padded
@@ -2837,14 +3606,14 @@ of::Results pad_self_gradient(const of::Values& call) {
   const bool reflects_2 = call.get<bool>(2);
   const of::Described grad_result_3 = call.get<of::Described>(4);
   return of::Results(
-      ops::pad_derived_backward_op.call<Tensor>(of::hollow(self_0, false), padding_1, reflects_2,
-                                                grad_result_3.tensor()));
+      ops::opforge_pad_derived_backward_op.call<Tensor>(of::hollow(self_0, false), padding_1,
+                                                        reflects_2, grad_result_3.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pad_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __pad_derived_backward.
-of::Results pad_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pad_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_pad_derived_backward.
+of::Results opforge_pad_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> padding_1 =
       of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
@@ -2857,26 +3626,26 @@ of::Results pad_derived_backward_grad_result_gradient(const of::Values& call) {
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pad_derived_backward_self_gradient)
-// The gradient of self in __pad_derived_backward.
-of::Results pad_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pad_derived_backward_self_gradient)
+// The gradient of self in _opforge_pad_derived_backward.
+of::Results opforge_pad_derived_backward_self_gradient(const of::Values& call) {
   const std::vector<c10::SymInt> padding_1 =
       of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pad_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __pad_derived_backward.
-of::Results pad_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pad_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_pad_derived_backward.
+of::Results opforge_pad_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<c10::SymInt> padding_1 =
       of::py::of_length(call.op, "padding_1"s, call.get<std::vector<c10::SymInt>>(1), 6);
   const bool reflects_2 = call.get<bool>(2);
   const of::Described grad_result_3_t_ = call.get<of::Described>(6);
   return of::Results(
-      ops::pad_derived_backward_op.call<Tensor>(of::hollow(self_0, false), padding_1, reflects_2,
-                                                grad_result_3_t_.tensor()));
+      ops::opforge_pad_derived_backward_op.call<Tensor>(of::hollow(self_0, false), padding_1,
+                                                        reflects_2, grad_result_3_t_.tensor()));
 }
 #endif
 
@@ -2889,7 +3658,23 @@ of::Results adaptive_avg_pool2d_kernel(const of::Values& call) {
   call.require_dtype(
       0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
   return of::Results([&]() -> Tensor {
-    const Tensor y = ops::adaptive_avg_pool_op.call<Tensor>([&]() -> Tensor {
+    const std::vector<c10::SymInt> list = [&]() -> std::vector<c10::SymInt> {
+      if (!(of::py::len(output_size) == 2)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(output_size))));
+      }
+      return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1)),
+                                 output_size);
+    }();
+    if (!(of::py::len(list) == 3)) {
+      of::refuse(call.op, c10::str("expected 3 values to unpack, not "s, of::py::len(list)));
+    }
+    const c10::SymInt depth = of::py::item(call.op, list, 0);
+    const c10::SymInt height = of::py::item(call.op, list, 1);
+    const c10::SymInt width = of::py::item(call.op, list, 2);
+    const Tensor y = ops::adaptive_mean_op.call<Tensor>([&]() -> Tensor {
       if (!((2 < self.dim()) && (self.dim() <= 4))) {
         of::refuse(
             call.op,
@@ -2907,29 +3692,24 @@ of::Results adaptive_avg_pool2d_kernel(const of::Values& call) {
                                   of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1))),
               of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-2),
                             std::optional<int64_t>(), 1)));
-    }(), [&]() -> std::vector<c10::SymInt> {
-      if (!(of::py::len(output_size) == 2)) {
-        of::refuse(
-            call.op,
-            std::string(
-                c10::str("expects "s, of::py::str(2), " sizes, not "s, of::py::str(output_size))));
-      }
-      return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 1)),
-                                 output_size);
-    }());
+    }(), height);
     return [&]() -> Tensor {
       const Tensor y_2 =
-          (self.dim() == 5) ? y
-              : y.view_symint(
-                  of::py::concatenate(
-                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
-                                    std::optional<int64_t>(-2), 1),
-                      of::py::slice(call.op, y.sym_sizes().vec(), std::optional<int64_t>(-2),
-                                    std::optional<int64_t>(), 1)));
-      const bool is_channels_last =
-          (self.dim() == 4) &&
-              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
-      return (is_channels_last && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+          ops::adaptive_mean_op.call<Tensor>(y.mT(), width).mT().to(self.scalar_type());
+      return [&]() -> Tensor {
+        const Tensor y_3 =
+            (self.dim() == 5) ? y_2
+                : y_2.view_symint(
+                    of::py::concatenate(
+                        of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                      std::optional<int64_t>(-2), 1),
+                        of::py::slice(call.op, y_2.sym_sizes().vec(), std::optional<int64_t>(-2),
+                                      std::optional<int64_t>(), 1)));
+        const bool is_channels_last =
+            (self.dim() == 4) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last && (!self.is_contiguous())) ? y_3 : y_3.contiguous();
+      }();
     }();
   }());
 }
@@ -2944,7 +3724,23 @@ of::Results adaptive_avg_pool3d_kernel(const of::Values& call) {
   call.require_dtype(
       0, "self"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
   return of::Results([&]() -> Tensor {
-    const Tensor y = ops::adaptive_avg_pool_op.call<Tensor>([&]() -> Tensor {
+    const std::vector<c10::SymInt> list = [&]() -> std::vector<c10::SymInt> {
+      if (!(of::py::len(output_size) == 3)) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("expects "s, of::py::str(3), " sizes, not "s, of::py::str(output_size))));
+      }
+      return of::py::concatenate(of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0)),
+                                 output_size);
+    }();
+    if (!(of::py::len(list) == 3)) {
+      of::refuse(call.op, c10::str("expected 3 values to unpack, not "s, of::py::len(list)));
+    }
+    const c10::SymInt depth = of::py::item(call.op, list, 0);
+    const c10::SymInt height = of::py::item(call.op, list, 1);
+    const c10::SymInt width = of::py::item(call.op, list, 2);
+    const Tensor y = ops::adaptive_mean_op.call<Tensor>([&]() -> Tensor {
       if (!((3 < self.dim()) && (self.dim() <= 5))) {
         of::refuse(
             call.op,
@@ -2962,73 +3758,68 @@ of::Results adaptive_avg_pool3d_kernel(const of::Values& call) {
                                   of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, 0))),
               of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(-3),
                             std::optional<int64_t>(), 1)));
-    }(), output_size);
+    }(), height);
+    const Tensor y_2 = ops::adaptive_mean_op.call<Tensor>(y.transpose(2, 3), depth).transpose(2, 3);
     return [&]() -> Tensor {
-      const Tensor y_2 =
-          (self.dim() == 5) ? y
-              : y.view_symint(
-                  of::py::concatenate(
-                      of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
-                                    std::optional<int64_t>(-3), 1),
-                      of::py::slice(call.op, y.sym_sizes().vec(), std::optional<int64_t>(-3),
-                                    std::optional<int64_t>(), 1)));
-      const bool is_channels_last =
-          (self.dim() == 5) &&
-              self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
-      return (is_channels_last && (!self.is_contiguous())) ? y_2 : y_2.contiguous();
+      const Tensor y_3 =
+          ops::adaptive_mean_op.call<Tensor>(y_2.mT(), width).mT().to(self.scalar_type());
+      return [&]() -> Tensor {
+        const Tensor y_4 =
+            (self.dim() == 5) ? y_3
+                : y_3.view_symint(
+                    of::py::concatenate(
+                        of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                                      std::optional<int64_t>(-3), 1),
+                        of::py::slice(call.op, y_3.sym_sizes().vec(), std::optional<int64_t>(-3),
+                                      std::optional<int64_t>(), 1)));
+        const bool is_channels_last =
+            (self.dim() == 5) &&
+                self.movedim(std::vector<int64_t>{1}, std::vector<int64_t>{-1}).is_contiguous();
+        return (is_channels_last && (!self.is_contiguous())) ? y_4 : y_4.contiguous();
+      }();
     }();
   }());
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_self_gradient)
-// The gradient of self in _adaptive_avg_pool.
-of::Results adaptive_avg_pool_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_mean_self_gradient)
+// The gradient of self in _adaptive_mean.
+of::Results adaptive_mean_self_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
-  const std::vector<c10::SymInt> output_size_1 =
-      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
   const of::Described grad_result_2 = call.get<of::Described>(3);
   return of::Results(
-      ops::adaptive_avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
-                                                              output_size_1,
-                                                              grad_result_2.tensor()));
+      ops::opforge_adaptive_mean_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v, grad_result_2.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __adaptive_avg_pool_derived_backward.
-of::Results adaptive_avg_pool_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_mean_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_adaptive_mean_derived_backward.
+of::Results opforge_adaptive_mean_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
-  const std::vector<c10::SymInt> output_size_1 =
-      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
   const of::Described grad_grad_self_3 = call.get<of::Described>(4);
   return of::Results(
-      ops::adaptive_avg_pool_op.call<Tensor>(
-          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_3.tensor()), true),
-          output_size_1));
+      ops::adaptive_mean_op.call<Tensor>(
+          of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_3.tensor()), true), OH_1_v));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_derived_backward_self_gradient)
-// The gradient of self in __adaptive_avg_pool_derived_backward.
-of::Results adaptive_avg_pool_derived_backward_self_gradient(const of::Values& call) {
-  const std::vector<c10::SymInt> output_size_1 =
-      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_mean_derived_backward_self_gradient)
+// The gradient of self in _opforge_adaptive_mean_derived_backward.
+of::Results opforge_adaptive_mean_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_avg_pool_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __adaptive_avg_pool_derived_backward.
-of::Results adaptive_avg_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_mean_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_adaptive_mean_derived_backward.
+of::Results opforge_adaptive_mean_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
-  const std::vector<c10::SymInt> output_size_1 =
-      of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const c10::SymInt OH_1_v = call.get<c10::SymInt>(1);
   const of::Described grad_result_2_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::adaptive_avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
-                                                              output_size_1,
-                                                              grad_result_2_t_.tensor()));
+      ops::opforge_adaptive_mean_derived_backward_op.call<Tensor>(of::hollow(self_0, false), OH_1_v, grad_result_2_t_.tensor()));
 }
 #endif
 
@@ -3177,7 +3968,7 @@ of::Results adaptive_max_pool_self_gradient(const of::Values& call) {
   const std::optional<of::Described> saved_1 = call.get<std::optional<of::Described>>(8);
   const std::optional<of::Described> saved_2 = call.get<std::optional<of::Described>>(9);
   return of::Results(
-      ops::adaptive_max_pool_derived_backward_op.call<Tensor>(
+      ops::opforge_adaptive_max_pool_derived_backward_op.call<Tensor>(
           self_0.tensor(), output_size_1, grad_values_2.tensor(),
           saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>(),
           saved_1 ? std::optional<Tensor>((*saved_1).tensor()) : std::optional<Tensor>(),
@@ -3193,39 +3984,39 @@ of::Results adaptive_max_pool_values_tangent(const of::Values& call) {
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const of::Described self_0_t_ = call.get<of::Described>(4);
   return of::Results(
-      ops::adaptive_max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()),
-                                                             output_size_1,
-                                                             of::widened(self_0_t_.tensor())));
+      ops::opforge_adaptive_max_pool_derived_tangent_op.call<Tensor>(
+          of::widened(self_0.tensor()), output_size_1, of::widened(self_0_t_.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_backward_grad_values_gradient)
-// The gradient of grad_values in __adaptive_max_pool_derived_backward.
-of::Results adaptive_max_pool_derived_backward_grad_values_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_max_pool_derived_backward_grad_values_gradient)
+// The gradient of grad_values in _opforge_adaptive_max_pool_derived_backward.
+of::Results opforge_adaptive_max_pool_derived_backward_grad_values_gradient(
+    const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const of::Described grad_grad_self_6 = call.get<of::Described>(7);
   return of::Results(
-      ops::adaptive_max_pool_derived_tangent_op.call<Tensor>(
+      ops::opforge_adaptive_max_pool_derived_tangent_op.call<Tensor>(
           of::widened(self_0.tensor()), output_size_1,
           of::widened(
               of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_6.tensor()), true))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_backward_self_gradient)
-// The gradient of self in __adaptive_max_pool_derived_backward.
-of::Results adaptive_max_pool_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_max_pool_derived_backward_self_gradient)
+// The gradient of self in _opforge_adaptive_max_pool_derived_backward.
+of::Results opforge_adaptive_max_pool_derived_backward_self_gradient(const of::Values& call) {
   const std::vector<int64_t> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __adaptive_max_pool_derived_backward.
-of::Results adaptive_max_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_max_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_adaptive_max_pool_derived_backward.
+of::Results opforge_adaptive_max_pool_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3234,7 +4025,7 @@ of::Results adaptive_max_pool_derived_backward_grad_self_tangent(const of::Value
   const std::optional<of::Described> saved_2_5 = call.get<std::optional<of::Described>>(5);
   const of::Described grad_values_2_t_ = call.get<of::Described>(8);
   return of::Results(
-      ops::adaptive_max_pool_derived_backward_op.call<Tensor>(
+      ops::opforge_adaptive_max_pool_derived_backward_op.call<Tensor>(
           self_0.tensor(), output_size_1, grad_values_2_t_.tensor(),
           saved_0_3 ? std::optional<Tensor>((*saved_0_3).tensor()) : std::optional<Tensor>(),
           saved_1_4 ? std::optional<Tensor>((*saved_1_4).tensor()) : std::optional<Tensor>(),
@@ -3242,40 +4033,39 @@ of::Results adaptive_max_pool_derived_backward_grad_self_tangent(const of::Value
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_tangent_self_along_gradient)
-// The gradient of self_along in __adaptive_max_pool_derived_tangent.
-of::Results adaptive_max_pool_derived_tangent_self_along_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_max_pool_derived_tangent_self_along_gradient)
+// The gradient of self_along in _opforge_adaptive_max_pool_derived_tangent.
+of::Results opforge_adaptive_max_pool_derived_tangent_self_along_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const of::Described grad_values_tangent_3 = call.get<of::Described>(4);
   return of::Results(
-      ops::adaptive_max_pool_derived_backward_op.call<Tensor>(self_0.tensor(), output_size_1,
-                                                              grad_values_tangent_3.tensor(),
-                                                              std::optional<Tensor>(),
-                                                              std::optional<Tensor>(),
-                                                              std::optional<Tensor>()));
+      ops::opforge_adaptive_max_pool_derived_backward_op.call<Tensor>(
+          self_0.tensor(), output_size_1, grad_values_tangent_3.tensor(), std::optional<Tensor>(),
+          std::optional<Tensor>(), std::optional<Tensor>()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_tangent_self_gradient)
-// The gradient of self in __adaptive_max_pool_derived_tangent.
-of::Results adaptive_max_pool_derived_tangent_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_max_pool_derived_tangent_self_gradient)
+// The gradient of self in _opforge_adaptive_max_pool_derived_tangent.
+of::Results opforge_adaptive_max_pool_derived_tangent_self_gradient(const of::Values& call) {
   const std::vector<int64_t> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_adaptive_max_pool_derived_tangent_values_tangent_tangent)
-// The tangent of values_tangent in __adaptive_max_pool_derived_tangent.
-of::Results adaptive_max_pool_derived_tangent_values_tangent_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_adaptive_max_pool_derived_tangent_values_tangent_tangent)
+// The tangent of values_tangent in _opforge_adaptive_max_pool_derived_tangent.
+of::Results opforge_adaptive_max_pool_derived_tangent_values_tangent_tangent(
+    const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> output_size_1 =
       of::py::of_length(call.op, "output_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const of::Described self_along_2_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::adaptive_max_pool_derived_tangent_op.call<Tensor>(
+      ops::opforge_adaptive_max_pool_derived_tangent_op.call<Tensor>(
           of::widened(self_0.tensor()), output_size_1, of::widened(self_along_2_t_.tensor())));
 }
 #endif
@@ -3358,16 +4148,16 @@ of::Results avg_pool_self_gradient(const of::Values& call) {
   const int64_t divisor_6 = call.get<int64_t>(6);
   const of::Described grad_result_7 = call.get<of::Described>(8);
   return of::Results(
-      ops::avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false), kernel_size_1,
-                                                     stride_2, padding_3, ceil_mode_4,
-                                                     count_include_pad_5, divisor_6,
-                                                     grad_result_7.tensor()));
+      ops::opforge_avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                             kernel_size_1, stride_2, padding_3,
+                                                             ceil_mode_4, count_include_pad_5,
+                                                             divisor_6, grad_result_7.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __avg_pool_derived_backward.
-of::Results avg_pool_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_avg_pool_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_avg_pool_derived_backward.
+of::Results opforge_avg_pool_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3386,9 +4176,9 @@ of::Results avg_pool_derived_backward_grad_result_gradient(const of::Values& cal
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_derived_backward_self_gradient)
-// The gradient of self in __avg_pool_derived_backward.
-of::Results avg_pool_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_avg_pool_derived_backward_self_gradient)
+// The gradient of self in _opforge_avg_pool_derived_backward.
+of::Results opforge_avg_pool_derived_backward_self_gradient(const of::Values& call) {
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const std::vector<int64_t> stride_2 =
@@ -3399,9 +4189,9 @@ of::Results avg_pool_derived_backward_self_gradient(const of::Values& call) {
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_avg_pool_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __avg_pool_derived_backward.
-of::Results avg_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_avg_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_avg_pool_derived_backward.
+of::Results opforge_avg_pool_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3414,10 +4204,10 @@ of::Results avg_pool_derived_backward_grad_self_tangent(const of::Values& call) 
   const int64_t divisor_6 = call.get<int64_t>(6);
   const of::Described grad_result_7_t_ = call.get<of::Described>(10);
   return of::Results(
-      ops::avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false), kernel_size_1,
-                                                     stride_2, padding_3, ceil_mode_4,
-                                                     count_include_pad_5, divisor_6,
-                                                     grad_result_7_t_.tensor()));
+      ops::opforge_avg_pool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                             kernel_size_1, stride_2, padding_3,
+                                                             ceil_mode_4, count_include_pad_5,
+                                                             divisor_6, grad_result_7_t_.tensor()));
 }
 #endif
 
@@ -3541,7 +4331,7 @@ of::Results max_pool_self_gradient(const of::Values& call) {
   const std::optional<of::Described> saved_1 = call.get<std::optional<of::Described>>(12);
   const std::optional<of::Described> saved_2 = call.get<std::optional<of::Described>>(13);
   return of::Results(
-      ops::max_pool_derived_backward_op.call<Tensor>(
+      ops::opforge_max_pool_derived_backward_op.call<Tensor>(
           self_0.tensor(), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
           grad_values_6.tensor(),
           saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>(),
@@ -3565,15 +4355,16 @@ of::Results max_pool_values_tangent(const of::Values& call) {
   const bool ceil_mode_5 = call.get<bool>(5);
   const of::Described self_0_t_ = call.get<of::Described>(8);
   return of::Results(
-      ops::max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()), kernel_size_1,
-                                                    stride_2, padding_3, dilation_4, ceil_mode_5,
-                                                    of::widened(self_0_t_.tensor())));
+      ops::opforge_max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()),
+                                                            kernel_size_1, stride_2, padding_3,
+                                                            dilation_4, ceil_mode_5,
+                                                            of::widened(self_0_t_.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_backward_grad_values_gradient)
-// The gradient of grad_values in __max_pool_derived_backward.
-of::Results max_pool_derived_backward_grad_values_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_pool_derived_backward_grad_values_gradient)
+// The gradient of grad_values in _opforge_max_pool_derived_backward.
+of::Results opforge_max_pool_derived_backward_grad_values_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3586,16 +4377,16 @@ of::Results max_pool_derived_backward_grad_values_gradient(const of::Values& cal
   const bool ceil_mode_5 = call.get<bool>(5);
   const of::Described grad_grad_self_10 = call.get<of::Described>(11);
   return of::Results(
-      ops::max_pool_derived_tangent_op.call<Tensor>(
+      ops::opforge_max_pool_derived_tangent_op.call<Tensor>(
           of::widened(self_0.tensor()), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
           of::widened(
               of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_10.tensor()), true))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_backward_self_gradient)
-// The gradient of self in __max_pool_derived_backward.
-of::Results max_pool_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_pool_derived_backward_self_gradient)
+// The gradient of self in _opforge_max_pool_derived_backward.
+of::Results opforge_max_pool_derived_backward_self_gradient(const of::Values& call) {
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const std::vector<int64_t> stride_2 =
@@ -3608,9 +4399,9 @@ of::Results max_pool_derived_backward_self_gradient(const of::Values& call) {
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __max_pool_derived_backward.
-of::Results max_pool_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_pool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_max_pool_derived_backward.
+of::Results opforge_max_pool_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3626,7 +4417,7 @@ of::Results max_pool_derived_backward_grad_self_tangent(const of::Values& call) 
   const std::optional<of::Described> saved_2_9 = call.get<std::optional<of::Described>>(9);
   const of::Described grad_values_6_t_ = call.get<of::Described>(12);
   return of::Results(
-      ops::max_pool_derived_backward_op.call<Tensor>(
+      ops::opforge_max_pool_derived_backward_op.call<Tensor>(
           self_0.tensor(), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
           grad_values_6_t_.tensor(),
           saved_0_7 ? std::optional<Tensor>((*saved_0_7).tensor()) : std::optional<Tensor>(),
@@ -3635,9 +4426,9 @@ of::Results max_pool_derived_backward_grad_self_tangent(const of::Values& call) 
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_tangent_self_along_gradient)
-// The gradient of self_along in __max_pool_derived_tangent.
-of::Results max_pool_derived_tangent_self_along_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_pool_derived_tangent_self_along_gradient)
+// The gradient of self_along in _opforge_max_pool_derived_tangent.
+of::Results opforge_max_pool_derived_tangent_self_along_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3650,18 +4441,19 @@ of::Results max_pool_derived_tangent_self_along_gradient(const of::Values& call)
   const bool ceil_mode_5 = call.get<bool>(5);
   const of::Described grad_values_tangent_7 = call.get<of::Described>(8);
   return of::Results(
-      ops::max_pool_derived_backward_op.call<Tensor>(self_0.tensor(), kernel_size_1, stride_2,
-                                                     padding_3, dilation_4, ceil_mode_5,
-                                                     grad_values_tangent_7.tensor(),
-                                                     std::optional<Tensor>(),
-                                                     std::optional<Tensor>(),
-                                                     std::optional<Tensor>()));
+      ops::opforge_max_pool_derived_backward_op.call<Tensor>(self_0.tensor(), kernel_size_1,
+                                                             stride_2, padding_3, dilation_4,
+                                                             ceil_mode_5,
+                                                             grad_values_tangent_7.tensor(),
+                                                             std::optional<Tensor>(),
+                                                             std::optional<Tensor>(),
+                                                             std::optional<Tensor>()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_tangent_self_gradient)
-// The gradient of self in __max_pool_derived_tangent.
-of::Results max_pool_derived_tangent_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_pool_derived_tangent_self_gradient)
+// The gradient of self in _opforge_max_pool_derived_tangent.
+of::Results opforge_max_pool_derived_tangent_self_gradient(const of::Values& call) {
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
   const std::vector<int64_t> stride_2 =
@@ -3674,9 +4466,9 @@ of::Results max_pool_derived_tangent_self_gradient(const of::Values& call) {
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_pool_derived_tangent_values_tangent_tangent)
-// The tangent of values_tangent in __max_pool_derived_tangent.
-of::Results max_pool_derived_tangent_values_tangent_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_pool_derived_tangent_values_tangent_tangent)
+// The tangent of values_tangent in _opforge_max_pool_derived_tangent.
+of::Results opforge_max_pool_derived_tangent_values_tangent_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const std::vector<int64_t> kernel_size_1 =
       of::py::of_length(call.op, "kernel_size_1"s, call.get<std::vector<int64_t>>(1), 3);
@@ -3689,9 +4481,9 @@ of::Results max_pool_derived_tangent_values_tangent_tangent(const of::Values& ca
   const bool ceil_mode_5 = call.get<bool>(5);
   const of::Described self_along_6_t_ = call.get<of::Described>(9);
   return of::Results(
-      ops::max_pool_derived_tangent_op.call<Tensor>(of::widened(self_0.tensor()), kernel_size_1,
-                                                    stride_2, padding_3, dilation_4, ceil_mode_5,
-                                                    of::widened(self_along_6_t_.tensor())));
+      ops::opforge_max_pool_derived_tangent_op.call<Tensor>(
+          of::widened(self_0.tensor()), kernel_size_1, stride_2, padding_3, dilation_4, ceil_mode_5,
+          of::widened(self_along_6_t_.tensor())));
 }
 #endif
 
@@ -3791,7 +4583,7 @@ of::Results fractional_max_pool2d_kernel(const of::Values& call) {
     }();
     const std::tuple<Tensor, Tensor> pair =
         ops::fractional_max_pool_op.call<std::tuple<Tensor, Tensor>>(
-            volumes, sizes, outputs, of::py::item(call.op, along, 0),
+            volumes.contiguous(), sizes, outputs, of::py::item(call.op, along, 0),
             of::py::item(call.op, along, -2), of::py::item(call.op, along, -1));
     return [&]() -> std::tuple<Tensor, Tensor> {
       const Tensor values = std::get<0>(pair);
@@ -3945,7 +4737,7 @@ of::Results fractional_max_pool3d_kernel(const of::Values& call) {
     }();
     const std::tuple<Tensor, Tensor> pair =
         ops::fractional_max_pool_op.call<std::tuple<Tensor, Tensor>>(
-            volumes, sizes, outputs_2, of::py::item(call.op, along, 0),
+            volumes.contiguous(), sizes, outputs_2, of::py::item(call.op, along, 0),
             of::py::item(call.op, along, -2), of::py::item(call.op, along, -1));
     return [&]() -> std::tuple<Tensor, Tensor> {
       const Tensor values = std::get<0>(pair);
@@ -4241,15 +5033,15 @@ of::Results max_unpool_self_gradient(const of::Values& call) {
   const c10::SymInt length_2 = call.get<c10::SymInt>(2);
   const of::Described grad_result_3 = call.get<of::Described>(4);
   return of::Results(
-      ops::max_unpool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
-                                                       indices_1.tensor(), length_2,
-                                                       grad_result_3.tensor()));
+      ops::opforge_max_unpool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                               indices_1.tensor(), length_2,
+                                                               grad_result_3.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __max_unpool_derived_backward.
-of::Results max_unpool_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_unpool_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_max_unpool_derived_backward.
+of::Results opforge_max_unpool_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const of::Described indices_1 = call.get<of::Described>(1);
   const c10::SymInt length_2 = call.get<c10::SymInt>(2);
@@ -4261,24 +5053,24 @@ of::Results max_unpool_derived_backward_grad_result_gradient(const of::Values& c
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_derived_backward_self_gradient)
-// The gradient of self in __max_unpool_derived_backward.
-of::Results max_unpool_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_unpool_derived_backward_self_gradient)
+// The gradient of self in _opforge_max_unpool_derived_backward.
+of::Results opforge_max_unpool_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_max_unpool_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __max_unpool_derived_backward.
-of::Results max_unpool_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_max_unpool_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_max_unpool_derived_backward.
+of::Results opforge_max_unpool_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const of::Described indices_1 = call.get<of::Described>(1);
   const c10::SymInt length_2 = call.get<c10::SymInt>(2);
   const of::Described grad_result_3_t_ = call.get<of::Described>(7);
   return of::Results(
-      ops::max_unpool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
-                                                       indices_1.tensor(), length_2,
-                                                       grad_result_3_t_.tensor()));
+      ops::opforge_max_unpool_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
+                                                               indices_1.tensor(), length_2,
+                                                               grad_result_3_t_.tensor()));
 }
 #endif
 
@@ -4354,15 +5146,13 @@ of::Results pixel_losses_self_gradient(const of::Values& call) {
   const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
   const of::Described grad_result_4 = call.get<of::Described>(5);
   return of::Results(
-      ops::pixel_losses_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
-                                                         target_1.tensor(), weight_2.tensor(),
-                                                         ignore_index_3, grad_result_4.tensor()));
+      ops::opforge_pixel_losses_derived_backward_op.call<Tensor>(of::hollow(self_0, false), target_1.tensor(), weight_2.tensor(), ignore_index_3, grad_result_4.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __pixel_losses_derived_backward.
-of::Results pixel_losses_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_losses_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_pixel_losses_derived_backward.
+of::Results opforge_pixel_losses_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const of::Described target_1 = call.get<of::Described>(1);
   const of::Described weight_2 = call.get<of::Described>(2);
@@ -4375,26 +5165,23 @@ of::Results pixel_losses_derived_backward_grad_result_gradient(const of::Values&
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_derived_backward_self_gradient)
-// The gradient of self in __pixel_losses_derived_backward.
-of::Results pixel_losses_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_losses_derived_backward_self_gradient)
+// The gradient of self in _opforge_pixel_losses_derived_backward.
+of::Results opforge_pixel_losses_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_pixel_losses_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __pixel_losses_derived_backward.
-of::Results pixel_losses_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_pixel_losses_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_pixel_losses_derived_backward.
+of::Results opforge_pixel_losses_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const of::Described target_1 = call.get<of::Described>(1);
   const of::Described weight_2 = call.get<of::Described>(2);
   const c10::SymInt ignore_index_3 = call.get<c10::SymInt>(3);
   const of::Described grad_result_4_t_ = call.get<of::Described>(9);
   return of::Results(
-      ops::pixel_losses_derived_backward_op.call<Tensor>(of::hollow(self_0, false),
-                                                         target_1.tensor(), weight_2.tensor(),
-                                                         ignore_index_3,
-                                                         grad_result_4_t_.tensor()));
+      ops::opforge_pixel_losses_derived_backward_op.call<Tensor>(of::hollow(self_0, false), target_1.tensor(), weight_2.tensor(), ignore_index_3, grad_result_4_t_.tensor()));
 }
 #endif
 
@@ -4409,16 +5196,16 @@ of::Results total_pixel_loss_self_gradient(const of::Values& call) {
   const of::Described grad_loss_5 = call.get<of::Described>(7);
   const std::optional<of::Described> saved_0 = call.get<std::optional<of::Described>>(10);
   return of::Results(
-      ops::total_pixel_loss_derived_backward_op.call<Tensor>(
+      ops::opforge_total_pixel_loss_derived_backward_op.call<Tensor>(
           of::hollow(self_0, false), target_1.tensor(), weight_2.tensor(), ignore_index_3, mean_4,
           grad_loss_5.tensor(),
           saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_derived_backward_grad_loss_gradient)
-// The gradient of grad_loss in __total_pixel_loss_derived_backward.
-of::Results total_pixel_loss_derived_backward_grad_loss_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_total_pixel_loss_derived_backward_grad_loss_gradient)
+// The gradient of grad_loss in _opforge_total_pixel_loss_derived_backward.
+of::Results opforge_total_pixel_loss_derived_backward_grad_loss_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const of::Described target_1 = call.get<of::Described>(1);
   const of::Described weight_2 = call.get<of::Described>(2);
@@ -4433,16 +5220,16 @@ of::Results total_pixel_loss_derived_backward_grad_loss_gradient(const of::Value
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_derived_backward_self_gradient)
-// The gradient of self in __total_pixel_loss_derived_backward.
-of::Results total_pixel_loss_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_total_pixel_loss_derived_backward_self_gradient)
+// The gradient of self in _opforge_total_pixel_loss_derived_backward.
+of::Results opforge_total_pixel_loss_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_total_pixel_loss_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __total_pixel_loss_derived_backward.
-of::Results total_pixel_loss_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_total_pixel_loss_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_total_pixel_loss_derived_backward.
+of::Results opforge_total_pixel_loss_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const of::Described target_1 = call.get<of::Described>(1);
   const of::Described weight_2 = call.get<of::Described>(2);
@@ -4451,7 +5238,7 @@ of::Results total_pixel_loss_derived_backward_grad_self_tangent(const of::Values
   const std::optional<of::Described> saved_0_6 = call.get<std::optional<of::Described>>(6);
   const of::Described grad_loss_5_t_ = call.get<of::Described>(11);
   return of::Results(
-      ops::total_pixel_loss_derived_backward_op.call<Tensor>(
+      ops::opforge_total_pixel_loss_derived_backward_op.call<Tensor>(
           of::hollow(self_0, false), target_1.tensor(), weight_2.tensor(), ignore_index_3, mean_4,
           grad_loss_5_t_.tensor(),
           saved_0_6 ? std::optional<Tensor>((*saved_0_6).tensor()) : std::optional<Tensor>()));
@@ -4702,7 +5489,7 @@ of::Results ctc_loss_log_probs_gradient(const of::Values& call) {
   const of::Described grad_result_6 = call.get<of::Described>(7);
   const std::optional<of::Described> saved_0 = call.get<std::optional<of::Described>>(9);
   return of::Results(
-      ops::ctc_loss_derived_backward_op.call<Tensor>(
+      ops::opforge_ctc_loss_derived_backward_op.call<Tensor>(
           log_probs_0.tensor(), targets_1.tensor(), input_lengths_2.tensor(),
           target_lengths_3.tensor(), blank_4, zero_infinity_5, grad_result_6.tensor(),
           saved_0 ? std::optional<Tensor>((*saved_0).tensor()) : std::optional<Tensor>()));
@@ -4720,18 +5507,16 @@ of::Results ctc_loss_result_tangent(const of::Values& call) {
   const bool zero_infinity_5 = call.get<bool>(5);
   const of::Described log_probs_0_t_ = call.get<of::Described>(7);
   return of::Results(
-      ops::ctc_loss_derived_tangent_op.call<Tensor>(of::widened(log_probs_0.tensor()),
-                                                    of::widened(targets_1.tensor()),
-                                                    of::widened(input_lengths_2.tensor()),
-                                                    of::widened(target_lengths_3.tensor()), blank_4,
-                                                    zero_infinity_5,
-                                                    of::widened(log_probs_0_t_.tensor())));
+      ops::opforge_ctc_loss_derived_tangent_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(log_probs_0_t_.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __ctc_loss_derived_backward.
-of::Results ctc_loss_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_ctc_loss_derived_backward.
+of::Results opforge_ctc_loss_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4740,7 +5525,7 @@ of::Results ctc_loss_derived_backward_grad_result_gradient(const of::Values& cal
   const bool zero_infinity_5 = call.get<bool>(5);
   const of::Described grad_grad_log_probs_8 = call.get<of::Described>(9);
   return of::Results(
-      ops::ctc_loss_derived_tangent_op.call<Tensor>(
+      ops::opforge_ctc_loss_derived_tangent_op.call<Tensor>(
           of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
           of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
           zero_infinity_5,
@@ -4750,9 +5535,9 @@ of::Results ctc_loss_derived_backward_grad_result_gradient(const of::Values& cal
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_backward_log_probs_gradient)
-// The gradient of log_probs in __ctc_loss_derived_backward.
-of::Results ctc_loss_derived_backward_log_probs_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_backward_log_probs_gradient)
+// The gradient of log_probs in _opforge_ctc_loss_derived_backward.
+of::Results opforge_ctc_loss_derived_backward_log_probs_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4762,7 +5547,7 @@ of::Results ctc_loss_derived_backward_log_probs_gradient(const of::Values& call)
   const of::Described grad_result_6 = call.get<of::Described>(6);
   const of::Described grad_grad_log_probs_8 = call.get<of::Described>(9);
   return of::Results(
-      ops::ctc_loss_derived_hessian_op.call<Tensor>(
+      ops::opforge_ctc_loss_derived_hessian_op.call<Tensor>(
           of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
           of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
           zero_infinity_5, of::widened(grad_result_6.tensor()),
@@ -4772,9 +5557,9 @@ of::Results ctc_loss_derived_backward_log_probs_gradient(const of::Values& call)
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_backward_grad_log_probs_tangent)
-// The tangent of grad_log_probs in __ctc_loss_derived_backward.
-of::Results ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_backward_grad_log_probs_tangent)
+// The tangent of grad_log_probs in _opforge_ctc_loss_derived_backward.
+of::Results opforge_ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4786,24 +5571,22 @@ of::Results ctc_loss_derived_backward_grad_log_probs_tangent(const of::Values& c
   const of::Described log_probs_0_t_ = call.get<of::Described>(9);
   const of::Described grad_result_6_t_ = call.get<of::Described>(13);
   return of::Results(
-      ops::ctc_loss_derived_backward_op.call<Tensor>(
+      ops::opforge_ctc_loss_derived_backward_op.call<Tensor>(
           log_probs_0.tensor(), targets_1.tensor(), input_lengths_2.tensor(),
           target_lengths_3.tensor(), blank_4, zero_infinity_5, grad_result_6_t_.tensor(),
           saved_0_7 ? std::optional<Tensor>((*saved_0_7).tensor()) : std::optional<Tensor>())
       .add(
-          ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
-                                                        of::widened(targets_1.tensor()),
-                                                        of::widened(input_lengths_2.tensor()),
-                                                        of::widened(target_lengths_3.tensor()),
-                                                        blank_4, zero_infinity_5,
-                                                        of::widened(grad_result_6.tensor()),
-                                                        of::widened(log_probs_0_t_.tensor()))));
+          ops::opforge_ctc_loss_derived_hessian_op.call<Tensor>(
+              of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+              of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()),
+              blank_4, zero_infinity_5, of::widened(grad_result_6.tensor()),
+              of::widened(log_probs_0_t_.tensor()))));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_tangent_log_probs_along_gradient)
-// The gradient of log_probs_along in __ctc_loss_derived_tangent.
-of::Results ctc_loss_derived_tangent_log_probs_along_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_tangent_log_probs_along_gradient)
+// The gradient of log_probs_along in _opforge_ctc_loss_derived_tangent.
+of::Results opforge_ctc_loss_derived_tangent_log_probs_along_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4812,18 +5595,19 @@ of::Results ctc_loss_derived_tangent_log_probs_along_gradient(const of::Values& 
   const bool zero_infinity_5 = call.get<bool>(5);
   const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
   return of::Results(
-      ops::ctc_loss_derived_backward_op.call<Tensor>(log_probs_0.tensor(), targets_1.tensor(),
-                                                     input_lengths_2.tensor(),
-                                                     target_lengths_3.tensor(), blank_4,
-                                                     zero_infinity_5,
-                                                     grad_result_tangent_7.tensor(),
-                                                     std::optional<Tensor>()));
+      ops::opforge_ctc_loss_derived_backward_op.call<Tensor>(log_probs_0.tensor(),
+                                                             targets_1.tensor(),
+                                                             input_lengths_2.tensor(),
+                                                             target_lengths_3.tensor(), blank_4,
+                                                             zero_infinity_5,
+                                                             grad_result_tangent_7.tensor(),
+                                                             std::optional<Tensor>()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_tangent_log_probs_gradient)
-// The gradient of log_probs in __ctc_loss_derived_tangent.
-of::Results ctc_loss_derived_tangent_log_probs_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_tangent_log_probs_gradient)
+// The gradient of log_probs in _opforge_ctc_loss_derived_tangent.
+of::Results opforge_ctc_loss_derived_tangent_log_probs_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4833,19 +5617,17 @@ of::Results ctc_loss_derived_tangent_log_probs_gradient(const of::Values& call) 
   const of::Described log_probs_along_6 = call.get<of::Described>(6);
   const of::Described grad_result_tangent_7 = call.get<of::Described>(8);
   return of::Results(
-      ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
-                                                    of::widened(targets_1.tensor()),
-                                                    of::widened(input_lengths_2.tensor()),
-                                                    of::widened(target_lengths_3.tensor()), blank_4,
-                                                    zero_infinity_5,
-                                                    of::widened(grad_result_tangent_7.tensor()),
-                                                    of::widened(log_probs_along_6.tensor())));
+      ops::opforge_ctc_loss_derived_hessian_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(grad_result_tangent_7.tensor()),
+          of::widened(log_probs_along_6.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_tangent_result_tangent_tangent)
-// The tangent of result_tangent in __ctc_loss_derived_tangent.
-of::Results ctc_loss_derived_tangent_result_tangent_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_tangent_result_tangent_tangent)
+// The tangent of result_tangent in _opforge_ctc_loss_derived_tangent.
+of::Results opforge_ctc_loss_derived_tangent_result_tangent_tangent(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4856,14 +5638,12 @@ of::Results ctc_loss_derived_tangent_result_tangent_tangent(const of::Values& ca
   const of::Described log_probs_0_t_ = call.get<of::Described>(8);
   const of::Described log_probs_along_6_t_ = call.get<of::Described>(12);
   return of::Results(
-      ops::ctc_loss_derived_tangent_op.call<Tensor>(of::widened(log_probs_0.tensor()),
-                                                    of::widened(targets_1.tensor()),
-                                                    of::widened(input_lengths_2.tensor()),
-                                                    of::widened(target_lengths_3.tensor()), blank_4,
-                                                    zero_infinity_5,
-                                                    of::widened(log_probs_along_6_t_.tensor()))
+      ops::opforge_ctc_loss_derived_tangent_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(log_probs_along_6_t_.tensor()))
       .add(
-          ops::ctc_loss_derived_curvature_op.call<Tensor>(
+          ops::opforge_ctc_loss_derived_curvature_op.call<Tensor>(
               of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
               of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()),
               blank_4, zero_infinity_5, of::widened(log_probs_along_6.tensor()),
@@ -4871,9 +5651,9 @@ of::Results ctc_loss_derived_tangent_result_tangent_tangent(const of::Values& ca
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_hessian_grad_result_gradient)
-// The gradient of grad_result in __ctc_loss_derived_hessian.
-of::Results ctc_loss_derived_hessian_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_hessian_grad_result_gradient)
+// The gradient of grad_result in _opforge_ctc_loss_derived_hessian.
+of::Results opforge_ctc_loss_derived_hessian_grad_result_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4883,7 +5663,7 @@ of::Results ctc_loss_derived_hessian_grad_result_gradient(const of::Values& call
   const of::Described log_probs_along_7 = call.get<of::Described>(7);
   const of::Described grad_log_probs_change_8 = call.get<of::Described>(9);
   return of::Results(
-      ops::ctc_loss_derived_curvature_op.call<Tensor>(
+      ops::opforge_ctc_loss_derived_curvature_op.call<Tensor>(
           of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
           of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
           zero_infinity_5, of::widened(log_probs_along_7.tensor()),
@@ -4893,9 +5673,9 @@ of::Results ctc_loss_derived_hessian_grad_result_gradient(const of::Values& call
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_hessian_log_probs_along_gradient)
-// The gradient of log_probs_along in __ctc_loss_derived_hessian.
-of::Results ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_hessian_log_probs_along_gradient)
+// The gradient of log_probs_along in _opforge_ctc_loss_derived_hessian.
+of::Results opforge_ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4905,7 +5685,7 @@ of::Results ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values& 
   const of::Described grad_result_6 = call.get<of::Described>(6);
   const of::Described grad_log_probs_change_8 = call.get<of::Described>(9);
   return of::Results(
-      ops::ctc_loss_derived_hessian_op.call<Tensor>(
+      ops::opforge_ctc_loss_derived_hessian_op.call<Tensor>(
           of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
           of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
           zero_infinity_5, of::widened(grad_result_6.tensor()),
@@ -4915,9 +5695,9 @@ of::Results ctc_loss_derived_hessian_log_probs_along_gradient(const of::Values& 
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_hessian_log_probs_gradient)
-// The gradient of log_probs in __ctc_loss_derived_hessian.
-of::Results ctc_loss_derived_hessian_log_probs_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_hessian_log_probs_gradient)
+// The gradient of log_probs in _opforge_ctc_loss_derived_hessian.
+of::Results opforge_ctc_loss_derived_hessian_log_probs_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
@@ -4927,9 +5707,9 @@ of::Results ctc_loss_derived_hessian_log_probs_gradient(const of::Values& call) 
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_curvature_log_probs_along_gradient)
-// The gradient of log_probs_along in __ctc_loss_derived_curvature.
-of::Results ctc_loss_derived_curvature_log_probs_along_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_curvature_log_probs_along_gradient)
+// The gradient of log_probs_along in _opforge_ctc_loss_derived_curvature.
+of::Results opforge_ctc_loss_derived_curvature_log_probs_along_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4939,19 +5719,17 @@ of::Results ctc_loss_derived_curvature_log_probs_along_gradient(const of::Values
   const of::Described log_probs_across_7 = call.get<of::Described>(7);
   const of::Described grad_result_change_8 = call.get<of::Described>(9);
   return of::Results(
-      ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
-                                                    of::widened(targets_1.tensor()),
-                                                    of::widened(input_lengths_2.tensor()),
-                                                    of::widened(target_lengths_3.tensor()), blank_4,
-                                                    zero_infinity_5,
-                                                    of::widened(grad_result_change_8.tensor()),
-                                                    of::widened(log_probs_across_7.tensor())));
+      ops::opforge_ctc_loss_derived_hessian_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(grad_result_change_8.tensor()),
+          of::widened(log_probs_across_7.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_curvature_log_probs_across_gradient)
-// The gradient of log_probs_across in __ctc_loss_derived_curvature.
-of::Results ctc_loss_derived_curvature_log_probs_across_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_curvature_log_probs_across_gradient)
+// The gradient of log_probs_across in _opforge_ctc_loss_derived_curvature.
+of::Results opforge_ctc_loss_derived_curvature_log_probs_across_gradient(const of::Values& call) {
   const of::Described log_probs_0 = call.get<of::Described>(0);
   const of::Described targets_1 = call.get<of::Described>(1);
   const of::Described input_lengths_2 = call.get<of::Described>(2);
@@ -4961,19 +5739,17 @@ of::Results ctc_loss_derived_curvature_log_probs_across_gradient(const of::Value
   const of::Described log_probs_along_6 = call.get<of::Described>(6);
   const of::Described grad_result_change_8 = call.get<of::Described>(9);
   return of::Results(
-      ops::ctc_loss_derived_hessian_op.call<Tensor>(of::widened(log_probs_0.tensor()),
-                                                    of::widened(targets_1.tensor()),
-                                                    of::widened(input_lengths_2.tensor()),
-                                                    of::widened(target_lengths_3.tensor()), blank_4,
-                                                    zero_infinity_5,
-                                                    of::widened(grad_result_change_8.tensor()),
-                                                    of::widened(log_probs_along_6.tensor())));
+      ops::opforge_ctc_loss_derived_hessian_op.call<Tensor>(
+          of::widened(log_probs_0.tensor()), of::widened(targets_1.tensor()),
+          of::widened(input_lengths_2.tensor()), of::widened(target_lengths_3.tensor()), blank_4,
+          zero_infinity_5, of::widened(grad_result_change_8.tensor()),
+          of::widened(log_probs_along_6.tensor())));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_ctc_loss_derived_curvature_log_probs_gradient)
-// The gradient of log_probs in __ctc_loss_derived_curvature.
-of::Results ctc_loss_derived_curvature_log_probs_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_ctc_loss_derived_curvature_log_probs_gradient)
+// The gradient of log_probs in _opforge_ctc_loss_derived_curvature.
+of::Results opforge_ctc_loss_derived_curvature_log_probs_gradient(const of::Values& call) {
   if (true) {
     of::refuse(
         call.op,
@@ -6521,7 +7297,8 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
   const of::Described grad_result = call.get<of::Described>(7);
   if (reduce == "prod"s) {
     const std::tuple<Tensor, Tensor> results = [&]() -> std::tuple<Tensor, Tensor> {
-      const Tensor is_dropped = [&]() -> Tensor {
+      const Tensor start =
+          include_self ? self.tensor() : self.tensor().masked_fill([&]() -> Tensor {
         const std::vector<c10::SymInt> shape = self.sym_sizes().vec();
         const int64_t bound = of::min<int64_t>(self.dim(), index.dim());
         Tensor index_2 = index.tensor();
@@ -6562,97 +7339,133 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
                                 one.options()))
                 .expand_symint(one.sym_sizes().vec()).expand_symint(shape_2),
             dim, index_2, one.expand_symint(index_2.sym_sizes().vec()));
-      }().gt(at::Scalar(0)).bitwise_and(at::Scalar(!include_self));
-      const Tensor start = self.tensor().masked_fill(is_dropped, at::Scalar(1));
-      const Tensor start_zero = start.eq(at::Scalar(0));
-      const Tensor src_zero = src.tensor().eq(at::Scalar(0));
-      const Tensor nonzero = start.masked_fill(start_zero, at::Scalar(1));
-      const Tensor nonzero_2 = src.tensor().masked_fill(src_zero, at::Scalar(1));
-      const Tensor rest = grad_result.tensor().mul(
-          ops::scatter_reduce_op.call<Tensor>(nonzero, dim, index.tensor(), nonzero_2, "prod"s,
+      }().gt(at::Scalar(0)), at::Scalar(1));
+      const std::tuple<Tensor, Tensor, Tensor> item =
+          ops::split_zero_op.call<std::tuple<Tensor, Tensor, Tensor>>(start);
+      const std::tuple<Tensor, Tensor, Tensor> item_2 =
+          ops::split_zero_op.call<std::tuple<Tensor, Tensor, Tensor>>(src.tensor());
+      const Tensor start_rest = std::get<0>(item);
+      const Tensor start_zeros = std::get<1>(item);
+      const Tensor start_sum = std::get<2>(item);
+      const Tensor rest = std::get<0>(item_2);
+      const Tensor zeros = std::get<1>(item_2);
+      const Tensor zero_sum = std::get<2>(item_2);
+      const Tensor totals = grad_result.tensor().mul(
+          ops::scatter_reduce_op.call<Tensor>(start_rest, dim, index.tensor(), rest, "prod"s,
                                               true));
-      const Tensor zeros = ops::scatter_add_op.call<Tensor>(start_zero.to(at::kInt), dim,
-                                                            index.tensor(), src_zero.to(at::kInt));
-      const Tensor zero_sum = ops::scatter_add_op.call<Tensor>(
-          start.masked_fill(start_zero.bitwise_not(), at::Scalar(0)), dim, index.tensor(),
-          src.tensor().masked_fill(src_zero.bitwise_not(), at::Scalar(0)));
-      const std::vector<Tensor> list = [&]() -> std::vector<Tensor> {
+      const Tensor totals_2 =
+          ops::scatter_add_op.call<Tensor>(start_zeros, dim, index.tensor(), zeros);
+      const Tensor totals_3 =
+          ops::scatter_add_op.call<Tensor>(start_sum, dim, index.tensor(), zero_sum);
+      const std::vector<Tensor> met = [&]() -> std::vector<Tensor> {
         std::vector<Tensor> items;
-        const std::vector<Tensor> list_2 = std::vector<Tensor>{rest, zeros, zero_sum};
-        for (int64_t i_2 = 0; i_2 < of::py::len(list_2); ++i_2) {
-          const Tensor each = list_2[i_2];
+        const std::vector<Tensor> list = std::vector<Tensor>{totals, totals_2, totals_3};
+        for (int64_t i_2 = 0; i_2 < of::py::len(list); ++i_2) {
+          const Tensor each = list[i_2];
           items.push_back(ops::gather_op.call<Tensor>(each, dim, index.tensor()));
         }
         return items;
       }();
-      if (!(of::py::len(list) == 3)) {
-        of::refuse(call.op, c10::str("expected 3 values to unpack, not "s, of::py::len(list)));
+      const Tensor for_x = ops::other_factors_op.call<Tensor>(start, totals, totals_2, totals_3);
+      Tensor for_x_2 = Tensor();
+      if (!include_self) {
+        const Tensor for_x_3 = for_x.masked_fill([&]() -> Tensor {
+          const std::vector<c10::SymInt> shape_3 = self.sym_sizes().vec();
+          const int64_t bound_2 = of::min<int64_t>(self.dim(), index.dim());
+          Tensor index_5 = index.tensor();
+          std::vector<c10::SymInt> shape_4 = shape_3;
+          for (int64_t i_3 = 0; i_3 < bound_2; ++i_3) {
+            const bool is_shared_2 =
+                (index_5.sym_stride(i_3) == 0) &&
+                    ((index_5.sym_size(i_3) == of::py::item(call.op, shape_4, i_3)) &&
+                     (of::py::item(call.op, shape_4, i_3) > 0));
+            Tensor index_6 = Tensor();
+            if (is_shared_2 && (i_3 != [&]() -> int64_t {
+              const int64_t rank_2 = of::max<int64_t>(self.dim(), 1);
+              if (!((of::py::multiply(call.op, -1, rank_2) <= dim) && (dim < rank_2))) {
+                of::refuse(
+                    call.op,
+                    std::string(
+                        c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                                 of::py::str(self.sym_sizes().vec()))));
+              }
+              return of::py::concrete(
+                  of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_2)));
+            }())) {
+              const Tensor index_7 = index_5.narrow_symint(i_3, c10::SymInt(0), c10::SymInt(1));
+              shape_4[of::py::position(call.op, i_3, of::py::len(shape_4))] = c10::SymInt(1);
+              index_6 = index_7;
+            } else {
+              index_6 = index_5;
+            }
+            index_5 = index_6;
+          }
+          const Tensor one_2 = at::ones_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(at::kInt), std::optional<at::Device>(),
+                              index_5.options()));
+          return ops::scatter_add_op.call<Tensor>(
+              at::zeros_symint(
+                  std::vector<c10::SymInt>{},
+                  of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                  one_2.options()))
+                  .expand_symint(one_2.sym_sizes().vec()).expand_symint(shape_4),
+              dim, index_5, one_2.expand_symint(index_5.sym_sizes().vec()));
+        }().gt(at::Scalar(0)), at::Scalar(0));
+        for_x_2 = for_x_3;
+      } else {
+        for_x_2 = for_x;
       }
-      const Tensor rest_at = of::py::item(call.op, list, 0);
-      const Tensor zeros_at = of::py::item(call.op, list, 1);
-      const Tensor zero_sum_at = of::py::item(call.op, list, 2);
-      const Tensor for_x = [&]() -> Tensor {
-        const Tensor is_zero = start.eq(at::Scalar(0));
-        const Tensor left = zeros.sub(is_zero.to(at::kInt));
-        const Tensor lone = zero_sum.sub(start.mul(is_zero));
-        return of::maths::over(rest, start.masked_fill(is_zero, at::Scalar(1)))
-            .mul(
-                at::where(left.eq(at::Scalar(0)), at::Scalar(1), lone.mul(left.eq(at::Scalar(1)))));
-      }().masked_fill(is_dropped, at::Scalar(0));
-      return std::tuple<Tensor, Tensor>{for_x, [&]() -> Tensor {
-        const Tensor is_zero_2 = src.tensor().eq(at::Scalar(0));
-        const Tensor left_2 = zeros_at.sub(is_zero_2.to(at::kInt));
-        const Tensor lone_2 = zero_sum_at.sub(src.tensor().mul(is_zero_2));
-        return of::maths::over(rest_at, src.tensor().masked_fill(is_zero_2, at::Scalar(1)))
-            .mul(
-                at::where(left_2.eq(at::Scalar(0)), at::Scalar(1),
-                          lone_2.mul(left_2.eq(at::Scalar(1)))));
-      }()};
+      return std::tuple<Tensor, Tensor>{
+          for_x_2,
+          ops::other_factors_op.call<Tensor>(src.tensor(), of::py::item(call.op, met, 0),
+                                             of::py::item(call.op, met, 1),
+                                             of::py::item(call.op, met, 2))};
     }();
     return of::Results(std::get<0>(results), std::get<1>(results));
   }
   const std::tuple<Tensor, Tensor> results_2 = [&]() -> std::tuple<Tensor, Tensor> {
     const Tensor x_wins = include_self ? self.tensor().eq(result.tensor()) : [&]() -> Tensor {
-      const std::vector<c10::SymInt> shape_3 = self.sym_sizes().vec();
-      const int64_t bound_2 = of::min<int64_t>(self.dim(), index.dim());
-      Tensor index_5 = index.tensor();
-      std::vector<c10::SymInt> shape_4 = shape_3;
-      for (int64_t i_3 = 0; i_3 < bound_2; ++i_3) {
-        const bool is_shared_2 =
-            (index_5.sym_stride(i_3) == 0) &&
-                ((index_5.sym_size(i_3) == of::py::item(call.op, shape_4, i_3)) &&
-                 (of::py::item(call.op, shape_4, i_3) > 0));
-        Tensor index_6 = Tensor();
-        if (is_shared_2 && (i_3 != [&]() -> int64_t {
-          const int64_t rank_2 = of::max<int64_t>(self.dim(), 1);
-          if (!((of::py::multiply(call.op, -1, rank_2) <= dim) && (dim < rank_2))) {
+      const std::vector<c10::SymInt> shape_5 = self.sym_sizes().vec();
+      const int64_t bound_3 = of::min<int64_t>(self.dim(), index.dim());
+      Tensor index_8 = index.tensor();
+      std::vector<c10::SymInt> shape_6 = shape_5;
+      for (int64_t i_4 = 0; i_4 < bound_3; ++i_4) {
+        const bool is_shared_3 =
+            (index_8.sym_stride(i_4) == 0) &&
+                ((index_8.sym_size(i_4) == of::py::item(call.op, shape_6, i_4)) &&
+                 (of::py::item(call.op, shape_6, i_4) > 0));
+        Tensor index_9 = Tensor();
+        if (is_shared_3 && (i_4 != [&]() -> int64_t {
+          const int64_t rank_3 = of::max<int64_t>(self.dim(), 1);
+          if (!((of::py::multiply(call.op, -1, rank_3) <= dim) && (dim < rank_3))) {
             of::refuse(
                 call.op,
                 std::string(
                     c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
                              of::py::str(self.sym_sizes().vec()))));
           }
-          return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_2)));
+          return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_3)));
         }())) {
-          const Tensor index_7 = index_5.narrow_symint(i_3, c10::SymInt(0), c10::SymInt(1));
-          shape_4[of::py::position(call.op, i_3, of::py::len(shape_4))] = c10::SymInt(1);
-          index_6 = index_7;
+          const Tensor index_10 = index_8.narrow_symint(i_4, c10::SymInt(0), c10::SymInt(1));
+          shape_6[of::py::position(call.op, i_4, of::py::len(shape_6))] = c10::SymInt(1);
+          index_9 = index_10;
         } else {
-          index_6 = index_5;
+          index_9 = index_8;
         }
-        index_5 = index_6;
+        index_8 = index_9;
       }
-      const Tensor one_2 = at::ones_symint(
+      const Tensor one_3 = at::ones_symint(
           std::vector<c10::SymInt>{},
           of::py::options(std::optional<at::ScalarType>(at::kInt), std::optional<at::Device>(),
-                          index_5.options()));
+                          index_8.options()));
       return ops::scatter_add_op.call<Tensor>(
           at::zeros_symint(
               std::vector<c10::SymInt>{},
               of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
-                              one_2.options()))
-              .expand_symint(one_2.sym_sizes().vec()).expand_symint(shape_4),
-          dim, index_5, one_2.expand_symint(index_5.sym_sizes().vec()));
+                              one_3.options()))
+              .expand_symint(one_3.sym_sizes().vec()).expand_symint(shape_6),
+          dim, index_8, one_3.expand_symint(index_8.sym_sizes().vec()));
     }().eq(at::Scalar(0)).expand_symint(self.sym_sizes().vec());
     const Tensor src_wins =
         src.tensor().eq(ops::gather_op.call<Tensor>(result.tensor(), dim, index.tensor()));
@@ -7215,7 +8028,7 @@ of::Results index_copy_self_and_source_gradient(const of::Values& call) {
   const of::Described grad_result_4 = call.get<of::Described>(5);
   const std::vector<bool> grad_input_mask = call.get<std::vector<bool>>(6);
   const std::tuple<Tensor, Tensor> results =
-      ops::index_copy_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_index_copy_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
           of::hollow(self_0, false), dim_1, index_2.tensor(), of::hollow(source_3, false),
           grad_result_4.tensor(), of::py::item(call.op, grad_input_mask, 0),
           of::py::item(call.op, grad_input_mask, 1));
@@ -7227,9 +8040,9 @@ of::Results index_copy_self_and_source_gradient(const of::Values& call) {
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __index_copy_derived_backward.
-of::Results index_copy_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_index_copy_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_index_copy_derived_backward.
+of::Results opforge_index_copy_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const int64_t dim_1 = call.get<int64_t>(1);
   const of::Described index_2 = call.get<of::Described>(2);
@@ -7247,23 +8060,24 @@ of::Results index_copy_derived_backward_grad_result_gradient(const of::Values& c
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_self_gradient)
-// The gradient of self in __index_copy_derived_backward.
-of::Results index_copy_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_index_copy_derived_backward_self_gradient)
+// The gradient of self in _opforge_index_copy_derived_backward.
+of::Results opforge_index_copy_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_source_gradient)
-// The gradient of source in __index_copy_derived_backward.
-of::Results index_copy_derived_backward_source_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_index_copy_derived_backward_source_gradient)
+// The gradient of source in _opforge_index_copy_derived_backward.
+of::Results opforge_index_copy_derived_backward_source_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_index_copy_derived_backward_grad_self_and_grad_source_tangent)
-// The tangent of grad_self and grad_source in __index_copy_derived_backward.
-of::Results index_copy_derived_backward_grad_self_and_grad_source_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_index_copy_derived_backward_grad_self_and_grad_source_tangent)
+// The tangent of grad_self and grad_source in _opforge_index_copy_derived_backward.
+of::Results opforge_index_copy_derived_backward_grad_self_and_grad_source_tangent(
+    const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const int64_t dim_1 = call.get<int64_t>(1);
   const of::Described index_2 = call.get<of::Described>(2);
@@ -7272,7 +8086,7 @@ of::Results index_copy_derived_backward_grad_self_and_grad_source_tangent(const 
   const bool wants_source_6 = call.get<bool>(6);
   const of::Described grad_result_4_t_ = call.get<of::Described>(12);
   const std::tuple<Tensor, Tensor> results =
-      ops::index_copy_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
+      ops::opforge_index_copy_derived_backward_op.call<std::tuple<Tensor, Tensor>>(
           of::hollow(self_0, false), dim_1, index_2.tensor(), of::hollow(source_3, false),
           grad_result_4_t_.tensor(), wants_self_5, wants_source_6);
   return of::Results(std::get<0>(results), std::get<1>(results));
@@ -7311,14 +8125,14 @@ of::Results cumsum_self_gradient(const of::Values& call) {
   const int64_t dim_1 = call.get<int64_t>(1);
   const of::Described grad_result_2 = call.get<of::Described>(3);
   return of::Results(
-      ops::cumsum_derived_backward_op.call<Tensor>(of::hollow(self_0, false), dim_1,
-                                                   grad_result_2.tensor()));
+      ops::opforge_cumsum_derived_backward_op.call<Tensor>(of::hollow(self_0, false), dim_1,
+                                                           grad_result_2.tensor()));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_derived_backward_grad_result_gradient)
-// The gradient of grad_result in __cumsum_derived_backward.
-of::Results cumsum_derived_backward_grad_result_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cumsum_derived_backward_grad_result_gradient)
+// The gradient of grad_result in _opforge_cumsum_derived_backward.
+of::Results opforge_cumsum_derived_backward_grad_result_gradient(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const int64_t dim_1 = call.get<int64_t>(1);
   const of::Described grad_grad_self_3 = call.get<of::Described>(4);
@@ -7328,22 +8142,22 @@ of::Results cumsum_derived_backward_grad_result_gradient(const of::Values& call)
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_derived_backward_self_gradient)
-// The gradient of self in __cumsum_derived_backward.
-of::Results cumsum_derived_backward_self_gradient(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cumsum_derived_backward_self_gradient)
+// The gradient of self in _opforge_cumsum_derived_backward.
+of::Results opforge_cumsum_derived_backward_self_gradient(const of::Values& call) {
   return of::Results(at::scalar_tensor(at::Scalar(0), at::kDouble));
 }
 #endif
 
-#if !defined(OF_ONLY) || defined(OF_ONLY_cumsum_derived_backward_grad_self_tangent)
-// The tangent of grad_self in __cumsum_derived_backward.
-of::Results cumsum_derived_backward_grad_self_tangent(const of::Values& call) {
+#if !defined(OF_ONLY) || defined(OF_ONLY_opforge_cumsum_derived_backward_grad_self_tangent)
+// The tangent of grad_self in _opforge_cumsum_derived_backward.
+of::Results opforge_cumsum_derived_backward_grad_self_tangent(const of::Values& call) {
   const of::Described self_0 = call.get<of::Described>(0);
   const int64_t dim_1 = call.get<int64_t>(1);
   const of::Described grad_result_2_t_ = call.get<of::Described>(5);
   return of::Results(
-      ops::cumsum_derived_backward_op.call<Tensor>(of::hollow(self_0, false), dim_1,
-                                                   grad_result_2_t_.tensor()));
+      ops::opforge_cumsum_derived_backward_op.call<Tensor>(of::hollow(self_0, false), dim_1,
+                                                           grad_result_2_t_.tensor()));
 }
 #endif
 
