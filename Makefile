@@ -5,7 +5,8 @@ CPP := $(shell find templates/runtime tests/support -name '*.h' -o -name '*.hpp'
 
 .PHONY: demo build test quick lint format benchmark compare
 
-demo: build
+# The first import compiles the glue, and each kernel waits for its first call.
+demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 build: $(VENV)/installed

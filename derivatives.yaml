@@ -175,6 +175,12 @@
         return factor_gradients(grad, self, dim, index, src, include_self)
     tie_gradients(grad, result, self, dim, index, src, include_self)
 
+- name: _split_zero
+  zeros: non_differentiable
+
+- name: _other_factors
+  zeros: non_differentiable
+
 - name: index.Tensor
   self: |
     total = grad.new_zeros(self.shape)

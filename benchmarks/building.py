@@ -199,8 +199,7 @@ def lines(bench: Bench) -> Iterator[Step]:
 
 def demo(bench: Bench) -> Iterator[Step]:
     clone = bench.clone("demo")
-    seconds = bench.opforge("build", clone)
-    seconds += bench.time(sys.executable, clone / "examples/demo.py")
+    seconds = bench.time(sys.executable, clone / "examples/demo.py")
     yield bench.step("make demo, once pip has installed", seconds, 5.8)
 
 

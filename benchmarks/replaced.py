@@ -126,7 +126,9 @@ def cases() -> Iterator[Case]:
     for words, mode, padding in (("", 0, 0), (" nearest", 1, 1), (" bicubic", 2, 2)):
         draw = partial(warped, shape=IMAGE, mode=mode, padding=padding)
         yield Case(f"grid_sampler_2d{words}", draw, True)
-    yield Case("grid_sampler_3d", partial(warped, shape=VOLUME, mode=0, padding=0), True)
+    yield Case(
+        "grid_sampler_3d", partial(warped, shape=VOLUME, mode=0, padding=0), True
+    )
     for way in ("reflection", "replication"):
         for rank, sizes in enumerate((SIGNAL, IMAGE, VOLUME), start=1):
             yield spatial(f"{way}_pad{rank}d", sizes, [2] * (2 * rank))

@@ -161,10 +161,10 @@ ops:
                 stay = alpha[b, t, s]
                 step = alpha[b, t, s - 1] if s > 0 else -inf
                 skip = alpha[b, t, s - 2] if may_skip else -inf
-                peak = max(stay, step, skip)
-                if peak != -inf:
-                    mass = exp(stay - peak) + exp(step - peak) + exp(skip - peak)
-                    alpha[b, t + 1, s] = peak + log(mass) + log_probs[t, b, label]
+                total = max(stay, step, skip)
+                if total != -inf:
+                    total += log(exp(stay - total) + exp(step - total) + exp(skip - total))
+                alpha[b, t + 1, s] = total + log_probs[t, b, label]
         on_label = alpha[b, frames, states - 2] if states > 1 else -inf
         loss = -logaddexp(alpha[b, frames, states - 1], on_label)
         if loss == inf:

@@ -152,7 +152,7 @@ ops:
         self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
   replaces: avg_pool3d
-  inputs: &sliding |
+  inputs: |
     self: T[N, C, D, H, W]
     kernel_size = [between(2, 3), 2, 2]
     stride = one_of([], [1, 2, 1])
@@ -207,7 +207,12 @@ ops:
   reference: |
     torch.nn.functional.max_pool3d(self, kernel_size, stride, padding, dilation, ceil_mode, True)
   replaces: max_pool3d_with_indices
-  inputs: *sliding
+  inputs: &dilated |
+    self: T[N, C, D, H, W]
+    kernel_size = [between(2, 3), 2, 2]
+    stride = one_of([], [1, 2, 1])
+    padding = [between(0, 1), 0, 1]
+    dilation = [1, between(1, 2), 1]
   composite: |
     volumes, steps = float_or_long(as_volumes(self, 3)), kernel_size if len(stride) == 0 else stride
     return with_winners(_max_pool(volumes, kernel_size, steps, padding, dilation, ceil_mode), self, 3)
@@ -217,7 +222,7 @@ ops:
   types: {T: [ints, floats]}
   reference: torch.max_pool3d(self, kernel_size, stride, padding, dilation, ceil_mode)
   replaces: max_pool3d
-  inputs: *sliding
+  inputs: *dilated
   composite: return max_pool3d_with_indices(self, kernel_size, stride, padding, dilation, ceil_mode)[0]
 
 - func: _max_pool(Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode) -> (Tensor values, Tensor indices)

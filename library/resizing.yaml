@@ -107,7 +107,7 @@ ops:
   replaces: upsample_bilinear2d
   inputs: |
     self: T[N, C, H, W]
-    output_size = [between(1, 6)] * 2
+    output_size = [between(1, 6), between(2, 6)]
     scales_h = None
     scales_w = None
   composite: |

@@ -1,6 +1,10 @@
 import gc
 import os
 
+# Workers share the cores, and a thread that spins while it waits keeps another from its
+# work. OpenMP reads this as torch is loaded.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import hypothesis
 import pytest
 import torch

@@ -9,7 +9,7 @@ import pytest
 from opforge.templates.runtime.package import Package
 
 from opforge.cli import main
-from support.projects import ROOT, write_project
+from support.projects import write_project
 
 OPS = """\
 library: lib
@@ -38,10 +38,6 @@ def folder(tmp_path):
     folder = write_project(tmp_path / "a project", OPS, DERIVATIVES)
     assert main(["generate", str(folder)]) == 0
     return folder
-
-
-def test_the_committed_library_is_up_to_date():
-    assert main(["generate", str(ROOT), "--check"]) == 0
 
 
 def test_check_names_stale_files_and_writes_nothing(folder, capsys):

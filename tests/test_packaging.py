@@ -64,7 +64,7 @@ def test_the_library_compiles_only_what_is_called(installed, tmp_path):
         }
 
 
-def test_the_generator_has_all_its_templates(installed):
+def test_the_generator_has_all_its_templates_and_the_library_is_up_to_date(installed):
     code = f"""
         import sys, opforge.cli, opforge.templates
         assert opforge.templates.__file__.startswith({str(installed)!r})

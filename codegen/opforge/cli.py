@@ -105,7 +105,7 @@ def _explain(folder: Path, op: str, dumps_ir: bool) -> None:
     from opforge.explain.dump import dump_ir
     from opforge.explain.report import explain
 
-    text = dump_ir(folder, op) if dumps_ir else explain(*project.check(folder), op)
+    text = dump_ir(folder, op) if dumps_ir else explain(*project.check(folder, op), op)
     print(text, flush=True)
 
 

@@ -42,15 +42,18 @@ _Visit: TypeAlias = Callable[[object, _Compile], Needs]
 """Takes all that an op is made from, and a function that compiles it if need be."""
 
 
-def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
-    """The project's ops as IR, or a `UserError` with every mistake in it."""
+def check(folder: Path, name: str = "") -> tuple[Library, list[CheckedOp]]:
+    """The project's ops as IR, or a `UserError` with every mistake in them.
+
+    Given the name of a declared op, only that op and those that it may call.
+    """
     project, ops = _Project(folder), []
 
     def visit(_: object, compile_op: _Compile) -> Needs:
         ops.extend(made := compile_op())
         return private_ops.needs(made)
 
-    project.for_each_op(visit)
+    project.for_each_op(visit, name)
     return project.library, ops
 
 
@@ -102,7 +105,7 @@ class _Project:
         self._programs = Programs(self._names, self._report)
         self._kernels: dict[Op, ShapedKernel | None] = {}
 
-    def for_each_op(self, visit: _Visit) -> None:
+    def for_each_op(self, visit: _Visit, name: str = "") -> None:
         """The declared ops, and then the private ones that those need.
 
         After a mistake it only looks for more, and then raises.
@@ -124,7 +127,8 @@ class _Project:
                 called.update(needs.masked)
                 builtins.update(needs.builtins)
 
-        for op in self.library.ops:
+        named = self.library.overloads.get(name.partition(".")[0])
+        for op in self._dependencies.ops(named[0]) if named else self.library.ops:
             run(inputs_of(op), partial(self._compile, op))
         report.raise_if_any()
         unmasked = list(self.library.ops)

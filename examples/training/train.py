@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from models import TASKS, Task
@@ -29,13 +30,9 @@ def deterministic_algorithms() -> Iterator[None]:
 
 @contextlib.contextmanager
 def overridden() -> Iterator[None]:
-    """Convolutions remain cuDNN's, so it must be told to be deterministic too."""
-    torch.backends.cudnn.deterministic = True
-    try:
-        with opforge_ops.override():
-            yield
-    finally:
-        torch.backends.cudnn.deterministic = False
+    """As `python -m opforge_ops --strict` runs a script."""
+    with deterministic_algorithms(), opforge_ops.override(strict=True):
+        yield
 
 
 MODES: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
@@ -47,19 +44,30 @@ MODES: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
 
 def train(task: Task, device: str) -> tuple[torch.Tensor, float, float]:
     """The weights, the last loss, and the median seconds of a step."""
-    model, target = task[0].to(device), task[2].to(device)
-    inputs = [tensor.to(device) for tensor in task[1]]
+    model, target = task.model.to(device), task.target.to(device)
+    inputs = [tensor.to(device) for tensor in task.inputs]
     optimizer, times = torch.optim.Adam(model.parameters(), lr=1e-3), []
     for _ in range(STEPS):
         start = time.perf_counter()
         optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(model(*inputs), target)
+        loss = task.loss(model(*inputs), target)
         torch.autograd.backward(loss)
         optimizer.step()
         last = loss.item()  # This waits for the GPU.
         times.append(time.perf_counter() - start)
     weights = torch.nn.utils.parameters_to_vector(model.parameters())
     return weights, last, statistics.median(times)
+
+
+def train_twice(make_task: Callable[[], Task], device: str) -> str:
+    """The cells of a row of the table."""
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append(train(make_task(), device))
+    (first, _, _), (second, loss, seconds) = runs
+    verdict = "the same bits" if torch.equal(first, second) else "differ"
+    return f"{verdict} | {loss:.5f} | {seconds * 1e3:.2f} ms"
 
 
 def main() -> None:
@@ -73,16 +81,16 @@ def main() -> None:
     print("| Model | Mode | Two runs | Loss | Step |\n|---|---|---|---|---|")
     for name, make_task in TASKS.items():
         for mode, context in MODES.items():
-            runs = []
-            for _ in range(2):
-                torch.manual_seed(0)
+            try:
                 with context():
-                    runs.append(train(make_task(options.small), options.device))
-            (first, _, _), (second, loss, seconds) = runs
-            verdict = "the same bits" if torch.equal(first, second) else "differ"
-            print(
-                f"| {name} | {mode} | {verdict} | {loss:.5f} | {seconds * 1e3:.2f} ms |"
-            )
+                    cells = train_twice(
+                        partial(make_task, options.small), options.device
+                    )
+            except RuntimeError as error:
+                if "deterministic implementation" not in str(error):
+                    raise
+                cells = "refused | |"
+            print(f"| {name} | {mode} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Makes `override()` hold in what torch.compile traces, and only there.
 
-The tracer's calls reach the library at the autograd keys, as eager ones do. What is left
-to do is to keep torch from reusing what it made of them in another state.
+The tracer's calls reach the library at the autograd keys, as eager ones do. It remains
+to keep torch from reusing what it made of them in another state.
 """
 
 from __future__ import annotations
@@ -47,7 +47,9 @@ class Tracing:
     def _overloads(self) -> list[Any]:
         names = (name + suffix for name in self._replaced for suffix in ("", "_"))
         packets = filter(None, (getattr(torch.ops.aten, name, None) for name in names))
-        return [getattr(packet, each) for packet in packets for each in packet.overloads()]
+        return [
+            getattr(packet, each) for packet in packets for each in packet.overloads()
+        ]
 
     def _guard_compiled_code(self) -> None:
         """Has Dynamo guard on the state, as it does on the grad mode."""

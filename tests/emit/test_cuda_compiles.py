@@ -1,4 +1,8 @@
-"""nvcc compiles every kernel, which needs neither a GPU nor a CUDA build of torch."""
+"""nvcc compiles every kernel, which needs neither a GPU nor a CUDA build of torch.
+
+Most stop at unoptimized PTX, which takes a third of the time. With OPFORGE_TEST_KERNELS
+set, all become machine code.
+"""
 
 import os
 import re
@@ -45,12 +49,13 @@ def test_every_kernel_compiles_without_a_warning(library, tmp_path):
         else generate_library(library)
     )
     kernels = package.glob("csrc/cuda/*.cu")
-    assert_compile(join_kernels(package, kernels, tmp_path), tmp_path)
+    sources = join_kernels(package, kernels, tmp_path)
+    assert_compile(sources, tmp_path, is_whole=library == "scalar_code")
 
 
 def test_the_runtime_compiles_without_a_warning(tmp_path):
     (tmp_path / "runtime").symlink_to(ROOT / "templates/runtime")
-    assert_compile([*tmp_path.glob("runtime/cuda/*.cu")], tmp_path)
+    assert_compile([*tmp_path.glob("runtime/cuda/*.cu")], tmp_path, is_whole=True)
 
 
 def test_derived_kernels_compile_without_a_warning(tmp_path):
@@ -100,12 +105,14 @@ def test_sweeps_and_kept_rows_compile_with_a_scale_for_each_block(tmp_path):
     package, changes = project.generate(folder)
     changes.apply()
     kernels = package.glob("csrc/cuda/*.cu")
-    assert_compile(join_kernels(package, kernels, tmp_path), tmp_path)
+    assert_compile(join_kernels(package, kernels, tmp_path), tmp_path, is_whole=True)
 
 
-def assert_compile(sources, folder):
+def assert_compile(sources, folder, is_whole=False):
     """-O is for the host's code. The device's is optimised whatever it says."""
+    is_whole = is_whole or bool(os.environ.get("OPFORGE_TEST_KERNELS"))
     flags = [flag for flag in toolchain.device_flags() if not flag.startswith("-O")]
     flags += ["-I.", "-arch=sm_90", "-Werror=all-warnings"]
-    subprocess.run([*toolchain.nvcc(), *flags, "-c", *sources], cwd=folder, check=True)
-    assert len(list(folder.glob("*.o"))) == len(sources) > 0
+    flags += ["-c"] if is_whole else ["-ptx", "-Ofc=max"]
+    subprocess.run([*toolchain.nvcc(), *flags, *sources], cwd=folder, check=True)
+    assert len(list(folder.glob("*.o" if is_whole else "*.ptx"))) == len(sources) > 0

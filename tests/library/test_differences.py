@@ -1,4 +1,4 @@
-"""Where the order-dependent ops differ from torch on purpose, as docs/library.md lists."""
+"""Where the order-dependent ops differ from torch on purpose. The docs list each."""
 
 import math
 
@@ -92,8 +92,12 @@ def test_a_histogram_of_halves_counts_exactly(device):
 
 def test_the_other_results_of_a_bag(device):
     weight = leaf(device, [1], [4], [2])
-    indices, offsets = (torch.tensor(x, device=device) for x in ([0, 1, 1, 2], [0, 2, 2]))
-    results = torch.embedding_bag(weight, indices, offsets, False, 2, False, None, False, 0)
+    indices, offsets = (
+        torch.tensor(x, device=device) for x in ([0, 1, 1, 2], [0, 2, 2])
+    )
+    results = torch.embedding_bag(
+        weight, indices, offsets, False, 2, False, None, False, 0
+    )
     assert [each.flatten().tolist() for each in results] == [
         [4, 0, 4],
         [0, 0, 2, 2],

@@ -24,7 +24,9 @@ def stored(x):
 
 def recognised(x):
     targets = index(x).abs().view(2, 2) + 1
-    return F.ctc_loss(x[0].transpose(1, 2)[:, :2].log_softmax(2), targets, [4, 3], [2, 1])
+    return F.ctc_loss(
+        x[0].transpose(1, 2)[:, :2].log_softmax(2), targets, [4, 3], [2, 1]
+    )
 
 
 # Each takes a (2, 4, 5, 6) tensor. After it comes a kernel that it must reach.
@@ -106,13 +108,17 @@ def recording_backend():
 def test_a_compiled_call_is_ours_with_the_eager_bits(device, case, is_dynamic):
     (function, kernel), x = CALLS[case], draw(device)
     backend, names = recording_backend()
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=is_dynamic)
+    compiled = torch.compile(
+        function, backend=backend, fullgraph=True, dynamic=is_dynamic
+    )
     with opforge_ops.override(strict=True):
         expected = both_ways(function, x)
         torch.testing.assert_close(both_ways(compiled, x), expected, rtol=0, atol=1e-12)
     assert any(name.startswith("opforge_ops.") and kernel in name for name in names)
     atomics = "index_put", "scatter_add", "scatter_reduce", "index_add"
-    assert not [n for n in names if n.startswith("aten.") and any(map(n.count, atomics))]
+    assert not [
+        n for n in names if n.startswith("aten.") and any(map(n.count, atomics))
+    ]
 
 
 def test_compiled_code_follows_the_blocks_through_inductors_caches(device):
@@ -143,7 +149,10 @@ def test_it_holds_for_compiled_inference(device):
 
 
 def test_a_strict_block_does_not_reuse_code_that_fell_back():
-    compiled, z = torch.compile(lambda z: z.cumsum(0), backend="eager"), torch.ones(2) * 1j
+    compiled, z = (
+        torch.compile(lambda z: z.cumsum(0), backend="eager"),
+        torch.ones(2) * 1j,
+    )
     with opforge_ops.override() as fallbacks:
         assert compiled(z).tolist() == [1j, 2j]
     assert [each.op for each in fallbacks] == ["aten::cumsum"]

@@ -58,7 +58,10 @@ def test_a_strict_block_raises_instead(case):
 
 def test_a_strict_block_leaves_the_target_of_a_refused_call_alone():
     z = torch.zeros(2, dtype=torch.complex64)
-    with opforge_ops.override(strict=True), pytest.raises(RuntimeError, match="complex"):
+    with (
+        opforge_ops.override(strict=True),
+        pytest.raises(RuntimeError, match="complex"),
+    ):
         z.index_add_(0, INDEX, z + 1)
     assert z.tolist() == [0, 0]
 
@@ -77,15 +80,15 @@ def test_each_block_lists_what_happens_in_any_thread_while_it_is_open():
 def test_strictness_ends_with_its_block():
     z = torch.tensor([1j])
     with opforge_ops.override() as fallbacks:
-        with opforge_ops.override(strict=True), opforge_ops.override():
-            with pytest.raises(RuntimeError, match="strict"):
-                z.cumsum(0)
+        refused = pytest.raises(RuntimeError, match="strict")
+        with opforge_ops.override(strict=True), opforge_ops.override(), refused:
+            z.cumsum(0)
         assert z.cumsum(0).tolist() == [1j]
     assert len(fallbacks) == 1
 
 
 def test_a_call_that_torch_refuses_too_gets_torchs_error_and_is_not_listed():
-    with opforge_ops.override() as fallbacks:
-        with pytest.raises(RuntimeError, match="Padding size should be less"):
-            F.pad(torch.ones(1, 2), [2, 2], "reflect")
+    refused = pytest.raises(RuntimeError, match="Padding size should be less")
+    with opforge_ops.override() as fallbacks, refused:
+        F.pad(torch.ones(1, 2), [2, 2], "reflect")
     assert fallbacks == []

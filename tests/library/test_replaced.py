@@ -1,6 +1,6 @@
 """Under `override(strict=True)`, torch's own calls give torch's results on its samples.
 
-A strict block raises where torch's kernel would run, so these results are the library's.
+A strict block raises where torch's kernel would run, so the results are ours.
 """
 
 import pytest

@@ -49,7 +49,9 @@ CALLS = {
     "bicubic": lambda x: ops.upsample_bicubic2d(images(x), [128, 128], False),
     "trilinear": lambda x: ops.upsample_trilinear3d(x, [8, 256, 256], False),
     "antialiased": lambda x: ops.upsample_bilinear2d_aa(images(x), [128, 128], False),
-    "sample 2-D": lambda x: ops.grid_sampler_2d(images(x), points(x, 9, 9, 2), 0, 0, True),
+    "sample 2-D": lambda x: ops.grid_sampler_2d(
+        images(x), points(x, 9, 9, 2), 0, 0, True
+    ),
     "sample 3-D": lambda x: ops.grid_sampler_3d(x, points(x, 3, 9, 9, 3), 0, 1, True),
     "pad": lambda x: ops.reflection_pad3d(x, [1, 2, 3, 0, 0, 1]),
     "loss": lambda x: ops.nll_loss2d(images(x), cycle(x, 64, 512, 512), None, 0),

@@ -59,7 +59,9 @@ def averaging(n, outputs):
 def separable(matrix, *leading):
     def apply(x, sizes, *_):
         lengths = x.shape[-len(sizes) :]
-        return along_axes(x, [matrix(*leading, *p) for p in zip(lengths, sizes, strict=True)])
+        return along_axes(
+            x, [matrix(*leading, *p) for p in zip(lengths, sizes, strict=True)]
+        )
 
     return apply
 
@@ -94,7 +96,9 @@ def adaptive_max(x, sizes):
 def sliding(reduce):
     def apply(x, size, stride):
         starts = [range(0, n - size + 1, stride) for n in x.shape[-3:]]
-        return pooled(x, [[range(s, s + size) for s in each] for each in starts], reduce)
+        return pooled(
+            x, [[range(s, s + size) for s in each] for each in starts], reduce
+        )
 
     return apply
 
@@ -186,20 +190,36 @@ CASES = [
     ("upsample_linear1d", LINEAR, of(SIGNAL, [16], False)),
     ("upsample_bilinear2d", LINEAR, of(IMAGE, [3, 12], False)),
     ("upsample_trilinear3d", LINEAR, of(VOLUME, [7, 2, 9], False)),
-    ("upsample_bicubic2d", separable(interpolating, cubic(-0.75)), of(IMAGE, [11, 4], False)),
+    (
+        "upsample_bicubic2d",
+        separable(interpolating, cubic(-0.75)),
+        of(IMAGE, [11, 4], False),
+    ),
     ("upsample_bilinear2d_aa", separable(smoothing, tent), of(IMAGE, [9, 1], False)),
-    ("upsample_bicubic2d_aa", separable(smoothing, cubic(-0.5)), of(IMAGE, [2, 9], False)),
+    (
+        "upsample_bicubic2d_aa",
+        separable(smoothing, cubic(-0.5)),
+        of(IMAGE, [2, 9], False),
+    ),
     ("adaptive_avg_pool2d", separable(averaging), of(IMAGE, [3, 9])),
     ("adaptive_avg_pool3d", separable(averaging), of(VOLUME, [3, 2, 4])),
     ("adaptive_max_pool2d", adaptive_max, of(IMAGE, [3, 4])),
     ("adaptive_max_pool3d", adaptive_max, of(VOLUME, [3, 2, 4])),
     ("avg_pool3d", sliding(torch.mean), of(VOLUME, 3, 2)),
     ("max_pool3d", sliding(torch.amax), of(VOLUME, 3, 1)),
-    ("max_unpool2d", unpooled, of(IMAGE, torch.arange(210).view(IMAGE) ** 2 % 12, [3, 4])),
+    (
+        "max_unpool2d",
+        unpooled,
+        of(IMAGE, torch.arange(210).view(IMAGE) ** 2 % 12, [3, 4]),
+    ),
     ("reflection_pad2d", padded(True), of(IMAGE, [6, 1, 2, 4])),
     ("replication_pad3d", padded(False), of(VOLUME, [9, 0, 1, 2, 0, 3])),
     *(
-        ("grid_sampler_2d", sampled, lambda m=m: (floats(*IMAGE), floats(2, 2, 3, 2), m, 0, False))
+        (
+            "grid_sampler_2d",
+            sampled,
+            lambda m=m: (floats(*IMAGE), floats(2, 2, 3, 2), m, 0, False),
+        )
         for m in (0, 2)
     ),
     (
@@ -216,14 +236,33 @@ CASES = [
             torch.rand(3).double(),
         ),
     ),
-    ("ctc_loss", ctc, of((4, 3, 3), torch.tensor([[1, 1], [2, 1], [1, 0]]), [4, 3, 2], [2, 2, 0], 0, 0)),
+    (
+        "ctc_loss",
+        ctc,
+        of(
+            (4, 3, 3),
+            torch.tensor([[1, 1], [2, 1], [1, 0]]),
+            [4, 3, 2],
+            [2, 2, 0],
+            0,
+            0,
+        ),
+    ),
     *(
-        ("index_reduce", reduced, lambda way=way: (floats(5, 3), 0, INDEX, floats(5, 3), way))
+        (
+            "index_reduce",
+            reduced,
+            lambda way=way: (floats(5, 3), 0, INDEX, floats(5, 3), way),
+        )
         for way in ("prod", "mean", "amax", "amin")
     ),
     ("index_reduce", reduced, with_zeros),
     *(
-        ("index_put", put, lambda adds=adds: (floats(5, 3), [INDEX - 2], floats(5, 3), adds))
+        (
+            "index_put",
+            put,
+            lambda adds=adds: (floats(5, 3), [INDEX - 2], floats(5, 3), adds),
+        )
         for adds in (False, True)
     ),
     ("cumsum", lambda x, _: x @ x.new_ones(70, 70).triu(), of((3, 70), 1)),
@@ -241,7 +280,9 @@ def derivatives(function, arguments):
     return [each.detach().cpu() for each in (y, *first, *second)]
 
 
-@pytest.mark.parametrize(("name", "definition", "draw"), CASES, ids=[c[0] for c in CASES])
+@pytest.mark.parametrize(
+    ("name", "definition", "draw"), CASES, ids=[c[0] for c in CASES]
+)
 def test_values_and_two_orders_of_derivatives(device, name, definition, draw):
     given = draw()
     moved = [x.to(device) if torch.is_tensor(x) else x for x in given]

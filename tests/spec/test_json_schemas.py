@@ -10,10 +10,12 @@ import yaml
 from opforge import project
 from opforge.spec import keys
 from support.diagnostics import diagnostics, one_op
-from support.projects import FIXTURES, ROOT, write_project
+from support.projects import ROOT, write_project
 
 FILES = sorted(
-    [*ROOT.glob("*.yaml"), *FIXTURES.rglob("*.yaml"), *ROOT.glob("examples/**/*.yaml")]
+    path
+    for pattern in ("*", "library/*", "tests/fixtures/**/*", "examples/**/*")
+    for path in ROOT.glob(f"{pattern}.yaml")
 )
 OP = one_op("return x", types="f32")
 

@@ -9,7 +9,7 @@ from torchgen.model import BaseTy
 from opforge import project
 from opforge.spec.diagnostics import UserError, suggestion
 from opforge.spec.torch_files import torch_names
-from support.projects import ROOT, write_project
+from support.projects import FIXTURES, write_project
 
 UNSUPPORTED = "torch has this name, but it is not supported here"
 OP = "library: lib\nops:\n- func: cot(Tensor x) -> Tensor\n"
@@ -64,5 +64,5 @@ def test_every_name_of_torchs_is_known():
 
 def test_a_correct_file_does_not_pay_for_the_list():
     torch_names.cache_clear()
-    project.check(ROOT)
+    project.check(FIXTURES / "samples")
     assert torch_names.cache_info().misses == 0

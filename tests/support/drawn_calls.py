@@ -49,7 +49,16 @@ def sliding(draw):
     padding = draw.choice([[0], draw.sizes(3, 0, 1), [k // 2 for k in kernel]])
     if draw.flag():
         divisor = draw.choice([None, None, -3, 2])
-        return "avg_pool3d", x, kernel, stride, padding, draw.flag(), draw.flag(), divisor
+        return (
+            "avg_pool3d",
+            x,
+            kernel,
+            stride,
+            padding,
+            draw.flag(),
+            draw.flag(),
+            divisor,
+        )
     # torch's index is wrong for a window with nothing above -inf.
     x, dilation = x.clamp_min(-9), [1] if any(padding) else draw.sizes(3, 1, 2)
     # It also mistakes some of these for channels-last.
@@ -154,7 +163,9 @@ def putting(draw):
         shape = torch.ops.aten.index(x, indices).shape
     except IndexError:
         shape = [2]
-    shape = [n if draw.random() < 0.8 else 1 for n in shape][draw.choice([0, 0, 1, 9]) :]
+    shape = [n if draw.random() < 0.8 else 1 for n in shape][
+        draw.choice([0, 0, 1, 9]) :
+    ]
     return "index_put", x, indices, draw.floats(*shape), draw.flag()
 
 

@@ -21,7 +21,7 @@ _ROLES = ("forward", "fused backward", "recorded backward", "tangents")
 def dump_ir(folder: Path, name: str) -> str:
     snapshots: list[Snapshot] = []
     with observing(snapshots.append):
-        library, ops = project.check(folder)
+        library, ops = project.check(folder, name)
     parts: list[str] = []
     for checked in find(library, ops, name):
         with limits.enforced(checked.op):

@@ -221,7 +221,8 @@ class _Report:
 
     def _compiled(self) -> list[CheckedOp]:
         """The op, and those that were derived from it."""
-        op, stem = self.checked.op, f"_{self.checked.op.schema.name}_"
+        op = self.checked.op
+        stem = f"{forms.private_name(op.schema.name)}_"
         alike = (each for each in self._private() if each.op.name.startswith(stem))
         return [self.checked, *(each for each in alike if each.op.body is op.body)]
 

@@ -22,7 +22,7 @@ def main(
     parser = argparse.ArgumentParser(
         prog=f"python -m {library}",
         usage="%(prog)s [--strict] (SCRIPT | -m MODULE) [ARGUMENT ...]",
-        description=f"Runs a program under {library}.override(), in deterministic mode.",
+        description=f"Runs a program under {library}.override(), deterministically.",
     )
     parser.add_argument(
         "--strict", action="store_true", help="raise where a call would stay with torch"

@@ -125,31 +125,33 @@ void ctc_loss_float(const of::Call& call) {
                 step = Vec<T, Tile>(-of::kInfinity<T>);
               }
               const Vec<bool, Tile> if_may_skip = running_2 & may_skip;
-              const int64_t index = of::subtract(s, int64_t{2});
+              int64_t index = of::subtract(s, int64_t{2});
               point.require(~if_may_skip | (index >= 0 && index < alpha_size_2), bad_index, index,
                             alpha_size_i32);
               const auto alpha_value =
                   of::load(alpha, lanes, if_may_skip, of::ramp(b_first, int32_t{1}), t, index);
               const Vec<T, Tile> skip =
                   of::where(may_skip, alpha_value, Vec<T, Tile>(-of::kInfinity<T>));
-              const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-              const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-              const Vec<bool, Tile> if_peak_is_not_minus_inf = running_2 & peak_is_not_minus_inf;
-              if (of::any(if_peak_is_not_minus_inf)) {
-                const Vec<T, Tile> mass =
-                    of::exponential(stay - peak) + of::exponential(step - peak) +
-                        of::exponential(skip - peak);
-                point.require(~if_peak_is_not_minus_inf | ((label >= 0) & (label < C)), bad_label,
-                              label, C_i32);
-                const auto log_probs_value = of::load(log_probs, lanes, if_peak_is_not_minus_inf, t,
-                                                      of::ramp(b_first, int32_t{1}), label);
-                const int64_t index_2 = of::add(t, int64_t{1});
-                point.require(~if_peak_is_not_minus_inf | (index_2 >= 0 && index_2 < alpha_size),
-                              bad_index, index_2, alpha_size_i32_2);
-                of::store(alpha, lanes, if_peak_is_not_minus_inf,
-                          peak + of::vectorized<&of::AtenVec<T>::log>(mass) + log_probs_value,
-                          of::ramp(b_first, int32_t{1}), index_2, s);
+              Vec<T, Tile> total = of::max(of::max(stay, step), skip);
+              const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+              const Vec<bool, Tile> if_total_is_not_minus_inf = running_2 & total_is_not_minus_inf;
+              Vec<T, Tile> total_then{};
+              if (of::any(if_total_is_not_minus_inf)) {
+                total_then =
+                    total +
+                        of::vectorized<&of::AtenVec<T>::log>(of::exponential(stay - total) +
+                                                             of::exponential(step - total) +
+                                                             of::exponential(skip - total));
               }
+              total = of::where(total_is_not_minus_inf, total_then, total);
+              point.require(~running_2 | ((label >= 0) & (label < C)), bad_label, label, C_i32);
+              const auto log_probs_value =
+                  of::load(log_probs, lanes, running_2, t, of::ramp(b_first, int32_t{1}), label);
+              index = of::add(t, int64_t{1});
+              point.require(~running_2 | (index >= 0 && index < alpha_size), bad_index, index,
+                            alpha_size_i32_2);
+              of::store(alpha, lanes, running_2, total + log_probs_value,
+                        of::ramp(b_first, int32_t{1}), index, s);
               s = of::add(s, int64_t{1});
               live_2 = running_2;
             }
@@ -269,24 +271,24 @@ void ctc_loss_float(const of::Call& call) {
                 of::load(alpha, lanes, if_may_skip, b, t, of::dense(index_first));
             const Vec<T, Tile> skip =
                 of::where(may_skip, alpha_value_2, Vec<T, Tile>(-of::kInfinity<T>));
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<T, Tile> mass =
-                  of::exponential(stay - peak) + of::exponential(step - peak) +
-                      of::exponential(skip - peak);
-              point.require(~if_peak_is_not_minus_inf | ((label >= 0) & (label < C)), bad_label,
-                            label, C_i32);
-              const auto log_probs_value =
-                  of::load(log_probs, lanes, if_peak_is_not_minus_inf, t, b, label);
-              const int64_t index_2 = of::add(t, int64_t{1});
-              point.require(~if_peak_is_not_minus_inf | (index_2 >= 0 && index_2 < alpha_size),
-                            bad_index, index_2, alpha_size_i32_2);
-              of::store(alpha, lanes, if_peak_is_not_minus_inf,
-                        peak + of::vectorized<&of::AtenVec<T>::log>(mass) + log_probs_value, b,
-                        index_2, of::dense(s_first));
+            Vec<T, Tile> total = of::max(of::max(stay, step), skip);
+            const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+            const Vec<bool, Tile> if_total_is_not_minus_inf = exists & total_is_not_minus_inf;
+            Vec<T, Tile> total_then{};
+            if (of::any(if_total_is_not_minus_inf)) {
+              total_then =
+                  total +
+                      of::vectorized<&of::AtenVec<T>::log>(of::exponential(stay - total) +
+                                                           of::exponential(step - total) +
+                                                           of::exponential(skip - total));
             }
+            total = of::where(total_is_not_minus_inf, total_then, total);
+            point.require(~exists | ((label >= 0) & (label < C)), bad_label, label, C_i32);
+            const auto log_probs_value = of::load(log_probs, lanes, true, t, b, label);
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(index_2 >= 0 && index_2 < alpha_size, bad_index, index_2,
+                          alpha_size_i32_2);
+            of::store(alpha, lanes, true, total + log_probs_value, b, index_2, of::dense(s_first));
           });
         }
         T on_label{};
@@ -388,21 +390,23 @@ void ctc_loss_float(const of::Call& call) {
             } else {
               skip = -of::kInfinity<T>;
             }
-            const T peak = of::max(of::max(stay, step), skip);
-            if (peak != -of::kInfinity<T>) {
-              const T mass =
-                  of::exponential(Vec<T, Tile>(stay - peak))[0] +
-                      of::exponential(Vec<T, Tile>(step - peak))[0] +
-                      of::exponential(Vec<T, Tile>(skip - peak))[0];
-              point.require(label >= 0 && label < C, bad_label, label, C);
-              const T log_probs_value = log_probs.get(t, b, label);
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
-              alpha.set(
-                  peak + of::vectorized<&of::AtenVec<T>::log>(Vec<T, Tile>(mass))[0] +
-                      log_probs_value,
-                  b, index, s);
+            const T total = of::max(of::max(stay, step), skip);
+            T total_2{};
+            if (total != -of::kInfinity<T>) {
+              total_2 =
+                  total +
+                      of::vectorized<&of::AtenVec<T>::log>(
+                          Vec<T, Tile>(of::exponential(Vec<T, Tile>(stay - total))[0] +
+                                       of::exponential(Vec<T, Tile>(step - total))[0] +
+                                       of::exponential(Vec<T, Tile>(skip - total))[0]))[0];
+            } else {
+              total_2 = total;
             }
+            point.require(label >= 0 && label < C, bad_label, label, C);
+            const T log_probs_value = log_probs.get(t, b, label);
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
+            alpha.set(total_2 + log_probs_value, b, index, s);
           }
         }
         T on_label{};

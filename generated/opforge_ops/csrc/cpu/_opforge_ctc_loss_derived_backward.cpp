@@ -45,7 +45,7 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
     const char* bad_index_3 = "index {} is out of range for targets, where S is {}";
     const char* bad_index_4 = "index {} is out of range for d_alpha_2, where alpha_size is {}";
     using Tile = of::Tile<of::kDType<T>>;
-    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/406);
+    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/428);
     stage.repeats = alpha_size;
     stage.follow(d_alpha, {1});
     stage.narrow({B, 2, L, S, alpha_size_2, blank, alpha_size}, input_lengths, target_lengths,
@@ -212,60 +212,76 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                                                   of::ramp(b_first, int32_t{1}), t, index_2);
               const Vec<T, Tile> skip =
                   of::where(may_skip, alpha_value_3, Vec<T, Tile>(-of::kInfinity<T>));
-              const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-              const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-              const Vec<bool, Tile> if_peak_is_not_minus_inf = running_2 & peak_is_not_minus_inf;
+              const Vec<T, Tile> first_max_stay_step = of::max(stay, step);
+              const Vec<T, Tile> total = of::max(first_max_stay_step, skip);
+              const Vec<int64_t, Tile> index_3 = t + 1;
+              point.require(~running_2 | ((index_3 >= 0) & (index_3 < alpha_size)), bad_index_2,
+                            index_3, alpha_size_i32_2);
+              const auto d_alpha_value_2 =
+                  of::load(d_alpha, lanes, running_2, of::ramp(b_first, int32_t{1}), index_3, s);
+              const auto d_alpha_2_value =
+                  of::load(d_alpha_2, lanes, running_2, of::ramp(b_first, int32_t{1}), index_3, s);
+              const auto d_alpha_3_value =
+                  of::load(d_alpha_3, lanes, running_2, of::ramp(b_first, int32_t{1}), index_3, s);
+              const Vec<T, Tile> d_alpha_value_3 =
+                  d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
+              const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+              const Vec<bool, Tile> if_total_is_not_minus_inf = running_2 & total_is_not_minus_inf;
+              Vec<T, Tile> d_total_then{};
               Vec<T, Tile> d_skip_then{};
               Vec<T, Tile> d_step_then{};
               Vec<T, Tile> d_stay_then{};
-              if (of::any(if_peak_is_not_minus_inf)) {
-                const Vec<T, Tile> exp_stay_minus_peak = of::exponential(stay - peak);
-                const Vec<T, Tile> exp_step_minus_peak = of::exponential(step - peak);
-                const Vec<T, Tile> exp_skip_minus_peak = of::exponential(skip - peak);
-                const Vec<T, Tile> mass =
-                    exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-                const Vec<int64_t, Tile> index_3 = t + 1;
-                point.require(
-                    ~if_peak_is_not_minus_inf | ((index_3 >= 0) & (index_3 < alpha_size)),
-                    bad_index_2, index_3, alpha_size_i32_2);
-                const auto d_alpha_value_2 = of::load(d_alpha, lanes, if_peak_is_not_minus_inf,
-                                                      of::ramp(b_first, int32_t{1}), index_3, s);
-                const auto d_alpha_2_value = of::load(d_alpha_2, lanes, if_peak_is_not_minus_inf,
-                                                      of::ramp(b_first, int32_t{1}), index_3, s);
-                const auto d_alpha_3_value = of::load(d_alpha_3, lanes, if_peak_is_not_minus_inf,
-                                                      of::ramp(b_first, int32_t{1}), index_3, s);
-                const Vec<T, Tile> d_alpha_value_3 =
-                    d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
-                const Vec<T, Tile> d_mass = of::strong_divide(d_alpha_value_3, mass);
-                d_skip_then = of::strong_multiply(d_mass, exp_skip_minus_peak);
-                d_step_then = of::strong_multiply(d_mass, exp_step_minus_peak);
-                d_stay_then = of::strong_multiply(d_mass, exp_stay_minus_peak);
+              if (of::any(if_total_is_not_minus_inf)) {
+                const Vec<T, Tile> exp_stay_minus_total = of::exponential(stay - total);
+                const Vec<T, Tile> exp_step_minus_total = of::exponential(step - total);
+                const Vec<T, Tile> exp_skip_minus_total = of::exponential(skip - total);
+                const Vec<T, Tile> d_alpha_value_ratio = of::strong_divide(
+                    d_alpha_value_3,
+                    exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total);
+                d_skip_then = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
+                d_step_then = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
+                d_stay_then = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
+                d_total_then = d_alpha_value_3 - d_skip_then - d_step_then - d_stay_then;
               }
-              const Vec<T, Tile> d_skip =
-                  of::where(peak_is_not_minus_inf, d_skip_then, Vec<T, Tile>(T{0}));
-              const Vec<T, Tile> d_step =
-                  of::where(peak_is_not_minus_inf, d_step_then, Vec<T, Tile>(T{0}));
-              const Vec<T, Tile> d_stay =
-                  of::where(peak_is_not_minus_inf, d_stay_then, Vec<T, Tile>(T{0}));
+              const Vec<T, Tile> d_total =
+                  of::where(total_is_not_minus_inf, d_total_then, d_alpha_value_3);
+              Vec<T, Tile> d_skip =
+                  of::where(total_is_not_minus_inf, d_skip_then, Vec<T, Tile>(T{0}));
+              Vec<T, Tile> d_step =
+                  of::where(total_is_not_minus_inf, d_step_then, Vec<T, Tile>(T{0}));
+              Vec<T, Tile> d_stay =
+                  of::where(total_is_not_minus_inf, d_stay_then, Vec<T, Tile>(T{0}));
+              const Vec<T, Tile> skip_value = of::where(
+                  (skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}), d_total);
+              d_skip =
+                  d_skip +
+                      of::where((skip > first_max_stay_step) | of::is_nan(skip), d_total,
+                                Vec<T, Tile>(T{0}));
               if_may_skip = running_2 & may_skip;
               if (of::any(if_may_skip)) {
-                const int64_t index_3 = of::subtract(s, int64_t{2});
-                point.require(~if_may_skip | (index_3 >= 0 && index_3 < alpha_size_2), bad_index_2,
-                              index_3, alpha_size_i32);
+                const int64_t index_4 = of::subtract(s, int64_t{2});
+                point.require(~if_may_skip | (index_4 >= 0 && index_4 < alpha_size_2), bad_index_2,
+                              index_4, alpha_size_i32);
                 const auto old_d_alpha_2 = of::load(d_alpha, lanes, if_may_skip,
-                                                    of::ramp(b_first, int32_t{1}), t, index_3);
+                                                    of::ramp(b_first, int32_t{1}), t, index_4);
                 of::store(d_alpha, lanes, if_may_skip, old_d_alpha_2 + d_skip,
-                          of::ramp(b_first, int32_t{1}), t, index_3);
+                          of::ramp(b_first, int32_t{1}), t, index_4);
               }
+              d_step =
+                  d_step +
+                      of::where((step > stay) | of::is_nan(step), skip_value, Vec<T, Tile>(T{0}));
               if (s > 0) {
-                const int64_t index_3 = of::subtract(s, int64_t{1});
-                point.require(~running_2 | (index_3 >= 0 && index_3 < alpha_size_2), bad_index_4,
-                              index_3, alpha_size_i32);
+                const int64_t index_4 = of::subtract(s, int64_t{1});
+                point.require(~running_2 | (index_4 >= 0 && index_4 < alpha_size_2), bad_index_4,
+                              index_4, alpha_size_i32);
                 const auto old_d_alpha_2 = of::load(d_alpha_2, lanes, running_2,
-                                                    of::ramp(b_first, int32_t{1}), t, index_3);
+                                                    of::ramp(b_first, int32_t{1}), t, index_4);
                 of::store(d_alpha_2, lanes, running_2, old_d_alpha_2 + d_step,
-                          of::ramp(b_first, int32_t{1}), t, index_3);
+                          of::ramp(b_first, int32_t{1}), t, index_4);
               }
+              d_stay =
+                  d_stay +
+                      of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), skip_value);
               const auto old_d_alpha_3 =
                   of::load(d_alpha_3, lanes, running_2, of::ramp(b_first, int32_t{1}), t, s);
               of::store(d_alpha_3, lanes, running_2, old_d_alpha_3 + d_stay,
@@ -279,16 +295,12 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
         }
       });
     } else if (version == of::kRows) {
-      // Vectorized along s. Its lanes lie unevenly in memory. A second copy of the loop takes
-      // whole, dense vectors.
+      // Vectorized along s. Its lanes lie unevenly in memory.
       const int32_t L_i32 = of::cast<int32_t>(L);
       const int32_t S_i32 = of::cast<int32_t>(S);
       const int32_t alpha_size_i32 = of::cast<int32_t>(alpha_size_2);
       const int32_t blank_i32 = of::cast<int32_t>(blank);
       const int32_t alpha_size_i32_2 = of::cast<int32_t>(alpha_size);
-      const bool is_dense =
-          saved_alpha.strides[2] == 1 && d_alpha.strides[2] == 1 && d_alpha_2.strides[2] == 1 &&
-              d_alpha_3.strides[2] == 1;
       stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
         const int32_t b = point[0];
         const int64_t frames = input_lengths.get(b);
@@ -359,7 +371,7 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
               fault_2);
           point.require(!(0 < states) || !(alpha_size_2 < states), bad_index,
                         of::subtract(states, int64_t{1}), alpha_size_i32);
-          point.lanes(int64_t{0}, states).each(is_dense, [&](const auto lanes) {
+          for (const auto lanes : point.lanes(int64_t{0}, states)) {
             const int64_t s_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const Vec<int64_t, Tile> s = lanes.indices(s_first);
@@ -387,7 +399,8 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             }
             const Vec<bool, Tile> may_skip = s_above_2 & may_skip_then;
             point.require(t >= 0 && t < alpha_size, bad_index, t, alpha_size_i32_2);
-            const auto stay = of::load(saved_alpha, lanes, true, b, t, of::dense(s_first));
+            const auto stay =
+                of::load(saved_alpha, lanes, true, b, t, of::ramp(s_first, int64_t{1}));
             Vec<bool, Tile> s_above_0 = s > 0;
             Vec<bool, Tile> if_s_above_0 = exists & s_above_0;
             index_2 = s - 1;
@@ -395,7 +408,7 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             point.require(~if_s_above_0 | ((index_2 >= 0) & (index_2 < alpha_size_2)), bad_index,
                           index_2, alpha_size_i32);
             const auto alpha_value_2 =
-                of::load(saved_alpha, lanes, if_s_above_0, b, t, of::dense(index_first));
+                of::load(saved_alpha, lanes, if_s_above_0, b, t, of::ramp(index_first, int64_t{1}));
             const Vec<T, Tile> step =
                 of::where(s_above_0, alpha_value_2, Vec<T, Tile>(-of::kInfinity<T>));
             Vec<bool, Tile> if_may_skip = exists & may_skip;
@@ -404,69 +417,88 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             point.require(~if_may_skip | ((index_2 >= 0) & (index_2 < alpha_size_2)), bad_index,
                           index_2, alpha_size_i32);
             const auto alpha_value_3 =
-                of::load(saved_alpha, lanes, if_may_skip, b, t, of::dense(index_first));
+                of::load(saved_alpha, lanes, if_may_skip, b, t, of::ramp(index_first, int64_t{1}));
             const Vec<T, Tile> skip =
                 of::where(may_skip, alpha_value_3, Vec<T, Tile>(-of::kInfinity<T>));
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
+            const Vec<T, Tile> first_max_stay_step = of::max(stay, step);
+            const Vec<T, Tile> total = of::max(first_max_stay_step, skip);
+            const int64_t index_3 = of::add(t, int64_t{1});
+            point.require(index_3 >= 0 && index_3 < alpha_size, bad_index_2, index_3,
+                          alpha_size_i32_2);
+            const auto d_alpha_value_2 =
+                of::load(d_alpha, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_2_value =
+                of::load(d_alpha_2, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_3_value =
+                of::load(d_alpha_3, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> d_alpha_value_3 =
+                d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
+            const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+            const Vec<bool, Tile> if_total_is_not_minus_inf = exists & total_is_not_minus_inf;
+            Vec<T, Tile> d_total_then{};
             Vec<T, Tile> d_skip_then{};
             Vec<T, Tile> d_step_then{};
             Vec<T, Tile> d_stay_then{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<T, Tile> exp_stay_minus_peak = of::exponential(stay - peak);
-              const Vec<T, Tile> exp_step_minus_peak = of::exponential(step - peak);
-              const Vec<T, Tile> exp_skip_minus_peak = of::exponential(skip - peak);
-              const Vec<T, Tile> mass =
-                  exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const int64_t index_3 = of::add(t, int64_t{1});
-              point.require(~if_peak_is_not_minus_inf | (index_3 >= 0 && index_3 < alpha_size),
-                            bad_index_2, index_3, alpha_size_i32_2);
-              const auto d_alpha_value_2 = of::load(d_alpha, lanes, if_peak_is_not_minus_inf, b,
-                                                    index_3, of::dense(s_first));
-              const auto d_alpha_2_value = of::load(d_alpha_2, lanes, if_peak_is_not_minus_inf, b,
-                                                    index_3, of::dense(s_first));
-              const auto d_alpha_3_value = of::load(d_alpha_3, lanes, if_peak_is_not_minus_inf, b,
-                                                    index_3, of::dense(s_first));
-              const Vec<T, Tile> d_alpha_value_3 =
-                  d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
-              const Vec<T, Tile> d_mass = of::strong_divide(d_alpha_value_3, mass);
-              d_skip_then = of::strong_multiply(d_mass, exp_skip_minus_peak);
-              d_step_then = of::strong_multiply(d_mass, exp_step_minus_peak);
-              d_stay_then = of::strong_multiply(d_mass, exp_stay_minus_peak);
+            if (of::any(if_total_is_not_minus_inf)) {
+              const Vec<T, Tile> exp_stay_minus_total = of::exponential(stay - total);
+              const Vec<T, Tile> exp_step_minus_total = of::exponential(step - total);
+              const Vec<T, Tile> exp_skip_minus_total = of::exponential(skip - total);
+              const Vec<T, Tile> d_alpha_value_ratio = of::strong_divide(
+                  d_alpha_value_3,
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total);
+              d_skip_then = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
+              d_step_then = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
+              d_stay_then = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
+              d_total_then = d_alpha_value_3 - d_skip_then - d_step_then - d_stay_then;
             }
-            const Vec<T, Tile> d_skip =
-                of::where(peak_is_not_minus_inf, d_skip_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> d_step =
-                of::where(peak_is_not_minus_inf, d_step_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> d_stay =
-                of::where(peak_is_not_minus_inf, d_stay_then, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> d_total =
+                of::where(total_is_not_minus_inf, d_total_then, d_alpha_value_3);
+            Vec<T, Tile> d_skip =
+                of::where(total_is_not_minus_inf, d_skip_then, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_step =
+                of::where(total_is_not_minus_inf, d_step_then, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_stay =
+                of::where(total_is_not_minus_inf, d_stay_then, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> skip_value = of::where(
+                (skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}), d_total);
+            d_skip =
+                d_skip +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_total,
+                              Vec<T, Tile>(T{0}));
             if_may_skip = exists & may_skip;
             if (of::any(if_may_skip)) {
-              const Vec<int64_t, Tile> index_3 = s - 2;
+              const Vec<int64_t, Tile> index_4 = s - 2;
               const int64_t index_first_2 = of::subtract(s_first, int64_t{2});
-              point.require(~if_may_skip | ((index_3 >= 0) & (index_3 < alpha_size_2)), bad_index_2,
-                            index_3, alpha_size_i32);
+              point.require(~if_may_skip | ((index_4 >= 0) & (index_4 < alpha_size_2)), bad_index_2,
+                            index_4, alpha_size_i32);
               const auto old_d_alpha_2 =
-                  of::load(d_alpha, lanes, if_may_skip, b, t, of::dense(index_first_2));
+                  of::load(d_alpha, lanes, if_may_skip, b, t, of::ramp(index_first_2, int64_t{1}));
               of::store(d_alpha, lanes, if_may_skip, old_d_alpha_2 + d_skip, b, t,
-                        of::dense(index_first_2));
+                        of::ramp(index_first_2, int64_t{1}));
             }
+            d_step =
+                d_step +
+                    of::where((step > stay) | of::is_nan(step), skip_value, Vec<T, Tile>(T{0}));
             s_above_0 = s > 0;
             if_s_above_0 = exists & s_above_0;
             if (of::any(if_s_above_0)) {
-              const Vec<int64_t, Tile> index_3 = s - 1;
+              const Vec<int64_t, Tile> index_4 = s - 1;
               const int64_t index_first_2 = of::subtract(s_first, int64_t{1});
-              point.require(~if_s_above_0 | ((index_3 >= 0) & (index_3 < alpha_size_2)),
-                            bad_index_4, index_3, alpha_size_i32);
-              const auto old_d_alpha_2 =
-                  of::load(d_alpha_2, lanes, if_s_above_0, b, t, of::dense(index_first_2));
+              point.require(~if_s_above_0 | ((index_4 >= 0) & (index_4 < alpha_size_2)),
+                            bad_index_4, index_4, alpha_size_i32);
+              const auto old_d_alpha_2 = of::load(d_alpha_2, lanes, if_s_above_0, b, t,
+                                                  of::ramp(index_first_2, int64_t{1}));
               of::store(d_alpha_2, lanes, if_s_above_0, old_d_alpha_2 + d_step, b, t,
-                        of::dense(index_first_2));
+                        of::ramp(index_first_2, int64_t{1}));
             }
-            const auto old_d_alpha_3 = of::load(d_alpha_3, lanes, true, b, t, of::dense(s_first));
-            of::store(d_alpha_3, lanes, true, old_d_alpha_3 + d_stay, b, t, of::dense(s_first));
-          });
+            d_stay =
+                d_stay +
+                    of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), skip_value);
+            const auto old_d_alpha_3 =
+                of::load(d_alpha_3, lanes, true, b, t, of::ramp(s_first, int64_t{1}));
+            of::store(d_alpha_3, lanes, true, old_d_alpha_3 + d_stay, b, t,
+                      of::ramp(s_first, int64_t{1}));
+          }
         }
       });
     } else {
@@ -587,44 +619,53 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             } else {
               skip = -of::kInfinity<T>;
             }
-            const T peak = of::max(of::max(stay, step), skip);
+            const T first_max_stay_step = of::max(stay, step);
+            const T total = of::max(first_max_stay_step, skip);
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(index_2 >= 0 && index_2 < alpha_size, bad_index_2, index_2, alpha_size);
+            const T d_alpha_value_2 = d_alpha.get(b, index_2, s);
+            const T d_alpha_2_value = d_alpha_2.get(b, index_2, s);
+            const T d_alpha_3_value = d_alpha_3.get(b, index_2, s);
+            const T d_alpha_value_3 = d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
+            T d_total{};
             T d_skip{};
             T d_step{};
             T d_stay{};
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = of::exponential(Vec<T, Tile>(stay - peak))[0];
-              const T exp_step_minus_peak = of::exponential(Vec<T, Tile>(step - peak))[0];
-              const T exp_skip_minus_peak = of::exponential(Vec<T, Tile>(skip - peak))[0];
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const int64_t index_2 = of::add(t, int64_t{1});
-              point.require(index_2 >= 0 && index_2 < alpha_size, bad_index_2, index_2, alpha_size);
-              const T d_alpha_value_2 = d_alpha.get(b, index_2, s);
-              const T d_alpha_2_value = d_alpha_2.get(b, index_2, s);
-              const T d_alpha_3_value = d_alpha_3.get(b, index_2, s);
-              const T d_alpha_value_3 = d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
-              const T d_mass = of::strong_divide(d_alpha_value_3, mass);
-              d_skip = of::strong_multiply(d_mass, exp_skip_minus_peak);
-              d_step = of::strong_multiply(d_mass, exp_step_minus_peak);
-              d_stay = of::strong_multiply(d_mass, exp_stay_minus_peak);
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = of::exponential(Vec<T, Tile>(stay - total))[0];
+              const T exp_step_minus_total = of::exponential(Vec<T, Tile>(step - total))[0];
+              const T exp_skip_minus_total = of::exponential(Vec<T, Tile>(skip - total))[0];
+              const T d_alpha_value_ratio = of::strong_divide(
+                  d_alpha_value_3,
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total);
+              d_skip = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
+              d_step = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
+              d_stay = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
+              d_total = d_alpha_value_3 - d_skip - d_step - d_stay;
             } else {
+              d_total = d_alpha_value_3;
               d_skip = T{0};
               d_step = T{0};
               d_stay = T{0};
             }
+            const T skip_value = skip > first_max_stay_step || of::is_nan(skip) ? T{0} : d_total;
+            d_skip = d_skip + (skip > first_max_stay_step || of::is_nan(skip) ? d_total : T{0});
             if (may_skip) {
-              const int64_t index_2 = of::subtract(s, int64_t{2});
-              point.require(index_2 >= 0 && index_2 < alpha_size_2, bad_index_2, index_2,
+              const int64_t index_3 = of::subtract(s, int64_t{2});
+              point.require(index_3 >= 0 && index_3 < alpha_size_2, bad_index_2, index_3,
                             alpha_size_2);
-              const T old_d_alpha_2 = d_alpha.get(b, t, index_2);
-              d_alpha.set(old_d_alpha_2 + d_skip, b, t, index_2);
+              const T old_d_alpha_2 = d_alpha.get(b, t, index_3);
+              d_alpha.set(old_d_alpha_2 + d_skip, b, t, index_3);
             }
+            d_step = d_step + (step > stay || of::is_nan(step) ? skip_value : T{0});
             if (s > 0) {
-              const int64_t index_2 = of::subtract(s, int64_t{1});
-              point.require(index_2 >= 0 && index_2 < alpha_size_2, bad_index_4, index_2,
+              const int64_t index_3 = of::subtract(s, int64_t{1});
+              point.require(index_3 >= 0 && index_3 < alpha_size_2, bad_index_4, index_3,
                             alpha_size_2);
-              const T old_d_alpha_2 = d_alpha_2.get(b, t, index_2);
-              d_alpha_2.set(old_d_alpha_2 + d_step, b, t, index_2);
+              const T old_d_alpha_2 = d_alpha_2.get(b, t, index_3);
+              d_alpha_2.set(old_d_alpha_2 + d_step, b, t, index_3);
             }
+            d_stay = d_stay + (step > stay || of::is_nan(step) ? T{0} : skip_value);
             const T old_d_alpha_3 = d_alpha_3.get(b, t, s);
             d_alpha_3.set(old_d_alpha_3 + d_stay, b, t, s);
           }
@@ -637,7 +678,6 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
     const auto input_lengths = of::open<of::i64, 1>(call, 2);
     const auto target_lengths = of::open<of::i64, 1>(call, 3);
     const auto targets = of::open<of::i64, 2>(call, 1);
-    const auto saved_alpha = of::open<kT, 3>(call, 7);
     const auto d_alpha = of::open<of::kDType<T>, 3>(call, 9);
     const auto d_alpha_2 = of::open<of::kDType<T>, 3>(call, 10);
     const auto d_alpha_3 = of::open<of::kDType<T>, 3>(call, 11);
@@ -648,24 +688,21 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
         "a target's length must be from 0 to that of targets (target_lengths_value = {}, S = {})";
     const char* fault = "a subscript of alpha overflows i64";
     const char* fault_2 = "a loop's bound overflows i64";
-    const char* bad_index = "index {} is out of range for saved_alpha, where alpha_size is {}";
+    const char* bad_index = "index {} is out of range for d_alpha, where alpha_size is {}";
     const char* bad_index_2 = "index {} is out of range for targets, where S is {}";
-    const char* bad_index_3 = "index {} is out of range for d_alpha, where alpha_size is {}";
     const char* bad_t_ = "index {} is out of range for grad_log_probs, where L is {}";
     const char* bad_label = "index {} is out of range for grad_log_probs, where C is {}";
     using Tile = of::Tile<of::kDType<T>>;
-    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*cost=*/100);
+    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*cost=*/64);
     stage.follow(grad_log_probs, {1});
     stage.adds_in_order = true;
     stage.narrow({B, 2, L, S, alpha_size_2, blank, alpha_size, C}, input_lengths, target_lengths,
-                 targets, saved_alpha, d_alpha, d_alpha_2, d_alpha_3, grad_log_probs);
+                 targets, d_alpha, d_alpha_2, d_alpha_3, grad_log_probs);
     const int version = stage.choose(
         {{0, false}, {of::kRows, true}},
         /*row_stride=*/of::max(
-            of::max(
-                of::max(of::max(call.tensors->stride(7, 1), call.tensors->stride(9, 1)),
-                        call.tensors->stride(10, 1)),
-                call.tensors->stride(11, 1)),
+            of::max(of::max(call.tensors->stride(9, 1), call.tensors->stride(10, 1)),
+                    call.tensors->stride(11, 1)),
             call.tensors->stride(8, 0)));
     if (version == 0) {
       // Vectorized along b. Its lanes lie unevenly in memory. A second copy of the loop takes
@@ -724,71 +761,23 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
               } else {
                 label = Vec<int64_t, Tile>(blank);
               }
-              Vec<bool, Tile> may_skip{};
-              if (s > 2) {
-                Vec<bool, Tile> may_skip_2{};
-                if (int32_t(of::cast<int32_t>(s) & int32_t{1}) == 1) {
-                  const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                  point.require(~running_2 | (index >= 0 && index < S), bad_index_2, index, S_i32);
-                  const auto targets_value =
-                      of::load(targets, lanes, running_2, of::dense(b_first), index);
-                  may_skip_2 = label != targets_value;
-                } else {
-                  may_skip_2 = Vec<bool, Tile>(false);
-                }
-                may_skip = may_skip_2;
-              } else {
-                may_skip = Vec<bool, Tile>(false);
-              }
-              point.require(~running_2 | ((t >= 0) & (t < alpha_size)), bad_index, t,
+              const Vec<int64_t, Tile> index = t + 1;
+              point.require(~running_2 | ((index >= 0) & (index < alpha_size)), bad_index, index,
                             alpha_size_i32_2);
-              const auto stay =
-                  of::load(saved_alpha, lanes, running_2, of::ramp(b_first, int32_t{1}), t, s);
-              Vec<T, Tile> step{};
-              if (s > 0) {
-                const int64_t index = of::subtract(s, int64_t{1});
-                point.require(~running_2 | (index >= 0 && index < alpha_size_2), bad_index, index,
-                              alpha_size_i32);
-                const auto alpha_value = of::load(saved_alpha, lanes, running_2,
-                                                  of::ramp(b_first, int32_t{1}), t, index);
-                step = alpha_value;
-              } else {
-                step = Vec<T, Tile>(-of::kInfinity<T>);
-              }
-              const Vec<bool, Tile> if_may_skip = running_2 & may_skip;
-              const int64_t index = of::subtract(s, int64_t{2});
-              point.require(~if_may_skip | (index >= 0 && index < alpha_size_2), bad_index, index,
-                            alpha_size_i32);
-              const auto alpha_value = of::load(saved_alpha, lanes, if_may_skip,
-                                                of::ramp(b_first, int32_t{1}), t, index);
-              const Vec<T, Tile> skip =
-                  of::where(may_skip, alpha_value, Vec<T, Tile>(-of::kInfinity<T>));
-              const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-              const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-              const Vec<bool, Tile> if_peak_is_not_minus_inf = running_2 & peak_is_not_minus_inf;
-              if (of::any(if_peak_is_not_minus_inf)) {
-                const Vec<int64_t, Tile> index_2 = t + 1;
-                point.require(
-                    ~if_peak_is_not_minus_inf | ((index_2 >= 0) & (index_2 < alpha_size)),
-                    bad_index_3, index_2, alpha_size_i32_2);
-                const auto d_alpha_value = of::load(d_alpha, lanes, if_peak_is_not_minus_inf,
-                                                    of::ramp(b_first, int32_t{1}), index_2, s);
-                const auto d_alpha_2_value = of::load(d_alpha_2, lanes, if_peak_is_not_minus_inf,
-                                                      of::ramp(b_first, int32_t{1}), index_2, s);
-                const auto d_alpha_3_value = of::load(d_alpha_3, lanes, if_peak_is_not_minus_inf,
-                                                      of::ramp(b_first, int32_t{1}), index_2, s);
-                const Vec<T, Tile> d_alpha_value_2 =
-                    d_alpha_value + d_alpha_2_value + d_alpha_3_value;
-                point.require(~if_peak_is_not_minus_inf | ((t >= 0) & (t < L)), bad_t_, t, L_i32);
-                point.require(~if_peak_is_not_minus_inf | ((label >= 0) & (label < C)), bad_label,
-                              label, C_i32);
-                const auto old_grad_log_probs = of::load(grad_log_probs, lanes,
-                                                         if_peak_is_not_minus_inf, t,
-                                                         of::ramp(b_first, int32_t{1}), label);
-                of::store(grad_log_probs, lanes, if_peak_is_not_minus_inf,
-                          old_grad_log_probs + d_alpha_value_2, t, of::ramp(b_first, int32_t{1}),
-                          label);
-              }
+              const auto d_alpha_value =
+                  of::load(d_alpha, lanes, running_2, of::ramp(b_first, int32_t{1}), index, s);
+              const auto d_alpha_2_value =
+                  of::load(d_alpha_2, lanes, running_2, of::ramp(b_first, int32_t{1}), index, s);
+              const auto d_alpha_3_value =
+                  of::load(d_alpha_3, lanes, running_2, of::ramp(b_first, int32_t{1}), index, s);
+              const Vec<T, Tile> d_alpha_value_2 =
+                  d_alpha_value + d_alpha_2_value + d_alpha_3_value;
+              point.require(~running_2 | ((t >= 0) & (t < L)), bad_t_, t, L_i32);
+              point.require(~running_2 | ((label >= 0) & (label < C)), bad_label, label, C_i32);
+              const auto old_grad_log_probs = of::load(grad_log_probs, lanes, running_2, t,
+                                                       of::ramp(b_first, int32_t{1}), label);
+              of::store(grad_log_probs, lanes, running_2, old_grad_log_probs + d_alpha_value_2, t,
+                        of::ramp(b_first, int32_t{1}), label);
               s = of::add(s, int64_t{1});
               live_2 = running_2;
             }
@@ -840,70 +829,23 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             } else {
               label = blank;
             }
-            bool may_skip{};
-            if (s > 2) {
-              bool may_skip_2{};
-              if (int32_t(of::cast<int32_t>(s) & int32_t{1}) == 1) {
-                const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                point.require(index >= 0 && index < S, bad_index_2, index, S_i32);
-                const int64_t targets_value = targets.get(b, index);
-                may_skip_2 = label != targets_value;
-              } else {
-                may_skip_2 = false;
-              }
-              may_skip = may_skip_2;
-            } else {
-              may_skip = false;
-            }
-            point.require(~exists | ((t >= 0) & (t < alpha_size)), bad_index, t, alpha_size_i32_2);
-            const auto stay =
-                of::load(saved_alpha, lanes, true, b, of::ramp(t_first, int64_t{-1}), s);
-            Vec<T, Tile> step{};
-            if (s > 0) {
-              const int64_t index = of::subtract(s, int64_t{1});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_i32);
-              const auto alpha_value =
-                  of::load(saved_alpha, lanes, true, b, of::ramp(t_first, int64_t{-1}), index);
-              step = alpha_value;
-            } else {
-              step = Vec<T, Tile>(-of::kInfinity<T>);
-            }
-            Vec<T, Tile> skip{};
-            if (may_skip) {
-              const int64_t index = of::subtract(s, int64_t{2});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_i32);
-              const auto alpha_value =
-                  of::load(saved_alpha, lanes, true, b, of::ramp(t_first, int64_t{-1}), index);
-              skip = alpha_value;
-            } else {
-              skip = Vec<T, Tile>(-of::kInfinity<T>);
-            }
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<int64_t, Tile> index = t + 1;
-              const int64_t index_first = of::add(t_first, int64_t{1});
-              point.require(~if_peak_is_not_minus_inf | ((index >= 0) & (index < alpha_size)),
-                            bad_index_3, index, alpha_size_i32_2);
-              const auto d_alpha_value = of::load(d_alpha, lanes, if_peak_is_not_minus_inf, b,
-                                                  of::ramp(index_first, int64_t{-1}), s);
-              const auto d_alpha_2_value = of::load(d_alpha_2, lanes, if_peak_is_not_minus_inf, b,
-                                                    of::ramp(index_first, int64_t{-1}), s);
-              const auto d_alpha_3_value = of::load(d_alpha_3, lanes, if_peak_is_not_minus_inf, b,
-                                                    of::ramp(index_first, int64_t{-1}), s);
-              const Vec<T, Tile> d_alpha_value_2 =
-                  d_alpha_value + d_alpha_2_value + d_alpha_3_value;
-              point.require(~if_peak_is_not_minus_inf | ((t >= 0) & (t < L)), bad_t_, t, L_i32);
-              point.require(~if_peak_is_not_minus_inf | (label >= 0 && label < C), bad_label, label,
-                            C_i32);
-              const auto old_grad_log_probs = of::load(grad_log_probs, lanes,
-                                                       if_peak_is_not_minus_inf,
-                                                       of::ramp(t_first, int64_t{-1}), b, label);
-              of::store(grad_log_probs, lanes, if_peak_is_not_minus_inf,
-                        old_grad_log_probs + d_alpha_value_2, of::ramp(t_first, int64_t{-1}), b,
-                        label);
-            }
+            const Vec<int64_t, Tile> index = t + 1;
+            const int64_t index_first = of::add(t_first, int64_t{1});
+            point.require(~exists | ((index >= 0) & (index < alpha_size)), bad_index, index,
+                          alpha_size_i32_2);
+            const auto d_alpha_value =
+                of::load(d_alpha, lanes, true, b, of::ramp(index_first, int64_t{-1}), s);
+            const auto d_alpha_2_value =
+                of::load(d_alpha_2, lanes, true, b, of::ramp(index_first, int64_t{-1}), s);
+            const auto d_alpha_3_value =
+                of::load(d_alpha_3, lanes, true, b, of::ramp(index_first, int64_t{-1}), s);
+            const Vec<T, Tile> d_alpha_value_2 = d_alpha_value + d_alpha_2_value + d_alpha_3_value;
+            point.require(~exists | ((t >= 0) & (t < L)), bad_t_, t, L_i32);
+            point.require(label >= 0 && label < C, bad_label, label, C_i32);
+            const auto old_grad_log_probs =
+                of::load(grad_log_probs, lanes, true, of::ramp(t_first, int64_t{-1}), b, label);
+            of::store(grad_log_probs, lanes, true, old_grad_log_probs + d_alpha_value_2,
+                      of::ramp(t_first, int64_t{-1}), b, label);
           }
         });
       });
@@ -940,54 +882,16 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             } else {
               label = blank;
             }
-            bool may_skip{};
-            if (s > 2) {
-              bool may_skip_2{};
-              if (int64_t(s & int64_t{1}) == 1) {
-                const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                point.require(index >= 0 && index < S, bad_index_2, index, S);
-                const int64_t targets_value = targets.get(b, index);
-                may_skip_2 = label != targets_value;
-              } else {
-                may_skip_2 = false;
-              }
-              may_skip = may_skip_2;
-            } else {
-              may_skip = false;
-            }
-            point.require(t >= 0 && t < alpha_size, bad_index, t, alpha_size);
-            const T stay = saved_alpha.get(b, t, s);
-            T step{};
-            if (s > 0) {
-              const int64_t index = of::subtract(s, int64_t{1});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_2);
-              const T alpha_value = saved_alpha.get(b, t, index);
-              step = alpha_value;
-            } else {
-              step = -of::kInfinity<T>;
-            }
-            T skip{};
-            if (may_skip) {
-              const int64_t index = of::subtract(s, int64_t{2});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_2);
-              const T alpha_value = saved_alpha.get(b, t, index);
-              skip = alpha_value;
-            } else {
-              skip = -of::kInfinity<T>;
-            }
-            const T peak = of::max(of::max(stay, step), skip);
-            if (peak != -of::kInfinity<T>) {
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(index >= 0 && index < alpha_size, bad_index_3, index, alpha_size);
-              const T d_alpha_value = d_alpha.get(b, index, s);
-              const T d_alpha_2_value = d_alpha_2.get(b, index, s);
-              const T d_alpha_3_value = d_alpha_3.get(b, index, s);
-              const T d_alpha_value_2 = d_alpha_value + d_alpha_2_value + d_alpha_3_value;
-              point.require(t >= 0 && t < L, bad_t_, t, L);
-              point.require(label >= 0 && label < C, bad_label, label, C);
-              const T old_grad_log_probs = grad_log_probs.get(t, b, label);
-              grad_log_probs.set(old_grad_log_probs + d_alpha_value_2, t, b, label);
-            }
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
+            const T d_alpha_value = d_alpha.get(b, index, s);
+            const T d_alpha_2_value = d_alpha_2.get(b, index, s);
+            const T d_alpha_3_value = d_alpha_3.get(b, index, s);
+            const T d_alpha_value_2 = d_alpha_value + d_alpha_2_value + d_alpha_3_value;
+            point.require(t >= 0 && t < L, bad_t_, t, L);
+            point.require(label >= 0 && label < C, bad_label, label, C);
+            const T old_grad_log_probs = grad_log_probs.get(t, b, label);
+            grad_log_probs.set(old_grad_log_probs + d_alpha_value_2, t, b, label);
           }
         }
       });

@@ -44,7 +44,7 @@ void opforge_ctc_loss_derived_curvature_float(const of::Call& call) {
     const char* bad_label = "index {} is out of range for log_probs, where C is {}";
     const char* fault_2 = "a subscript of alpha overflows i64";
     using Tile = of::Tile<kT>;
-    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/543);
+    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/609);
     stage.repeats = alpha_size;
     stage.follow(alpha, {0});
     stage.narrow({B, 2, L, S, alpha_size_2, blank, C, alpha_size}, input_lengths, target_lengths,
@@ -175,61 +175,99 @@ void opforge_ctc_loss_derived_curvature_float(const of::Call& call) {
             const Vec<T, Tile> d_skip = of::where(may_skip, d_skip_then, Vec<T, Tile>(T{0}));
             const Vec<T, Tile> d_skip_2 = of::where(may_skip, d_skip_then_2, Vec<T, Tile>(T{0}));
             const Vec<T, Tile> d_d_skip = of::where(may_skip, d_d_skip_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<T, Tile> exp_stay_minus_peak = of::exponential(stay - peak);
-              const Vec<T, Tile> d_stay_product = of::strong_multiply(d_stay, exp_stay_minus_peak);
-              const Vec<T, Tile> exp_step_minus_peak = of::exponential(step - peak);
+            const Vec<T, Tile> first_max_stay_step = of::max(stay, step);
+            const Vec<T, Tile> step_sum =
+                of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), d_stay) +
+                    of::where((step > stay) | of::is_nan(step), d_step_2, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> step_sum_2 =
+                of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), d_stay_2) +
+                    of::where((step > stay) | of::is_nan(step), d_step, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> step_sum_3 =
+                of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), d_d_stay) +
+                    of::where((step > stay) | of::is_nan(step), d_d_step, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> total = of::max(first_max_stay_step, skip);
+            const Vec<T, Tile> d_total =
+                of::where((skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}),
+                          step_sum) +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_skip_2,
+                              Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_total_2 =
+                of::where((skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}),
+                          step_sum_2) +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_skip,
+                              Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_d_total =
+                of::where((skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}),
+                          step_sum_3) +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_d_skip,
+                              Vec<T, Tile>(T{0}));
+            const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+            const Vec<bool, Tile> if_total_is_not_minus_inf = exists & total_is_not_minus_inf;
+            Vec<T, Tile> total_then{};
+            Vec<T, Tile> d_total_then{};
+            Vec<T, Tile> d_total_then_2{};
+            Vec<T, Tile> d_d_total_then{};
+            if (of::any(if_total_is_not_minus_inf)) {
+              const Vec<T, Tile> d_stay_minus_d_total = d_stay_2 - d_total_2;
+              const Vec<T, Tile> exp_stay_minus_total = of::exponential(stay - total);
+              const Vec<T, Tile> d_stay_product =
+                  of::strong_multiply(d_stay - d_total, exp_stay_minus_total);
+              const Vec<T, Tile> d_step_minus_d_total = d_step - d_total_2;
+              const Vec<T, Tile> exp_step_minus_total = of::exponential(step - total);
               const Vec<T, Tile> d_step_product =
-                  of::strong_multiply(d_step_2, exp_step_minus_peak);
+                  of::strong_multiply(d_step_2 - d_total, exp_step_minus_total);
               const Vec<T, Tile> d_d_stay_sum =
-                  of::strong_multiply(d_d_stay, exp_stay_minus_peak) +
-                      of::strong_multiply(d_stay_product, d_stay_2) +
-                      (of::strong_multiply(d_d_step, exp_step_minus_peak) +
-                       of::strong_multiply(d_step_product, d_step));
-              const Vec<T, Tile> exp_skip_minus_peak = of::exponential(skip - peak);
+                  of::strong_multiply(d_d_stay - d_d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_stay_product, d_stay_minus_d_total) +
+                      (of::strong_multiply(d_d_step - d_d_total, exp_step_minus_total) +
+                       of::strong_multiply(d_step_product, d_step_minus_d_total));
+              const Vec<T, Tile> d_skip_minus_d_total = d_skip - d_total_2;
+              const Vec<T, Tile> exp_skip_minus_total = of::exponential(skip - total);
               const Vec<T, Tile> d_skip_product =
-                  of::strong_multiply(d_skip_2, exp_skip_minus_peak);
-              const Vec<T, Tile> mass =
-                  exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const Vec<T, Tile> d_mass = d_stay_product + d_step_product + d_skip_product;
-              const Vec<T, Tile> d_mass_2 =
-                  of::strong_multiply(d_stay_2, exp_stay_minus_peak) +
-                      of::strong_multiply(d_step, exp_step_minus_peak) +
-                      of::strong_multiply(d_skip, exp_skip_minus_peak);
-              const Vec<T, Tile> d_d_mass =
-                  d_d_stay_sum +
-                      (of::strong_multiply(d_d_skip, exp_skip_minus_peak) +
-                       of::strong_multiply(d_skip_product, d_skip));
-              point.require(~if_peak_is_not_minus_inf | ((label >= 0) & (label < C)), bad_label,
-                            label, C_i32);
-              const auto log_probs_value =
-                  of::load(log_probs, lanes, if_peak_is_not_minus_inf, t, b, label);
-              const auto d_log_probs_value =
-                  of::load(log_probs_across, lanes, if_peak_is_not_minus_inf, t, b, label);
-              const auto d_log_probs_value_2 =
-                  of::load(log_probs_along, lanes, if_peak_is_not_minus_inf, t, b, label);
-              const int64_t index_2 = of::add(t, int64_t{1});
-              const Vec<T, Tile> d_mass_over_mass = of::strong_divide(d_mass_2, mass);
-              point.require(~if_peak_is_not_minus_inf | (index_2 >= 0 && index_2 < alpha_size),
-                            bad_index, index_2, alpha_size_i32_2);
-              of::store(alpha, lanes, if_peak_is_not_minus_inf,
-                        peak + of::vectorized<&of::AtenVec<T>::log>(mass) + log_probs_value, b,
-                        index_2, of::ramp(s_first, int64_t{1}));
-              of::store(d_alpha, lanes, if_peak_is_not_minus_inf,
-                        of::strong_divide(d_mass, mass) + d_log_probs_value, b, index_2,
-                        of::ramp(s_first, int64_t{1}));
-              of::store(d_alpha_2, lanes, if_peak_is_not_minus_inf,
-                        d_mass_over_mass + d_log_probs_value_2, b, index_2,
-                        of::ramp(s_first, int64_t{1}));
-              of::store(
-                  d_d_alpha, lanes, if_peak_is_not_minus_inf,
-                  of::strong_divide(d_d_mass, mass) +
-                      of::strong_multiply(-of::strong_divide(d_mass, mass), d_mass_over_mass),
-                  b, index_2, of::ramp(s_first, int64_t{1}));
+                  of::strong_multiply(d_skip_2 - d_total, exp_skip_minus_total);
+              const Vec<T, Tile> exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const Vec<T, Tile> d_stay_product_sum =
+                  d_stay_product + d_step_product + d_skip_product;
+              const Vec<T, Tile> d_stay_minus_d_total_ratio = of::strong_divide(
+                  of::strong_multiply(d_stay_minus_d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_step_minus_d_total, exp_step_minus_total) +
+                      of::strong_multiply(d_skip_minus_d_total, exp_skip_minus_total),
+                  exp_stay_minus_total_sum);
+              const Vec<T, Tile> d_d_stay_sum_sum =
+                  of::strong_divide(
+                      d_d_stay_sum +
+                          (of::strong_multiply(d_d_skip - d_d_total, exp_skip_minus_total) +
+                           of::strong_multiply(d_skip_product, d_skip_minus_d_total)),
+                      exp_stay_minus_total_sum) +
+                      of::strong_multiply(
+                          -of::strong_divide(d_stay_product_sum, exp_stay_minus_total_sum),
+                          d_stay_minus_d_total_ratio);
+              total_then = total + of::vectorized<&of::AtenVec<T>::log>(exp_stay_minus_total_sum);
+              d_total_then_2 =
+                  d_total + of::strong_divide(d_stay_product_sum, exp_stay_minus_total_sum);
+              d_total_then = d_total_2 + d_stay_minus_d_total_ratio;
+              d_d_total_then = d_d_total + d_d_stay_sum_sum;
             }
+            total = of::where(total_is_not_minus_inf, total_then, total);
+            d_total_2 = of::where(total_is_not_minus_inf, d_total_then, d_total_2);
+            const Vec<T, Tile> d_total_3 =
+                of::where(total_is_not_minus_inf, d_total_then_2, d_total);
+            d_d_total = of::where(total_is_not_minus_inf, d_d_total_then, d_d_total);
+            point.require(~exists | ((label >= 0) & (label < C)), bad_label, label, C_i32);
+            const auto log_probs_value = of::load(log_probs, lanes, true, t, b, label);
+            const auto d_log_probs_value = of::load(log_probs_across, lanes, true, t, b, label);
+            const auto d_log_probs_value_2 = of::load(log_probs_along, lanes, true, t, b, label);
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(index_2 >= 0 && index_2 < alpha_size, bad_index, index_2,
+                          alpha_size_i32_2);
+            of::store(alpha, lanes, true, total + log_probs_value, b, index_2,
+                      of::ramp(s_first, int64_t{1}));
+            of::store(d_alpha, lanes, true, d_total_3 + d_log_probs_value, b, index_2,
+                      of::ramp(s_first, int64_t{1}));
+            of::store(d_alpha_2, lanes, true, d_total_2 + d_log_probs_value_2, b, index_2,
+                      of::ramp(s_first, int64_t{1}));
+            of::store(d_d_alpha, lanes, true, d_d_total, b, index_2, of::ramp(s_first, int64_t{1}));
           }
         }
         T on_label{};
@@ -384,47 +422,87 @@ void opforge_ctc_loss_derived_curvature_float(const of::Call& call) {
               d_skip_2 = T{0};
               d_d_skip = T{0};
             }
-            const T peak = of::max(of::max(stay, step), skip);
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = of::exponential(Vec<T, Tile>(stay - peak))[0];
-              const T d_stay_product = of::strong_multiply(d_stay, exp_stay_minus_peak);
-              const T exp_step_minus_peak = of::exponential(Vec<T, Tile>(step - peak))[0];
-              const T d_step_product = of::strong_multiply(d_step_2, exp_step_minus_peak);
+            const T first_max_stay_step = of::max(stay, step);
+            const T step_sum =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay) +
+                    (step > stay || of::is_nan(step) ? d_step_2 : T{0});
+            const T step_sum_2 =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay_2) +
+                    (step > stay || of::is_nan(step) ? d_step : T{0});
+            const T step_sum_3 =
+                (step > stay || of::is_nan(step) ? T{0} : d_d_stay) +
+                    (step > stay || of::is_nan(step) ? d_d_step : T{0});
+            const T total = of::max(first_max_stay_step, skip);
+            const T d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip_2 : T{0});
+            const T d_total_2 =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum_2) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip : T{0});
+            const T d_d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum_3) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_d_skip : T{0});
+            T total_2{};
+            T d_total_3{};
+            T d_total_4{};
+            T d_d_total_2{};
+            if (total != -of::kInfinity<T>) {
+              const T d_stay_minus_d_total = d_stay_2 - d_total_2;
+              const T exp_stay_minus_total = of::exponential(Vec<T, Tile>(stay - total))[0];
+              const T d_stay_product = of::strong_multiply(d_stay - d_total, exp_stay_minus_total);
+              const T d_step_minus_d_total = d_step - d_total_2;
+              const T exp_step_minus_total = of::exponential(Vec<T, Tile>(step - total))[0];
+              const T d_step_product =
+                  of::strong_multiply(d_step_2 - d_total, exp_step_minus_total);
               const T d_d_stay_sum =
-                  of::strong_multiply(d_d_stay, exp_stay_minus_peak) +
-                      of::strong_multiply(d_stay_product, d_stay_2) +
-                      (of::strong_multiply(d_d_step, exp_step_minus_peak) +
-                       of::strong_multiply(d_step_product, d_step));
-              const T exp_skip_minus_peak = of::exponential(Vec<T, Tile>(skip - peak))[0];
-              const T d_skip_product = of::strong_multiply(d_skip_2, exp_skip_minus_peak);
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const T d_mass = d_stay_product + d_step_product + d_skip_product;
-              const T d_mass_2 =
-                  of::strong_multiply(d_stay_2, exp_stay_minus_peak) +
-                      of::strong_multiply(d_step, exp_step_minus_peak) +
-                      of::strong_multiply(d_skip, exp_skip_minus_peak);
-              const T d_d_mass =
-                  d_d_stay_sum +
-                      (of::strong_multiply(d_d_skip, exp_skip_minus_peak) +
-                       of::strong_multiply(d_skip_product, d_skip));
-              point.require(label >= 0 && label < C, bad_label, label, C);
-              const T log_probs_value = log_probs.get(t, b, label);
-              const T d_log_probs_value = log_probs_across.get(t, b, label);
-              const T d_log_probs_value_2 = log_probs_along.get(t, b, label);
-              const int64_t index = of::add(t, int64_t{1});
-              const T d_mass_over_mass = of::strong_divide(d_mass_2, mass);
-              point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
-              alpha.set(
-                  peak + of::vectorized<&of::AtenVec<T>::log>(Vec<T, Tile>(mass))[0] +
-                      log_probs_value,
-                  b, index, s);
-              d_alpha.set(of::strong_divide(d_mass, mass) + d_log_probs_value, b, index, s);
-              d_alpha_2.set(d_mass_over_mass + d_log_probs_value_2, b, index, s);
-              d_d_alpha.set(
-                  of::strong_divide(d_d_mass, mass) +
-                      of::strong_multiply(-of::strong_divide(d_mass, mass), d_mass_over_mass),
-                  b, index, s);
+                  of::strong_multiply(d_d_stay - d_d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_stay_product, d_stay_minus_d_total) +
+                      (of::strong_multiply(d_d_step - d_d_total, exp_step_minus_total) +
+                       of::strong_multiply(d_step_product, d_step_minus_d_total));
+              const T d_skip_minus_d_total = d_skip - d_total_2;
+              const T exp_skip_minus_total = of::exponential(Vec<T, Tile>(skip - total))[0];
+              const T d_skip_product =
+                  of::strong_multiply(d_skip_2 - d_total, exp_skip_minus_total);
+              const T exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const T d_stay_product_sum = d_stay_product + d_step_product + d_skip_product;
+              const T d_stay_minus_d_total_ratio = of::strong_divide(
+                  of::strong_multiply(d_stay_minus_d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_step_minus_d_total, exp_step_minus_total) +
+                      of::strong_multiply(d_skip_minus_d_total, exp_skip_minus_total),
+                  exp_stay_minus_total_sum);
+              const T d_d_stay_sum_sum =
+                  of::strong_divide(
+                      d_d_stay_sum +
+                          (of::strong_multiply(d_d_skip - d_d_total, exp_skip_minus_total) +
+                           of::strong_multiply(d_skip_product, d_skip_minus_d_total)),
+                      exp_stay_minus_total_sum) +
+                      of::strong_multiply(
+                          -of::strong_divide(d_stay_product_sum, exp_stay_minus_total_sum),
+                          d_stay_minus_d_total_ratio);
+              total_2 =
+                  total +
+                      of::vectorized<&of::AtenVec<T>::log>(
+                          Vec<T, Tile>(exp_stay_minus_total_sum))[0];
+              d_total_4 = d_total + of::strong_divide(d_stay_product_sum, exp_stay_minus_total_sum);
+              d_total_3 = d_total_2 + d_stay_minus_d_total_ratio;
+              d_d_total_2 = d_d_total + d_d_stay_sum_sum;
+            } else {
+              total_2 = total;
+              d_total_3 = d_total_2;
+              d_total_4 = d_total;
+              d_d_total_2 = d_d_total;
             }
+            point.require(label >= 0 && label < C, bad_label, label, C);
+            const T log_probs_value = log_probs.get(t, b, label);
+            const T d_log_probs_value = log_probs_across.get(t, b, label);
+            const T d_log_probs_value_2 = log_probs_along.get(t, b, label);
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
+            alpha.set(total_2 + log_probs_value, b, index, s);
+            d_alpha.set(d_total_4 + d_log_probs_value, b, index, s);
+            d_alpha_2.set(d_total_3 + d_log_probs_value_2, b, index, s);
+            d_d_alpha.set(d_d_total_2, b, index, s);
           }
         }
         T on_label{};

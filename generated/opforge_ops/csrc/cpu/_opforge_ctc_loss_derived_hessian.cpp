@@ -39,7 +39,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const char* bad_label = "index {} is out of range for log_probs, where C is {}";
     const char* fault_2 = "a subscript of alpha overflows i64";
     using Tile = of::Tile<kT>;
-    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/246);
+    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/268);
     stage.repeats = alpha_size;
     stage.follow(alpha, {0});
     stage.narrow({B, 2, L, S, alpha_size_2, blank, C, alpha_size}, input_lengths, target_lengths,
@@ -139,35 +139,45 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
             const Vec<T, Tile> skip =
                 of::where(may_skip, skip_then, Vec<T, Tile>(-of::kInfinity<T>));
             const Vec<T, Tile> d_skip = of::where(may_skip, d_skip_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<T, Tile> exp_stay_minus_peak = of::exponential(stay - peak);
-              const Vec<T, Tile> exp_step_minus_peak = of::exponential(step - peak);
-              const Vec<T, Tile> exp_skip_minus_peak = of::exponential(skip - peak);
-              const Vec<T, Tile> mass =
-                  exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const Vec<T, Tile> d_mass =
-                  of::strong_multiply(d_stay, exp_stay_minus_peak) +
-                      of::strong_multiply(d_step, exp_step_minus_peak) +
-                      of::strong_multiply(d_skip, exp_skip_minus_peak);
-              point.require(~if_peak_is_not_minus_inf | ((label >= 0) & (label < C)), bad_label,
-                            label, C_i32);
-              const auto log_probs_value =
-                  of::load(log_probs, lanes, if_peak_is_not_minus_inf, t, b, label);
-              const auto d_log_probs_value =
-                  of::load(log_probs_along, lanes, if_peak_is_not_minus_inf, t, b, label);
-              const int64_t index_2 = of::add(t, int64_t{1});
-              point.require(~if_peak_is_not_minus_inf | (index_2 >= 0 && index_2 < alpha_size),
-                            bad_index, index_2, alpha_size_i32_2);
-              of::store(alpha, lanes, if_peak_is_not_minus_inf,
-                        peak + of::vectorized<&of::AtenVec<T>::log>(mass) + log_probs_value, b,
-                        index_2, of::ramp(s_first, int64_t{1}));
-              of::store(d_alpha, lanes, if_peak_is_not_minus_inf,
-                        of::strong_divide(d_mass, mass) + d_log_probs_value, b, index_2,
-                        of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> first_max_stay_step = of::max(stay, step);
+            const Vec<T, Tile> step_sum =
+                of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), d_stay) +
+                    of::where((step > stay) | of::is_nan(step), d_step, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> total = of::max(first_max_stay_step, skip);
+            Vec<T, Tile> d_total =
+                of::where((skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}),
+                          step_sum) +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_skip,
+                              Vec<T, Tile>(T{0}));
+            const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+            const Vec<bool, Tile> if_total_is_not_minus_inf = exists & total_is_not_minus_inf;
+            Vec<T, Tile> total_then{};
+            Vec<T, Tile> d_total_then{};
+            if (of::any(if_total_is_not_minus_inf)) {
+              const Vec<T, Tile> exp_stay_minus_total = of::exponential(stay - total);
+              const Vec<T, Tile> exp_step_minus_total = of::exponential(step - total);
+              const Vec<T, Tile> exp_skip_minus_total = of::exponential(skip - total);
+              const Vec<T, Tile> exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const Vec<T, Tile> d_stay_sum =
+                  of::strong_multiply(d_stay - d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_step - d_total, exp_step_minus_total) +
+                      of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              total_then = total + of::vectorized<&of::AtenVec<T>::log>(exp_stay_minus_total_sum);
+              d_total_then = d_total + of::strong_divide(d_stay_sum, exp_stay_minus_total_sum);
             }
+            total = of::where(total_is_not_minus_inf, total_then, total);
+            d_total = of::where(total_is_not_minus_inf, d_total_then, d_total);
+            point.require(~exists | ((label >= 0) & (label < C)), bad_label, label, C_i32);
+            const auto log_probs_value = of::load(log_probs, lanes, true, t, b, label);
+            const auto d_log_probs_value = of::load(log_probs_along, lanes, true, t, b, label);
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(index_2 >= 0 && index_2 < alpha_size, bad_index, index_2,
+                          alpha_size_i32_2);
+            of::store(alpha, lanes, true, total + log_probs_value, b, index_2,
+                      of::ramp(s_first, int64_t{1}));
+            of::store(d_alpha, lanes, true, d_total + d_log_probs_value, b, index_2,
+                      of::ramp(s_first, int64_t{1}));
           }
         }
         point.require(
@@ -248,27 +258,42 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
               skip = -of::kInfinity<T>;
               d_skip = T{0};
             }
-            const T peak = of::max(of::max(stay, step), skip);
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = of::exponential(Vec<T, Tile>(stay - peak))[0];
-              const T exp_step_minus_peak = of::exponential(Vec<T, Tile>(step - peak))[0];
-              const T exp_skip_minus_peak = of::exponential(Vec<T, Tile>(skip - peak))[0];
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const T d_mass =
-                  of::strong_multiply(d_stay, exp_stay_minus_peak) +
-                      of::strong_multiply(d_step, exp_step_minus_peak) +
-                      of::strong_multiply(d_skip, exp_skip_minus_peak);
-              point.require(label >= 0 && label < C, bad_label, label, C);
-              const T log_probs_value = log_probs.get(t, b, label);
-              const T d_log_probs_value = log_probs_along.get(t, b, label);
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
-              alpha.set(
-                  peak + of::vectorized<&of::AtenVec<T>::log>(Vec<T, Tile>(mass))[0] +
-                      log_probs_value,
-                  b, index, s);
-              d_alpha.set(of::strong_divide(d_mass, mass) + d_log_probs_value, b, index, s);
+            const T first_max_stay_step = of::max(stay, step);
+            const T step_sum =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay) +
+                    (step > stay || of::is_nan(step) ? d_step : T{0});
+            const T total = of::max(first_max_stay_step, skip);
+            const T d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip : T{0});
+            T total_2{};
+            T d_total_2{};
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = of::exponential(Vec<T, Tile>(stay - total))[0];
+              const T exp_step_minus_total = of::exponential(Vec<T, Tile>(step - total))[0];
+              const T exp_skip_minus_total = of::exponential(Vec<T, Tile>(skip - total))[0];
+              const T exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const T d_stay_sum =
+                  of::strong_multiply(d_stay - d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_step - d_total, exp_step_minus_total) +
+                      of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              total_2 =
+                  total +
+                      of::vectorized<&of::AtenVec<T>::log>(
+                          Vec<T, Tile>(exp_stay_minus_total_sum))[0];
+              d_total_2 = d_total + of::strong_divide(d_stay_sum, exp_stay_minus_total_sum);
+            } else {
+              total_2 = total;
+              d_total_2 = d_total;
             }
+            point.require(label >= 0 && label < C, bad_label, label, C);
+            const T log_probs_value = log_probs.get(t, b, label);
+            const T d_log_probs_value = log_probs_along.get(t, b, label);
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
+            alpha.set(total_2 + log_probs_value, b, index, s);
+            d_alpha.set(d_total_2 + d_log_probs_value, b, index, s);
           }
         }
         point.require(
@@ -312,7 +337,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const char* bad_index_3 = "index {} is out of range for targets, where S is {}";
     const char* bad_index_4 = "index {} is out of range for d_alpha_2, where alpha_size is {}";
     using Tile = of::Tile<of::kDType<T>>;
-    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/501);
+    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*cost=*/566);
     stage.repeats = alpha_size;
     stage.follow(d_alpha_2, {1});
     stage.narrow({B, 2, L, S, alpha_size_2, blank, alpha_size}, input_lengths, target_lengths,
@@ -493,77 +518,111 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
             const Vec<T, Tile> skip =
                 of::where(may_skip, skip_then, Vec<T, Tile>(-of::kInfinity<T>));
             Vec<T, Tile> d_skip = of::where(may_skip, d_skip_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
+            const Vec<T, Tile> first_max_stay_step = of::max(stay, step);
+            const Vec<T, Tile> step_sum =
+                of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), d_stay) +
+                    of::where((step > stay) | of::is_nan(step), d_step, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> total = of::max(first_max_stay_step, skip);
+            Vec<T, Tile> d_total =
+                of::where((skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}),
+                          step_sum) +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_skip,
+                              Vec<T, Tile>(T{0}));
+            const int64_t index_3 = of::add(t, int64_t{1});
+            point.require(index_3 >= 0 && index_3 < alpha_size, bad_index_2, index_3,
+                          alpha_size_i32_2);
+            const auto d_alpha_value_3 =
+                of::load(d_alpha_2, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_2_value =
+                of::load(d_alpha_2_2, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_3_value =
+                of::load(d_alpha_3, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> d_alpha_value_4 =
+                d_alpha_value_3 + d_alpha_2_value + d_alpha_3_value;
+            const auto d_d_alpha_value_2 =
+                of::load(d_d_alpha, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const auto d_d_alpha_2_value =
+                of::load(d_d_alpha_2, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const auto d_d_alpha_3_value =
+                of::load(d_d_alpha_3, lanes, true, b, index_3, of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> d_d_alpha_value_3 =
+                d_d_alpha_value_2 + d_d_alpha_2_value + d_d_alpha_3_value;
+            const Vec<bool, Tile> total_is_not_minus_inf = total != -of::kInfinity<T>;
+            const Vec<bool, Tile> if_total_is_not_minus_inf = exists & total_is_not_minus_inf;
+            Vec<T, Tile> d_total_then{};
             Vec<T, Tile> d_skip_then_2{};
             Vec<T, Tile> d_step_then_2{};
             Vec<T, Tile> d_stay_then{};
+            Vec<T, Tile> d_d_total_then{};
             Vec<T, Tile> d_d_skip_then{};
             Vec<T, Tile> d_d_step_then{};
             Vec<T, Tile> d_d_stay_then{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<T, Tile> exp_stay_minus_peak = of::exponential(stay - peak);
-              const Vec<T, Tile> d_stay_product = of::strong_multiply(d_stay, exp_stay_minus_peak);
-              const Vec<T, Tile> exp_step_minus_peak = of::exponential(step - peak);
-              const Vec<T, Tile> d_step_product = of::strong_multiply(d_step, exp_step_minus_peak);
-              const Vec<T, Tile> exp_skip_minus_peak = of::exponential(skip - peak);
-              const Vec<T, Tile> d_skip_product = of::strong_multiply(d_skip, exp_skip_minus_peak);
-              const Vec<T, Tile> mass =
-                  exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const Vec<T, Tile> d_mass = d_stay_product + d_step_product + d_skip_product;
-              const int64_t index_3 = of::add(t, int64_t{1});
-              point.require(~if_peak_is_not_minus_inf | (index_3 >= 0 && index_3 < alpha_size),
-                            bad_index_2, index_3, alpha_size_i32_2);
-              const auto d_alpha_value_3 = of::load(d_alpha_2, lanes, if_peak_is_not_minus_inf, b,
-                                                    index_3, of::ramp(s_first, int64_t{1}));
-              const auto d_alpha_2_value = of::load(d_alpha_2_2, lanes, if_peak_is_not_minus_inf, b,
-                                                    index_3, of::ramp(s_first, int64_t{1}));
-              const auto d_alpha_3_value = of::load(d_alpha_3, lanes, if_peak_is_not_minus_inf, b,
-                                                    index_3, of::ramp(s_first, int64_t{1}));
-              const Vec<T, Tile> d_alpha_value_4 =
-                  d_alpha_value_3 + d_alpha_2_value + d_alpha_3_value;
-              const auto d_d_alpha_value_2 = of::load(d_d_alpha, lanes, if_peak_is_not_minus_inf, b,
-                                                      index_3, of::ramp(s_first, int64_t{1}));
-              const auto d_d_alpha_2_value = of::load(d_d_alpha_2, lanes, if_peak_is_not_minus_inf,
-                                                      b, index_3, of::ramp(s_first, int64_t{1}));
-              const auto d_d_alpha_3_value = of::load(d_d_alpha_3, lanes, if_peak_is_not_minus_inf,
-                                                      b, index_3, of::ramp(s_first, int64_t{1}));
-              const Vec<T, Tile> d_d_alpha_value_3 =
-                  d_d_alpha_value_2 + d_d_alpha_2_value + d_d_alpha_3_value;
-              const Vec<T, Tile> d_mass_2 = of::strong_divide(d_alpha_value_4, mass);
-              const Vec<T, Tile> d_d_mass =
-                  of::strong_divide(d_d_alpha_value_3, mass) +
-                      of::strong_multiply(-of::strong_divide(d_mass, mass), d_mass_2);
-              d_skip_then_2 = of::strong_multiply(d_mass_2, exp_skip_minus_peak);
-              d_step_then_2 = of::strong_multiply(d_mass_2, exp_step_minus_peak);
-              d_stay_then = of::strong_multiply(d_mass_2, exp_stay_minus_peak);
+            if (of::any(if_total_is_not_minus_inf)) {
+              const Vec<T, Tile> exp_stay_minus_total = of::exponential(stay - total);
+              const Vec<T, Tile> d_stay_product =
+                  of::strong_multiply(d_stay - d_total, exp_stay_minus_total);
+              const Vec<T, Tile> exp_step_minus_total = of::exponential(step - total);
+              const Vec<T, Tile> d_step_product =
+                  of::strong_multiply(d_step - d_total, exp_step_minus_total);
+              const Vec<T, Tile> exp_skip_minus_total = of::exponential(skip - total);
+              const Vec<T, Tile> d_skip_product =
+                  of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              const Vec<T, Tile> exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const Vec<T, Tile> d_alpha_value_ratio =
+                  of::strong_divide(d_alpha_value_4, exp_stay_minus_total_sum);
+              const Vec<T, Tile> d_d_alpha_value_sum =
+                  of::strong_divide(d_d_alpha_value_3, exp_stay_minus_total_sum) +
+                      of::strong_multiply(
+                          -of::strong_divide(d_stay_product + d_step_product + d_skip_product,
+                                             exp_stay_minus_total_sum),
+                          d_alpha_value_ratio);
+              d_skip_then_2 = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
               d_d_skip_then =
-                  of::strong_multiply(d_d_mass, exp_skip_minus_peak) +
-                      of::strong_multiply(d_skip_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_skip_minus_total) +
+                      of::strong_multiply(d_skip_product, d_alpha_value_ratio);
+              d_step_then_2 = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
               d_d_step_then =
-                  of::strong_multiply(d_d_mass, exp_step_minus_peak) +
-                      of::strong_multiply(d_step_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_step_minus_total) +
+                      of::strong_multiply(d_step_product, d_alpha_value_ratio);
+              d_stay_then = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
               d_d_stay_then =
-                  of::strong_multiply(d_d_mass, exp_stay_minus_peak) +
-                      of::strong_multiply(d_stay_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_stay_minus_total) +
+                      of::strong_multiply(d_stay_product, d_alpha_value_ratio);
+              d_total_then = d_alpha_value_4 - d_skip_then_2 - d_step_then_2 - d_stay_then;
+              d_d_total_then = d_d_alpha_value_3 - d_d_skip_then - d_d_step_then - d_d_stay_then;
             }
-            d_skip = of::where(peak_is_not_minus_inf, d_skip_then_2, Vec<T, Tile>(T{0}));
-            d_step = of::where(peak_is_not_minus_inf, d_step_then_2, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> d_stay_2 =
-                of::where(peak_is_not_minus_inf, d_stay_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> d_d_skip =
-                of::where(peak_is_not_minus_inf, d_d_skip_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> d_d_step =
-                of::where(peak_is_not_minus_inf, d_d_step_then, Vec<T, Tile>(T{0}));
-            const Vec<T, Tile> d_d_stay =
-                of::where(peak_is_not_minus_inf, d_d_stay_then, Vec<T, Tile>(T{0}));
+            d_total = of::where(total_is_not_minus_inf, d_total_then, d_alpha_value_4);
+            d_skip = of::where(total_is_not_minus_inf, d_skip_then_2, Vec<T, Tile>(T{0}));
+            d_step = of::where(total_is_not_minus_inf, d_step_then_2, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_stay_2 =
+                of::where(total_is_not_minus_inf, d_stay_then, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> d_d_total =
+                of::where(total_is_not_minus_inf, d_d_total_then, d_d_alpha_value_3);
+            Vec<T, Tile> d_d_skip =
+                of::where(total_is_not_minus_inf, d_d_skip_then, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_d_step =
+                of::where(total_is_not_minus_inf, d_d_step_then, Vec<T, Tile>(T{0}));
+            Vec<T, Tile> d_d_stay =
+                of::where(total_is_not_minus_inf, d_d_stay_then, Vec<T, Tile>(T{0}));
+            const Vec<T, Tile> skip_value = of::where(
+                (skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}), d_total);
+            const Vec<T, Tile> skip_value_2 = of::where(
+                (skip > first_max_stay_step) | of::is_nan(skip), Vec<T, Tile>(T{0}), d_d_total);
+            d_skip =
+                d_skip +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_total,
+                              Vec<T, Tile>(T{0}));
+            d_d_skip =
+                d_d_skip +
+                    of::where((skip > first_max_stay_step) | of::is_nan(skip), d_d_total,
+                              Vec<T, Tile>(T{0}));
             if_may_skip = exists & may_skip;
             if (of::any(if_may_skip)) {
-              const Vec<int64_t, Tile> index_3 = s - 2;
+              const Vec<int64_t, Tile> index_4 = s - 2;
               const int64_t index_first = of::subtract(s_first, int64_t{2});
-              point.require(~if_may_skip | ((index_3 >= 0) & (index_3 < alpha_size_2)), bad_index_2,
-                            index_3, alpha_size_i32);
+              point.require(~if_may_skip | ((index_4 >= 0) & (index_4 < alpha_size_2)), bad_index_2,
+                            index_4, alpha_size_i32);
               const auto old_d_alpha_2 =
                   of::load(d_alpha_2, lanes, if_may_skip, b, t, of::ramp(index_first, int64_t{1}));
               of::store(d_alpha_2, lanes, if_may_skip, old_d_alpha_2 + d_skip, b, t,
@@ -573,13 +632,19 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
               of::store(d_d_alpha, lanes, if_may_skip, old_d_d_alpha_2 + d_d_skip, b, t,
                         of::ramp(index_first, int64_t{1}));
             }
+            d_step =
+                d_step +
+                    of::where((step > stay) | of::is_nan(step), skip_value, Vec<T, Tile>(T{0}));
+            d_d_step =
+                d_d_step +
+                    of::where((step > stay) | of::is_nan(step), skip_value_2, Vec<T, Tile>(T{0}));
             s_above_0 = s > 0;
             if_s_above_0 = exists & s_above_0;
             if (of::any(if_s_above_0)) {
-              const Vec<int64_t, Tile> index_3 = s - 1;
+              const Vec<int64_t, Tile> index_4 = s - 1;
               const int64_t index_first = of::subtract(s_first, int64_t{1});
-              point.require(~if_s_above_0 | ((index_3 >= 0) & (index_3 < alpha_size_2)),
-                            bad_index_4, index_3, alpha_size_i32);
+              point.require(~if_s_above_0 | ((index_4 >= 0) & (index_4 < alpha_size_2)),
+                            bad_index_4, index_4, alpha_size_i32);
               const auto old_d_alpha_2 = of::load(d_alpha_2_2, lanes, if_s_above_0, b, t,
                                                   of::ramp(index_first, int64_t{1}));
               of::store(d_alpha_2_2, lanes, if_s_above_0, old_d_alpha_2 + d_step, b, t,
@@ -589,6 +654,12 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
               of::store(d_d_alpha_2, lanes, if_s_above_0, old_d_d_alpha_2 + d_d_step, b, t,
                         of::ramp(index_first, int64_t{1}));
             }
+            d_stay_2 =
+                d_stay_2 +
+                    of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), skip_value);
+            d_d_stay =
+                d_d_stay +
+                    of::where((step > stay) | of::is_nan(step), Vec<T, Tile>(T{0}), skip_value_2);
             const auto old_d_alpha_3 =
                 of::load(d_alpha_3, lanes, true, b, t, of::ramp(s_first, int64_t{1}));
             of::store(d_alpha_3, lanes, true, old_d_alpha_3 + d_stay_2, b, t,
@@ -741,74 +812,102 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
               skip = -of::kInfinity<T>;
               d_skip = T{0};
             }
-            const T peak = of::max(of::max(stay, step), skip);
+            const T first_max_stay_step = of::max(stay, step);
+            const T step_sum =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay) +
+                    (step > stay || of::is_nan(step) ? d_step : T{0});
+            const T total = of::max(first_max_stay_step, skip);
+            const T d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip : T{0});
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(index_2 >= 0 && index_2 < alpha_size, bad_index_2, index_2, alpha_size);
+            const T d_alpha_value_3 = d_alpha_2.get(b, index_2, s);
+            const T d_alpha_2_value = d_alpha_2_2.get(b, index_2, s);
+            const T d_alpha_3_value = d_alpha_3.get(b, index_2, s);
+            const T d_alpha_value_4 = d_alpha_value_3 + d_alpha_2_value + d_alpha_3_value;
+            const T d_d_alpha_value_2 = d_d_alpha.get(b, index_2, s);
+            const T d_d_alpha_2_value = d_d_alpha_2.get(b, index_2, s);
+            const T d_d_alpha_3_value = d_d_alpha_3.get(b, index_2, s);
+            const T d_d_alpha_value_3 = d_d_alpha_value_2 + d_d_alpha_2_value + d_d_alpha_3_value;
+            T d_total_2{};
             T d_skip_2{};
             T d_step_2{};
             T d_stay_2{};
+            T d_d_total{};
             T d_d_skip{};
             T d_d_step{};
             T d_d_stay{};
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = of::exponential(Vec<T, Tile>(stay - peak))[0];
-              const T d_stay_product = of::strong_multiply(d_stay, exp_stay_minus_peak);
-              const T exp_step_minus_peak = of::exponential(Vec<T, Tile>(step - peak))[0];
-              const T d_step_product = of::strong_multiply(d_step, exp_step_minus_peak);
-              const T exp_skip_minus_peak = of::exponential(Vec<T, Tile>(skip - peak))[0];
-              const T d_skip_product = of::strong_multiply(d_skip, exp_skip_minus_peak);
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const T d_mass = d_stay_product + d_step_product + d_skip_product;
-              const int64_t index_2 = of::add(t, int64_t{1});
-              point.require(index_2 >= 0 && index_2 < alpha_size, bad_index_2, index_2, alpha_size);
-              const T d_alpha_value_3 = d_alpha_2.get(b, index_2, s);
-              const T d_alpha_2_value = d_alpha_2_2.get(b, index_2, s);
-              const T d_alpha_3_value = d_alpha_3.get(b, index_2, s);
-              const T d_alpha_value_4 = d_alpha_value_3 + d_alpha_2_value + d_alpha_3_value;
-              const T d_d_alpha_value_2 = d_d_alpha.get(b, index_2, s);
-              const T d_d_alpha_2_value = d_d_alpha_2.get(b, index_2, s);
-              const T d_d_alpha_3_value = d_d_alpha_3.get(b, index_2, s);
-              const T d_d_alpha_value_3 = d_d_alpha_value_2 + d_d_alpha_2_value + d_d_alpha_3_value;
-              const T d_mass_2 = of::strong_divide(d_alpha_value_4, mass);
-              const T d_d_mass =
-                  of::strong_divide(d_d_alpha_value_3, mass) +
-                      of::strong_multiply(-of::strong_divide(d_mass, mass), d_mass_2);
-              d_skip_2 = of::strong_multiply(d_mass_2, exp_skip_minus_peak);
-              d_step_2 = of::strong_multiply(d_mass_2, exp_step_minus_peak);
-              d_stay_2 = of::strong_multiply(d_mass_2, exp_stay_minus_peak);
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = of::exponential(Vec<T, Tile>(stay - total))[0];
+              const T d_stay_product = of::strong_multiply(d_stay - d_total, exp_stay_minus_total);
+              const T exp_step_minus_total = of::exponential(Vec<T, Tile>(step - total))[0];
+              const T d_step_product = of::strong_multiply(d_step - d_total, exp_step_minus_total);
+              const T exp_skip_minus_total = of::exponential(Vec<T, Tile>(skip - total))[0];
+              const T d_skip_product = of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              const T exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const T d_alpha_value_ratio =
+                  of::strong_divide(d_alpha_value_4, exp_stay_minus_total_sum);
+              const T d_d_alpha_value_sum =
+                  of::strong_divide(d_d_alpha_value_3, exp_stay_minus_total_sum) +
+                      of::strong_multiply(
+                          -of::strong_divide(d_stay_product + d_step_product + d_skip_product,
+                                             exp_stay_minus_total_sum),
+                          d_alpha_value_ratio);
+              d_skip_2 = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
               d_d_skip =
-                  of::strong_multiply(d_d_mass, exp_skip_minus_peak) +
-                      of::strong_multiply(d_skip_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_skip_minus_total) +
+                      of::strong_multiply(d_skip_product, d_alpha_value_ratio);
+              d_step_2 = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
               d_d_step =
-                  of::strong_multiply(d_d_mass, exp_step_minus_peak) +
-                      of::strong_multiply(d_step_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_step_minus_total) +
+                      of::strong_multiply(d_step_product, d_alpha_value_ratio);
+              d_stay_2 = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
               d_d_stay =
-                  of::strong_multiply(d_d_mass, exp_stay_minus_peak) +
-                      of::strong_multiply(d_stay_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_stay_minus_total) +
+                      of::strong_multiply(d_stay_product, d_alpha_value_ratio);
+              d_total_2 = d_alpha_value_4 - d_skip_2 - d_step_2 - d_stay_2;
+              d_d_total = d_d_alpha_value_3 - d_d_skip - d_d_step - d_d_stay;
             } else {
+              d_total_2 = d_alpha_value_4;
               d_skip_2 = T{0};
               d_step_2 = T{0};
               d_stay_2 = T{0};
+              d_d_total = d_d_alpha_value_3;
               d_d_skip = T{0};
               d_d_step = T{0};
               d_d_stay = T{0};
             }
+            const T skip_value = skip > first_max_stay_step || of::is_nan(skip) ? T{0} : d_total_2;
+            const T skip_value_2 =
+                skip > first_max_stay_step || of::is_nan(skip) ? T{0} : d_d_total;
+            d_skip_2 =
+                d_skip_2 + (skip > first_max_stay_step || of::is_nan(skip) ? d_total_2 : T{0});
+            d_d_skip =
+                d_d_skip + (skip > first_max_stay_step || of::is_nan(skip) ? d_d_total : T{0});
             if (may_skip) {
-              const int64_t index_2 = of::subtract(s, int64_t{2});
-              point.require(index_2 >= 0 && index_2 < alpha_size_2, bad_index_2, index_2,
+              const int64_t index_3 = of::subtract(s, int64_t{2});
+              point.require(index_3 >= 0 && index_3 < alpha_size_2, bad_index_2, index_3,
                             alpha_size_2);
-              const T old_d_alpha_2 = d_alpha_2.get(b, t, index_2);
-              d_alpha_2.set(old_d_alpha_2 + d_skip_2, b, t, index_2);
-              const T old_d_d_alpha_2 = d_d_alpha.get(b, t, index_2);
-              d_d_alpha.set(old_d_d_alpha_2 + d_d_skip, b, t, index_2);
+              const T old_d_alpha_2 = d_alpha_2.get(b, t, index_3);
+              d_alpha_2.set(old_d_alpha_2 + d_skip_2, b, t, index_3);
+              const T old_d_d_alpha_2 = d_d_alpha.get(b, t, index_3);
+              d_d_alpha.set(old_d_d_alpha_2 + d_d_skip, b, t, index_3);
             }
+            d_step_2 = d_step_2 + (step > stay || of::is_nan(step) ? skip_value : T{0});
+            d_d_step = d_d_step + (step > stay || of::is_nan(step) ? skip_value_2 : T{0});
             if (s > 0) {
-              const int64_t index_2 = of::subtract(s, int64_t{1});
-              point.require(index_2 >= 0 && index_2 < alpha_size_2, bad_index_4, index_2,
+              const int64_t index_3 = of::subtract(s, int64_t{1});
+              point.require(index_3 >= 0 && index_3 < alpha_size_2, bad_index_4, index_3,
                             alpha_size_2);
-              const T old_d_alpha_2 = d_alpha_2_2.get(b, t, index_2);
-              d_alpha_2_2.set(old_d_alpha_2 + d_step_2, b, t, index_2);
-              const T old_d_d_alpha_2 = d_d_alpha_2.get(b, t, index_2);
-              d_d_alpha_2.set(old_d_d_alpha_2 + d_d_step, b, t, index_2);
+              const T old_d_alpha_2 = d_alpha_2_2.get(b, t, index_3);
+              d_alpha_2_2.set(old_d_alpha_2 + d_step_2, b, t, index_3);
+              const T old_d_d_alpha_2 = d_d_alpha_2.get(b, t, index_3);
+              d_d_alpha_2.set(old_d_d_alpha_2 + d_d_step, b, t, index_3);
             }
+            d_stay_2 = d_stay_2 + (step > stay || of::is_nan(step) ? T{0} : skip_value);
+            d_d_stay = d_d_stay + (step > stay || of::is_nan(step) ? T{0} : skip_value_2);
             const T old_d_alpha_3 = d_alpha_3.get(b, t, s);
             d_alpha_3.set(old_d_alpha_3 + d_stay_2, b, t, s);
             const T old_d_d_alpha_3 = d_d_alpha_3.get(b, t, s);
@@ -823,7 +922,6 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const auto input_lengths = of::open<of::i64, 1>(call, 2);
     const auto target_lengths = of::open<of::i64, 1>(call, 3);
     const auto targets = of::open<of::i64, 2>(call, 1);
-    const auto alpha = of::open<kT, 3>(call, 9);
     const auto d_d_alpha = of::open<of::kDType<T>, 3>(call, 14);
     const auto d_d_alpha_2 = of::open<of::kDType<T>, 3>(call, 15);
     const auto d_d_alpha_3 = of::open<of::kDType<T>, 3>(call, 16);
@@ -834,23 +932,20 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
         "a target's length must be from 0 to that of targets (target_lengths_value = {}, S = {})";
     const char* fault = "a subscript of alpha overflows i64";
     const char* fault_2 = "a loop's bound overflows i64";
-    const char* bad_index = "index {} is out of range for alpha, where alpha_size is {}";
+    const char* bad_index = "index {} is out of range for d_d_alpha, where alpha_size is {}";
     const char* bad_index_2 = "index {} is out of range for targets, where S is {}";
-    const char* bad_index_3 = "index {} is out of range for d_d_alpha, where alpha_size is {}";
     const char* bad_t_ = "index {} is out of range for log_probs_change, where L is {}";
     const char* bad_label = "index {} is out of range for log_probs_change, where C is {}";
     using Tile = of::Tile<of::kDType<T>>;
-    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*cost=*/100);
+    of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*cost=*/64);
     stage.follow(log_probs_change, {1});
     stage.narrow({B, 2, L, S, alpha_size_2, blank, alpha_size, C}, input_lengths, target_lengths,
-                 targets, alpha, d_d_alpha, d_d_alpha_2, d_d_alpha_3, log_probs_change);
+                 targets, d_d_alpha, d_d_alpha_2, d_d_alpha_3, log_probs_change);
     const int version = stage.choose(
         {{of::kRows, true}},
         /*row_stride=*/of::max(
-            of::max(
-                of::max(of::max(call.tensors->stride(9, 1), call.tensors->stride(14, 1)),
-                        call.tensors->stride(15, 1)),
-                call.tensors->stride(16, 1)),
+            of::max(of::max(call.tensors->stride(14, 1), call.tensors->stride(15, 1)),
+                    call.tensors->stride(16, 1)),
             call.tensors->stride(8, 0)));
     if (version == of::kRows) {
       // Vectorized along t_back.
@@ -894,69 +989,24 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
             } else {
               label = blank;
             }
-            bool may_skip{};
-            if (s > 2) {
-              bool may_skip_2{};
-              if (int32_t(of::cast<int32_t>(s) & int32_t{1}) == 1) {
-                const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                point.require(index >= 0 && index < S, bad_index_2, index, S_i32);
-                const int64_t targets_value = targets.get(b, index);
-                may_skip_2 = label != targets_value;
-              } else {
-                may_skip_2 = false;
-              }
-              may_skip = may_skip_2;
-            } else {
-              may_skip = false;
-            }
-            point.require(~exists | ((t >= 0) & (t < alpha_size)), bad_index, t, alpha_size_i32_2);
-            const auto stay = of::load(alpha, lanes, true, b, of::ramp(t_first, int64_t{-1}), s);
-            Vec<T, Tile> step{};
-            if (s > 0) {
-              const int64_t index = of::subtract(s, int64_t{1});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_i32);
-              const auto alpha_value =
-                  of::load(alpha, lanes, true, b, of::ramp(t_first, int64_t{-1}), index);
-              step = alpha_value;
-            } else {
-              step = Vec<T, Tile>(-of::kInfinity<T>);
-            }
-            Vec<T, Tile> skip{};
-            if (may_skip) {
-              const int64_t index = of::subtract(s, int64_t{2});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_i32);
-              const auto alpha_value =
-                  of::load(alpha, lanes, true, b, of::ramp(t_first, int64_t{-1}), index);
-              skip = alpha_value;
-            } else {
-              skip = Vec<T, Tile>(-of::kInfinity<T>);
-            }
-            const Vec<T, Tile> peak = of::max(of::max(stay, step), skip);
-            const Vec<bool, Tile> peak_is_not_minus_inf = peak != -of::kInfinity<T>;
-            const Vec<bool, Tile> if_peak_is_not_minus_inf = exists & peak_is_not_minus_inf;
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<int64_t, Tile> index = t + 1;
-              const int64_t index_first = of::add(t_first, int64_t{1});
-              point.require(~if_peak_is_not_minus_inf | ((index >= 0) & (index < alpha_size)),
-                            bad_index_3, index, alpha_size_i32_2);
-              const auto d_d_alpha_value = of::load(d_d_alpha, lanes, if_peak_is_not_minus_inf, b,
-                                                    of::ramp(index_first, int64_t{-1}), s);
-              const auto d_d_alpha_2_value = of::load(d_d_alpha_2, lanes, if_peak_is_not_minus_inf,
-                                                      b, of::ramp(index_first, int64_t{-1}), s);
-              const auto d_d_alpha_3_value = of::load(d_d_alpha_3, lanes, if_peak_is_not_minus_inf,
-                                                      b, of::ramp(index_first, int64_t{-1}), s);
-              const Vec<T, Tile> d_d_alpha_value_2 =
-                  d_d_alpha_value + d_d_alpha_2_value + d_d_alpha_3_value;
-              point.require(~if_peak_is_not_minus_inf | ((t >= 0) & (t < L)), bad_t_, t, L_i32);
-              point.require(~if_peak_is_not_minus_inf | (label >= 0 && label < C), bad_label, label,
-                            C_i32);
-              const auto old_log_probs_change = of::load(log_probs_change, lanes,
-                                                         if_peak_is_not_minus_inf,
-                                                         of::ramp(t_first, int64_t{-1}), b, label);
-              of::store(log_probs_change, lanes, if_peak_is_not_minus_inf,
-                        old_log_probs_change + d_d_alpha_value_2, of::ramp(t_first, int64_t{-1}), b,
-                        label);
-            }
+            const Vec<int64_t, Tile> index = t + 1;
+            const int64_t index_first = of::add(t_first, int64_t{1});
+            point.require(~exists | ((index >= 0) & (index < alpha_size)), bad_index, index,
+                          alpha_size_i32_2);
+            const auto d_d_alpha_value =
+                of::load(d_d_alpha, lanes, true, b, of::ramp(index_first, int64_t{-1}), s);
+            const auto d_d_alpha_2_value =
+                of::load(d_d_alpha_2, lanes, true, b, of::ramp(index_first, int64_t{-1}), s);
+            const auto d_d_alpha_3_value =
+                of::load(d_d_alpha_3, lanes, true, b, of::ramp(index_first, int64_t{-1}), s);
+            const Vec<T, Tile> d_d_alpha_value_2 =
+                d_d_alpha_value + d_d_alpha_2_value + d_d_alpha_3_value;
+            point.require(~exists | ((t >= 0) & (t < L)), bad_t_, t, L_i32);
+            point.require(label >= 0 && label < C, bad_label, label, C_i32);
+            const auto old_log_probs_change =
+                of::load(log_probs_change, lanes, true, of::ramp(t_first, int64_t{-1}), b, label);
+            of::store(log_probs_change, lanes, true, old_log_probs_change + d_d_alpha_value_2,
+                      of::ramp(t_first, int64_t{-1}), b, label);
           }
         }
       });
@@ -993,54 +1043,16 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
             } else {
               label = blank;
             }
-            bool may_skip{};
-            if (s > 2) {
-              bool may_skip_2{};
-              if (int64_t(s & int64_t{1}) == 1) {
-                const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                point.require(index >= 0 && index < S, bad_index_2, index, S);
-                const int64_t targets_value = targets.get(b, index);
-                may_skip_2 = label != targets_value;
-              } else {
-                may_skip_2 = false;
-              }
-              may_skip = may_skip_2;
-            } else {
-              may_skip = false;
-            }
-            point.require(t >= 0 && t < alpha_size, bad_index, t, alpha_size);
-            const T stay = alpha.get(b, t, s);
-            T step{};
-            if (s > 0) {
-              const int64_t index = of::subtract(s, int64_t{1});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_2);
-              const T alpha_value = alpha.get(b, t, index);
-              step = alpha_value;
-            } else {
-              step = -of::kInfinity<T>;
-            }
-            T skip{};
-            if (may_skip) {
-              const int64_t index = of::subtract(s, int64_t{2});
-              point.require(index >= 0 && index < alpha_size_2, bad_index, index, alpha_size_2);
-              const T alpha_value = alpha.get(b, t, index);
-              skip = alpha_value;
-            } else {
-              skip = -of::kInfinity<T>;
-            }
-            const T peak = of::max(of::max(stay, step), skip);
-            if (peak != -of::kInfinity<T>) {
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(index >= 0 && index < alpha_size, bad_index_3, index, alpha_size);
-              const T d_d_alpha_value = d_d_alpha.get(b, index, s);
-              const T d_d_alpha_2_value = d_d_alpha_2.get(b, index, s);
-              const T d_d_alpha_3_value = d_d_alpha_3.get(b, index, s);
-              const T d_d_alpha_value_2 = d_d_alpha_value + d_d_alpha_2_value + d_d_alpha_3_value;
-              point.require(t >= 0 && t < L, bad_t_, t, L);
-              point.require(label >= 0 && label < C, bad_label, label, C);
-              const T old_log_probs_change = log_probs_change.get(t, b, label);
-              log_probs_change.set(old_log_probs_change + d_d_alpha_value_2, t, b, label);
-            }
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(index >= 0 && index < alpha_size, bad_index, index, alpha_size);
+            const T d_d_alpha_value = d_d_alpha.get(b, index, s);
+            const T d_d_alpha_2_value = d_d_alpha_2.get(b, index, s);
+            const T d_d_alpha_3_value = d_d_alpha_3.get(b, index, s);
+            const T d_d_alpha_value_2 = d_d_alpha_value + d_d_alpha_2_value + d_d_alpha_3_value;
+            point.require(t >= 0 && t < L, bad_t_, t, L);
+            point.require(label >= 0 && label < C, bad_label, label, C);
+            const T old_log_probs_change = log_probs_change.get(t, b, label);
+            log_probs_change.set(old_log_probs_change + d_d_alpha_value_2, t, b, label);
           }
         }
       });

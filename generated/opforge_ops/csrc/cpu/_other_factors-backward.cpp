@@ -5,17 +5,16 @@ namespace {
 
 using of::Vec;
 
-// _other_factors: grad_factor, grad_rest, grad_zeros, grad_zero_sum for f16, bf16, f32, f64.
+// _other_factors: grad_factor, grad_rest, grad_zero_sum for f16, bf16, f32, f64.
 template <class T>
 void other_factors_backward_float(const of::Call& call) {
-  const T grad_zeros_2 = T{0};
   const bool wants_factor = call[6].item<bool>(0);
   const bool wants_rest = call[6].item<bool>(1);
-  const bool wants_zero_sum = call[6].item<bool>(3);
-  using Loop = of::Pointwise<T, T, /*kInputs=*/5, /*kResults=*/4, /*kCanFail=*/false>;
+  const bool wants_zero_sum = call[6].item<bool>(2);
+  using Loop = of::Pointwise<T, T, /*kInputs=*/5, /*kResults=*/3, /*kCanFail=*/false>;
   const auto body = [=](const Vec<T> factor, const Vec<T> rest, const Vec<T> zeros,
                         const Vec<T> zero_sum, const Vec<T> grad_result, Vec<T>& grad_factor,
-                        Vec<T>& grad_rest, Vec<T>& grad_zeros, Vec<T>& grad_zero_sum) {
+                        Vec<T>& grad_rest, Vec<T>& grad_zero_sum) {
     Vec<T> grad_factor_2{};
     if (wants_factor) {
       const Vec<bool, T> factor_is_0 = factor == T{0};
@@ -90,7 +89,6 @@ void other_factors_backward_float(const of::Call& call) {
     }
     grad_factor = grad_factor_2;
     grad_rest = grad_rest_2;
-    grad_zeros = Vec<T>(grad_zeros_2);
     grad_zero_sum = grad_zero_sum_2;
   };
   Loop::run(call, /*inputs=*/{0, 1, 2, 3, 5}, /*grain=*/2048, body);

@@ -194,45 +194,39 @@ void ctc_loss_float(const of::Call& call) {
             const Vec<T, Tile> skip =
                 OF_LANES(T, may_skip[lane] ? skip_then[lane] : -of::kInfinity<T>);
             is_sound_2 = OF_LANES(bool, may_skip[lane] ? is_sound_then_4[lane] : is_sound_2[lane]);
-            const Vec<T, Tile> peak =
-                OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-            const Vec<bool, Tile> peak_is_not_minus_inf =
-                OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-            const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                OF_LANES(bool, exists[lane] && peak_is_not_minus_inf[lane]);
-            Vec<bool, Tile> is_sound_then_5{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const Vec<T, Tile> mass = OF_LANES(
+            Vec<T, Tile> total = OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
+            const Vec<bool, Tile> total_is_not_minus_inf =
+                OF_LANES(bool, total[lane] != -of::kInfinity<T>);
+            const Vec<bool, Tile> if_total_is_not_minus_inf =
+                OF_LANES(bool, exists[lane] && total_is_not_minus_inf[lane]);
+            Vec<T, Tile> total_then{};
+            if (of::any(if_total_is_not_minus_inf)) {
+              total_then = OF_LANES(
                   T,
-                  OF_LIBM(exp, stay[lane] - peak[lane]) + OF_LIBM(exp, step[lane] - peak[lane]) +
-                      OF_LIBM(exp, skip[lane] - peak[lane]));
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_2[lane] || (label[lane] >= 0 && label[lane] < C))),
-                  bad_label, label, C_i32);
-              Vec<bool, Tile> is_sound_3 =
-                  OF_LANES(bool, is_sound_2[lane] && (label[lane] >= 0 && label[lane] < C));
-              const auto log_probs_value = of::load(
-                  log_probs, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]), t, b, label);
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_3[lane] || (index >= 0 && index < alpha_size))),
-                  bad_index, index, alpha_size_i32_2);
-              is_sound_3 = OF_LANES(bool, is_sound_3[lane] && (index >= 0 && index < alpha_size));
-              of::store(
-                  alpha, lanes, OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]),
-                  OF_LANES(T, peak[lane] + OF_LIBM(log, mass[lane]) + log_probs_value[lane]), b,
-                  index, of::ramp(s_first, int64_t{1}));
-              is_sound_then_5 = is_sound_3;
+                  total[lane] +
+                      OF_LIBM(
+                          log,
+                          OF_LIBM(exp, stay[lane] - total[lane]) +
+                              OF_LIBM(exp, step[lane] - total[lane]) +
+                              OF_LIBM(exp, skip[lane] - total[lane])));
             }
-            is_sound_2 = OF_LANES(
-                bool, peak_is_not_minus_inf[lane] ? is_sound_then_5[lane] : is_sound_2[lane]);
+            total = OF_LANES(T, total_is_not_minus_inf[lane] ? total_then[lane] : total[lane]);
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_2[lane] || (label[lane] >= 0 && label[lane] < C))),
+                bad_label, label, C_i32);
+            is_sound_2 = OF_LANES(bool, is_sound_2[lane] && (label[lane] >= 0 && label[lane] < C));
+            const auto log_probs_value = of::load(log_probs, lanes, is_sound_2, t, b, label);
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_2[lane] || (index >= 0 && index < alpha_size))),
+                bad_index, index, alpha_size_i32_2);
+            is_sound_2 = OF_LANES(bool, is_sound_2[lane] && (index >= 0 && index < alpha_size));
+            of::store(alpha, lanes, is_sound_2, OF_LANES(T, total[lane] + log_probs_value[lane]), b,
+                      index, of::ramp(s_first, int64_t{1}));
             is_each_sound_lanes = OF_LANES(
                 bool,
                 exists[lane] ? of::min(is_each_sound_lanes[lane], is_sound_2[lane])
@@ -386,25 +380,28 @@ void ctc_loss_float(const of::Call& call) {
               skip = -of::kInfinity<T>;
               is_sound_5 = is_sound_4;
             }
-            const T peak = of::max(of::max(stay, step), skip);
-            bool is_sound_6{};
-            if (peak != -of::kInfinity<T>) {
-              const T mass =
-                  OF_LIBM(exp, stay - peak) + OF_LIBM(exp, step - peak) + OF_LIBM(exp, skip - peak);
-              point.require(!is_sound_5 || (label >= 0 && label < C), bad_label, label, C);
-              bool is_sound_7 = is_sound_5 && (label >= 0 && label < C);
-              const T log_probs_value = is_sound_7 ? log_probs.get(t, b, label) : 0;
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(!is_sound_7 || (index >= 0 && index < alpha_size), bad_index, index,
-                            alpha_size);
-              is_sound_7 = is_sound_7 && (index >= 0 && index < alpha_size);
-              if (is_sound_7) alpha.set(peak + OF_LIBM(log, mass) + log_probs_value, b, index, s);
-              is_sound_6 = is_sound_7;
+            const T total = of::max(of::max(stay, step), skip);
+            T total_2{};
+            if (total != -of::kInfinity<T>) {
+              total_2 =
+                  total +
+                      OF_LIBM(
+                          log,
+                          OF_LIBM(exp, stay - total) + OF_LIBM(exp, step - total) +
+                              OF_LIBM(exp, skip - total));
             } else {
-              is_sound_6 = is_sound_5;
+              total_2 = total;
             }
+            point.require(!is_sound_5 || (label >= 0 && label < C), bad_label, label, C);
+            is_sound_5 = is_sound_5 && (label >= 0 && label < C);
+            const T log_probs_value = is_sound_5 ? log_probs.get(t, b, label) : 0;
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(!is_sound_5 || (index >= 0 && index < alpha_size), bad_index, index,
+                          alpha_size);
+            is_sound_5 = is_sound_5 && (index >= 0 && index < alpha_size);
+            if (is_sound_5) alpha.set(total_2 + log_probs_value, b, index, s);
             s = of::add(s, int64_t{1});
-            is_sound = is_sound_6;
+            is_sound = is_sound_5;
           }
           t = of::add(t, int64_t{1});
         }

@@ -45,7 +45,7 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
     const char* bad_index_3 = "index {} is out of range for targets, where S is {}";
     const char* bad_index_4 = "index {} is out of range for d_alpha_2, where alpha_size is {}";
     using Tile =
-        of::Tile<of::kDType<T>, /*cost=*/406, /*values=*/13, /*has_loop=*/true,
+        of::Tile<of::kDType<T>, /*cost=*/428, /*values=*/13, /*has_loop=*/true,
                  /*has_one_lane=*/true>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -295,75 +295,79 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
             const Vec<T, Tile> skip =
                 OF_LANES(T, may_skip[lane] ? skip_then[lane] : -of::kInfinity<T>);
             is_sound_4 = OF_LANES(bool, may_skip[lane] ? is_sound_then_4[lane] : is_sound_4[lane]);
-            const Vec<T, Tile> peak =
-                OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-            const Vec<bool, Tile> peak_is_not_minus_inf =
-                OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-            const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                OF_LANES(bool, exists[lane] && peak_is_not_minus_inf[lane]);
+            const Vec<T, Tile> first_max_stay_step = OF_LANES(T, of::max(stay[lane], step[lane]));
+            const Vec<T, Tile> total = OF_LANES(T, of::max(first_max_stay_step[lane], skip[lane]));
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_4[lane] || (index_2 >= 0 && index_2 < alpha_size))),
+                bad_index_2, index_2, alpha_size_i32_2);
+            is_sound_4 = OF_LANES(bool, is_sound_4[lane] && (index_2 >= 0 && index_2 < alpha_size));
+            const auto d_alpha_value_2 =
+                of::load(d_alpha, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_2_value =
+                of::load(d_alpha_2, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_3_value =
+                of::load(d_alpha_3, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> d_alpha_value_3 =
+                OF_LANES(T, d_alpha_value_2[lane] + d_alpha_2_value[lane] + d_alpha_3_value[lane]);
+            const Vec<bool, Tile> total_is_not_minus_inf =
+                OF_LANES(bool, total[lane] != -of::kInfinity<T>);
+            const Vec<bool, Tile> if_total_is_not_minus_inf =
+                OF_LANES(bool, exists[lane] && total_is_not_minus_inf[lane]);
+            Vec<T, Tile> d_total_then{};
             Vec<T, Tile> d_skip_then{};
             Vec<T, Tile> d_step_then{};
             Vec<T, Tile> d_stay_then{};
-            Vec<bool, Tile> is_sound_then_5{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const int64_t index_2 = of::add(t, int64_t{1});
-              Vec<T, Tile> exp_stay_minus_peak;
-              Vec<T, Tile> exp_step_minus_peak;
-              Vec<T, Tile> exp_skip_minus_peak;
-              Vec<T, Tile> mass;
+            if (of::any(if_total_is_not_minus_inf)) {
+              Vec<T, Tile> d_alpha_value_ratio_product;
+              Vec<T, Tile> d_alpha_value_ratio_product_2;
+              Vec<T, Tile> d_alpha_value_ratio_product_3;
+              Vec<T, Tile> d_total;
               OF_EACH_LANE {
-                exp_stay_minus_peak.lanes[lane] = OF_LIBM(exp, stay[lane] - peak[lane]);
-                exp_step_minus_peak.lanes[lane] = OF_LIBM(exp, step[lane] - peak[lane]);
-                exp_skip_minus_peak.lanes[lane] = OF_LIBM(exp, skip[lane] - peak[lane]);
-                mass.lanes[lane] =
-                    exp_stay_minus_peak[lane] + exp_step_minus_peak[lane] +
-                        exp_skip_minus_peak[lane];
+                const T exp_stay_minus_total = OF_LIBM(exp, stay[lane] - total[lane]);
+                const T exp_step_minus_total = OF_LIBM(exp, step[lane] - total[lane]);
+                const T exp_skip_minus_total = OF_LIBM(exp, skip[lane] - total[lane]);
+                const T d_alpha_value_ratio = of::strong_divide(
+                    d_alpha_value_3[lane],
+                    exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total);
+                d_alpha_value_ratio_product.lanes[lane] =
+                    of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
+                d_alpha_value_ratio_product_2.lanes[lane] =
+                    of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
+                d_alpha_value_ratio_product_3.lanes[lane] =
+                    of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
+                d_total.lanes[lane] =
+                    d_alpha_value_3[lane] - d_alpha_value_ratio_product[lane] -
+                        d_alpha_value_ratio_product_2[lane] - d_alpha_value_ratio_product_3[lane];
               }
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_4[lane] || (index_2 >= 0 && index_2 < alpha_size))),
-                  bad_index_2, index_2, alpha_size_i32_2);
-              is_sound_then_5 =
-                  OF_LANES(bool, is_sound_4[lane] && (index_2 >= 0 && index_2 < alpha_size));
-              const auto d_alpha_value_2 = of::load(
-                  d_alpha, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_alpha_2_value = of::load(
-                  d_alpha_2, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_alpha_3_value = of::load(
-                  d_alpha_3, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              Vec<T, Tile> d_mass;
-              OF_EACH_LANE {
-                const T d_alpha_value_3 =
-                    d_alpha_value_2[lane] + d_alpha_2_value[lane] + d_alpha_3_value[lane];
-                d_mass.lanes[lane] = of::strong_divide(d_alpha_value_3, mass[lane]);
-              }
-              d_skip_then =
-                  OF_LANES(T, of::strong_multiply(d_mass[lane], exp_skip_minus_peak[lane]));
-              d_step_then =
-                  OF_LANES(T, of::strong_multiply(d_mass[lane], exp_step_minus_peak[lane]));
-              d_stay_then =
-                  OF_LANES(T, of::strong_multiply(d_mass[lane], exp_stay_minus_peak[lane]));
+              d_total_then = d_total;
+              d_skip_then = d_alpha_value_ratio_product;
+              d_step_then = d_alpha_value_ratio_product_2;
+              d_stay_then = d_alpha_value_ratio_product_3;
             }
-            const Vec<T, Tile> d_skip =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_skip_then[lane] : T{0});
-            const Vec<T, Tile> d_step =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_step_then[lane] : T{0});
-            const Vec<T, Tile> d_stay =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_stay_then[lane] : T{0});
-            is_sound_4 = OF_LANES(
-                bool, peak_is_not_minus_inf[lane] ? is_sound_then_5[lane] : is_sound_4[lane]);
+            const Vec<T, Tile> d_total = OF_LANES(
+                T, total_is_not_minus_inf[lane] ? d_total_then[lane] : d_alpha_value_3[lane]);
+            Vec<T, Tile> d_skip =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_skip_then[lane] : T{0});
+            Vec<T, Tile> d_step =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_step_then[lane] : T{0});
+            Vec<T, Tile> d_stay =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_stay_then[lane] : T{0});
+            const Vec<T, Tile> skip_value = OF_LANES(
+                T,
+                skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? T{0}
+                    : d_total[lane]);
+            d_skip = OF_LANES(
+                T,
+                d_skip[lane] +
+                    (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane])
+                     ? d_total[lane] : T{0}));
             if_may_skip = OF_LANES(bool, exists[lane] && may_skip[lane]);
-            Vec<bool, Tile> is_sound_then_6{};
+            Vec<bool, Tile> is_sound_then_5{};
             if (of::any(if_may_skip)) {
-              const Vec<int64_t, Tile> index_2 =
+              const Vec<int64_t, Tile> index_3 =
                   OF_LANES(int64_t, of::subtract(s[lane], int64_t{2}));
               const int64_t index_first = of::subtract(s_first, int64_t{2});
               point.require(
@@ -371,23 +375,27 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                       bool,
                       !if_may_skip[lane] ||
                           (!is_sound_4[lane] ||
-                           (index_2[lane] >= 0 && index_2[lane] < alpha_size_2))),
-                  bad_index_2, index_2, alpha_size_i32);
-              is_sound_then_6 = OF_LANES(
-                  bool, is_sound_4[lane] && (index_2[lane] >= 0 && index_2[lane] < alpha_size_2));
+                           (index_3[lane] >= 0 && index_3[lane] < alpha_size_2))),
+                  bad_index_2, index_3, alpha_size_i32);
+              is_sound_then_5 = OF_LANES(
+                  bool, is_sound_4[lane] && (index_3[lane] >= 0 && index_3[lane] < alpha_size_2));
               const auto old_d_alpha_2 = of::load(
-                  d_alpha, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_6[lane]), b, t,
+                  d_alpha, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_5[lane]), b, t,
                   of::ramp(index_first, int64_t{1}));
-              of::store(d_alpha, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_6[lane]),
+              of::store(d_alpha, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_5[lane]),
                         OF_LANES(T, old_d_alpha_2[lane] + d_skip[lane]), b, t,
                         of::ramp(index_first, int64_t{1}));
             }
-            is_sound_4 = OF_LANES(bool, may_skip[lane] ? is_sound_then_6[lane] : is_sound_4[lane]);
+            is_sound_4 = OF_LANES(bool, may_skip[lane] ? is_sound_then_5[lane] : is_sound_4[lane]);
+            d_step = OF_LANES(
+                T,
+                d_step[lane] +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? skip_value[lane] : T{0}));
             s_above_0 = OF_LANES(bool, s[lane] > 0);
             if_s_above_0 = OF_LANES(bool, exists[lane] && s_above_0[lane]);
-            Vec<bool, Tile> is_sound_then_7{};
+            Vec<bool, Tile> is_sound_then_6{};
             if (of::any(if_s_above_0)) {
-              const Vec<int64_t, Tile> index_2 =
+              const Vec<int64_t, Tile> index_3 =
                   OF_LANES(int64_t, of::subtract(s[lane], int64_t{1}));
               const int64_t index_first = of::subtract(s_first, int64_t{1});
               point.require(
@@ -395,19 +403,23 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                       bool,
                       !if_s_above_0[lane] ||
                           (!is_sound_4[lane] ||
-                           (index_2[lane] >= 0 && index_2[lane] < alpha_size_2))),
-                  bad_index_4, index_2, alpha_size_i32);
-              is_sound_then_7 = OF_LANES(
-                  bool, is_sound_4[lane] && (index_2[lane] >= 0 && index_2[lane] < alpha_size_2));
+                           (index_3[lane] >= 0 && index_3[lane] < alpha_size_2))),
+                  bad_index_4, index_3, alpha_size_i32);
+              is_sound_then_6 = OF_LANES(
+                  bool, is_sound_4[lane] && (index_3[lane] >= 0 && index_3[lane] < alpha_size_2));
               const auto old_d_alpha_2 = of::load(
-                  d_alpha_2, lanes, OF_LANES(bool, if_s_above_0[lane] && is_sound_then_7[lane]), b,
+                  d_alpha_2, lanes, OF_LANES(bool, if_s_above_0[lane] && is_sound_then_6[lane]), b,
                   t, of::ramp(index_first, int64_t{1}));
               of::store(d_alpha_2, lanes,
-                        OF_LANES(bool, if_s_above_0[lane] && is_sound_then_7[lane]),
+                        OF_LANES(bool, if_s_above_0[lane] && is_sound_then_6[lane]),
                         OF_LANES(T, old_d_alpha_2[lane] + d_step[lane]), b, t,
                         of::ramp(index_first, int64_t{1}));
             }
-            is_sound_4 = OF_LANES(bool, s_above_0[lane] ? is_sound_then_7[lane] : is_sound_4[lane]);
+            is_sound_4 = OF_LANES(bool, s_above_0[lane] ? is_sound_then_6[lane] : is_sound_4[lane]);
+            d_stay = OF_LANES(
+                T,
+                d_stay[lane] +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? T{0} : skip_value[lane]));
             const auto old_d_alpha_3 =
                 of::load(d_alpha_3, lanes, is_sound_4, b, t, of::ramp(s_first, int64_t{1}));
             of::store(d_alpha_3, lanes, is_sound_4, OF_LANES(T, old_d_alpha_3[lane] + d_stay[lane]),
@@ -588,60 +600,67 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
               skip = -of::kInfinity<T>;
               is_sound_7 = is_sound_6;
             }
-            const T peak = of::max(of::max(stay, step), skip);
+            const T first_max_stay_step = of::max(stay, step);
+            const T total = of::max(first_max_stay_step, skip);
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(!is_sound_7 || (index_2 >= 0 && index_2 < alpha_size), bad_index_2,
+                          index_2, alpha_size);
+            is_sound_7 = is_sound_7 && (index_2 >= 0 && index_2 < alpha_size);
+            const T d_alpha_value_2 = is_sound_7 ? d_alpha.get(b, index_2, s) : 0;
+            const T d_alpha_2_value = is_sound_7 ? d_alpha_2.get(b, index_2, s) : 0;
+            const T d_alpha_3_value = is_sound_7 ? d_alpha_3.get(b, index_2, s) : 0;
+            const T d_alpha_value_3 = d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
+            T d_total{};
             T d_skip{};
             T d_step{};
             T d_stay{};
-            bool is_sound_8{};
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = OF_LIBM(exp, stay - peak);
-              const T exp_step_minus_peak = OF_LIBM(exp, step - peak);
-              const T exp_skip_minus_peak = OF_LIBM(exp, skip - peak);
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const int64_t index_2 = of::add(t, int64_t{1});
-              point.require(!is_sound_7 || (index_2 >= 0 && index_2 < alpha_size), bad_index_2,
-                            index_2, alpha_size);
-              is_sound_8 = is_sound_7 && (index_2 >= 0 && index_2 < alpha_size);
-              const T d_alpha_value_2 = is_sound_8 ? d_alpha.get(b, index_2, s) : 0;
-              const T d_alpha_2_value = is_sound_8 ? d_alpha_2.get(b, index_2, s) : 0;
-              const T d_alpha_3_value = is_sound_8 ? d_alpha_3.get(b, index_2, s) : 0;
-              const T d_alpha_value_3 = d_alpha_value_2 + d_alpha_2_value + d_alpha_3_value;
-              const T d_mass = of::strong_divide(d_alpha_value_3, mass);
-              d_skip = of::strong_multiply(d_mass, exp_skip_minus_peak);
-              d_step = of::strong_multiply(d_mass, exp_step_minus_peak);
-              d_stay = of::strong_multiply(d_mass, exp_stay_minus_peak);
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = OF_LIBM(exp, stay - total);
+              const T exp_step_minus_total = OF_LIBM(exp, step - total);
+              const T exp_skip_minus_total = OF_LIBM(exp, skip - total);
+              const T d_alpha_value_ratio = of::strong_divide(
+                  d_alpha_value_3,
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total);
+              d_skip = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
+              d_step = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
+              d_stay = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
+              d_total = d_alpha_value_3 - d_skip - d_step - d_stay;
             } else {
+              d_total = d_alpha_value_3;
               d_skip = T{0};
               d_step = T{0};
               d_stay = T{0};
+            }
+            const T skip_value = skip > first_max_stay_step || of::is_nan(skip) ? T{0} : d_total;
+            d_skip = d_skip + (skip > first_max_stay_step || of::is_nan(skip) ? d_total : T{0});
+            bool is_sound_8{};
+            if (may_skip) {
+              const int64_t index_3 = of::subtract(s, int64_t{2});
+              point.require(!is_sound_7 || (index_3 >= 0 && index_3 < alpha_size_2), bad_index_2,
+                            index_3, alpha_size_2);
+              is_sound_8 = is_sound_7 && (index_3 >= 0 && index_3 < alpha_size_2);
+              const T old_d_alpha_2 = is_sound_8 ? d_alpha.get(b, t, index_3) : 0;
+              if (is_sound_8) d_alpha.set(old_d_alpha_2 + d_skip, b, t, index_3);
+            } else {
               is_sound_8 = is_sound_7;
             }
+            d_step = d_step + (step > stay || of::is_nan(step) ? skip_value : T{0});
             bool is_sound_9{};
-            if (may_skip) {
-              const int64_t index_2 = of::subtract(s, int64_t{2});
-              point.require(!is_sound_8 || (index_2 >= 0 && index_2 < alpha_size_2), bad_index_2,
-                            index_2, alpha_size_2);
-              is_sound_9 = is_sound_8 && (index_2 >= 0 && index_2 < alpha_size_2);
-              const T old_d_alpha_2 = is_sound_9 ? d_alpha.get(b, t, index_2) : 0;
-              if (is_sound_9) d_alpha.set(old_d_alpha_2 + d_skip, b, t, index_2);
+            if (s > 0) {
+              const int64_t index_3 = of::subtract(s, int64_t{1});
+              point.require(!is_sound_8 || (index_3 >= 0 && index_3 < alpha_size_2), bad_index_4,
+                            index_3, alpha_size_2);
+              is_sound_9 = is_sound_8 && (index_3 >= 0 && index_3 < alpha_size_2);
+              const T old_d_alpha_2 = is_sound_9 ? d_alpha_2.get(b, t, index_3) : 0;
+              if (is_sound_9) d_alpha_2.set(old_d_alpha_2 + d_step, b, t, index_3);
             } else {
               is_sound_9 = is_sound_8;
             }
-            bool is_sound_10{};
-            if (s > 0) {
-              const int64_t index_2 = of::subtract(s, int64_t{1});
-              point.require(!is_sound_9 || (index_2 >= 0 && index_2 < alpha_size_2), bad_index_4,
-                            index_2, alpha_size_2);
-              is_sound_10 = is_sound_9 && (index_2 >= 0 && index_2 < alpha_size_2);
-              const T old_d_alpha_2 = is_sound_10 ? d_alpha_2.get(b, t, index_2) : 0;
-              if (is_sound_10) d_alpha_2.set(old_d_alpha_2 + d_step, b, t, index_2);
-            } else {
-              is_sound_10 = is_sound_9;
-            }
-            const T old_d_alpha_3 = is_sound_10 ? d_alpha_3.get(b, t, s) : 0;
-            if (is_sound_10) d_alpha_3.set(old_d_alpha_3 + d_stay, b, t, s);
+            d_stay = d_stay + (step > stay || of::is_nan(step) ? T{0} : skip_value);
+            const T old_d_alpha_3 = is_sound_9 ? d_alpha_3.get(b, t, s) : 0;
+            if (is_sound_9) d_alpha_3.set(old_d_alpha_3 + d_stay, b, t, s);
             s = of::add(s, int64_t{1});
-            is_sound_3 = is_sound_10;
+            is_sound_3 = is_sound_9;
           }
           t_back = of::add(t_back, int64_t{1});
         }
@@ -654,7 +673,6 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
       const auto input_lengths = of::open<of::i64, 1>(call, 2);
       const auto target_lengths = of::open<of::i64, 1>(call, 3);
       const auto targets = of::open<of::i64, 2>(call, 1);
-      const auto saved_alpha = of::open<kT, 3>(call, 7);
       const auto d_alpha = of::open<of::kDType<T>, 3>(call, 9);
       const auto d_alpha_2 = of::open<of::kDType<T>, 3>(call, 10);
       const auto d_alpha_3 = of::open<of::kDType<T>, 3>(call, 11);
@@ -665,27 +683,24 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
           "a target's length must be from 0 to that of targets (target_lengths_value = {}, S = {})";
       const char* fault = "a subscript of alpha overflows i64";
       const char* fault_2 = "a loop's bound overflows i64";
-      const char* bad_index = "index {} is out of range for saved_alpha, where alpha_size is {}";
+      const char* bad_index = "index {} is out of range for d_alpha, where alpha_size is {}";
       const char* bad_index_2 = "index {} is out of range for targets, where S is {}";
-      const char* bad_index_3 = "index {} is out of range for d_alpha, where alpha_size is {}";
       const char* bad_t_ = "index {} is out of range for grad_log_probs, where L is {}";
       const char* bad_label = "index {} is out of range for grad_log_probs, where C is {}";
       using Tile =
-          of::Tile<of::kDType<T>, /*cost=*/100, /*values=*/10, /*has_loop=*/true,
+          of::Tile<of::kDType<T>, /*cost=*/64, /*values=*/6, /*has_loop=*/true,
                    /*has_one_lane=*/true>;
       of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.has_wide_teams = true;
       stage.follow(grad_log_probs, {1});
       stage.narrow({B, 2, L, S, alpha_size_2, blank, alpha_size, C}, input_lengths, target_lengths,
-                   targets, saved_alpha, d_alpha, d_alpha_2, d_alpha_3, grad_log_probs);
+                   targets, d_alpha, d_alpha_2, d_alpha_3, grad_log_probs);
       const int version = stage.choose(
           {{of::kRows, true}},
           /*row_stride=*/of::max(
-              of::max(
-                  of::max(of::max(call.tensors->stride(7, 1), call.tensors->stride(9, 1)),
-                          call.tensors->stride(10, 1)),
-                  call.tensors->stride(11, 1)),
+              of::max(of::max(call.tensors->stride(9, 1), call.tensors->stride(10, 1)),
+                      call.tensors->stride(11, 1)),
               call.tensors->stride(8, 0)));
       if (version == of::kRows) {
         // Vectorized along t_back, which a team of threads shares.
@@ -763,143 +778,46 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                   label = blank;
                   is_sound_4 = true;
                 }
-                bool may_skip{};
-                bool is_sound_5{};
-                if (s > 2) {
-                  bool may_skip_2{};
-                  bool is_sound_6{};
-                  if (int32_t(of::cast<int32_t>(s) & int32_t{1}) == 1) {
-                    const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                    point.require(
-                        OF_LANES(bool,
-                                 !running[lane] || (!is_sound_4 || (index >= 0 && index < S))),
-                        bad_index_2, index, S_i32);
-                    is_sound_6 = is_sound_4 && (index >= 0 && index < S);
-                    const int64_t targets_value =
-                        of::any(OF_LANES(bool, running[lane] && is_sound_6)) ? targets.get(b, index)
-                            : 0;
-                    may_skip_2 = label != targets_value;
-                  } else {
-                    may_skip_2 = false;
-                    is_sound_6 = is_sound_4;
-                  }
-                  may_skip = may_skip_2;
-                  is_sound_5 = is_sound_6;
-                } else {
-                  may_skip = false;
-                  is_sound_5 = is_sound_4;
-                }
+                const Vec<int64_t, Tile> index = OF_LANES(int64_t, of::add(t[lane], int64_t{1}));
+                const int64_t index_first = of::add(t_first, int64_t{1});
                 point.require(
                     OF_LANES(
                         bool,
-                        !running[lane] || (!is_sound_5 || (t[lane] >= 0 && t[lane] < alpha_size))),
-                    bad_index, t, alpha_size_i32_2);
-                const Vec<bool, Tile> is_sound_6 =
-                    OF_LANES(bool, is_sound_5 && (t[lane] >= 0 && t[lane] < alpha_size));
-                const auto stay = of::load(saved_alpha, lanes,
-                                           OF_LANES(bool, running[lane] && is_sound_6[lane]), b,
-                                           of::ramp(t_first, int64_t{-1}), s);
-                Vec<T, Tile> step{};
-                Vec<bool, Tile> is_sound_7{};
-                if (s > 0) {
-                  const int64_t index = of::subtract(s, int64_t{1});
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !running[lane] ||
-                              (!is_sound_6[lane] || (index >= 0 && index < alpha_size_2))),
-                      bad_index, index, alpha_size_i32);
-                  is_sound_7 =
-                      OF_LANES(bool, is_sound_6[lane] && (index >= 0 && index < alpha_size_2));
-                  const auto alpha_value = of::load(
-                      saved_alpha, lanes, OF_LANES(bool, running[lane] && is_sound_7[lane]), b,
-                      of::ramp(t_first, int64_t{-1}), index);
-                  step = alpha_value;
-                } else {
-                  step = OF_LANES(T, -of::kInfinity<T>);
-                  is_sound_7 = is_sound_6;
-                }
-                Vec<T, Tile> skip{};
-                Vec<bool, Tile> is_sound_8{};
-                if (may_skip) {
-                  const int64_t index = of::subtract(s, int64_t{2});
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !running[lane] ||
-                              (!is_sound_7[lane] || (index >= 0 && index < alpha_size_2))),
-                      bad_index, index, alpha_size_i32);
-                  is_sound_8 =
-                      OF_LANES(bool, is_sound_7[lane] && (index >= 0 && index < alpha_size_2));
-                  const auto alpha_value = of::load(
-                      saved_alpha, lanes, OF_LANES(bool, running[lane] && is_sound_8[lane]), b,
-                      of::ramp(t_first, int64_t{-1}), index);
-                  skip = alpha_value;
-                } else {
-                  skip = OF_LANES(T, -of::kInfinity<T>);
-                  is_sound_8 = is_sound_7;
-                }
-                const Vec<T, Tile> peak =
-                    OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-                const Vec<bool, Tile> peak_is_not_minus_inf =
-                    OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-                const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                    OF_LANES(bool, running[lane] && peak_is_not_minus_inf[lane]);
-                Vec<bool, Tile> is_sound_then{};
-                if (of::any(if_peak_is_not_minus_inf)) {
-                  const Vec<int64_t, Tile> index = OF_LANES(int64_t, of::add(t[lane], int64_t{1}));
-                  const int64_t index_first = of::add(t_first, int64_t{1});
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_peak_is_not_minus_inf[lane] ||
-                              (!is_sound_8[lane] ||
-                               (index[lane] >= 0 && index[lane] < alpha_size))),
-                      bad_index_3, index, alpha_size_i32_2);
-                  Vec<bool, Tile> is_sound_9 = OF_LANES(
-                      bool, is_sound_8[lane] && (index[lane] >= 0 && index[lane] < alpha_size));
-                  const auto d_alpha_value = of::load(
-                      d_alpha, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]), b,
-                      of::ramp(index_first, int64_t{-1}), s);
-                  const auto d_alpha_2_value = of::load(
-                      d_alpha_2, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]), b,
-                      of::ramp(index_first, int64_t{-1}), s);
-                  const auto d_alpha_3_value = of::load(
-                      d_alpha_3, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]), b,
-                      of::ramp(index_first, int64_t{-1}), s);
-                  const Vec<T, Tile> d_alpha_value_2 = OF_LANES(
-                      T, d_alpha_value[lane] + d_alpha_2_value[lane] + d_alpha_3_value[lane]);
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_peak_is_not_minus_inf[lane] ||
-                              (!is_sound_9[lane] || (t[lane] >= 0 && t[lane] < L))),
-                      bad_t_, t, L_i32);
-                  is_sound_9 = OF_LANES(bool, is_sound_9[lane] && (t[lane] >= 0 && t[lane] < L));
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_peak_is_not_minus_inf[lane] ||
-                              (!is_sound_9[lane] || (label >= 0 && label < C))),
-                      bad_label, label, C_i32);
-                  is_sound_9 = OF_LANES(bool, is_sound_9[lane] && (label >= 0 && label < C));
-                  const auto old_grad_log_probs = of::load(
-                      grad_log_probs, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]),
-                      of::ramp(t_first, int64_t{-1}), b, label);
-                  of::store(grad_log_probs, lanes,
-                            OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]),
-                            OF_LANES(T, old_grad_log_probs[lane] + d_alpha_value_2[lane]),
-                            of::ramp(t_first, int64_t{-1}), b, label);
-                  is_sound_then = is_sound_9;
-                }
-                is_sound_8 = OF_LANES(
-                    bool, peak_is_not_minus_inf[lane] ? is_sound_then[lane] : is_sound_8[lane]);
+                        !running[lane] ||
+                            (!is_sound_4 || (index[lane] >= 0 && index[lane] < alpha_size))),
+                    bad_index, index, alpha_size_i32_2);
+                Vec<bool, Tile> is_sound_5 =
+                    OF_LANES(bool, is_sound_4 && (index[lane] >= 0 && index[lane] < alpha_size));
+                const auto d_alpha_value = of::load(
+                    d_alpha, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]), b,
+                    of::ramp(index_first, int64_t{-1}), s);
+                const auto d_alpha_2_value = of::load(
+                    d_alpha_2, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]), b,
+                    of::ramp(index_first, int64_t{-1}), s);
+                const auto d_alpha_3_value = of::load(
+                    d_alpha_3, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]), b,
+                    of::ramp(index_first, int64_t{-1}), s);
+                const Vec<T, Tile> d_alpha_value_2 = OF_LANES(
+                    T, d_alpha_value[lane] + d_alpha_2_value[lane] + d_alpha_3_value[lane]);
+                point.require(
+                    OF_LANES(
+                        bool,
+                        !running[lane] || (!is_sound_5[lane] || (t[lane] >= 0 && t[lane] < L))),
+                    bad_t_, t, L_i32);
+                is_sound_5 = OF_LANES(bool, is_sound_5[lane] && (t[lane] >= 0 && t[lane] < L));
+                point.require(
+                    OF_LANES(bool,
+                             !running[lane] || (!is_sound_5[lane] || (label >= 0 && label < C))),
+                    bad_label, label, C_i32);
+                is_sound_5 = OF_LANES(bool, is_sound_5[lane] && (label >= 0 && label < C));
+                const auto old_grad_log_probs = of::load(
+                    grad_log_probs, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]),
+                    of::ramp(t_first, int64_t{-1}), b, label);
+                of::store(grad_log_probs, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]),
+                          OF_LANES(T, old_grad_log_probs[lane] + d_alpha_value_2[lane]),
+                          of::ramp(t_first, int64_t{-1}), b, label);
                 s = of::add(s, int64_t{1});
-                is_sound_3 = OF_LANES(bool, running[lane] ? is_sound_8[lane] : is_sound_3[lane]);
+                is_sound_3 = OF_LANES(bool, running[lane] ? is_sound_5[lane] : is_sound_3[lane]);
                 live = running;
               }
               is_each_sound_lanes = OF_LANES(
@@ -964,80 +882,22 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                 label = blank;
                 is_sound_2 = true;
               }
-              bool may_skip{};
-              bool is_sound_3{};
-              if (s > 2) {
-                bool may_skip_2{};
-                bool is_sound_4{};
-                if (int64_t(s & int64_t{1}) == 1) {
-                  const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                  point.require(!is_sound_2 || (index >= 0 && index < S), bad_index_2, index, S);
-                  is_sound_4 = is_sound_2 && (index >= 0 && index < S);
-                  const int64_t targets_value = is_sound_4 ? targets.get(b, index) : 0;
-                  may_skip_2 = label != targets_value;
-                } else {
-                  may_skip_2 = false;
-                  is_sound_4 = is_sound_2;
-                }
-                may_skip = may_skip_2;
-                is_sound_3 = is_sound_4;
-              } else {
-                may_skip = false;
-                is_sound_3 = is_sound_2;
-              }
-              point.require(!is_sound_3 || (t >= 0 && t < alpha_size), bad_index, t, alpha_size);
-              is_sound_3 = is_sound_3 && (t >= 0 && t < alpha_size);
-              const T stay = is_sound_3 ? saved_alpha.get(b, t, s) : 0;
-              T step{};
-              bool is_sound_4{};
-              if (s > 0) {
-                const int64_t index = of::subtract(s, int64_t{1});
-                point.require(!is_sound_3 || (index >= 0 && index < alpha_size_2), bad_index, index,
-                              alpha_size_2);
-                is_sound_4 = is_sound_3 && (index >= 0 && index < alpha_size_2);
-                const T alpha_value = is_sound_4 ? saved_alpha.get(b, t, index) : 0;
-                step = alpha_value;
-              } else {
-                step = -of::kInfinity<T>;
-                is_sound_4 = is_sound_3;
-              }
-              T skip{};
-              bool is_sound_5{};
-              if (may_skip) {
-                const int64_t index = of::subtract(s, int64_t{2});
-                point.require(!is_sound_4 || (index >= 0 && index < alpha_size_2), bad_index, index,
-                              alpha_size_2);
-                is_sound_5 = is_sound_4 && (index >= 0 && index < alpha_size_2);
-                const T alpha_value = is_sound_5 ? saved_alpha.get(b, t, index) : 0;
-                skip = alpha_value;
-              } else {
-                skip = -of::kInfinity<T>;
-                is_sound_5 = is_sound_4;
-              }
-              const T peak = of::max(of::max(stay, step), skip);
-              bool is_sound_6{};
-              if (peak != -of::kInfinity<T>) {
-                const int64_t index = of::add(t, int64_t{1});
-                point.require(!is_sound_5 || (index >= 0 && index < alpha_size), bad_index_3, index,
-                              alpha_size);
-                bool is_sound_7 = is_sound_5 && (index >= 0 && index < alpha_size);
-                const T d_alpha_value = is_sound_7 ? d_alpha.get(b, index, s) : 0;
-                const T d_alpha_2_value = is_sound_7 ? d_alpha_2.get(b, index, s) : 0;
-                const T d_alpha_3_value = is_sound_7 ? d_alpha_3.get(b, index, s) : 0;
-                const T d_alpha_value_2 = d_alpha_value + d_alpha_2_value + d_alpha_3_value;
-                point.require(!is_sound_7 || (t >= 0 && t < L), bad_t_, t, L);
-                is_sound_7 = is_sound_7 && (t >= 0 && t < L);
-                point.require(!is_sound_7 || (label >= 0 && label < C), bad_label, label, C);
-                is_sound_7 = is_sound_7 && (label >= 0 && label < C);
-                const T old_grad_log_probs = is_sound_7 ? grad_log_probs.get(t, b, label) : 0;
-                if (is_sound_7)
-                    grad_log_probs.set(old_grad_log_probs + d_alpha_value_2, t, b, label);
-                is_sound_6 = is_sound_7;
-              } else {
-                is_sound_6 = is_sound_5;
-              }
+              const int64_t index = of::add(t, int64_t{1});
+              point.require(!is_sound_2 || (index >= 0 && index < alpha_size), bad_index, index,
+                            alpha_size);
+              is_sound_2 = is_sound_2 && (index >= 0 && index < alpha_size);
+              const T d_alpha_value = is_sound_2 ? d_alpha.get(b, index, s) : 0;
+              const T d_alpha_2_value = is_sound_2 ? d_alpha_2.get(b, index, s) : 0;
+              const T d_alpha_3_value = is_sound_2 ? d_alpha_3.get(b, index, s) : 0;
+              const T d_alpha_value_2 = d_alpha_value + d_alpha_2_value + d_alpha_3_value;
+              point.require(!is_sound_2 || (t >= 0 && t < L), bad_t_, t, L);
+              is_sound_2 = is_sound_2 && (t >= 0 && t < L);
+              point.require(!is_sound_2 || (label >= 0 && label < C), bad_label, label, C);
+              is_sound_2 = is_sound_2 && (label >= 0 && label < C);
+              const T old_grad_log_probs = is_sound_2 ? grad_log_probs.get(t, b, label) : 0;
+              if (is_sound_2) grad_log_probs.set(old_grad_log_probs + d_alpha_value_2, t, b, label);
               s = of::add(s, int64_t{1});
-              is_sound = is_sound_6;
+              is_sound = is_sound_2;
             }
             t_back = of::add(t_back, int64_t{1});
           }

@@ -39,7 +39,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const char* bad_label = "index {} is out of range for log_probs, where C is {}";
     const char* fault_2 = "a subscript of alpha overflows i64";
     using Tile =
-        of::Tile<kT, /*cost=*/246, /*values=*/12, /*has_loop=*/true, /*has_one_lane=*/true>;
+        of::Tile<kT, /*cost=*/268, /*values=*/12, /*has_loop=*/true, /*has_one_lane=*/true>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.repeats = alpha_size;
@@ -212,62 +212,68 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                 OF_LANES(T, may_skip[lane] ? skip_then[lane] : -of::kInfinity<T>);
             const Vec<T, Tile> d_skip = OF_LANES(T, may_skip[lane] ? d_skip_then[lane] : T{0});
             is_sound_2 = OF_LANES(bool, may_skip[lane] ? is_sound_then_4[lane] : is_sound_2[lane]);
-            const Vec<T, Tile> peak =
-                OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-            const Vec<bool, Tile> peak_is_not_minus_inf =
-                OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-            const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                OF_LANES(bool, exists[lane] && peak_is_not_minus_inf[lane]);
-            Vec<bool, Tile> is_sound_then_5{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              Vec<T, Tile> mass;
-              Vec<T, Tile> d_mass;
+            const Vec<T, Tile> first_max_stay_step = OF_LANES(T, of::max(stay[lane], step[lane]));
+            const Vec<T, Tile> step_sum = OF_LANES(
+                T,
+                (step[lane] > stay[lane] || of::is_nan(step[lane]) ? T{0} : d_stay[lane]) +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? d_step[lane] : T{0}));
+            Vec<T, Tile> total = OF_LANES(T, of::max(first_max_stay_step[lane], skip[lane]));
+            Vec<T, Tile> d_total = OF_LANES(
+                T,
+                (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? T{0}
+                 : step_sum[lane]) +
+                    (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? d_skip[lane]
+                     : T{0}));
+            const Vec<bool, Tile> total_is_not_minus_inf =
+                OF_LANES(bool, total[lane] != -of::kInfinity<T>);
+            const Vec<bool, Tile> if_total_is_not_minus_inf =
+                OF_LANES(bool, exists[lane] && total_is_not_minus_inf[lane]);
+            Vec<T, Tile> total_then{};
+            Vec<T, Tile> d_total_then{};
+            if (of::any(if_total_is_not_minus_inf)) {
+              Vec<T, Tile> total_2;
+              Vec<T, Tile> d_total_2;
               OF_EACH_LANE {
-                const T exp_stay_minus_peak = OF_LIBM(exp, stay[lane] - peak[lane]);
-                const T exp_step_minus_peak = OF_LIBM(exp, step[lane] - peak[lane]);
-                const T exp_skip_minus_peak = OF_LIBM(exp, skip[lane] - peak[lane]);
-                mass.lanes[lane] = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-                d_mass.lanes[lane] =
-                    of::strong_multiply(d_stay[lane], exp_stay_minus_peak) +
-                        of::strong_multiply(d_step[lane], exp_step_minus_peak) +
-                        of::strong_multiply(d_skip[lane], exp_skip_minus_peak);
+                const T exp_stay_minus_total = OF_LIBM(exp, stay[lane] - total[lane]);
+                const T exp_step_minus_total = OF_LIBM(exp, step[lane] - total[lane]);
+                const T exp_skip_minus_total = OF_LIBM(exp, skip[lane] - total[lane]);
+                const T exp_stay_minus_total_sum =
+                    exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+                const T d_stay_sum =
+                    of::strong_multiply(d_stay[lane] - d_total[lane], exp_stay_minus_total) +
+                        of::strong_multiply(d_step[lane] - d_total[lane], exp_step_minus_total) +
+                        of::strong_multiply(d_skip[lane] - d_total[lane], exp_skip_minus_total);
+                total_2.lanes[lane] = total[lane] + OF_LIBM(log, exp_stay_minus_total_sum);
+                d_total_2.lanes[lane] =
+                    d_total[lane] + of::strong_divide(d_stay_sum, exp_stay_minus_total_sum);
               }
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_2[lane] || (label[lane] >= 0 && label[lane] < C))),
-                  bad_label, label, C_i32);
-              Vec<bool, Tile> is_sound_3 =
-                  OF_LANES(bool, is_sound_2[lane] && (label[lane] >= 0 && label[lane] < C));
-              const auto log_probs_value = of::load(
-                  log_probs, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]), t, b, label);
-              const auto d_log_probs_value = of::load(
-                  log_probs_along, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]), t, b, label);
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_3[lane] || (index >= 0 && index < alpha_size))),
-                  bad_index, index, alpha_size_i32_2);
-              is_sound_3 = OF_LANES(bool, is_sound_3[lane] && (index >= 0 && index < alpha_size));
-              of::store(
-                  alpha, lanes, OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]),
-                  OF_LANES(T, peak[lane] + OF_LIBM(log, mass[lane]) + log_probs_value[lane]), b,
-                  index, of::ramp(s_first, int64_t{1}));
-              of::store(
-                  d_alpha, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]),
-                  OF_LANES(T,
-                           of::strong_divide(d_mass[lane], mass[lane]) + d_log_probs_value[lane]),
-                  b, index, of::ramp(s_first, int64_t{1}));
-              is_sound_then_5 = is_sound_3;
+              total_then = total_2;
+              d_total_then = d_total_2;
             }
-            is_sound_2 = OF_LANES(
-                bool, peak_is_not_minus_inf[lane] ? is_sound_then_5[lane] : is_sound_2[lane]);
+            total = OF_LANES(T, total_is_not_minus_inf[lane] ? total_then[lane] : total[lane]);
+            d_total =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_total_then[lane] : d_total[lane]);
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_2[lane] || (label[lane] >= 0 && label[lane] < C))),
+                bad_label, label, C_i32);
+            is_sound_2 = OF_LANES(bool, is_sound_2[lane] && (label[lane] >= 0 && label[lane] < C));
+            const auto log_probs_value = of::load(log_probs, lanes, is_sound_2, t, b, label);
+            const auto d_log_probs_value =
+                of::load(log_probs_along, lanes, is_sound_2, t, b, label);
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_2[lane] || (index >= 0 && index < alpha_size))),
+                bad_index, index, alpha_size_i32_2);
+            is_sound_2 = OF_LANES(bool, is_sound_2[lane] && (index >= 0 && index < alpha_size));
+            of::store(alpha, lanes, is_sound_2, OF_LANES(T, total[lane] + log_probs_value[lane]), b,
+                      index, of::ramp(s_first, int64_t{1}));
+            of::store(d_alpha, lanes, is_sound_2,
+                      OF_LANES(T, d_total[lane] + d_log_probs_value[lane]), b, index,
+                      of::ramp(s_first, int64_t{1}));
             is_each_sound_lanes = OF_LANES(
                 bool,
                 exists[lane] ? of::min(is_each_sound_lanes[lane], is_sound_2[lane])
@@ -382,34 +388,44 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
               d_skip = T{0};
               is_sound_5 = is_sound_4;
             }
-            const T peak = of::max(of::max(stay, step), skip);
-            bool is_sound_6{};
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = OF_LIBM(exp, stay - peak);
-              const T exp_step_minus_peak = OF_LIBM(exp, step - peak);
-              const T exp_skip_minus_peak = OF_LIBM(exp, skip - peak);
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const T d_mass =
-                  of::strong_multiply(d_stay, exp_stay_minus_peak) +
-                      of::strong_multiply(d_step, exp_step_minus_peak) +
-                      of::strong_multiply(d_skip, exp_skip_minus_peak);
-              point.require(!is_sound_5 || (label >= 0 && label < C), bad_label, label, C);
-              bool is_sound_7 = is_sound_5 && (label >= 0 && label < C);
-              const T log_probs_value = is_sound_7 ? log_probs.get(t, b, label) : 0;
-              const T d_log_probs_value = is_sound_7 ? log_probs_along.get(t, b, label) : 0;
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(!is_sound_7 || (index >= 0 && index < alpha_size), bad_index, index,
-                            alpha_size);
-              is_sound_7 = is_sound_7 && (index >= 0 && index < alpha_size);
-              if (is_sound_7) alpha.set(peak + OF_LIBM(log, mass) + log_probs_value, b, index, s);
-              if (is_sound_7)
-                  d_alpha.set(of::strong_divide(d_mass, mass) + d_log_probs_value, b, index, s);
-              is_sound_6 = is_sound_7;
+            const T first_max_stay_step = of::max(stay, step);
+            const T step_sum =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay) +
+                    (step > stay || of::is_nan(step) ? d_step : T{0});
+            const T total = of::max(first_max_stay_step, skip);
+            const T d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip : T{0});
+            T total_2{};
+            T d_total_2{};
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = OF_LIBM(exp, stay - total);
+              const T exp_step_minus_total = OF_LIBM(exp, step - total);
+              const T exp_skip_minus_total = OF_LIBM(exp, skip - total);
+              const T exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const T d_stay_sum =
+                  of::strong_multiply(d_stay - d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_step - d_total, exp_step_minus_total) +
+                      of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              total_2 = total + OF_LIBM(log, exp_stay_minus_total_sum);
+              d_total_2 = d_total + of::strong_divide(d_stay_sum, exp_stay_minus_total_sum);
             } else {
-              is_sound_6 = is_sound_5;
+              total_2 = total;
+              d_total_2 = d_total;
             }
+            point.require(!is_sound_5 || (label >= 0 && label < C), bad_label, label, C);
+            is_sound_5 = is_sound_5 && (label >= 0 && label < C);
+            const T log_probs_value = is_sound_5 ? log_probs.get(t, b, label) : 0;
+            const T d_log_probs_value = is_sound_5 ? log_probs_along.get(t, b, label) : 0;
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(!is_sound_5 || (index >= 0 && index < alpha_size), bad_index, index,
+                          alpha_size);
+            is_sound_5 = is_sound_5 && (index >= 0 && index < alpha_size);
+            if (is_sound_5) alpha.set(total_2 + log_probs_value, b, index, s);
+            if (is_sound_5) d_alpha.set(d_total_2 + d_log_probs_value, b, index, s);
             s = of::add(s, int64_t{1});
-            is_sound = is_sound_6;
+            is_sound = is_sound_5;
           }
           t = of::add(t, int64_t{1});
         }
@@ -455,7 +471,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const char* bad_index_3 = "index {} is out of range for targets, where S is {}";
     const char* bad_index_4 = "index {} is out of range for d_alpha_2, where alpha_size is {}";
     using Tile =
-        of::Tile<of::kDType<T>, /*cost=*/501, /*values=*/21, /*has_loop=*/true,
+        of::Tile<of::kDType<T>, /*cost=*/566, /*values=*/21, /*has_loop=*/true,
                  /*has_one_lane=*/true>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -748,125 +764,149 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                 OF_LANES(T, may_skip[lane] ? skip_then[lane] : -of::kInfinity<T>);
             Vec<T, Tile> d_skip = OF_LANES(T, may_skip[lane] ? d_skip_then[lane] : T{0});
             is_sound_4 = OF_LANES(bool, may_skip[lane] ? is_sound_then_4[lane] : is_sound_4[lane]);
-            const Vec<T, Tile> peak =
-                OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-            const Vec<bool, Tile> peak_is_not_minus_inf =
-                OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-            const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                OF_LANES(bool, exists[lane] && peak_is_not_minus_inf[lane]);
+            const Vec<T, Tile> first_max_stay_step = OF_LANES(T, of::max(stay[lane], step[lane]));
+            const Vec<T, Tile> step_sum = OF_LANES(
+                T,
+                (step[lane] > stay[lane] || of::is_nan(step[lane]) ? T{0} : d_stay[lane]) +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? d_step[lane] : T{0}));
+            const Vec<T, Tile> total = OF_LANES(T, of::max(first_max_stay_step[lane], skip[lane]));
+            Vec<T, Tile> d_total = OF_LANES(
+                T,
+                (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? T{0}
+                 : step_sum[lane]) +
+                    (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? d_skip[lane]
+                     : T{0}));
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_4[lane] || (index_2 >= 0 && index_2 < alpha_size))),
+                bad_index_2, index_2, alpha_size_i32_2);
+            is_sound_4 = OF_LANES(bool, is_sound_4[lane] && (index_2 >= 0 && index_2 < alpha_size));
+            const auto d_alpha_value_3 =
+                of::load(d_alpha_2, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_2_value =
+                of::load(d_alpha_2_2, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const auto d_alpha_3_value =
+                of::load(d_alpha_3, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> d_alpha_value_4 =
+                OF_LANES(T, d_alpha_value_3[lane] + d_alpha_2_value[lane] + d_alpha_3_value[lane]);
+            const auto d_d_alpha_value_2 =
+                of::load(d_d_alpha, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const auto d_d_alpha_2_value =
+                of::load(d_d_alpha_2, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const auto d_d_alpha_3_value =
+                of::load(d_d_alpha_3, lanes, is_sound_4, b, index_2, of::ramp(s_first, int64_t{1}));
+            const Vec<T, Tile> d_d_alpha_value_3 = OF_LANES(
+                T, d_d_alpha_value_2[lane] + d_d_alpha_2_value[lane] + d_d_alpha_3_value[lane]);
+            const Vec<bool, Tile> total_is_not_minus_inf =
+                OF_LANES(bool, total[lane] != -of::kInfinity<T>);
+            const Vec<bool, Tile> if_total_is_not_minus_inf =
+                OF_LANES(bool, exists[lane] && total_is_not_minus_inf[lane]);
+            Vec<T, Tile> d_total_then{};
             Vec<T, Tile> d_skip_then_2{};
             Vec<T, Tile> d_step_then_2{};
             Vec<T, Tile> d_stay_then{};
+            Vec<T, Tile> d_d_total_then{};
             Vec<T, Tile> d_d_skip_then{};
             Vec<T, Tile> d_d_step_then{};
             Vec<T, Tile> d_d_stay_then{};
-            Vec<bool, Tile> is_sound_then_5{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              const int64_t index_2 = of::add(t, int64_t{1});
-              Vec<T, Tile> exp_stay_minus_peak;
-              Vec<T, Tile> d_stay_product;
-              Vec<T, Tile> exp_step_minus_peak;
-              Vec<T, Tile> d_step_product;
-              Vec<T, Tile> exp_skip_minus_peak;
-              Vec<T, Tile> d_skip_product;
-              Vec<T, Tile> mass;
-              Vec<T, Tile> d_mass;
+            if (of::any(if_total_is_not_minus_inf)) {
+              Vec<T, Tile> d_alpha_value_ratio_product;
+              Vec<T, Tile> d_d_alpha_value_sum_sum;
+              Vec<T, Tile> d_alpha_value_ratio_product_2;
+              Vec<T, Tile> d_d_alpha_value_sum_sum_2;
+              Vec<T, Tile> d_alpha_value_ratio_product_3;
+              Vec<T, Tile> d_d_alpha_value_sum_sum_3;
+              Vec<T, Tile> d_total_2;
+              Vec<T, Tile> d_d_total;
               OF_EACH_LANE {
-                exp_stay_minus_peak.lanes[lane] = OF_LIBM(exp, stay[lane] - peak[lane]);
-                d_stay_product.lanes[lane] =
-                    of::strong_multiply(d_stay[lane], exp_stay_minus_peak[lane]);
-                exp_step_minus_peak.lanes[lane] = OF_LIBM(exp, step[lane] - peak[lane]);
-                d_step_product.lanes[lane] =
-                    of::strong_multiply(d_step[lane], exp_step_minus_peak[lane]);
-                exp_skip_minus_peak.lanes[lane] = OF_LIBM(exp, skip[lane] - peak[lane]);
-                d_skip_product.lanes[lane] =
-                    of::strong_multiply(d_skip[lane], exp_skip_minus_peak[lane]);
-                mass.lanes[lane] =
-                    exp_stay_minus_peak[lane] + exp_step_minus_peak[lane] +
-                        exp_skip_minus_peak[lane];
-                d_mass.lanes[lane] =
-                    d_stay_product[lane] + d_step_product[lane] + d_skip_product[lane];
+                const T exp_stay_minus_total = OF_LIBM(exp, stay[lane] - total[lane]);
+                const T d_stay_product =
+                    of::strong_multiply(d_stay[lane] - d_total[lane], exp_stay_minus_total);
+                const T exp_step_minus_total = OF_LIBM(exp, step[lane] - total[lane]);
+                const T d_step_product =
+                    of::strong_multiply(d_step[lane] - d_total[lane], exp_step_minus_total);
+                const T exp_skip_minus_total = OF_LIBM(exp, skip[lane] - total[lane]);
+                const T d_skip_product =
+                    of::strong_multiply(d_skip[lane] - d_total[lane], exp_skip_minus_total);
+                const T exp_stay_minus_total_sum =
+                    exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+                const T d_alpha_value_ratio =
+                    of::strong_divide(d_alpha_value_4[lane], exp_stay_minus_total_sum);
+                const T d_d_alpha_value_sum =
+                    of::strong_divide(d_d_alpha_value_3[lane], exp_stay_minus_total_sum) +
+                        of::strong_multiply(
+                            -of::strong_divide(d_stay_product + d_step_product + d_skip_product,
+                                               exp_stay_minus_total_sum),
+                            d_alpha_value_ratio);
+                d_alpha_value_ratio_product.lanes[lane] =
+                    of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
+                d_d_alpha_value_sum_sum.lanes[lane] =
+                    of::strong_multiply(d_d_alpha_value_sum, exp_skip_minus_total) +
+                        of::strong_multiply(d_skip_product, d_alpha_value_ratio);
+                d_alpha_value_ratio_product_2.lanes[lane] =
+                    of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
+                d_d_alpha_value_sum_sum_2.lanes[lane] =
+                    of::strong_multiply(d_d_alpha_value_sum, exp_step_minus_total) +
+                        of::strong_multiply(d_step_product, d_alpha_value_ratio);
+                d_alpha_value_ratio_product_3.lanes[lane] =
+                    of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
+                d_d_alpha_value_sum_sum_3.lanes[lane] =
+                    of::strong_multiply(d_d_alpha_value_sum, exp_stay_minus_total) +
+                        of::strong_multiply(d_stay_product, d_alpha_value_ratio);
+                d_total_2.lanes[lane] =
+                    d_alpha_value_4[lane] - d_alpha_value_ratio_product[lane] -
+                        d_alpha_value_ratio_product_2[lane] - d_alpha_value_ratio_product_3[lane];
+                d_d_total.lanes[lane] =
+                    d_d_alpha_value_3[lane] - d_d_alpha_value_sum_sum[lane] -
+                        d_d_alpha_value_sum_sum_2[lane] - d_d_alpha_value_sum_sum_3[lane];
               }
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_4[lane] || (index_2 >= 0 && index_2 < alpha_size))),
-                  bad_index_2, index_2, alpha_size_i32_2);
-              is_sound_then_5 =
-                  OF_LANES(bool, is_sound_4[lane] && (index_2 >= 0 && index_2 < alpha_size));
-              const auto d_alpha_value_3 = of::load(
-                  d_alpha_2, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_alpha_2_value = of::load(
-                  d_alpha_2_2, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_alpha_3_value = of::load(
-                  d_alpha_3, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_d_alpha_value_2 = of::load(
-                  d_d_alpha, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_d_alpha_2_value = of::load(
-                  d_d_alpha_2, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              const auto d_d_alpha_3_value = of::load(
-                  d_d_alpha_3, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_then_5[lane]), b,
-                  index_2, of::ramp(s_first, int64_t{1}));
-              Vec<T, Tile> d_mass_2;
-              Vec<T, Tile> d_d_mass;
-              OF_EACH_LANE {
-                const T d_alpha_value_4 =
-                    d_alpha_value_3[lane] + d_alpha_2_value[lane] + d_alpha_3_value[lane];
-                const T d_d_alpha_value_3 =
-                    d_d_alpha_value_2[lane] + d_d_alpha_2_value[lane] + d_d_alpha_3_value[lane];
-                d_mass_2.lanes[lane] = of::strong_divide(d_alpha_value_4, mass[lane]);
-                d_d_mass.lanes[lane] =
-                    of::strong_divide(d_d_alpha_value_3, mass[lane]) +
-                        of::strong_multiply(-of::strong_divide(d_mass[lane], mass[lane]),
-                                            d_mass_2[lane]);
-              }
-              d_skip_then_2 =
-                  OF_LANES(T, of::strong_multiply(d_mass_2[lane], exp_skip_minus_peak[lane]));
-              d_step_then_2 =
-                  OF_LANES(T, of::strong_multiply(d_mass_2[lane], exp_step_minus_peak[lane]));
-              d_stay_then =
-                  OF_LANES(T, of::strong_multiply(d_mass_2[lane], exp_stay_minus_peak[lane]));
-              d_d_skip_then = OF_LANES(
-                  T,
-                  of::strong_multiply(d_d_mass[lane], exp_skip_minus_peak[lane]) +
-                      of::strong_multiply(d_skip_product[lane], d_mass_2[lane]));
-              d_d_step_then = OF_LANES(
-                  T,
-                  of::strong_multiply(d_d_mass[lane], exp_step_minus_peak[lane]) +
-                      of::strong_multiply(d_step_product[lane], d_mass_2[lane]));
-              d_d_stay_then = OF_LANES(
-                  T,
-                  of::strong_multiply(d_d_mass[lane], exp_stay_minus_peak[lane]) +
-                      of::strong_multiply(d_stay_product[lane], d_mass_2[lane]));
+              d_total_then = d_total_2;
+              d_skip_then_2 = d_alpha_value_ratio_product;
+              d_step_then_2 = d_alpha_value_ratio_product_2;
+              d_stay_then = d_alpha_value_ratio_product_3;
+              d_d_total_then = d_d_total;
+              d_d_skip_then = d_d_alpha_value_sum_sum;
+              d_d_step_then = d_d_alpha_value_sum_sum_2;
+              d_d_stay_then = d_d_alpha_value_sum_sum_3;
             }
-            d_skip = OF_LANES(T, peak_is_not_minus_inf[lane] ? d_skip_then_2[lane] : T{0});
-            d_step = OF_LANES(T, peak_is_not_minus_inf[lane] ? d_step_then_2[lane] : T{0});
-            const Vec<T, Tile> d_stay_2 =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_stay_then[lane] : T{0});
-            const Vec<T, Tile> d_d_skip =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_d_skip_then[lane] : T{0});
-            const Vec<T, Tile> d_d_step =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_d_step_then[lane] : T{0});
-            const Vec<T, Tile> d_d_stay =
-                OF_LANES(T, peak_is_not_minus_inf[lane] ? d_d_stay_then[lane] : T{0});
-            is_sound_4 = OF_LANES(
-                bool, peak_is_not_minus_inf[lane] ? is_sound_then_5[lane] : is_sound_4[lane]);
+            d_total = OF_LANES(
+                T, total_is_not_minus_inf[lane] ? d_total_then[lane] : d_alpha_value_4[lane]);
+            d_skip = OF_LANES(T, total_is_not_minus_inf[lane] ? d_skip_then_2[lane] : T{0});
+            d_step = OF_LANES(T, total_is_not_minus_inf[lane] ? d_step_then_2[lane] : T{0});
+            Vec<T, Tile> d_stay_2 =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_stay_then[lane] : T{0});
+            const Vec<T, Tile> d_d_total = OF_LANES(
+                T, total_is_not_minus_inf[lane] ? d_d_total_then[lane] : d_d_alpha_value_3[lane]);
+            Vec<T, Tile> d_d_skip =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_d_skip_then[lane] : T{0});
+            Vec<T, Tile> d_d_step =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_d_step_then[lane] : T{0});
+            Vec<T, Tile> d_d_stay =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_d_stay_then[lane] : T{0});
+            const Vec<T, Tile> skip_value = OF_LANES(
+                T,
+                skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? T{0}
+                    : d_total[lane]);
+            const Vec<T, Tile> skip_value_2 = OF_LANES(
+                T,
+                skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? T{0}
+                    : d_d_total[lane]);
+            d_skip = OF_LANES(
+                T,
+                d_skip[lane] +
+                    (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane])
+                     ? d_total[lane] : T{0}));
+            d_d_skip = OF_LANES(
+                T,
+                d_d_skip[lane] +
+                    (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane])
+                     ? d_d_total[lane] : T{0}));
             if_may_skip = OF_LANES(bool, exists[lane] && may_skip[lane]);
-            Vec<bool, Tile> is_sound_then_6{};
+            Vec<bool, Tile> is_sound_then_5{};
             if (of::any(if_may_skip)) {
-              const Vec<int64_t, Tile> index_2 =
+              const Vec<int64_t, Tile> index_3 =
                   OF_LANES(int64_t, of::subtract(s[lane], int64_t{2}));
               const int64_t index_first = of::subtract(s_first, int64_t{2});
               point.require(
@@ -874,31 +914,40 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                       bool,
                       !if_may_skip[lane] ||
                           (!is_sound_4[lane] ||
-                           (index_2[lane] >= 0 && index_2[lane] < alpha_size_2))),
-                  bad_index_2, index_2, alpha_size_i32);
-              is_sound_then_6 = OF_LANES(
-                  bool, is_sound_4[lane] && (index_2[lane] >= 0 && index_2[lane] < alpha_size_2));
+                           (index_3[lane] >= 0 && index_3[lane] < alpha_size_2))),
+                  bad_index_2, index_3, alpha_size_i32);
+              is_sound_then_5 = OF_LANES(
+                  bool, is_sound_4[lane] && (index_3[lane] >= 0 && index_3[lane] < alpha_size_2));
               const auto old_d_alpha_2 = of::load(
-                  d_alpha_2, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_6[lane]), b,
+                  d_alpha_2, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_5[lane]), b,
                   t, of::ramp(index_first, int64_t{1}));
               of::store(d_alpha_2, lanes,
-                        OF_LANES(bool, if_may_skip[lane] && is_sound_then_6[lane]),
+                        OF_LANES(bool, if_may_skip[lane] && is_sound_then_5[lane]),
                         OF_LANES(T, old_d_alpha_2[lane] + d_skip[lane]), b, t,
                         of::ramp(index_first, int64_t{1}));
               const auto old_d_d_alpha_2 = of::load(
-                  d_d_alpha, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_6[lane]), b,
+                  d_d_alpha, lanes, OF_LANES(bool, if_may_skip[lane] && is_sound_then_5[lane]), b,
                   t, of::ramp(index_first, int64_t{1}));
               of::store(d_d_alpha, lanes,
-                        OF_LANES(bool, if_may_skip[lane] && is_sound_then_6[lane]),
+                        OF_LANES(bool, if_may_skip[lane] && is_sound_then_5[lane]),
                         OF_LANES(T, old_d_d_alpha_2[lane] + d_d_skip[lane]), b, t,
                         of::ramp(index_first, int64_t{1}));
             }
-            is_sound_4 = OF_LANES(bool, may_skip[lane] ? is_sound_then_6[lane] : is_sound_4[lane]);
+            is_sound_4 = OF_LANES(bool, may_skip[lane] ? is_sound_then_5[lane] : is_sound_4[lane]);
+            d_step = OF_LANES(
+                T,
+                d_step[lane] +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? skip_value[lane] : T{0}));
+            d_d_step = OF_LANES(
+                T,
+                d_d_step[lane] +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? skip_value_2[lane]
+                     : T{0}));
             s_above_0 = OF_LANES(bool, s[lane] > 0);
             if_s_above_0 = OF_LANES(bool, exists[lane] && s_above_0[lane]);
-            Vec<bool, Tile> is_sound_then_7{};
+            Vec<bool, Tile> is_sound_then_6{};
             if (of::any(if_s_above_0)) {
-              const Vec<int64_t, Tile> index_2 =
+              const Vec<int64_t, Tile> index_3 =
                   OF_LANES(int64_t, of::subtract(s[lane], int64_t{1}));
               const int64_t index_first = of::subtract(s_first, int64_t{1});
               point.require(
@@ -906,26 +955,35 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                       bool,
                       !if_s_above_0[lane] ||
                           (!is_sound_4[lane] ||
-                           (index_2[lane] >= 0 && index_2[lane] < alpha_size_2))),
-                  bad_index_4, index_2, alpha_size_i32);
-              is_sound_then_7 = OF_LANES(
-                  bool, is_sound_4[lane] && (index_2[lane] >= 0 && index_2[lane] < alpha_size_2));
+                           (index_3[lane] >= 0 && index_3[lane] < alpha_size_2))),
+                  bad_index_4, index_3, alpha_size_i32);
+              is_sound_then_6 = OF_LANES(
+                  bool, is_sound_4[lane] && (index_3[lane] >= 0 && index_3[lane] < alpha_size_2));
               const auto old_d_alpha_2 = of::load(
-                  d_alpha_2_2, lanes, OF_LANES(bool, if_s_above_0[lane] && is_sound_then_7[lane]),
+                  d_alpha_2_2, lanes, OF_LANES(bool, if_s_above_0[lane] && is_sound_then_6[lane]),
                   b, t, of::ramp(index_first, int64_t{1}));
               of::store(d_alpha_2_2, lanes,
-                        OF_LANES(bool, if_s_above_0[lane] && is_sound_then_7[lane]),
+                        OF_LANES(bool, if_s_above_0[lane] && is_sound_then_6[lane]),
                         OF_LANES(T, old_d_alpha_2[lane] + d_step[lane]), b, t,
                         of::ramp(index_first, int64_t{1}));
               const auto old_d_d_alpha_2 = of::load(
-                  d_d_alpha_2, lanes, OF_LANES(bool, if_s_above_0[lane] && is_sound_then_7[lane]),
+                  d_d_alpha_2, lanes, OF_LANES(bool, if_s_above_0[lane] && is_sound_then_6[lane]),
                   b, t, of::ramp(index_first, int64_t{1}));
               of::store(d_d_alpha_2, lanes,
-                        OF_LANES(bool, if_s_above_0[lane] && is_sound_then_7[lane]),
+                        OF_LANES(bool, if_s_above_0[lane] && is_sound_then_6[lane]),
                         OF_LANES(T, old_d_d_alpha_2[lane] + d_d_step[lane]), b, t,
                         of::ramp(index_first, int64_t{1}));
             }
-            is_sound_4 = OF_LANES(bool, s_above_0[lane] ? is_sound_then_7[lane] : is_sound_4[lane]);
+            is_sound_4 = OF_LANES(bool, s_above_0[lane] ? is_sound_then_6[lane] : is_sound_4[lane]);
+            d_stay_2 = OF_LANES(
+                T,
+                d_stay_2[lane] +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? T{0} : skip_value[lane]));
+            d_d_stay = OF_LANES(
+                T,
+                d_d_stay[lane] +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? T{0}
+                     : skip_value_2[lane]));
             const auto old_d_alpha_3 =
                 of::load(d_alpha_3, lanes, is_sound_4, b, t, of::ramp(s_first, int64_t{1}));
             of::store(d_alpha_3, lanes, is_sound_4,
@@ -1136,92 +1194,118 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
               d_skip = T{0};
               is_sound_7 = is_sound_6;
             }
-            const T peak = of::max(of::max(stay, step), skip);
+            const T first_max_stay_step = of::max(stay, step);
+            const T step_sum =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay) +
+                    (step > stay || of::is_nan(step) ? d_step : T{0});
+            const T total = of::max(first_max_stay_step, skip);
+            const T d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip : T{0});
+            const int64_t index_2 = of::add(t, int64_t{1});
+            point.require(!is_sound_7 || (index_2 >= 0 && index_2 < alpha_size), bad_index_2,
+                          index_2, alpha_size);
+            is_sound_7 = is_sound_7 && (index_2 >= 0 && index_2 < alpha_size);
+            const T d_alpha_value_3 = is_sound_7 ? d_alpha_2.get(b, index_2, s) : 0;
+            const T d_alpha_2_value = is_sound_7 ? d_alpha_2_2.get(b, index_2, s) : 0;
+            const T d_alpha_3_value = is_sound_7 ? d_alpha_3.get(b, index_2, s) : 0;
+            const T d_alpha_value_4 = d_alpha_value_3 + d_alpha_2_value + d_alpha_3_value;
+            const T d_d_alpha_value_2 = is_sound_7 ? d_d_alpha.get(b, index_2, s) : 0;
+            const T d_d_alpha_2_value = is_sound_7 ? d_d_alpha_2.get(b, index_2, s) : 0;
+            const T d_d_alpha_3_value = is_sound_7 ? d_d_alpha_3.get(b, index_2, s) : 0;
+            const T d_d_alpha_value_3 = d_d_alpha_value_2 + d_d_alpha_2_value + d_d_alpha_3_value;
+            T d_total_2{};
             T d_skip_2{};
             T d_step_2{};
             T d_stay_2{};
+            T d_d_total{};
             T d_d_skip{};
             T d_d_step{};
             T d_d_stay{};
-            bool is_sound_8{};
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = OF_LIBM(exp, stay - peak);
-              const T d_stay_product = of::strong_multiply(d_stay, exp_stay_minus_peak);
-              const T exp_step_minus_peak = OF_LIBM(exp, step - peak);
-              const T d_step_product = of::strong_multiply(d_step, exp_step_minus_peak);
-              const T exp_skip_minus_peak = OF_LIBM(exp, skip - peak);
-              const T d_skip_product = of::strong_multiply(d_skip, exp_skip_minus_peak);
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const T d_mass = d_stay_product + d_step_product + d_skip_product;
-              const int64_t index_2 = of::add(t, int64_t{1});
-              point.require(!is_sound_7 || (index_2 >= 0 && index_2 < alpha_size), bad_index_2,
-                            index_2, alpha_size);
-              is_sound_8 = is_sound_7 && (index_2 >= 0 && index_2 < alpha_size);
-              const T d_alpha_value_3 = is_sound_8 ? d_alpha_2.get(b, index_2, s) : 0;
-              const T d_alpha_2_value = is_sound_8 ? d_alpha_2_2.get(b, index_2, s) : 0;
-              const T d_alpha_3_value = is_sound_8 ? d_alpha_3.get(b, index_2, s) : 0;
-              const T d_alpha_value_4 = d_alpha_value_3 + d_alpha_2_value + d_alpha_3_value;
-              const T d_d_alpha_value_2 = is_sound_8 ? d_d_alpha.get(b, index_2, s) : 0;
-              const T d_d_alpha_2_value = is_sound_8 ? d_d_alpha_2.get(b, index_2, s) : 0;
-              const T d_d_alpha_3_value = is_sound_8 ? d_d_alpha_3.get(b, index_2, s) : 0;
-              const T d_d_alpha_value_3 = d_d_alpha_value_2 + d_d_alpha_2_value + d_d_alpha_3_value;
-              const T d_mass_2 = of::strong_divide(d_alpha_value_4, mass);
-              const T d_d_mass =
-                  of::strong_divide(d_d_alpha_value_3, mass) +
-                      of::strong_multiply(-of::strong_divide(d_mass, mass), d_mass_2);
-              d_skip_2 = of::strong_multiply(d_mass_2, exp_skip_minus_peak);
-              d_step_2 = of::strong_multiply(d_mass_2, exp_step_minus_peak);
-              d_stay_2 = of::strong_multiply(d_mass_2, exp_stay_minus_peak);
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = OF_LIBM(exp, stay - total);
+              const T d_stay_product = of::strong_multiply(d_stay - d_total, exp_stay_minus_total);
+              const T exp_step_minus_total = OF_LIBM(exp, step - total);
+              const T d_step_product = of::strong_multiply(d_step - d_total, exp_step_minus_total);
+              const T exp_skip_minus_total = OF_LIBM(exp, skip - total);
+              const T d_skip_product = of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              const T exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const T d_alpha_value_ratio =
+                  of::strong_divide(d_alpha_value_4, exp_stay_minus_total_sum);
+              const T d_d_alpha_value_sum =
+                  of::strong_divide(d_d_alpha_value_3, exp_stay_minus_total_sum) +
+                      of::strong_multiply(
+                          -of::strong_divide(d_stay_product + d_step_product + d_skip_product,
+                                             exp_stay_minus_total_sum),
+                          d_alpha_value_ratio);
+              d_skip_2 = of::strong_multiply(d_alpha_value_ratio, exp_skip_minus_total);
               d_d_skip =
-                  of::strong_multiply(d_d_mass, exp_skip_minus_peak) +
-                      of::strong_multiply(d_skip_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_skip_minus_total) +
+                      of::strong_multiply(d_skip_product, d_alpha_value_ratio);
+              d_step_2 = of::strong_multiply(d_alpha_value_ratio, exp_step_minus_total);
               d_d_step =
-                  of::strong_multiply(d_d_mass, exp_step_minus_peak) +
-                      of::strong_multiply(d_step_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_step_minus_total) +
+                      of::strong_multiply(d_step_product, d_alpha_value_ratio);
+              d_stay_2 = of::strong_multiply(d_alpha_value_ratio, exp_stay_minus_total);
               d_d_stay =
-                  of::strong_multiply(d_d_mass, exp_stay_minus_peak) +
-                      of::strong_multiply(d_stay_product, d_mass_2);
+                  of::strong_multiply(d_d_alpha_value_sum, exp_stay_minus_total) +
+                      of::strong_multiply(d_stay_product, d_alpha_value_ratio);
+              d_total_2 = d_alpha_value_4 - d_skip_2 - d_step_2 - d_stay_2;
+              d_d_total = d_d_alpha_value_3 - d_d_skip - d_d_step - d_d_stay;
             } else {
+              d_total_2 = d_alpha_value_4;
               d_skip_2 = T{0};
               d_step_2 = T{0};
               d_stay_2 = T{0};
+              d_d_total = d_d_alpha_value_3;
               d_d_skip = T{0};
               d_d_step = T{0};
               d_d_stay = T{0};
+            }
+            const T skip_value = skip > first_max_stay_step || of::is_nan(skip) ? T{0} : d_total_2;
+            const T skip_value_2 =
+                skip > first_max_stay_step || of::is_nan(skip) ? T{0} : d_d_total;
+            d_skip_2 =
+                d_skip_2 + (skip > first_max_stay_step || of::is_nan(skip) ? d_total_2 : T{0});
+            d_d_skip =
+                d_d_skip + (skip > first_max_stay_step || of::is_nan(skip) ? d_d_total : T{0});
+            bool is_sound_8{};
+            if (may_skip) {
+              const int64_t index_3 = of::subtract(s, int64_t{2});
+              point.require(!is_sound_7 || (index_3 >= 0 && index_3 < alpha_size_2), bad_index_2,
+                            index_3, alpha_size_2);
+              is_sound_8 = is_sound_7 && (index_3 >= 0 && index_3 < alpha_size_2);
+              const T old_d_alpha_2 = is_sound_8 ? d_alpha_2.get(b, t, index_3) : 0;
+              if (is_sound_8) d_alpha_2.set(old_d_alpha_2 + d_skip_2, b, t, index_3);
+              const T old_d_d_alpha_2 = is_sound_8 ? d_d_alpha.get(b, t, index_3) : 0;
+              if (is_sound_8) d_d_alpha.set(old_d_d_alpha_2 + d_d_skip, b, t, index_3);
+            } else {
               is_sound_8 = is_sound_7;
             }
+            d_step_2 = d_step_2 + (step > stay || of::is_nan(step) ? skip_value : T{0});
+            d_d_step = d_d_step + (step > stay || of::is_nan(step) ? skip_value_2 : T{0});
             bool is_sound_9{};
-            if (may_skip) {
-              const int64_t index_2 = of::subtract(s, int64_t{2});
-              point.require(!is_sound_8 || (index_2 >= 0 && index_2 < alpha_size_2), bad_index_2,
-                            index_2, alpha_size_2);
-              is_sound_9 = is_sound_8 && (index_2 >= 0 && index_2 < alpha_size_2);
-              const T old_d_alpha_2 = is_sound_9 ? d_alpha_2.get(b, t, index_2) : 0;
-              if (is_sound_9) d_alpha_2.set(old_d_alpha_2 + d_skip_2, b, t, index_2);
-              const T old_d_d_alpha_2 = is_sound_9 ? d_d_alpha.get(b, t, index_2) : 0;
-              if (is_sound_9) d_d_alpha.set(old_d_d_alpha_2 + d_d_skip, b, t, index_2);
+            if (s > 0) {
+              const int64_t index_3 = of::subtract(s, int64_t{1});
+              point.require(!is_sound_8 || (index_3 >= 0 && index_3 < alpha_size_2), bad_index_4,
+                            index_3, alpha_size_2);
+              is_sound_9 = is_sound_8 && (index_3 >= 0 && index_3 < alpha_size_2);
+              const T old_d_alpha_2 = is_sound_9 ? d_alpha_2_2.get(b, t, index_3) : 0;
+              if (is_sound_9) d_alpha_2_2.set(old_d_alpha_2 + d_step_2, b, t, index_3);
+              const T old_d_d_alpha_2 = is_sound_9 ? d_d_alpha_2.get(b, t, index_3) : 0;
+              if (is_sound_9) d_d_alpha_2.set(old_d_d_alpha_2 + d_d_step, b, t, index_3);
             } else {
               is_sound_9 = is_sound_8;
             }
-            bool is_sound_10{};
-            if (s > 0) {
-              const int64_t index_2 = of::subtract(s, int64_t{1});
-              point.require(!is_sound_9 || (index_2 >= 0 && index_2 < alpha_size_2), bad_index_4,
-                            index_2, alpha_size_2);
-              is_sound_10 = is_sound_9 && (index_2 >= 0 && index_2 < alpha_size_2);
-              const T old_d_alpha_2 = is_sound_10 ? d_alpha_2_2.get(b, t, index_2) : 0;
-              if (is_sound_10) d_alpha_2_2.set(old_d_alpha_2 + d_step_2, b, t, index_2);
-              const T old_d_d_alpha_2 = is_sound_10 ? d_d_alpha_2.get(b, t, index_2) : 0;
-              if (is_sound_10) d_d_alpha_2.set(old_d_d_alpha_2 + d_d_step, b, t, index_2);
-            } else {
-              is_sound_10 = is_sound_9;
-            }
-            const T old_d_alpha_3 = is_sound_10 ? d_alpha_3.get(b, t, s) : 0;
-            if (is_sound_10) d_alpha_3.set(old_d_alpha_3 + d_stay_2, b, t, s);
-            const T old_d_d_alpha_3 = is_sound_10 ? d_d_alpha_3.get(b, t, s) : 0;
-            if (is_sound_10) d_d_alpha_3.set(old_d_d_alpha_3 + d_d_stay, b, t, s);
+            d_stay_2 = d_stay_2 + (step > stay || of::is_nan(step) ? T{0} : skip_value);
+            d_d_stay = d_d_stay + (step > stay || of::is_nan(step) ? T{0} : skip_value_2);
+            const T old_d_alpha_3 = is_sound_9 ? d_alpha_3.get(b, t, s) : 0;
+            if (is_sound_9) d_alpha_3.set(old_d_alpha_3 + d_stay_2, b, t, s);
+            const T old_d_d_alpha_3 = is_sound_9 ? d_d_alpha_3.get(b, t, s) : 0;
+            if (is_sound_9) d_d_alpha_3.set(old_d_d_alpha_3 + d_d_stay, b, t, s);
             s = of::add(s, int64_t{1});
-            is_sound_3 = is_sound_10;
+            is_sound_3 = is_sound_9;
           }
           t_back = of::add(t_back, int64_t{1});
         }
@@ -1234,7 +1318,6 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
       const auto input_lengths = of::open<of::i64, 1>(call, 2);
       const auto target_lengths = of::open<of::i64, 1>(call, 3);
       const auto targets = of::open<of::i64, 2>(call, 1);
-      const auto alpha = of::open<kT, 3>(call, 9);
       const auto d_d_alpha = of::open<of::kDType<T>, 3>(call, 14);
       const auto d_d_alpha_2 = of::open<of::kDType<T>, 3>(call, 15);
       const auto d_d_alpha_3 = of::open<of::kDType<T>, 3>(call, 16);
@@ -1245,27 +1328,24 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
           "a target's length must be from 0 to that of targets (target_lengths_value = {}, S = {})";
       const char* fault = "a subscript of alpha overflows i64";
       const char* fault_2 = "a loop's bound overflows i64";
-      const char* bad_index = "index {} is out of range for alpha, where alpha_size is {}";
+      const char* bad_index = "index {} is out of range for d_d_alpha, where alpha_size is {}";
       const char* bad_index_2 = "index {} is out of range for targets, where S is {}";
-      const char* bad_index_3 = "index {} is out of range for d_d_alpha, where alpha_size is {}";
       const char* bad_t_ = "index {} is out of range for log_probs_change, where L is {}";
       const char* bad_label = "index {} is out of range for log_probs_change, where C is {}";
       using Tile =
-          of::Tile<of::kDType<T>, /*cost=*/100, /*values=*/10, /*has_loop=*/true,
+          of::Tile<of::kDType<T>, /*cost=*/64, /*values=*/6, /*has_loop=*/true,
                    /*has_one_lane=*/true>;
       of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.has_wide_teams = true;
       stage.follow(log_probs_change, {1});
       stage.narrow({B, 2, L, S, alpha_size_2, blank, alpha_size, C}, input_lengths, target_lengths,
-                   targets, alpha, d_d_alpha, d_d_alpha_2, d_d_alpha_3, log_probs_change);
+                   targets, d_d_alpha, d_d_alpha_2, d_d_alpha_3, log_probs_change);
       const int version = stage.choose(
           {{of::kRows, true}},
           /*row_stride=*/of::max(
-              of::max(
-                  of::max(of::max(call.tensors->stride(9, 1), call.tensors->stride(14, 1)),
-                          call.tensors->stride(15, 1)),
-                  call.tensors->stride(16, 1)),
+              of::max(of::max(call.tensors->stride(14, 1), call.tensors->stride(15, 1)),
+                      call.tensors->stride(16, 1)),
               call.tensors->stride(8, 0)));
       if (version == of::kRows) {
         // Vectorized along t_back, which a team of threads shares.
@@ -1343,143 +1423,47 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                   label = blank;
                   is_sound_4 = true;
                 }
-                bool may_skip{};
-                bool is_sound_5{};
-                if (s > 2) {
-                  bool may_skip_2{};
-                  bool is_sound_6{};
-                  if (int32_t(of::cast<int32_t>(s) & int32_t{1}) == 1) {
-                    const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                    point.require(
-                        OF_LANES(bool,
-                                 !running[lane] || (!is_sound_4 || (index >= 0 && index < S))),
-                        bad_index_2, index, S_i32);
-                    is_sound_6 = is_sound_4 && (index >= 0 && index < S);
-                    const int64_t targets_value =
-                        of::any(OF_LANES(bool, running[lane] && is_sound_6)) ? targets.get(b, index)
-                            : 0;
-                    may_skip_2 = label != targets_value;
-                  } else {
-                    may_skip_2 = false;
-                    is_sound_6 = is_sound_4;
-                  }
-                  may_skip = may_skip_2;
-                  is_sound_5 = is_sound_6;
-                } else {
-                  may_skip = false;
-                  is_sound_5 = is_sound_4;
-                }
+                const Vec<int64_t, Tile> index = OF_LANES(int64_t, of::add(t[lane], int64_t{1}));
+                const int64_t index_first = of::add(t_first, int64_t{1});
                 point.require(
                     OF_LANES(
                         bool,
-                        !running[lane] || (!is_sound_5 || (t[lane] >= 0 && t[lane] < alpha_size))),
-                    bad_index, t, alpha_size_i32_2);
-                const Vec<bool, Tile> is_sound_6 =
-                    OF_LANES(bool, is_sound_5 && (t[lane] >= 0 && t[lane] < alpha_size));
-                const auto stay = of::load(alpha, lanes,
-                                           OF_LANES(bool, running[lane] && is_sound_6[lane]), b,
-                                           of::ramp(t_first, int64_t{-1}), s);
-                Vec<T, Tile> step{};
-                Vec<bool, Tile> is_sound_7{};
-                if (s > 0) {
-                  const int64_t index = of::subtract(s, int64_t{1});
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !running[lane] ||
-                              (!is_sound_6[lane] || (index >= 0 && index < alpha_size_2))),
-                      bad_index, index, alpha_size_i32);
-                  is_sound_7 =
-                      OF_LANES(bool, is_sound_6[lane] && (index >= 0 && index < alpha_size_2));
-                  const auto alpha_value = of::load(
-                      alpha, lanes, OF_LANES(bool, running[lane] && is_sound_7[lane]), b,
-                      of::ramp(t_first, int64_t{-1}), index);
-                  step = alpha_value;
-                } else {
-                  step = OF_LANES(T, -of::kInfinity<T>);
-                  is_sound_7 = is_sound_6;
-                }
-                Vec<T, Tile> skip{};
-                Vec<bool, Tile> is_sound_8{};
-                if (may_skip) {
-                  const int64_t index = of::subtract(s, int64_t{2});
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !running[lane] ||
-                              (!is_sound_7[lane] || (index >= 0 && index < alpha_size_2))),
-                      bad_index, index, alpha_size_i32);
-                  is_sound_8 =
-                      OF_LANES(bool, is_sound_7[lane] && (index >= 0 && index < alpha_size_2));
-                  const auto alpha_value = of::load(
-                      alpha, lanes, OF_LANES(bool, running[lane] && is_sound_8[lane]), b,
-                      of::ramp(t_first, int64_t{-1}), index);
-                  skip = alpha_value;
-                } else {
-                  skip = OF_LANES(T, -of::kInfinity<T>);
-                  is_sound_8 = is_sound_7;
-                }
-                const Vec<T, Tile> peak =
-                    OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-                const Vec<bool, Tile> peak_is_not_minus_inf =
-                    OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-                const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                    OF_LANES(bool, running[lane] && peak_is_not_minus_inf[lane]);
-                Vec<bool, Tile> is_sound_then{};
-                if (of::any(if_peak_is_not_minus_inf)) {
-                  const Vec<int64_t, Tile> index = OF_LANES(int64_t, of::add(t[lane], int64_t{1}));
-                  const int64_t index_first = of::add(t_first, int64_t{1});
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_peak_is_not_minus_inf[lane] ||
-                              (!is_sound_8[lane] ||
-                               (index[lane] >= 0 && index[lane] < alpha_size))),
-                      bad_index_3, index, alpha_size_i32_2);
-                  Vec<bool, Tile> is_sound_9 = OF_LANES(
-                      bool, is_sound_8[lane] && (index[lane] >= 0 && index[lane] < alpha_size));
-                  const auto d_d_alpha_value = of::load(
-                      d_d_alpha, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]), b,
-                      of::ramp(index_first, int64_t{-1}), s);
-                  const auto d_d_alpha_2_value = of::load(
-                      d_d_alpha_2, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]), b,
-                      of::ramp(index_first, int64_t{-1}), s);
-                  const auto d_d_alpha_3_value = of::load(
-                      d_d_alpha_3, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]), b,
-                      of::ramp(index_first, int64_t{-1}), s);
-                  const Vec<T, Tile> d_d_alpha_value_2 = OF_LANES(
-                      T, d_d_alpha_value[lane] + d_d_alpha_2_value[lane] + d_d_alpha_3_value[lane]);
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_peak_is_not_minus_inf[lane] ||
-                              (!is_sound_9[lane] || (t[lane] >= 0 && t[lane] < L))),
-                      bad_t_, t, L_i32);
-                  is_sound_9 = OF_LANES(bool, is_sound_9[lane] && (t[lane] >= 0 && t[lane] < L));
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_peak_is_not_minus_inf[lane] ||
-                              (!is_sound_9[lane] || (label >= 0 && label < C))),
-                      bad_label, label, C_i32);
-                  is_sound_9 = OF_LANES(bool, is_sound_9[lane] && (label >= 0 && label < C));
-                  const auto old_log_probs_change = of::load(
-                      log_probs_change, lanes,
-                      OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]),
-                      of::ramp(t_first, int64_t{-1}), b, label);
-                  of::store(log_probs_change, lanes,
-                            OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_9[lane]),
-                            OF_LANES(T, old_log_probs_change[lane] + d_d_alpha_value_2[lane]),
-                            of::ramp(t_first, int64_t{-1}), b, label);
-                  is_sound_then = is_sound_9;
-                }
-                is_sound_8 = OF_LANES(
-                    bool, peak_is_not_minus_inf[lane] ? is_sound_then[lane] : is_sound_8[lane]);
+                        !running[lane] ||
+                            (!is_sound_4 || (index[lane] >= 0 && index[lane] < alpha_size))),
+                    bad_index, index, alpha_size_i32_2);
+                Vec<bool, Tile> is_sound_5 =
+                    OF_LANES(bool, is_sound_4 && (index[lane] >= 0 && index[lane] < alpha_size));
+                const auto d_d_alpha_value = of::load(
+                    d_d_alpha, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]), b,
+                    of::ramp(index_first, int64_t{-1}), s);
+                const auto d_d_alpha_2_value = of::load(
+                    d_d_alpha_2, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]), b,
+                    of::ramp(index_first, int64_t{-1}), s);
+                const auto d_d_alpha_3_value = of::load(
+                    d_d_alpha_3, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]), b,
+                    of::ramp(index_first, int64_t{-1}), s);
+                const Vec<T, Tile> d_d_alpha_value_2 = OF_LANES(
+                    T, d_d_alpha_value[lane] + d_d_alpha_2_value[lane] + d_d_alpha_3_value[lane]);
+                point.require(
+                    OF_LANES(
+                        bool,
+                        !running[lane] || (!is_sound_5[lane] || (t[lane] >= 0 && t[lane] < L))),
+                    bad_t_, t, L_i32);
+                is_sound_5 = OF_LANES(bool, is_sound_5[lane] && (t[lane] >= 0 && t[lane] < L));
+                point.require(
+                    OF_LANES(bool,
+                             !running[lane] || (!is_sound_5[lane] || (label >= 0 && label < C))),
+                    bad_label, label, C_i32);
+                is_sound_5 = OF_LANES(bool, is_sound_5[lane] && (label >= 0 && label < C));
+                const auto old_log_probs_change = of::load(
+                    log_probs_change, lanes, OF_LANES(bool, running[lane] && is_sound_5[lane]),
+                    of::ramp(t_first, int64_t{-1}), b, label);
+                of::store(log_probs_change, lanes,
+                          OF_LANES(bool, running[lane] && is_sound_5[lane]),
+                          OF_LANES(T, old_log_probs_change[lane] + d_d_alpha_value_2[lane]),
+                          of::ramp(t_first, int64_t{-1}), b, label);
                 s = of::add(s, int64_t{1});
-                is_sound_3 = OF_LANES(bool, running[lane] ? is_sound_8[lane] : is_sound_3[lane]);
+                is_sound_3 = OF_LANES(bool, running[lane] ? is_sound_5[lane] : is_sound_3[lane]);
                 live = running;
               }
               is_each_sound_lanes = OF_LANES(
@@ -1544,80 +1528,23 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                 label = blank;
                 is_sound_2 = true;
               }
-              bool may_skip{};
-              bool is_sound_3{};
-              if (s > 2) {
-                bool may_skip_2{};
-                bool is_sound_4{};
-                if (int64_t(s & int64_t{1}) == 1) {
-                  const int64_t index = of::subtract(of::shift_right(s, int64_t{1}), int64_t{1});
-                  point.require(!is_sound_2 || (index >= 0 && index < S), bad_index_2, index, S);
-                  is_sound_4 = is_sound_2 && (index >= 0 && index < S);
-                  const int64_t targets_value = is_sound_4 ? targets.get(b, index) : 0;
-                  may_skip_2 = label != targets_value;
-                } else {
-                  may_skip_2 = false;
-                  is_sound_4 = is_sound_2;
-                }
-                may_skip = may_skip_2;
-                is_sound_3 = is_sound_4;
-              } else {
-                may_skip = false;
-                is_sound_3 = is_sound_2;
-              }
-              point.require(!is_sound_3 || (t >= 0 && t < alpha_size), bad_index, t, alpha_size);
-              is_sound_3 = is_sound_3 && (t >= 0 && t < alpha_size);
-              const T stay = is_sound_3 ? alpha.get(b, t, s) : 0;
-              T step{};
-              bool is_sound_4{};
-              if (s > 0) {
-                const int64_t index = of::subtract(s, int64_t{1});
-                point.require(!is_sound_3 || (index >= 0 && index < alpha_size_2), bad_index, index,
-                              alpha_size_2);
-                is_sound_4 = is_sound_3 && (index >= 0 && index < alpha_size_2);
-                const T alpha_value = is_sound_4 ? alpha.get(b, t, index) : 0;
-                step = alpha_value;
-              } else {
-                step = -of::kInfinity<T>;
-                is_sound_4 = is_sound_3;
-              }
-              T skip{};
-              bool is_sound_5{};
-              if (may_skip) {
-                const int64_t index = of::subtract(s, int64_t{2});
-                point.require(!is_sound_4 || (index >= 0 && index < alpha_size_2), bad_index, index,
-                              alpha_size_2);
-                is_sound_5 = is_sound_4 && (index >= 0 && index < alpha_size_2);
-                const T alpha_value = is_sound_5 ? alpha.get(b, t, index) : 0;
-                skip = alpha_value;
-              } else {
-                skip = -of::kInfinity<T>;
-                is_sound_5 = is_sound_4;
-              }
-              const T peak = of::max(of::max(stay, step), skip);
-              bool is_sound_6{};
-              if (peak != -of::kInfinity<T>) {
-                const int64_t index = of::add(t, int64_t{1});
-                point.require(!is_sound_5 || (index >= 0 && index < alpha_size), bad_index_3, index,
-                              alpha_size);
-                bool is_sound_7 = is_sound_5 && (index >= 0 && index < alpha_size);
-                const T d_d_alpha_value = is_sound_7 ? d_d_alpha.get(b, index, s) : 0;
-                const T d_d_alpha_2_value = is_sound_7 ? d_d_alpha_2.get(b, index, s) : 0;
-                const T d_d_alpha_3_value = is_sound_7 ? d_d_alpha_3.get(b, index, s) : 0;
-                const T d_d_alpha_value_2 = d_d_alpha_value + d_d_alpha_2_value + d_d_alpha_3_value;
-                point.require(!is_sound_7 || (t >= 0 && t < L), bad_t_, t, L);
-                is_sound_7 = is_sound_7 && (t >= 0 && t < L);
-                point.require(!is_sound_7 || (label >= 0 && label < C), bad_label, label, C);
-                is_sound_7 = is_sound_7 && (label >= 0 && label < C);
-                const T old_log_probs_change = is_sound_7 ? log_probs_change.get(t, b, label) : 0;
-                if (is_sound_7)
-                    log_probs_change.set(old_log_probs_change + d_d_alpha_value_2, t, b, label);
-                is_sound_6 = is_sound_7;
-              } else {
-                is_sound_6 = is_sound_5;
-              }
+              const int64_t index = of::add(t, int64_t{1});
+              point.require(!is_sound_2 || (index >= 0 && index < alpha_size), bad_index, index,
+                            alpha_size);
+              is_sound_2 = is_sound_2 && (index >= 0 && index < alpha_size);
+              const T d_d_alpha_value = is_sound_2 ? d_d_alpha.get(b, index, s) : 0;
+              const T d_d_alpha_2_value = is_sound_2 ? d_d_alpha_2.get(b, index, s) : 0;
+              const T d_d_alpha_3_value = is_sound_2 ? d_d_alpha_3.get(b, index, s) : 0;
+              const T d_d_alpha_value_2 = d_d_alpha_value + d_d_alpha_2_value + d_d_alpha_3_value;
+              point.require(!is_sound_2 || (t >= 0 && t < L), bad_t_, t, L);
+              is_sound_2 = is_sound_2 && (t >= 0 && t < L);
+              point.require(!is_sound_2 || (label >= 0 && label < C), bad_label, label, C);
+              is_sound_2 = is_sound_2 && (label >= 0 && label < C);
+              const T old_log_probs_change = is_sound_2 ? log_probs_change.get(t, b, label) : 0;
+              if (is_sound_2)
+                  log_probs_change.set(old_log_probs_change + d_d_alpha_value_2, t, b, label);
               s = of::add(s, int64_t{1});
-              is_sound = is_sound_6;
+              is_sound = is_sound_2;
             }
             t_back = of::add(t_back, int64_t{1});
           }

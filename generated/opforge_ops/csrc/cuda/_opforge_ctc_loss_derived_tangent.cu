@@ -40,7 +40,7 @@ void opforge_ctc_loss_derived_tangent_float(const of::Call& call) {
     const char* bad_label = "index {} is out of range for log_probs, where C is {}";
     const char* fault_2 = "a subscript of alpha overflows i64";
     using Tile =
-        of::Tile<kT, /*cost=*/433, /*values=*/17, /*has_loop=*/true, /*has_one_lane=*/true>;
+        of::Tile<kT, /*cost=*/455, /*values=*/17, /*has_loop=*/true, /*has_one_lane=*/true>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.repeats = alpha_size;
@@ -214,62 +214,68 @@ void opforge_ctc_loss_derived_tangent_float(const of::Call& call) {
                 OF_LANES(T, may_skip[lane] ? skip_then[lane] : -of::kInfinity<T>);
             const Vec<T, Tile> d_skip = OF_LANES(T, may_skip[lane] ? d_skip_then[lane] : T{0});
             is_sound_2 = OF_LANES(bool, may_skip[lane] ? is_sound_then_4[lane] : is_sound_2[lane]);
-            const Vec<T, Tile> peak =
-                OF_LANES(T, of::max(of::max(stay[lane], step[lane]), skip[lane]));
-            const Vec<bool, Tile> peak_is_not_minus_inf =
-                OF_LANES(bool, peak[lane] != -of::kInfinity<T>);
-            const Vec<bool, Tile> if_peak_is_not_minus_inf =
-                OF_LANES(bool, exists[lane] && peak_is_not_minus_inf[lane]);
-            Vec<bool, Tile> is_sound_then_5{};
-            if (of::any(if_peak_is_not_minus_inf)) {
-              Vec<T, Tile> mass;
-              Vec<T, Tile> d_mass;
+            const Vec<T, Tile> first_max_stay_step = OF_LANES(T, of::max(stay[lane], step[lane]));
+            const Vec<T, Tile> step_sum = OF_LANES(
+                T,
+                (step[lane] > stay[lane] || of::is_nan(step[lane]) ? T{0} : d_stay[lane]) +
+                    (step[lane] > stay[lane] || of::is_nan(step[lane]) ? d_step[lane] : T{0}));
+            Vec<T, Tile> total = OF_LANES(T, of::max(first_max_stay_step[lane], skip[lane]));
+            Vec<T, Tile> d_total = OF_LANES(
+                T,
+                (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? T{0}
+                 : step_sum[lane]) +
+                    (skip[lane] > first_max_stay_step[lane] || of::is_nan(skip[lane]) ? d_skip[lane]
+                     : T{0}));
+            const Vec<bool, Tile> total_is_not_minus_inf =
+                OF_LANES(bool, total[lane] != -of::kInfinity<T>);
+            const Vec<bool, Tile> if_total_is_not_minus_inf =
+                OF_LANES(bool, exists[lane] && total_is_not_minus_inf[lane]);
+            Vec<T, Tile> total_then{};
+            Vec<T, Tile> d_total_then{};
+            if (of::any(if_total_is_not_minus_inf)) {
+              Vec<T, Tile> total_2;
+              Vec<T, Tile> d_total_2;
               OF_EACH_LANE {
-                const T exp_stay_minus_peak = OF_LIBM(exp, stay[lane] - peak[lane]);
-                const T exp_step_minus_peak = OF_LIBM(exp, step[lane] - peak[lane]);
-                const T exp_skip_minus_peak = OF_LIBM(exp, skip[lane] - peak[lane]);
-                mass.lanes[lane] = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-                d_mass.lanes[lane] =
-                    of::strong_multiply(d_stay[lane], exp_stay_minus_peak) +
-                        of::strong_multiply(d_step[lane], exp_step_minus_peak) +
-                        of::strong_multiply(d_skip[lane], exp_skip_minus_peak);
+                const T exp_stay_minus_total = OF_LIBM(exp, stay[lane] - total[lane]);
+                const T exp_step_minus_total = OF_LIBM(exp, step[lane] - total[lane]);
+                const T exp_skip_minus_total = OF_LIBM(exp, skip[lane] - total[lane]);
+                const T exp_stay_minus_total_sum =
+                    exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+                const T d_stay_sum =
+                    of::strong_multiply(d_stay[lane] - d_total[lane], exp_stay_minus_total) +
+                        of::strong_multiply(d_step[lane] - d_total[lane], exp_step_minus_total) +
+                        of::strong_multiply(d_skip[lane] - d_total[lane], exp_skip_minus_total);
+                total_2.lanes[lane] = total[lane] + OF_LIBM(log, exp_stay_minus_total_sum);
+                d_total_2.lanes[lane] =
+                    d_total[lane] + of::strong_divide(d_stay_sum, exp_stay_minus_total_sum);
               }
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_2[lane] || (label[lane] >= 0 && label[lane] < C))),
-                  bad_label, label, C_i32);
-              Vec<bool, Tile> is_sound_3 =
-                  OF_LANES(bool, is_sound_2[lane] && (label[lane] >= 0 && label[lane] < C));
-              const auto log_probs_value = of::load(
-                  log_probs, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]), t, b, label);
-              const auto d_log_probs_value = of::load(
-                  log_probs_along, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]), t, b, label);
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !if_peak_is_not_minus_inf[lane] ||
-                          (!is_sound_3[lane] || (index >= 0 && index < alpha_size))),
-                  bad_index, index, alpha_size_i32_2);
-              is_sound_3 = OF_LANES(bool, is_sound_3[lane] && (index >= 0 && index < alpha_size));
-              of::store(
-                  alpha, lanes, OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]),
-                  OF_LANES(T, peak[lane] + OF_LIBM(log, mass[lane]) + log_probs_value[lane]), b,
-                  index, of::ramp(s_first, int64_t{1}));
-              of::store(
-                  d_alpha, lanes,
-                  OF_LANES(bool, if_peak_is_not_minus_inf[lane] && is_sound_3[lane]),
-                  OF_LANES(T,
-                           of::strong_divide(d_mass[lane], mass[lane]) + d_log_probs_value[lane]),
-                  b, index, of::ramp(s_first, int64_t{1}));
-              is_sound_then_5 = is_sound_3;
+              total_then = total_2;
+              d_total_then = d_total_2;
             }
-            is_sound_2 = OF_LANES(
-                bool, peak_is_not_minus_inf[lane] ? is_sound_then_5[lane] : is_sound_2[lane]);
+            total = OF_LANES(T, total_is_not_minus_inf[lane] ? total_then[lane] : total[lane]);
+            d_total =
+                OF_LANES(T, total_is_not_minus_inf[lane] ? d_total_then[lane] : d_total[lane]);
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_2[lane] || (label[lane] >= 0 && label[lane] < C))),
+                bad_label, label, C_i32);
+            is_sound_2 = OF_LANES(bool, is_sound_2[lane] && (label[lane] >= 0 && label[lane] < C));
+            const auto log_probs_value = of::load(log_probs, lanes, is_sound_2, t, b, label);
+            const auto d_log_probs_value =
+                of::load(log_probs_along, lanes, is_sound_2, t, b, label);
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(
+                OF_LANES(
+                    bool,
+                    !exists[lane] || (!is_sound_2[lane] || (index >= 0 && index < alpha_size))),
+                bad_index, index, alpha_size_i32_2);
+            is_sound_2 = OF_LANES(bool, is_sound_2[lane] && (index >= 0 && index < alpha_size));
+            of::store(alpha, lanes, is_sound_2, OF_LANES(T, total[lane] + log_probs_value[lane]), b,
+                      index, of::ramp(s_first, int64_t{1}));
+            of::store(d_alpha, lanes, is_sound_2,
+                      OF_LANES(T, d_total[lane] + d_log_probs_value[lane]), b, index,
+                      of::ramp(s_first, int64_t{1}));
             is_each_sound_lanes = OF_LANES(
                 bool,
                 exists[lane] ? of::min(is_each_sound_lanes[lane], is_sound_2[lane])
@@ -449,34 +455,44 @@ void opforge_ctc_loss_derived_tangent_float(const of::Call& call) {
               d_skip = T{0};
               is_sound_5 = is_sound_4;
             }
-            const T peak = of::max(of::max(stay, step), skip);
-            bool is_sound_6{};
-            if (peak != -of::kInfinity<T>) {
-              const T exp_stay_minus_peak = OF_LIBM(exp, stay - peak);
-              const T exp_step_minus_peak = OF_LIBM(exp, step - peak);
-              const T exp_skip_minus_peak = OF_LIBM(exp, skip - peak);
-              const T mass = exp_stay_minus_peak + exp_step_minus_peak + exp_skip_minus_peak;
-              const T d_mass =
-                  of::strong_multiply(d_stay, exp_stay_minus_peak) +
-                      of::strong_multiply(d_step, exp_step_minus_peak) +
-                      of::strong_multiply(d_skip, exp_skip_minus_peak);
-              point.require(!is_sound_5 || (label >= 0 && label < C), bad_label, label, C);
-              bool is_sound_7 = is_sound_5 && (label >= 0 && label < C);
-              const T log_probs_value = is_sound_7 ? log_probs.get(t, b, label) : 0;
-              const T d_log_probs_value = is_sound_7 ? log_probs_along.get(t, b, label) : 0;
-              const int64_t index = of::add(t, int64_t{1});
-              point.require(!is_sound_7 || (index >= 0 && index < alpha_size), bad_index, index,
-                            alpha_size);
-              is_sound_7 = is_sound_7 && (index >= 0 && index < alpha_size);
-              if (is_sound_7) alpha.set(peak + OF_LIBM(log, mass) + log_probs_value, b, index, s);
-              if (is_sound_7)
-                  d_alpha.set(of::strong_divide(d_mass, mass) + d_log_probs_value, b, index, s);
-              is_sound_6 = is_sound_7;
+            const T first_max_stay_step = of::max(stay, step);
+            const T step_sum =
+                (step > stay || of::is_nan(step) ? T{0} : d_stay) +
+                    (step > stay || of::is_nan(step) ? d_step : T{0});
+            const T total = of::max(first_max_stay_step, skip);
+            const T d_total =
+                (skip > first_max_stay_step || of::is_nan(skip) ? T{0} : step_sum) +
+                    (skip > first_max_stay_step || of::is_nan(skip) ? d_skip : T{0});
+            T total_2{};
+            T d_total_2{};
+            if (total != -of::kInfinity<T>) {
+              const T exp_stay_minus_total = OF_LIBM(exp, stay - total);
+              const T exp_step_minus_total = OF_LIBM(exp, step - total);
+              const T exp_skip_minus_total = OF_LIBM(exp, skip - total);
+              const T exp_stay_minus_total_sum =
+                  exp_stay_minus_total + exp_step_minus_total + exp_skip_minus_total;
+              const T d_stay_sum =
+                  of::strong_multiply(d_stay - d_total, exp_stay_minus_total) +
+                      of::strong_multiply(d_step - d_total, exp_step_minus_total) +
+                      of::strong_multiply(d_skip - d_total, exp_skip_minus_total);
+              total_2 = total + OF_LIBM(log, exp_stay_minus_total_sum);
+              d_total_2 = d_total + of::strong_divide(d_stay_sum, exp_stay_minus_total_sum);
             } else {
-              is_sound_6 = is_sound_5;
+              total_2 = total;
+              d_total_2 = d_total;
             }
+            point.require(!is_sound_5 || (label >= 0 && label < C), bad_label, label, C);
+            is_sound_5 = is_sound_5 && (label >= 0 && label < C);
+            const T log_probs_value = is_sound_5 ? log_probs.get(t, b, label) : 0;
+            const T d_log_probs_value = is_sound_5 ? log_probs_along.get(t, b, label) : 0;
+            const int64_t index = of::add(t, int64_t{1});
+            point.require(!is_sound_5 || (index >= 0 && index < alpha_size), bad_index, index,
+                          alpha_size);
+            is_sound_5 = is_sound_5 && (index >= 0 && index < alpha_size);
+            if (is_sound_5) alpha.set(total_2 + log_probs_value, b, index, s);
+            if (is_sound_5) d_alpha.set(d_total_2 + d_log_probs_value, b, index, s);
             s = of::add(s, int64_t{1});
-            is_sound = is_sound_6;
+            is_sound = is_sound_5;
           }
           t = of::add(t, int64_t{1});
         }

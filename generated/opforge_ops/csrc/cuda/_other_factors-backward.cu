@@ -3,19 +3,18 @@
 
 namespace {
 
-// _other_factors: grad_factor, grad_rest, grad_zeros, grad_zero_sum for f16, bf16, f32, f64.
+// _other_factors: grad_factor, grad_rest, grad_zero_sum for f16, bf16, f32, f64.
 template <class Storage>
 void other_factors_backward_float(const of::Call& call) {
   using T = of::Compute<Storage>;
-  const T grad_zeros_2 = T{0};
   const bool wants_factor = call[6].item<bool>(0);
   const bool wants_rest = call[6].item<bool>(1);
-  const bool wants_zero_sum = call[6].item<bool>(3);
+  const bool wants_zero_sum = call[6].item<bool>(2);
   using Loop =
-      of::Pointwise<Storage, Storage, /*kInputs=*/5, /*kResults=*/4, /*kCanFail=*/false,
+      of::Pointwise<Storage, Storage, /*kInputs=*/5, /*kResults=*/3, /*kCanFail=*/false,
                     /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T factor, const T rest, const T zeros, const T zero_sum,
-                                   const T grad_result, T& grad_factor, T& grad_rest, T& grad_zeros,
+                                   const T grad_result, T& grad_factor, T& grad_rest,
                                    T& grad_zero_sum) -> of::Status {
     T grad_factor_2{};
     if (wants_factor) {
@@ -123,7 +122,6 @@ void other_factors_backward_float(const of::Call& call) {
     }
     grad_factor = grad_factor_2;
     grad_rest = grad_rest_2;
-    grad_zeros = grad_zeros_2;
     grad_zero_sum = grad_zero_sum_2;
     return {};
   };

@@ -125,13 +125,12 @@ void split_zero_backward_float(of::TensorCall& call) {
 #endif
 
 #if !defined(OF_ONLY) || defined(OF_ONLY_other_factors_backward)
-// _other_factors: grad_factor, grad_rest, grad_zeros, grad_zero_sum for f16, bf16, f32, f64.
+// _other_factors: grad_factor, grad_rest, grad_zero_sum for f16, bf16, f32, f64.
 template <class T>
 void other_factors_backward_float(of::TensorCall& call) {
-  const T grad_zeros = T{0};
   const bool wants_factor = call[6].item<bool>(0);
   const bool wants_rest = call[6].item<bool>(1);
-  const bool wants_zero_sum = call[6].item<bool>(3);
+  const bool wants_zero_sum = call[6].item<bool>(2);
   const Tensor factor = call.input(0);
   const Tensor rest = call.input(1);
   const Tensor zeros = call.input(2);
@@ -203,8 +202,7 @@ void other_factors_backward_float(of::TensorCall& call) {
   }
   call.store(0, grad_factor);
   call.store(1, grad_rest);
-  call.store(2, call.splat(grad_zeros));
-  call.store(3, grad_zero_sum);
+  call.store(2, grad_zero_sum);
 }
 #endif
 

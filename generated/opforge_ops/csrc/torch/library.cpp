@@ -5220,7 +5220,7 @@ of::Op scatter_reduce_op() {
       .forward = {
       },
       .linear_results = {},
-      .is_transposable = true,
+      .is_transposable = false,
       .unstated = {2},
     },
   };
@@ -5248,7 +5248,7 @@ of::Op split_zero_op() {
       .gradients = {
         {.position = 0, .saves = {0}, .passes = std::nullopt},
       },
-      .constant_results = {},
+      .constant_results = {1},
       .fused = {"split_zero_backward", cuda::split_zero_backward},
       .recorded = {"split_zero_backward", formulas::split_zero_backward},
     },
@@ -5277,7 +5277,6 @@ of::Op other_factors_op() {
       .gradients = {
         {.position = 0, .saves = {0, 1, 2, 3}, .passes = std::nullopt},
         {.position = 1, .saves = {0, 2, 3}, .passes = std::nullopt},
-        {.position = 2, .saves = {}, .passes = std::nullopt},
         {.position = 3, .saves = {0, 1, 2}, .passes = std::nullopt},
       },
       .constant_results = {},
