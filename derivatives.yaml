@@ -182,10 +182,7 @@
   zeros: non_differentiable
 
 - name: index.Tensor
-  self: |
-    total = grad.new_zeros(self.shape)
-    index_put_(total, indices, grad, True)
-    total
+  self: index_put(zeros_as(self), indices, grad, True)
   result: auto_linear
 
 # The gradients of the rest are derived. Being linear, these need no kernel for their tangents.

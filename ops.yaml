@@ -6,6 +6,7 @@ include:
 - library/views.yaml
 - library/nearest.yaml
 - library/resizing.yaml
+- library/interpolate.yaml
 - library/sampling.yaml
 - library/padding.yaml
 - library/pooling.yaml

@@ -166,14 +166,14 @@ def cases() -> Iterator[Case]:
     yield spatial("median across", SIGNAL, 1)
 
 
-def row(case: Case, device: str, dtype: str, is_channels_last: bool) -> Row:
+def row(case: Case, device: str, batch: int, dtype: str, is_channels_last: bool) -> Row:
     name = case.name.split()[0]
 
     def placed(x: Tensor) -> Tensor:
         return x.to(device, DTYPES[dtype] if x.is_floating_point() else None)
 
     def inputs() -> Any:
-        x, *rest = converted(case.draw(BATCHES[device]), placed)
+        x, *rest = converted(case.draw(batch), placed)
         if is_channels_last:
             x = x.detach().contiguous(memory_format=FORMATS[x.dim()]).requires_grad_()
         return x, *rest
@@ -202,9 +202,9 @@ def row(case: Case, device: str, dtype: str, is_channels_last: bool) -> Row:
     )
 
 
-def rows(device: str) -> Iterator[Row]:
-    """torch's CPU lacks several of these in bf16."""
+def rows(device: str, batch: int = 0) -> Iterator[Row]:
+    """Halves are for the GPU, where people train in them."""
     dtypes = ["f32", "bf16"] if device == "cuda" else ["f32"]
     for case, dtype, is_last in itertools.product(cases(), dtypes, (False, True)):
         if (case.has_layouts or not is_last) and (case.has_halves or dtype == "f32"):
-            yield row(case, device, dtype, is_last)
+            yield row(case, device, batch or BATCHES[device], dtype, is_last)

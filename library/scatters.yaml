@@ -31,16 +31,15 @@ helpers: |
   def factor_gradients(grad, x, dim, index, src, include_self):
       start = x if include_self else x.masked_fill(arrivals(x, dim, index) > 0, 1)
       (start_rest, start_zeros, start_sum), (rest, zeros, zero_sum) = _split_zero(start), _split_zero(src)
-      totals = [
-          grad * _scatter_reduce(start_rest, dim, index, rest, "prod", True),
-          scatter_add(start_zeros, dim, index, zeros),
-          scatter_add(start_sum, dim, index, zero_sum),
-      ]
-      met = [_gather(each, dim, index) for each in totals]
-      for_x = _other_factors(start, totals[0], totals[1], totals[2])
+      rest = grad * _scatter_reduce(start_rest, dim, index, rest, "prod", True)
+      zeros = scatter_add(start_zeros, dim, index, zeros)
+      zero_sum = scatter_add(start_sum, dim, index, zero_sum)
+      for_x = _other_factors(start, rest, zeros, zero_sum)
       if not include_self:
           for_x = for_x.masked_fill(arrivals(x, dim, index) > 0, 0)
-      return for_x, _other_factors(src, met[0], met[1], met[2])
+      def met(total):
+          return _gather(total, dim, index)
+      return for_x, _other_factors(src, met(rest), met(zeros), met(zero_sum))
 
 ops:
 - func: scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor

@@ -5,7 +5,9 @@ helpers: |
       return index.dtype == bool or index.dtype == u8
 
   # The first axis that each tensor of `indices` subscripts, and those tensors.
-  def placed_indices(x, indices):
+  def placed_indices(x, indices, values):
+      check_same_dtype(values, x, "values")
+      check(values.device == x.device or values.dim() == 0, f"values must be on {x.device}")
       axes, found, axis = [0][:0], [x][:0], 0
       for index in indices:
           if index is None:
@@ -26,32 +28,21 @@ helpers: |
       check(len(found) > 0, "expects an index")
       return axes, found
 
-  # Whether one stride walks the axes from `first` to `last`.
-  def axes_merge(x, first, last):
-      long = [axis for axis in range(first, last + 1) if x.size(axis) != 1]
-      return all(x.stride(a) == x.stride(b) * x.size(b) for a, b in zip(long, long[1:]))
+  # Values that are the same wherever a lone mask is set need no count, and so no wait for the GPU.
+  def is_masked_fill(x, axes, indices, values):
+      varying = values.dim() - (x.dim() - axes[0] - indices[0].dim()) - 1
+      return len(indices) == 1 and is_mask(indices[0]) and (varying < 0 or values.size(varying) == 1)
 
-  def put_rows(x, first, last, positions, values, accumulate):
-      is_view = axes_merge(x, first, last)
-      rows = x.flatten(first, last)
-      if accumulate:
-          index_add_(rows, first, positions, values)
-      else:
-          _index_copy_(rows, first, positions, values)
-      if not is_view:
-          x.copy_(rows.view(x.shape))
+  def mask_over(x, axis, mask):
+      return mask.to(x.device, bool).view(*mask.shape, *[1] * (x.dim() - axis - mask.dim()))
 
-  # Values that are the same wherever a mask is set need no count, and so no wait for the GPU.
-  def put_masked(x, axis, mask, values, accumulate):
+  def with_masked(x, axis, mask, values, accumulate):
       before, after = x.shape[:axis], x.shape[axis + mask.dim():]
-      chosen = mask.to(x.device, bool).view(*mask.shape, *[1] * len(after))
-      if values.dim() == 0 and values.is_cpu and not accumulate:
-          x.masked_fill_(chosen, values)
-      else:
-          spread = values.to(x.device).expand(*before, 1, *after).reshape(*before, *[1] * mask.dim(), *after)
-          x.copy_(torch.where(chosen, x + spread if accumulate else spread, x))
+      spread = values.to(x.device).expand(*before, 1, *after).reshape(*before, *[1] * mask.dim(), *after)
+      return torch.where(mask_over(x, axis, mask), x + spread if accumulate else spread, x)
 
-  def put_listed(x, axes, indices, values, accumulate):
+  # The first and last indexed axis, the positions once those are one, and the values for each.
+  def as_rows(x, axes, indices, values):
       lists, listed = [x][:0], [0][:0]
       for axis, index in zip(axes, indices):
           columns = index.nonzero().unbind(1) if is_mask(index) else [index]
@@ -62,22 +53,47 @@ helpers: |
       # Whole axes between the indexed ones get every index.
       between = [x.size(axis) for axis in range(first, last) if axis not in listed]
       before, after, shape = x.shape[:first], x.shape[last + 1:], lists[0].shape
-      positions, rest = lists[0].new_zeros(()), len(between)
-      for axis in range(first, last + 1):
+      lists = [each.view(*shape, *[1] * len(between)) for each in lists]
+      ordinals, rest = _ordinal(None, lists[0], x.size(first)), len(between)
+      for axis in range(first + 1, last + 1):
           if axis in listed:
-              index = lists[sum(1 for each in listed if each < axis)].view(*shape, *[1] * len(between))
+              index = lists[sum(1 for each in listed if each < axis)]
           else:
               rest -= 1
               index = torch.arange(x.size(axis), device=x.device).view(x.size(axis), *[1] * rest)
-          positions = _row_major(positions, index, x.size(axis))
+          ordinals = _ordinal(ordinals, index, x.size(axis))
       # As in NumPy, the indices' shape comes first if they are not side by side.
       if len(between) == 0:
           terms = values.to(x.device).expand(*before, *shape, *after)
       else:
           terms = values.to(x.device).expand(*shape, *before, *between, *after)
           terms = terms.movedim([len(shape) + axis for axis in range(first)], list(range(first)))
-      terms = terms.reshape(*before, count * prod(between), *after)
-      put_rows(x, first, last, positions.flatten(), terms, accumulate)
+      return first, last, ordinals.flatten() - 1, terms.reshape(*before, count * prod(between), *after)
+
+  def flat_positions(x, index, source):
+      check_same_dtype(source, x, "source")
+      check(index.dtype == i64, f"index must be int64, not {index.dtype}")
+      check(index.numel() == source.numel(), "index and source must have the same number of elements")
+      return _ordinal(None, index.flatten(), x.numel()) - 1
+
+  def with_rows(x, first, last, positions, values, accumulate):
+      rows = x.flatten(first, last)
+      if accumulate:
+          return index_add(rows, first, positions, values).view(x.shape)
+      return _index_copy(rows, first, positions, values).view(x.shape)
+
+  # It takes time in proportion to the values, if one stride walks the axes from `first` to `last`.
+  def put_rows(x, first, last, positions, values, accumulate):
+      long = [axis for axis in range(first, last + 1) if x.size(axis) != 1]
+      if not all(x.stride(a) == x.stride(b) * x.size(b) for a, b in zip(long, long[1:])):
+          x.copy_(with_rows(x, first, last, positions, values, accumulate))
+      else:
+          shape = x.shape[:first] + [prod(x.shape[first:last + 1])] + x.shape[last + 1:]
+          rows = x if len(shape) == x.dim() else x.view(shape)
+          if accumulate:
+              index_add_(rows, first, positions, values)
+          else:
+              _index_copy_(rows, first, positions, values)
 
 ops:
 - func: index.Tensor(Tensor self, Tensor?[] indices) -> Tensor
@@ -104,14 +120,14 @@ ops:
     indices = [torch.arange(5) % N - 1]
     values: T[5, Z]
   composite: |
-    check_same_dtype(values, self, "values")
-    check(values.device == self.device or values.dim() == 0, f"values must be on {self.device}")
-    axes, found = placed_indices(self, indices)
-    varying = values.dim() - (self.dim() - axes[0] - found[0].dim()) - 1
-    if len(found) == 1 and is_mask(found[0]) and (varying < 0 or values.size(varying) == 1):
-        put_masked(self, axes[0], found[0], values, accumulate)
+    axes, found = placed_indices(self, indices, values)
+    if not is_masked_fill(self, axes, found, values):
+        first, last, positions, terms = as_rows(self, axes, found, values)
+        put_rows(self, first, last, positions, terms, accumulate)
+    elif values.dim() == 0 and values.is_cpu and not accumulate:
+        self.masked_fill_(mask_over(self, axes[0], found[0]), values)
     else:
-        put_listed(self, axes, found, values, accumulate)
+        self.copy_(with_masked(self, axes[0], found[0], values, accumulate))
 
 - <<: *put_in_place
   func: index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor
@@ -119,9 +135,11 @@ ops:
   autogen: [out]
   replaces: index_put
   composite: |
-    result = self.clone()
-    index_put_(result, indices, values, accumulate)
-    return result
+    axes, found = placed_indices(self, indices, values)
+    if is_masked_fill(self, axes, found, values):
+        return with_masked(self, axes[0], found[0], values, accumulate)
+    first, last, positions, terms = as_rows(self, axes, found, values)
+    return with_rows(self, first, last, positions, terms, accumulate)
 
 # torch's own backward formulas call this one.
 - <<: *put_in_place
@@ -139,12 +157,7 @@ ops:
     index: i64[E] = between(-N * Z, N * Z - 1)
     source: T[E]
   composite: |
-    check_same_dtype(source, self, "source")
-    check(index.dtype == i64, f"index must be int64, not {index.dtype}")
-    check(index.numel() == source.numel(), "index and source must have the same number of elements")
-    positions = _row_major(index.new_zeros(()), index.flatten(), self.numel())
-    target = self.view(1) if self.dim() == 0 else self
-    put_rows(target, 0, target.dim() - 1, positions, source.flatten(), accumulate)
+    put_rows(self, 0, self.dim() - 1, flat_positions(self, index, source), source.flatten(), accumulate)
 
 - <<: *put
   func: put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor
@@ -152,19 +165,21 @@ ops:
   autogen: [out]
   replaces: put
   composite: |
-    result = self.clone()
-    put_(result, index, source, accumulate)
-    return result
+    return with_rows(self, 0, self.dim() - 1, flat_positions(self, index, source), source.flatten(), accumulate)
 
-# Extends positions among some axes by one more axis.
-- func: _row_major(Tensor outer, Tensor index, SymInt length) -> Tensor
+# Extends a row-major position by one more axis. It counts from 1, so that the 0 which a bad index
+# leaves on a GPU lies outside the tensor.
+- func: _ordinal(Tensor? outer, Tensor index, SymInt length) -> Tensor
   types: {T: i64}
   inputs: |
     length = between(3, 9)
     index = between(-3, 2)
   pointwise: |
     check(-length <= index < length, "an index is out of bounds for its axis")
-    return outer * length + (index + length if index < 0 else index)
+    own = 1 + (index + length if index < 0 else index)
+    if outer is None:
+        return own
+    return (outer - 1) * length + own if outer > 0 else 0
 
 - func: _index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor
   types: {T: [bool, ints, floats]}

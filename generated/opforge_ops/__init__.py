@@ -410,7 +410,7 @@ _op__index_put_impl__default = _callers(torch.ops.opforge_ops._index_put_impl_.d
 _put__default = _callers(torch.ops.opforge_ops.put_.default)
 _put_out = _callers(torch.ops.opforge_ops.put.out)
 _put_default = _callers(torch.ops.opforge_ops.put.default)
-_op__row_major_default = _callers(torch.ops.opforge_ops._row_major.default)
+_op__ordinal_default = _callers(torch.ops.opforge_ops._ordinal.default)
 _op__index_copy_default = _callers(torch.ops.opforge_ops._index_copy.default)
 _op__index_copy__default = _callers(torch.ops.opforge_ops._index_copy_.default)
 _cumsum_out = _callers(torch.ops.opforge_ops.cumsum.out)
@@ -539,7 +539,7 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
     "_index_put_impl_": _REPRODUCIBLE,
     "put_": _REPRODUCIBLE,
     "put": _REPRODUCIBLE,
-    "_row_major": _REPRODUCIBLE,
+    "_ordinal": _REPRODUCIBLE,
     "_index_copy": _REPRODUCIBLE,
     "cumsum": _REPRODUCIBLE,
     "_cumsum": _REPRODUCIBLE,
@@ -3169,14 +3169,14 @@ def put(
     return _put_default[_tracing()](input, index, source, accumulate)
 
 
-def _row_major(outer: Tensor, index: Tensor, length: int) -> Tensor:
-    """The pointwise op `_row_major`.
+def _ordinal(outer: Tensor | None, index: Tensor, length: int) -> Tensor:
+    """The pointwise op `_ordinal`.
 
     Tensors broadcast, and promote to one of int64.
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
-    return _op__row_major_default[_tracing()](outer, index, length)
+    return _op__ordinal_default[_tracing()](outer, index, length)
 
 
 def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:

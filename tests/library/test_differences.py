@@ -1,10 +1,12 @@
 """Where the order-dependent ops differ from torch on purpose. The docs list each."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import profile
 
 import opforge_ops
 
@@ -106,9 +108,20 @@ def test_the_other_results_of_a_bag(device):
     ]
 
 
-def test_a_failed_store_changes_nothing():
-    x = torch.zeros(2, 3)
-    # The position would lie in the tensor, in the next row.
+def test_a_bad_index_stores_nowhere(device):
+    x, rows = torch.zeros(2, 3, device=device), torch.tensor([0, 2, 0], device=device)
+    # The first position would lie in the tensor, in the next row.
     with pytest.raises(RuntimeError, match="out of bounds"):
-        x[torch.tensor([0, 0]), torch.tensor([1, 3])] = torch.ones(2)
+        x[rows, torch.tensor([3, 0, -4], device=device)] = x.new_ones(3)
+        opforge_ops.synchronize()
+    with contextlib.suppress(RuntimeError):  # Each kernel on the way may report one.
+        opforge_ops.synchronize()
     assert not x.any()
+
+
+def test_a_store_does_not_copy_its_target():
+    cache, rows = torch.zeros(4, 3, 1000, 8), torch.arange(4)
+    with profile(profile_memory=True) as recorded:
+        cache[rows, :, rows * 7] = torch.ones(4, 3, 8)
+    assert max(event.cpu_memory_usage for event in recorded.events()) < 4000
+    assert cache.sum(2).eq(1).all() and cache[2, :, 14].eq(1).all()

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._decomp import decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses import FakeTensorMode
 
 import opforge_ops
 from support.profiling import ours_in
@@ -121,6 +122,33 @@ def test_a_compiled_call_is_ours_with_the_eager_bits(device, case, is_dynamic):
     ]
 
 
+# torch cannot batch a store through a mask, or its own CTC loss.
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("case", sorted(CALLS.keys() - {"stored", "ctc"}))
+def test_the_transforms_of_torch_func_give_torchs_results(device, case):
+    def loss(x):
+        return CALLS[case][0](x).sin().sum()
+
+    def transformed():
+        x = torch.randn(3, 2, 4, 5, 6, generator=torch.Generator().manual_seed(0))
+        return torch.func.vmap(torch.func.grad(loss))(x.double().to(device))
+
+    expected = transformed()
+    with opforge_ops.override(strict=True):
+        torch.testing.assert_close(transformed(), expected)
+
+
+def test_a_ctc_loss_has_a_gradient_for_each_sample_of_a_batch(device):
+    batch = torch.stack([draw(device), draw(device)]).detach()
+    expected = [
+        torch.autograd.grad(recognised(x), x)[0]
+        for x in batch.requires_grad_().unbind()
+    ]
+    with opforge_ops.override(strict=True):
+        found = torch.func.vmap(torch.func.grad(recognised))(batch)
+    torch.testing.assert_close(found, torch.stack(expected))
+
+
 def test_compiled_code_follows_the_blocks_through_inductors_caches(device):
     def function(x):
         return F.interpolate(x, scale_factor=2, mode="bilinear")
@@ -158,6 +186,35 @@ def test_a_strict_block_does_not_reuse_code_that_fell_back():
     assert [each.op for each in fallbacks] == ["aten::cumsum"]
     with opforge_ops.override(strict=True), pytest.raises(RuntimeError, match="strict"):
         compiled(z)
+
+
+def test_an_exported_program_keeps_torchs_ops():
+    model, x = torch.nn.Upsample(scale_factor=2, mode="bilinear"), draw("cpu").detach()
+    with opforge_ops.override(strict=True):
+        program = torch.export.export(model, (x,)).run_decompositions()
+    assert "opforge_ops" not in program.graph_module.code
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resizing_on_a_gpu_is_autocast_as_in_torch(mode, is_autocast):
+    """Fake tensors stand in for the GPU."""
+
+    def dtype():
+        x = torch.empty(1, 2, 3, 4, dtype=torch.half, device="cuda")
+        return F.interpolate(x, scale_factor=2, mode=mode).dtype
+
+    torch.set_autocast_enabled("cuda", is_autocast)
+    try:
+        with FakeTensorMode():
+            expected = dtype()
+            with opforge_ops.override(strict=True):
+                assert (
+                    dtype() == expected == (torch.float if is_autocast else torch.half)
+                )
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opforge_ops
 from support.opinfos import infos_by_name
+from support.profiling import ours_in
 
 # Loading the samples takes seconds, so one worker does it.
 pytestmark = [
@@ -142,6 +143,13 @@ def test_gradients_agree(device, name):
             with opforge_ops.override(strict=True):
                 ours = gradients(name, call, device)
             assert_agree(ours, gradients(name, call, "cpu"), call)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_samples_reach_the_library(name):
+    samples = list(calls(name, torch.float32, 12))
+    with opforge_ops.override():
+        assert ours_in(lambda: [run(name, call, "cpu") for call in samples])
 
 
 def test_what_torch_refuses_is_refused():

@@ -265,6 +265,11 @@ CASES = [
         )
         for adds in (False, True)
     ),
+    (
+        "index",
+        lambda x, at: torch.stack([x[:, i] for i in at[1].tolist()], 1),
+        of((3, 5), [None, INDEX - 2]),
+    ),
     ("cumsum", lambda x, _: x @ x.new_ones(70, 70).triu(), of((3, 70), 1)),
     ("median", median, of((3, 40), 1)),
 ]

@@ -131,3 +131,9 @@ def test_the_ir_is_dumped_after_each_pass_of_each_distinct_program(tmp_path, cap
         "recorded backward",
     ]
     assert "no pass runs on it" in dumped("twice")
+
+
+def test_only_the_op_and_what_it_may_call_are_compiled():
+    _, ops = project.check(FIXTURES / "scatters", "doubled_quickly")
+    names = {each.op.name for each in ops}
+    assert {"doubled_quickly", "quick_rows"} <= names and "strokes" not in names

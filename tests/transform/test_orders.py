@@ -44,3 +44,20 @@ def test_an_op_that_no_order_differentiates_refuses_nothing(tmp_path):
     ops, entry = with_order(kernel(BODY), 0), "- name: f\n  x: non_differentiable"
     _, [only] = project.check(write_project(tmp_path, ops, entry))
     assert not only.refusal
+
+
+@pytest.mark.parametrize(("term", "count"), [("2 * x[n]", 1), ("sin(x[n])", 4)])
+def test_an_op_that_is_said_to_be_linear_is_its_own_tangent(tmp_path, term, count):
+    """Unless its gradient shows that it is not."""
+    ops, entry = (
+        kernel(BODY.replace("sin(x[n])", term)),
+        "- {name: f, result: auto_linear}",
+    )
+    _, (_, *derived) = project.check(write_project(tmp_path, ops, entry))
+    assert len(derived) == count and derived[0].op.name == "_f_derived_backward"
+
+
+def test_no_derived_name_is_one_that_python_mangles(tmp_path):
+    ops = kernel_op(BODY, "_f(Tensor x) -> Tensor", "{T: f64}")
+    _, (_, *derived) = project.check(write_project(tmp_path, ops))
+    assert derived and not any(each.op.name.startswith("__") for each in derived)

@@ -67,7 +67,8 @@ class Replacement {
 
   void call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) const {
     // Another library's block may outlast ours, and still hand on to this what it does not take.
-    const bool is_offered = is_on() && !std::ranges::count(entered, &ours_.op);
+    // An exported program keeps torch's ops, since it may run where the library is not.
+    const bool is_offered = is_on() && !std::ranges::count(entered, &ours_.op) && !is_exporting();
     entered.push_back(&ours_.op);
     const auto leave = c10::make_scope_exit([] { entered.pop_back(); });
     if (!is_offered) return theirs_.callBoxed(handle, keys, &stack);

@@ -28,6 +28,9 @@ _method("stride", "input -> sizes", cpp="{0}.sym_strides().vec()")
 _method("stride=sym_stride", "input, dim: int -> size")
 _method("is_contiguous", "input -> bool")
 _method("is_contiguous", "input, *, memory_format: format -> bool")
+_function(
+    "is_autocast_enabled", "device_type: str -> bool", cpp="of::py::autocasts(ALL)"
+)
 _method("element_size", "input -> int")
 _method("contiguous", "input, *, memory_format: format")
 _method("clone", "input, *, memory_format: format = None")

@@ -275,6 +275,8 @@ extern thread_local int64_t handwritten_failures;
 // From tensors/.
 void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);
 Handlers composite_handlers(const Overload& overload);
+// Whether torch.export is tracing this call.
+bool is_exporting();
 
 // Carries out an in-place or out= call as the functional form and a copy.
 void write_through_functional(const Frame& frame, Stack arguments);

@@ -37,123 +37,128 @@ void opforge_adaptive_mean_derived_backward_float(const of::Call& call) {
     });
   }
   if (call.tensors->stride(3, 1) == 1 && 1 < C) {
-    // For each n < N, d < D, h < OH, w < W, c < C: loops over y; accumulates into grad_self.
-    {
-      const auto grad_result = of::open<of::kDType<T>, 5>(call, 2);
-      const auto grad_self = of::open<of::kDType<T>, 5>(call, 3);
-      const char* bad_start_value = "index {} is out of range for grad_self, where H is {}";
-      using Tile = of::Tile<of::kDType<T>>;
-      of::Stage<5, Tile> stage(call, {N, D, OH, W, C}, /*inner_length=*/of::floor_divide(H, OH),
-                               /*cost=*/33);
-      stage.follow(grad_self, {0, 2, 3, 4, 1});
-      stage.adds_in_order = true;
-      stage.narrow({N, 1, D, OH, W, C, H}, tabled_at_h, start_at_h, stop_at_h, grad_result,
-                   grad_self);
-      const int version = stage.choose({{3, true}, {4, true}, {of::kRows, true}},
-                                       /*row_stride=*/call.tensors->stride(3, 3));
-      if (version == 3) {
-        // Vectorized along w. A second copy of the loop takes whole, dense vectors.
-        const int32_t H_i32 = of::cast<int32_t>(H);
-        const int32_t W_i32 = of::cast<int32_t>(W);
-        const bool is_dense = grad_result.strides[4] == 1 && grad_self.strides[4] == 1;
-        stage.template run<3>([=](const of::Point<5, Tile, 3>& point) {
-          const int32_t n = point[0];
-          const int32_t d = point[1];
-          const int32_t h = point[2];
-          const int32_t c = point[4];
-          const T tabled = tabled_at_h.get(h);
-          const int64_t start = start_at_h.get(h);
-          const int64_t stop = stop_at_h.get(h);
-          point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
-                        -1 < start ? of::subtract(stop, int64_t{1}) : start, H_i32);
-          point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-            using Tile = typename decltype(lanes)::Tile;
-            const int32_t w_first = lanes.first;
-            const auto d_result_value =
-                of::load(grad_result, lanes, true, n, c, d, h, of::dense(w_first));
-            const Vec<T, Tile> d_total = of::strong_divide(d_result_value, Vec<T, Tile>(tabled));
-            for (int64_t y = start; y < stop; ++y) {
-              const auto old_grad_self =
-                  of::load(grad_self, lanes, true, n, c, d, y, of::dense(w_first));
-              of::store(grad_self, lanes, true, old_grad_self + d_total, n, c, d, y,
-                        of::dense(w_first));
-            }
-          });
-        });
-      } else if (version == 4) {
-        // Vectorized along c. A second copy of the loop takes whole, dense vectors.
-        const int32_t H_i32 = of::cast<int32_t>(H);
-        const int32_t C_i32 = of::cast<int32_t>(C);
-        const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
-        stage.template run<4>([=](const of::Point<5, Tile, 4>& point) {
-          const int32_t n = point[0];
-          const int32_t d = point[1];
-          const int32_t h = point[2];
-          const int32_t w = point[3];
-          const T tabled = tabled_at_h.get(h);
-          const int64_t start = start_at_h.get(h);
-          const int64_t stop = stop_at_h.get(h);
-          point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
-                        -1 < start ? of::subtract(stop, int64_t{1}) : start, H_i32);
-          point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-            using Tile = typename decltype(lanes)::Tile;
-            const int32_t c_first = lanes.first;
-            const auto d_result_value =
-                of::load(grad_result, lanes, true, n, of::dense(c_first), d, h, w);
-            const Vec<T, Tile> d_total = of::strong_divide(d_result_value, Vec<T, Tile>(tabled));
-            for (int64_t y = start; y < stop; ++y) {
-              const auto old_grad_self =
-                  of::load(grad_self, lanes, true, n, of::dense(c_first), d, y, w);
-              of::store(grad_self, lanes, true, old_grad_self + d_total, n, of::dense(c_first), d,
-                        y, w);
-            }
-          });
-        });
-      } else if (version == of::kRows) {
-        // Vectorized along y. A second copy of the loop takes whole, dense vectors.
-        const int32_t H_i32 = of::cast<int32_t>(H);
-        const bool is_dense = grad_self.strides[3] == 1;
-        stage.template run<of::kRows>([=](const of::Point<5, Tile, of::kRows>& point) {
-          const int32_t n = point[0];
-          const int32_t d = point[1];
-          const int32_t h = point[2];
-          const int32_t w = point[3];
-          const int32_t c = point[4];
-          const T tabled = tabled_at_h.get(h);
-          const int64_t start = start_at_h.get(h);
-          const int64_t stop = stop_at_h.get(h);
-          const T d_result_value = grad_result.get(n, c, d, h, w);
-          const T d_total = of::strong_divide(d_result_value, tabled);
-          point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
-                        -1 < start ? of::subtract(stop, int64_t{1}) : start, H_i32);
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
-            const int64_t y_first = lanes.first;
-            const auto old_grad_self =
-                of::load(grad_self, lanes, true, n, c, d, of::dense(y_first), w);
-            of::store(grad_self, lanes, true, old_grad_self + d_total, n, c, d, of::dense(y_first),
-                      w);
-          });
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
-          const int64_t n = point[0];
-          const int64_t d = point[1];
-          const int64_t h = point[2];
-          const int64_t w = point[3];
-          const int64_t c = point[4];
-          const T tabled = tabled_at_h.get(h);
-          const int64_t start = start_at_h.get(h);
-          const int64_t stop = stop_at_h.get(h);
-          const T d_result_value = grad_result.get(n, c, d, h, w);
-          const T d_total = of::strong_divide(d_result_value, tabled);
-          point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
-                        -1 < start ? of::subtract(stop, int64_t{1}) : start, H);
-          for (int64_t y = start; y < stop; ++y) {
-            const T old_grad_self = grad_self.get(n, c, d, y, w);
-            grad_self.set(old_grad_self + d_total, n, c, d, y, w);
+    if (0 < N && 0 < D && 0 < OH && 0 < W && 0 < C) {
+      if (1 < of::multiply(W, C)) {
+        const int64_t terms =
+            of::multiply(of::multiply(of::multiply(of::multiply(N, D), OH), W), C);
+        const int64_t threads = of::shares(of::multiply(N, D), W, terms);
+        const int64_t slice_width =
+            of::min(of::add(of::floor_divide(of::subtract(W, int64_t{1}), threads), int64_t{1}), W);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(W, int64_t{1}), slice_width), int64_t{1});
+        // For each n < N, d < D, slice < slices: loops over h, w, c, y; accumulates into grad_self.
+        {
+          const auto grad_result = of::open<of::kDType<T>, 5>(call, 2);
+          const auto grad_self = of::open<of::kDType<T>, 5>(call, 3);
+          const char* bad_start_value = "index {} is out of range for grad_self, where H is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<3, Tile> stage(call, {N, D, slices}, /*inner_length=*/C, /*cost=*/36);
+          stage.repeats = of::multiply(OH, W);
+          stage.follow(grad_self, {0, 2, 4});
+          stage.narrow(
+              {N, 1, D, slices, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), W, OH, H, C},
+              tabled_at_h, start_at_h, stop_at_h, grad_result, grad_self);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(3, 1));
+          if (version == of::kRows) {
+            // Vectorized along c. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t W_i32 = of::cast<int32_t>(W);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            const int32_t H_i32 = of::cast<int32_t>(H);
+            const int32_t C_i32 = of::cast<int32_t>(C);
+            const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
+            stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t n = point[0];
+              const int32_t d = point[1];
+              const int32_t slice = point[2];
+              const int32_t w_start = of::multiply(slice, slice_width_i32);
+              const int32_t w_stop = of::min(of::add(w_start, slice_width_i32), W_i32);
+              for (int32_t h = 0; h < OH_i32; ++h) {
+                for (int32_t w = w_start; w < w_stop; ++w) {
+                  const T tabled = tabled_at_h.get(h);
+                  const int64_t start = start_at_h.get(h);
+                  const int64_t stop = stop_at_h.get(h);
+                  point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
+                                -1 < start ? of::subtract(stop, int64_t{1}) : start, H_i32);
+                  point.lanes(int32_t{0}, C_i32).template each</*kMayBeBroad=*/true>(
+                      is_dense, [&](const auto lanes) {
+                    using Tile = typename decltype(lanes)::Tile;
+                    const int32_t c_first = lanes.first;
+                    const auto d_result_value =
+                        of::load(grad_result, lanes, true, n, of::dense(c_first), d, h, w);
+                    const Vec<T, Tile> d_total =
+                        of::strong_divide(d_result_value, Vec<T, Tile>(tabled));
+                    for (int64_t y = start; y < stop; ++y) {
+                      const auto old_grad_self =
+                          of::load(grad_self, lanes, true, n, of::dense(c_first), d, y, w);
+                      of::store(grad_self, lanes, true, old_grad_self + d_total, n,
+                                of::dense(c_first), d, y, w);
+                    }
+                  });
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t n = point[0];
+              const int64_t d = point[1];
+              const int64_t slice = point[2];
+              const int64_t w_start = of::multiply(slice, slice_width);
+              const int64_t w_stop = of::min(of::add(w_start, slice_width), W);
+              for (int64_t h = 0; h < OH; ++h) {
+                for (int64_t w = w_start; w < w_stop; ++w) {
+                  const T tabled = tabled_at_h.get(h);
+                  const int64_t start = start_at_h.get(h);
+                  const int64_t stop = stop_at_h.get(h);
+                  point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
+                                -1 < start ? of::subtract(stop, int64_t{1}) : start, H);
+                  for (int64_t c = 0; c < C; ++c) {
+                    const T d_result_value = grad_result.get(n, c, d, h, w);
+                    const T d_total = of::strong_divide(d_result_value, tabled);
+                    for (int64_t y = start; y < stop; ++y) {
+                      const T old_grad_self = grad_self.get(n, c, d, y, w);
+                      grad_self.set(old_grad_self + d_total, n, c, d, y, w);
+                    }
+                  }
+                }
+              }
+            });
           }
-        });
+        }
+      } else {
+        // For each n < N, d < D, w < W, c < C: loops over h, y; accumulates into grad_self.
+        {
+          const auto grad_result = of::open<of::kDType<T>, 5>(call, 2);
+          const auto grad_self = of::open<of::kDType<T>, 5>(call, 3);
+          const char* bad_start_value = "index {} is out of range for grad_self, where H is {}";
+          using Tile = of::Tile<of::kDType<T>>;
+          of::Stage<4, Tile> stage(call, {N, D, W, C}, /*inner_length=*/1, /*cost=*/33);
+          stage.repeats = OH;
+          stage.follow(grad_self, {0, 2, 4, 1});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
+            const int64_t n = point[0];
+            const int64_t d = point[1];
+            const int64_t w = point[2];
+            const int64_t c = point[3];
+            for (int64_t h = 0; h < OH; ++h) {
+              const T tabled = tabled_at_h.get(h);
+              const int64_t start = start_at_h.get(h);
+              const int64_t stop = stop_at_h.get(h);
+              const T d_result_value = grad_result.get(n, c, d, h, w);
+              const T d_total = of::strong_divide(d_result_value, tabled);
+              point.require(!(start < stop) || (-1 < start && !(H < stop)), bad_start_value,
+                            -1 < start ? of::subtract(stop, int64_t{1}) : start, H);
+              for (int64_t y = start; y < stop; ++y) {
+                const T old_grad_self = grad_self.get(n, c, d, y, w);
+                grad_self.set(old_grad_self + d_total, n, c, d, y, w);
+              }
+            }
+          });
+        }
       }
     }
   } else {

@@ -1465,253 +1465,282 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
       }
     } else {
       if (call.tensors->stride(8, 1) == 1 && 1 < C) {
-        const auto grad_result_transposed =
-            of::scratch<of::kDType<T>, 5>(call, 5, {N, count_2, count_4, count_6, C});
-        // For each n < N, c < C, element < count_2, element < count_4, element < count_6: writes
-        // grad_result_transposed.
-        {
-          const auto grad_result = of::open<kT, 5>(call, 7);
-          using Tile = of::Tile<kT>;
-          of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6}, /*inner_length=*/1,
-                                   /*cost=*/6);
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
-            const int64_t n = point[0];
-            const int64_t c = point[1];
-            const int64_t element = point[2];
-            const int64_t element_2 = point[3];
-            const int64_t element_3 = point[4];
-            const T grad_result_value = grad_result.get(n, c, element, element_2, element_3);
-            grad_result_transposed.set(grad_result_value, n, element, element_2, element_3, c);
-          });
-        }
-        // For each n < N, d < count_2, h < count_4, w < count_6, i < KD, j < KH, k < KW, c < C:
-        // accumulates into grad_self.
-        {
-          const auto grad_self = of::open<of::kDType<T>, 5>(call, 8);
-          using Tile = of::Tile<of::kDType<T>>;
-          of::Stage<8, Tile> stage(call, {N, count_2, count_4, count_6, KD, KH, KW, C},
-                                   /*inner_length=*/1, /*cost=*/49);
-          stage.follow(grad_self, {0, 2, 3, 4, 2, 3, 4, 1});
-          stage.adds_in_order = true;
-          stage.narrow(
-              {N, 1, count_2, count_4, count_6, KD, KH, KW, C, SD, SD, of::multiply(count_2, SD),
-               of::multiply(count_2, SD), PD, PD, SH, SH, of::multiply(count_4, SH),
-               of::multiply(count_4, SH), PH, PH, SW, SW, of::multiply(count_6, SW),
-               of::multiply(count_6, SW), PW, PW, D_plus_margin, minus_margin, H_plus_margin,
-               minus_margin_2, W_plus_margin, minus_margin_3, divisor, H, W, D},
-              grad_result_transposed, grad_self);
-          const int version = stage.choose({{6, true}, {7, true}}, /*row_stride=*/1);
-          if (version == 6) {
-            // Vectorized along k. A second copy of the loop takes whole, dense vectors.
-            const int32_t SD_i32 = of::cast<int32_t>(SD);
-            const int32_t PD_i32 = of::cast<int32_t>(PD);
-            const int32_t SH_i32 = of::cast<int32_t>(SH);
-            const int32_t PH_i32 = of::cast<int32_t>(PH);
-            const int32_t SW_i32 = of::cast<int32_t>(SW);
-            const int32_t PW_i32 = of::cast<int32_t>(PW);
-            const int32_t KD_i32 = of::cast<int32_t>(KD);
-            const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
-            const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
-            const int32_t KH_i32 = of::cast<int32_t>(KH);
-            const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
-            const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
-            const int32_t KW_i32 = of::cast<int32_t>(KW);
-            const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
-            const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
-            const int32_t D_i32 = of::cast<int32_t>(D);
-            const int32_t H_i32 = of::cast<int32_t>(H);
-            const int32_t W_i32 = of::cast<int32_t>(W);
-            const bool is_dense = grad_self.strides[4] == 1;
-            stage.template run<6>([=](const of::Point<8, Tile, 6>& point) {
-              const int32_t n = point[0];
-              const int32_t d = point[1];
-              const int32_t h = point[2];
-              const int32_t w = point[3];
-              const int32_t i = point[4];
-              const int32_t j = point[5];
-              const int32_t c = point[7];
-              const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
-              const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
-              const int32_t x = of::subtract(of::multiply(w, SW_i32), PW_i32);
-              int64_t count_7{};
-              if (divisor_is_0) {
-                count_7 = of::multiply(
+        if (0 < N && 0 < count_2 && 0 < count_4 && 0 < count_6 && 0 < KD && 0 < KH && 0 < KW &&
+            0 < C) {
+          if (1 < C) {
+            const int64_t terms = of::multiply(
+                of::multiply(
                     of::multiply(
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
-                                         of::max(z, minus_margin_i32))),
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
-                                         of::max(y, minus_margin_i32_2)))),
-                    of::cast<int64_t>(
-                        of::subtract(of::min(of::add(x, KW_i32), W_plus_margin_i32),
-                                     of::max(x, minus_margin_i32_3))));
-              } else {
-                count_7 = divisor;
-              }
-              const T d_result_value = grad_result_transposed.get(n, d, h, w, c);
-              const T d_total = of::strong_divide(d_result_value, of::cast<T>(count_7));
-              const int32_t middle = of::add(z, i);
-              point.lanes().each(is_dense, [&](const auto lanes) {
-                const int32_t k_first = lanes.first;
-                const Vec<bool, Tile> exists = lanes.mask();
-                const Vec<int32_t, Tile> k = lanes.indices(k_first);
-                Vec<bool, Tile> total{};
-                if (0 <= middle && middle < D_i32) {
-                  const int32_t middle_2 = of::add(y, j);
-                  Vec<bool, Tile> total_2{};
-                  if (0 <= middle_2 && middle_2 < H_i32) {
-                    const Vec<int32_t, Tile> middle_3 = x + k;
-                    total_2 = (0 <= middle_3) & (middle_3 < W_i32);
-                  } else {
-                    total_2 = Vec<bool, Tile>(false);
+                        of::multiply(
+                            of::multiply(of::multiply(of::multiply(N, count_2), count_4), count_6),
+                            KD),
+                        KH),
+                    KW),
+                C);
+            const int64_t steps =
+                of::add(of::shift_right(of::subtract(C, int64_t{1}), int64_t{9}), int64_t{1});
+            const int64_t threads = of::shares(N, steps, terms);
+            const int64_t slice_width = of::min(
+                of::multiply(
+                    of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
+                    int64_t{512}),
+                C);
+            const int64_t slices =
+                of::add(of::floor_divide(of::subtract(C, int64_t{1}), slice_width), int64_t{1});
+            // For each n < N, slice < slices: loops over d, h, w, i, j, k, c; accumulates into
+            // grad_self.
+            {
+              const auto grad_result = of::open<kT, 5>(call, 7);
+              const auto grad_self = of::open<of::kDType<T>, 5>(call, 8);
+              using Tile = of::Tile<of::kDType<T>>;
+              of::Stage<2, Tile> stage(call, {N, slices}, /*inner_length=*/slice_width,
+                                       /*cost=*/52);
+              stage.repeats = of::multiply(
+                  of::multiply(
+                      of::multiply(of::multiply(of::multiply(count_2, count_4), count_6), KD), KH),
+                  KW);
+              stage.follow(grad_self, {0, 1});
+              stage.narrow(
+                  {N, 1, slices, slice_width, of::multiply(int64_t{2}, slice_width),
+                   of::multiply(slices, slice_width), of::multiply(slices, slice_width), C, count_2,
+                   count_4, count_6, KD, KH, KW, SD, SD, of::multiply(count_2, SD),
+                   of::multiply(count_2, SD), PD, PD, SH, SH, of::multiply(count_4, SH),
+                   of::multiply(count_4, SH), PH, PH, SW, SW, of::multiply(count_6, SW),
+                   of::multiply(count_6, SW), PW, PW, D_plus_margin, minus_margin, H_plus_margin,
+                   minus_margin_2, W_plus_margin, minus_margin_3, divisor, H, W, D},
+                  grad_result, grad_self);
+              const int version =
+                  stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(8, 1));
+              if (version == of::kRows) {
+                // Vectorized along c. A second copy of the loop takes whole, dense vectors.
+                const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+                const int32_t C_i32 = of::cast<int32_t>(C);
+                const int32_t count_i32 = of::cast<int32_t>(count_2);
+                const int32_t count_i32_2 = of::cast<int32_t>(count_4);
+                const int32_t count_i32_3 = of::cast<int32_t>(count_6);
+                const int32_t KD_i32 = of::cast<int32_t>(KD);
+                const int32_t KH_i32 = of::cast<int32_t>(KH);
+                const int32_t KW_i32 = of::cast<int32_t>(KW);
+                const int32_t SD_i32 = of::cast<int32_t>(SD);
+                const int32_t PD_i32 = of::cast<int32_t>(PD);
+                const int32_t SH_i32 = of::cast<int32_t>(SH);
+                const int32_t PH_i32 = of::cast<int32_t>(PH);
+                const int32_t SW_i32 = of::cast<int32_t>(SW);
+                const int32_t PW_i32 = of::cast<int32_t>(PW);
+                const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
+                const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
+                const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
+                const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
+                const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
+                const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
+                const int32_t D_i32 = of::cast<int32_t>(D);
+                const int32_t H_i32 = of::cast<int32_t>(H);
+                const int32_t W_i32 = of::cast<int32_t>(W);
+                const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
+                stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+                  const int32_t n = point[0];
+                  const int32_t slice = point[1];
+                  const int32_t c_start = of::multiply(slice, slice_width_i32);
+                  const int32_t c_stop = of::min(of::add(c_start, slice_width_i32), C_i32);
+                  for (int32_t d = 0; d < count_i32; ++d) {
+                    for (int32_t h = 0; h < count_i32_2; ++h) {
+                      for (int32_t w = 0; w < count_i32_3; ++w) {
+                        for (int32_t i = 0; i < KD_i32; ++i) {
+                          for (int32_t j = 0; j < KH_i32; ++j) {
+                            for (int32_t k = 0; k < KW_i32; ++k) {
+                              const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
+                              const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
+                              const int32_t x = of::subtract(of::multiply(w, SW_i32), PW_i32);
+                              int64_t count_7{};
+                              if (divisor_is_0) {
+                                count_7 = of::multiply(
+                                    of::multiply(
+                                        of::cast<int64_t>(
+                                            of::subtract(
+                                                of::min(of::add(z, KD_i32), D_plus_margin_i32),
+                                                of::max(z, minus_margin_i32))),
+                                        of::cast<int64_t>(
+                                            of::subtract(
+                                                of::min(of::add(y, KH_i32), H_plus_margin_i32),
+                                                of::max(y, minus_margin_i32_2)))),
+                                    of::cast<int64_t>(
+                                        of::subtract(
+                                            of::min(of::add(x, KW_i32), W_plus_margin_i32),
+                                            of::max(x, minus_margin_i32_3))));
+                              } else {
+                                count_7 = divisor;
+                              }
+                              const int32_t middle = of::add(z, i);
+                              bool total{};
+                              if (0 <= middle && middle < D_i32) {
+                                const int32_t middle_2 = of::add(y, j);
+                                bool total_2{};
+                                if (0 <= middle_2 && middle_2 < H_i32) {
+                                  const int32_t middle_3 = of::add(x, k);
+                                  total_2 = 0 <= middle_3 && middle_3 < W_i32;
+                                } else {
+                                  total_2 = false;
+                                }
+                                total = total_2;
+                              } else {
+                                total = false;
+                              }
+                              point.lanes(c_start, c_stop).each(is_dense, [&](const auto lanes) {
+                                const int32_t c_first = lanes.first;
+                                const auto d_result_value = of::load(grad_result, lanes, true, n, of::dense(c_first), d, h, w);
+                                const Vec<T, Tile> d_total = of::strong_divide(
+                                    d_result_value, Vec<T, Tile>(of::cast<T>(count_7)));
+                                if (total) {
+                                  const int32_t index = of::add(y, j);
+                                  const int32_t index_2 = of::add(x, k);
+                                  const auto old_grad_self = of::load(grad_self, lanes, true, n, of::dense(c_first), middle, index, index_2);
+                                  of::store(grad_self, lanes, true, old_grad_self + d_total, n,
+                                            of::dense(c_first), middle, index, index_2);
+                                }
+                              });
+                            }
+                          }
+                        }
+                      }
+                    }
                   }
-                  total = total_2;
-                } else {
-                  total = Vec<bool, Tile>(false);
-                }
-                const Vec<bool, Tile> if_total = exists & total;
-                const int32_t index = of::add(y, j);
-                const int32_t index_first = of::add(x, k_first);
-                const auto old_grad_self = of::load(grad_self, lanes, if_total, n, c, middle, index,
-                                                    of::dense(index_first));
-                of::store(grad_self, lanes, if_total, old_grad_self + d_total, n, c, middle, index,
-                          of::dense(index_first));
-              });
-            });
-          } else if (version == 7) {
-            // Vectorized along c. A second copy of the loop takes whole, dense vectors.
-            const int32_t SD_i32 = of::cast<int32_t>(SD);
-            const int32_t PD_i32 = of::cast<int32_t>(PD);
-            const int32_t SH_i32 = of::cast<int32_t>(SH);
-            const int32_t PH_i32 = of::cast<int32_t>(PH);
-            const int32_t SW_i32 = of::cast<int32_t>(SW);
-            const int32_t PW_i32 = of::cast<int32_t>(PW);
-            const int32_t KD_i32 = of::cast<int32_t>(KD);
-            const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
-            const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
-            const int32_t KH_i32 = of::cast<int32_t>(KH);
-            const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
-            const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
-            const int32_t KW_i32 = of::cast<int32_t>(KW);
-            const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
-            const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
-            const int32_t D_i32 = of::cast<int32_t>(D);
-            const int32_t H_i32 = of::cast<int32_t>(H);
-            const int32_t W_i32 = of::cast<int32_t>(W);
-            const int32_t C_i32 = of::cast<int32_t>(C);
-            const bool is_dense =
-                grad_result_transposed.strides[4] == 1 && grad_self.strides[1] == 1;
-            stage.template run<7>([=](const of::Point<8, Tile, 7>& point) {
-              const int32_t n = point[0];
-              const int32_t d = point[1];
-              const int32_t h = point[2];
-              const int32_t w = point[3];
-              const int32_t i = point[4];
-              const int32_t j = point[5];
-              const int32_t k = point[6];
-              const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
-              const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
-              const int32_t x = of::subtract(of::multiply(w, SW_i32), PW_i32);
-              int64_t count_7{};
-              if (divisor_is_0) {
-                count_7 = of::multiply(
-                    of::multiply(
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
-                                         of::max(z, minus_margin_i32))),
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
-                                         of::max(y, minus_margin_i32_2)))),
-                    of::cast<int64_t>(
-                        of::subtract(of::min(of::add(x, KW_i32), W_plus_margin_i32),
-                                     of::max(x, minus_margin_i32_3))));
+                });
               } else {
-                count_7 = divisor;
+                // One point at a time, with 64-bit indices.
+                stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+                  const int64_t n = point[0];
+                  const int64_t slice = point[1];
+                  const int64_t c_start = of::multiply(slice, slice_width);
+                  const int64_t c_stop = of::min(of::add(c_start, slice_width), C);
+                  for (int64_t d = 0; d < count_2; ++d) {
+                    for (int64_t h = 0; h < count_4; ++h) {
+                      for (int64_t w = 0; w < count_6; ++w) {
+                        for (int64_t i = 0; i < KD; ++i) {
+                          for (int64_t j = 0; j < KH; ++j) {
+                            for (int64_t k = 0; k < KW; ++k) {
+                              const int64_t z = of::subtract(of::multiply(d, SD), PD);
+                              const int64_t y = of::subtract(of::multiply(h, SH), PH);
+                              const int64_t x = of::subtract(of::multiply(w, SW), PW);
+                              int64_t count_7{};
+                              if (divisor_is_0) {
+                                count_7 = of::multiply(
+                                    of::multiply(
+                                        of::subtract(of::min(of::add(z, KD), D_plus_margin),
+                                                     of::max(z, minus_margin)),
+                                        of::subtract(of::min(of::add(y, KH), H_plus_margin),
+                                                     of::max(y, minus_margin_2))),
+                                    of::subtract(of::min(of::add(x, KW), W_plus_margin),
+                                                 of::max(x, minus_margin_3)));
+                              } else {
+                                count_7 = divisor;
+                              }
+                              const int64_t middle = of::add(z, i);
+                              bool total{};
+                              if (0 <= middle && middle < D) {
+                                const int64_t middle_2 = of::add(y, j);
+                                bool total_2{};
+                                if (0 <= middle_2 && middle_2 < H) {
+                                  const int64_t middle_3 = of::add(x, k);
+                                  total_2 = 0 <= middle_3 && middle_3 < W;
+                                } else {
+                                  total_2 = false;
+                                }
+                                total = total_2;
+                              } else {
+                                total = false;
+                              }
+                              for (int64_t c = c_start; c < c_stop; ++c) {
+                                const T d_result_value = grad_result.get(n, c, d, h, w);
+                                const T d_total =
+                                    of::strong_divide(d_result_value, of::cast<T>(count_7));
+                                if (total) {
+                                  const int64_t index = of::add(y, j);
+                                  const int64_t index_2 = of::add(x, k);
+                                  const T old_grad_self =
+                                      grad_self.get(n, c, middle, index, index_2);
+                                  grad_self.set(old_grad_self + d_total, n, c, middle, index,
+                                                index_2);
+                                }
+                              }
+                            }
+                          }
+                        }
+                      }
+                    }
+                  }
+                });
               }
-              const int32_t middle = of::add(z, i);
-              bool total{};
-              if (0 <= middle && middle < D_i32) {
-                const int32_t middle_2 = of::add(y, j);
-                bool total_2{};
-                if (0 <= middle_2 && middle_2 < H_i32) {
-                  const int32_t middle_3 = of::add(x, k);
-                  total_2 = 0 <= middle_3 && middle_3 < W_i32;
-                } else {
-                  total_2 = false;
-                }
-                total = total_2;
-              } else {
-                total = false;
-              }
-              point.lanes().each(is_dense, [&](const auto lanes) {
-                const int32_t c_first = lanes.first;
-                const auto d_result_value =
-                    of::load(grad_result_transposed, lanes, true, n, d, h, w, of::dense(c_first));
-                const Vec<T, Tile> d_total =
-                    of::strong_divide(d_result_value, Vec<T, Tile>(of::cast<T>(count_7)));
-                if (total) {
-                  const int32_t index = of::add(y, j);
-                  const int32_t index_2 = of::add(x, k);
-                  const auto old_grad_self = of::load(grad_self, lanes, true, n, of::dense(c_first),
-                                                      middle, index, index_2);
-                  of::store(grad_self, lanes, true, old_grad_self + d_total, n, of::dense(c_first),
-                            middle, index, index_2);
-                }
-              });
-            });
+            }
           } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>([=](const of::Point<8, Tile, of::kScalar>& point) {
-              const int64_t n = point[0];
-              const int64_t d = point[1];
-              const int64_t h = point[2];
-              const int64_t w = point[3];
-              const int64_t i = point[4];
-              const int64_t j = point[5];
-              const int64_t k = point[6];
-              const int64_t c = point[7];
-              const int64_t z = of::subtract(of::multiply(d, SD), PD);
-              const int64_t y = of::subtract(of::multiply(h, SH), PH);
-              const int64_t x = of::subtract(of::multiply(w, SW), PW);
-              int64_t count_7{};
-              if (divisor_is_0) {
-                count_7 = of::multiply(
-                    of::multiply(
-                        of::subtract(of::min(of::add(z, KD), D_plus_margin),
-                                     of::max(z, minus_margin)),
-                        of::subtract(of::min(of::add(y, KH), H_plus_margin),
-                                     of::max(y, minus_margin_2))),
-                    of::subtract(of::min(of::add(x, KW), W_plus_margin),
-                                 of::max(x, minus_margin_3)));
-              } else {
-                count_7 = divisor;
-              }
-              const T d_result_value = grad_result_transposed.get(n, d, h, w, c);
-              const T d_total = of::strong_divide(d_result_value, of::cast<T>(count_7));
-              const int64_t middle = of::add(z, i);
-              bool total{};
-              if (0 <= middle && middle < D) {
-                const int64_t middle_2 = of::add(y, j);
-                bool total_2{};
-                if (0 <= middle_2 && middle_2 < H) {
-                  const int64_t middle_3 = of::add(x, k);
-                  total_2 = 0 <= middle_3 && middle_3 < W;
-                } else {
-                  total_2 = false;
+            // For each n < N, c < C: loops over d, h, w, i, j, k; accumulates into grad_self.
+            {
+              const auto grad_result = of::open<kT, 5>(call, 7);
+              const auto grad_self = of::open<of::kDType<T>, 5>(call, 8);
+              using Tile = of::Tile<of::kDType<T>>;
+              of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/1, /*cost=*/49);
+              stage.repeats = of::multiply(
+                  of::multiply(
+                      of::multiply(of::multiply(of::multiply(count_2, count_4), count_6), KD), KH),
+                  KW);
+              stage.follow(grad_self, {0, 1});
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+                const int64_t n = point[0];
+                const int64_t c = point[1];
+                for (int64_t d = 0; d < count_2; ++d) {
+                  for (int64_t h = 0; h < count_4; ++h) {
+                    for (int64_t w = 0; w < count_6; ++w) {
+                      for (int64_t i = 0; i < KD; ++i) {
+                        for (int64_t j = 0; j < KH; ++j) {
+                          for (int64_t k = 0; k < KW; ++k) {
+                            const int64_t z = of::subtract(of::multiply(d, SD), PD);
+                            const int64_t y = of::subtract(of::multiply(h, SH), PH);
+                            const int64_t x = of::subtract(of::multiply(w, SW), PW);
+                            int64_t count_7{};
+                            if (divisor_is_0) {
+                              count_7 = of::multiply(
+                                  of::multiply(
+                                      of::subtract(of::min(of::add(z, KD), D_plus_margin),
+                                                   of::max(z, minus_margin)),
+                                      of::subtract(of::min(of::add(y, KH), H_plus_margin),
+                                                   of::max(y, minus_margin_2))),
+                                  of::subtract(of::min(of::add(x, KW), W_plus_margin),
+                                               of::max(x, minus_margin_3)));
+                            } else {
+                              count_7 = divisor;
+                            }
+                            const T d_result_value = grad_result.get(n, c, d, h, w);
+                            const T d_total =
+                                of::strong_divide(d_result_value, of::cast<T>(count_7));
+                            const int64_t middle = of::add(z, i);
+                            bool total{};
+                            if (0 <= middle && middle < D) {
+                              const int64_t middle_2 = of::add(y, j);
+                              bool total_2{};
+                              if (0 <= middle_2 && middle_2 < H) {
+                                const int64_t middle_3 = of::add(x, k);
+                                total_2 = 0 <= middle_3 && middle_3 < W;
+                              } else {
+                                total_2 = false;
+                              }
+                              total = total_2;
+                            } else {
+                              total = false;
+                            }
+                            if (total) {
+                              const int64_t index = of::add(y, j);
+                              const int64_t index_2 = of::add(x, k);
+                              const T old_grad_self = grad_self.get(n, c, middle, index, index_2);
+                              grad_self.set(old_grad_self + d_total, n, c, middle, index, index_2);
+                            }
+                          }
+                        }
+                      }
+                    }
+                  }
                 }
-                total = total_2;
-              } else {
-                total = false;
-              }
-              if (total) {
-                const int64_t index = of::add(y, j);
-                const int64_t index_2 = of::add(x, k);
-                const T old_grad_self = grad_self.get(n, c, middle, index, index_2);
-                grad_self.set(old_grad_self + d_total, n, c, middle, index, index_2);
-              }
-            });
+              });
+            }
           }
         }
       } else {

@@ -85,193 +85,184 @@ void opforge_resize_smoothly_derived_backward_f32(const of::Call& call) {
     });
   }
   if (call.tensors->stride(6, 1) == 1 && 1 < C) {
-    // For each n < N, h < OH, w < W, c < C: loops over y; accumulates into grad_self.
-    {
-      const auto grad_result = of::open<kT, 4>(call, 5);
-      const auto grad_self = of::open<of::f32, 4>(call, 6);
-      using Tile = of::Tile<of::f32>;
-      of::Stage<4, Tile> stage(call, {N, OH, W, C}, /*inner_length=*/of::floor_divide(H, OH),
-                               /*cost=*/47);
-      stage.follow(grad_self, {0, 2, 3, 1});
-      stage.adds_in_order = true;
-      stage.narrow({N, 1, OH, W, C, H, H}, y_start, y_stop, tabled_at_h, grad_result, grad_self);
-      const int version = stage.choose({{2, true}, {3, true}, {of::kRows, true}},
-                                       /*row_stride=*/call.tensors->stride(6, 2));
-      if (version == 2) {
-        // Vectorized along w. A second copy of the loop takes whole, dense vectors.
-        const int32_t W_i32 = of::cast<int32_t>(W);
-        const bool is_dense = grad_result.strides[3] == 1 && grad_self.strides[3] == 1;
-        stage.template run<2>([=](const of::Point<4, Tile, 2>& point) {
-          const int32_t n = point[0];
-          const int32_t h = point[1];
-          const int32_t c = point[3];
-          const int32_t tabled = y_start.get(h);
-          const int32_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5f);
-          point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-            using Tile = typename decltype(lanes)::Tile;
-            const int32_t w_first = lanes.first;
-            const auto d_result_value =
-                of::load(grad_result, lanes, true, n, c, h, of::dense(w_first));
-            for (int32_t y = tabled; y < tabled_2; ++y) {
-              const T offset = (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
-              T resize_filter{};
-              if (is_cubic) {
-                const T t = of::abs(offset);
-                T cubic_filter{};
-                if (t <= 1.0f) {
-                  cubic_filter = (1.5f * t - 2.5f) * t * t + 1.0f;
-                } else {
-                  T cubic_filter_2{};
-                  if (t < 2.0f) {
-                    const T t_minus_2 = t - 2.0f;
-                    cubic_filter_2 = -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2;
-                  } else {
-                    cubic_filter_2 = 0.0f;
+    if (0 < N && 0 < OH && 0 < W && 0 < C) {
+      if (1 < of::multiply(W, C)) {
+        const int64_t terms = of::multiply(of::multiply(of::multiply(N, OH), W), C);
+        const int64_t threads = of::shares(N, W, terms);
+        const int64_t slice_width =
+            of::min(of::add(of::floor_divide(of::subtract(W, int64_t{1}), threads), int64_t{1}), W);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(W, int64_t{1}), slice_width), int64_t{1});
+        // For each n < N, slice < slices: loops over h, w, c, y; accumulates into grad_self.
+        {
+          const auto grad_result = of::open<kT, 4>(call, 5);
+          const auto grad_self = of::open<of::f32, 4>(call, 6);
+          using Tile = of::Tile<of::f32>;
+          of::Stage<2, Tile> stage(call, {N, slices}, /*inner_length=*/C, /*cost=*/50);
+          stage.repeats = of::multiply(OH, W);
+          stage.follow(grad_self, {0, 3});
+          stage.narrow(
+              {N, 1, slices, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), W, OH, H, H,
+               C},
+              y_start, y_stop, tabled_at_h, grad_result, grad_self);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 1));
+          if (version == of::kRows) {
+            // Vectorized along c. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t W_i32 = of::cast<int32_t>(W);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            const int32_t C_i32 = of::cast<int32_t>(C);
+            const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
+            stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+              const int32_t n = point[0];
+              const int32_t slice = point[1];
+              const int32_t w_start = of::multiply(slice, slice_width_i32);
+              const int32_t w_stop = of::min(of::add(w_start, slice_width_i32), W_i32);
+              for (int32_t h = 0; h < OH_i32; ++h) {
+                for (int32_t w = w_start; w < w_stop; ++w) {
+                  const int32_t tabled = y_start.get(h);
+                  const int32_t tabled_2 = y_stop.get(h);
+                  const T tabled_3 = tabled_at_h.get(h);
+                  const T center = resize_step * (of::cast<T>(h) + 0.5f);
+                  point.lanes(int32_t{0}, C_i32).template each</*kMayBeBroad=*/true>(
+                      is_dense, [&](const auto lanes) {
+                    using Tile = typename decltype(lanes)::Tile;
+                    const int32_t c_first = lanes.first;
+                    const auto d_result_value =
+                        of::load(grad_result, lanes, true, n, of::dense(c_first), h, w);
+                    for (int32_t y = tabled; y < tabled_2; ++y) {
+                      const T offset = (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
+                      T resize_filter{};
+                      if (is_cubic) {
+                        const T t = of::abs(offset);
+                        T cubic_filter{};
+                        if (t <= 1.0f) {
+                          cubic_filter = (1.5f * t - 2.5f) * t * t + 1.0f;
+                        } else {
+                          T cubic_filter_2{};
+                          if (t < 2.0f) {
+                            const T t_minus_2 = t - 2.0f;
+                            cubic_filter_2 = -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2;
+                          } else {
+                            cubic_filter_2 = 0.0f;
+                          }
+                          cubic_filter = cubic_filter_2;
+                        }
+                        resize_filter = cubic_filter;
+                      } else {
+                        resize_filter = of::max(1.0f - of::abs(offset), 0.0f);
+                      }
+                      const Vec<T, Tile> d_self_value = of::strong_multiply(
+                          d_result_value, Vec<T, Tile>(resize_filter / tabled_3));
+                      const auto old_grad_self =
+                          of::load(grad_self, lanes, true, n, of::dense(c_first), y, w);
+                      of::store(grad_self, lanes, true, old_grad_self + d_self_value, n,
+                                of::dense(c_first), y, w);
+                    }
+                  });
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+              const int64_t n = point[0];
+              const int64_t slice = point[1];
+              const int64_t w_start = of::multiply(slice, slice_width);
+              const int64_t w_stop = of::min(of::add(w_start, slice_width), W);
+              for (int64_t h = 0; h < OH; ++h) {
+                for (int64_t w = w_start; w < w_stop; ++w) {
+                  const int64_t tabled = y_start.get(h);
+                  const int64_t tabled_2 = y_stop.get(h);
+                  const T tabled_3 = tabled_at_h.get(h);
+                  const T center = resize_step * (of::cast<T>(h) + 0.5f);
+                  for (int64_t c = 0; c < C; ++c) {
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    for (int64_t y = tabled; y < tabled_2; ++y) {
+                      const T offset = (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
+                      T resize_filter{};
+                      if (is_cubic) {
+                        const T t = of::abs(offset);
+                        T cubic_filter{};
+                        if (t <= 1.0f) {
+                          cubic_filter = (1.5f * t - 2.5f) * t * t + 1.0f;
+                        } else {
+                          T cubic_filter_2{};
+                          if (t < 2.0f) {
+                            const T t_minus_2 = t - 2.0f;
+                            cubic_filter_2 = -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2;
+                          } else {
+                            cubic_filter_2 = 0.0f;
+                          }
+                          cubic_filter = cubic_filter_2;
+                        }
+                        resize_filter = cubic_filter;
+                      } else {
+                        resize_filter = of::max(1.0f - of::abs(offset), 0.0f);
+                      }
+                      const T d_self_value =
+                          of::strong_multiply(d_result_value, resize_filter / tabled_3);
+                      const T old_grad_self = grad_self.get(n, c, y, w);
+                      grad_self.set(old_grad_self + d_self_value, n, c, y, w);
+                    }
                   }
-                  cubic_filter = cubic_filter_2;
                 }
-                resize_filter = cubic_filter;
-              } else {
-                resize_filter = of::max(1.0f - of::abs(offset), 0.0f);
               }
-              const Vec<T, Tile> d_self_value =
-                  of::strong_multiply(d_result_value, Vec<T, Tile>(resize_filter / tabled_3));
-              const auto old_grad_self =
-                  of::load(grad_self, lanes, true, n, c, y, of::dense(w_first));
-              of::store(grad_self, lanes, true, old_grad_self + d_self_value, n, c, y,
-                        of::dense(w_first));
-            }
-          });
-        });
-      } else if (version == 3) {
-        // Vectorized along c. A second copy of the loop takes whole, dense vectors.
-        const int32_t C_i32 = of::cast<int32_t>(C);
-        const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
-        stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
-          const int32_t n = point[0];
-          const int32_t h = point[1];
-          const int32_t w = point[2];
-          const int32_t tabled = y_start.get(h);
-          const int32_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5f);
-          point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-            using Tile = typename decltype(lanes)::Tile;
-            const int32_t c_first = lanes.first;
-            const auto d_result_value =
-                of::load(grad_result, lanes, true, n, of::dense(c_first), h, w);
-            for (int32_t y = tabled; y < tabled_2; ++y) {
-              const T offset = (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
-              T resize_filter{};
-              if (is_cubic) {
-                const T t = of::abs(offset);
-                T cubic_filter{};
-                if (t <= 1.0f) {
-                  cubic_filter = (1.5f * t - 2.5f) * t * t + 1.0f;
-                } else {
-                  T cubic_filter_2{};
-                  if (t < 2.0f) {
-                    const T t_minus_2 = t - 2.0f;
-                    cubic_filter_2 = -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2;
-                  } else {
-                    cubic_filter_2 = 0.0f;
-                  }
-                  cubic_filter = cubic_filter_2;
-                }
-                resize_filter = cubic_filter;
-              } else {
-                resize_filter = of::max(1.0f - of::abs(offset), 0.0f);
-              }
-              const Vec<T, Tile> d_self_value =
-                  of::strong_multiply(d_result_value, Vec<T, Tile>(resize_filter / tabled_3));
-              const auto old_grad_self =
-                  of::load(grad_self, lanes, true, n, of::dense(c_first), y, w);
-              of::store(grad_self, lanes, true, old_grad_self + d_self_value, n, of::dense(c_first),
-                        y, w);
-            }
-          });
-        });
-      } else if (version == of::kRows) {
-        // Vectorized along y. A second copy of the loop takes whole, dense vectors.
-        const bool is_dense = grad_self.strides[2] == 1;
-        stage.template run<of::kRows>([=](const of::Point<4, Tile, of::kRows>& point) {
-          const int32_t n = point[0];
-          const int32_t h = point[1];
-          const int32_t w = point[2];
-          const int32_t c = point[3];
-          const int32_t tabled = y_start.get(h);
-          const int32_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5f);
-          const T d_result_value = grad_result.get(n, c, h, w);
-          point.lanes(tabled, tabled_2).each(is_dense, [&](const auto lanes) {
-            const int32_t y_first = lanes.first;
-            const Vec<int32_t, Tile> y = lanes.indices(y_first);
-            const Vec<T, Tile> offset =
-                (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
-            Vec<T, Tile> resize_filter{};
-            if (is_cubic) {
-              const Vec<T, Tile> t = of::abs(offset);
-              const Vec<bool, Tile> t_at_most_1 = t <= 1.0f;
-              const Vec<bool, Tile> t_below_2 = t < 2.0f;
-              const Vec<T, Tile> t_minus_2 = t - 2.0f;
-              Vec<T, Tile> cubic_filter = of::where(t_below_2,
-                                                    -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2,
-                                                    Vec<T, Tile>(0.0f));
-              cubic_filter = of::where(t_at_most_1, (1.5f * t - 2.5f) * t * t + 1.0f, cubic_filter);
-              resize_filter = cubic_filter;
-            } else {
-              resize_filter = of::max(1.0f - of::abs(offset), Vec<T, Tile>(0.0f));
-            }
-            const Vec<T, Tile> d_self_value =
-                of::strong_multiply(Vec<T, Tile>(d_result_value), resize_filter / tabled_3);
-            const auto old_grad_self =
-                of::load(grad_self, lanes, true, n, c, of::dense(y_first), w);
-            of::store(grad_self, lanes, true, old_grad_self + d_self_value, n, c,
-                      of::dense(y_first), w);
-          });
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
-          const int64_t n = point[0];
-          const int64_t h = point[1];
-          const int64_t w = point[2];
-          const int64_t c = point[3];
-          const int64_t tabled = y_start.get(h);
-          const int64_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5f);
-          const T d_result_value = grad_result.get(n, c, h, w);
-          for (int64_t y = tabled; y < tabled_2; ++y) {
-            const T offset = (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
-            T resize_filter{};
-            if (is_cubic) {
-              const T t = of::abs(offset);
-              T cubic_filter{};
-              if (t <= 1.0f) {
-                cubic_filter = (1.5f * t - 2.5f) * t * t + 1.0f;
-              } else {
-                T cubic_filter_2{};
-                if (t < 2.0f) {
-                  const T t_minus_2 = t - 2.0f;
-                  cubic_filter_2 = -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2;
-                } else {
-                  cubic_filter_2 = 0.0f;
-                }
-                cubic_filter = cubic_filter_2;
-              }
-              resize_filter = cubic_filter;
-            } else {
-              resize_filter = of::max(1.0f - of::abs(offset), 0.0f);
-            }
-            const T d_self_value = of::strong_multiply(d_result_value, resize_filter / tabled_3);
-            const T old_grad_self = grad_self.get(n, c, y, w);
-            grad_self.set(old_grad_self + d_self_value, n, c, y, w);
+            });
           }
-        });
+        }
+      } else {
+        // For each n < N, w < W, c < C: loops over h, y; accumulates into grad_self.
+        {
+          const auto grad_result = of::open<kT, 4>(call, 5);
+          const auto grad_self = of::open<of::f32, 4>(call, 6);
+          using Tile = of::Tile<of::f32>;
+          of::Stage<3, Tile> stage(call, {N, W, C}, /*inner_length=*/1, /*cost=*/47);
+          stage.repeats = OH;
+          stage.follow(grad_self, {0, 3, 1});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t n = point[0];
+            const int64_t w = point[1];
+            const int64_t c = point[2];
+            for (int64_t h = 0; h < OH; ++h) {
+              const int64_t tabled = y_start.get(h);
+              const int64_t tabled_2 = y_stop.get(h);
+              const T tabled_3 = tabled_at_h.get(h);
+              const T center = resize_step * (of::cast<T>(h) + 0.5f);
+              const T d_result_value = grad_result.get(n, c, h, w);
+              for (int64_t y = tabled; y < tabled_2; ++y) {
+                const T offset = (of::cast<T>(y) - center + 0.5f) * inverse_max_resize_step_1;
+                T resize_filter{};
+                if (is_cubic) {
+                  const T t = of::abs(offset);
+                  T cubic_filter{};
+                  if (t <= 1.0f) {
+                    cubic_filter = (1.5f * t - 2.5f) * t * t + 1.0f;
+                  } else {
+                    T cubic_filter_2{};
+                    if (t < 2.0f) {
+                      const T t_minus_2 = t - 2.0f;
+                      cubic_filter_2 = -0.5f * (t - 1.0f) * t_minus_2 * t_minus_2;
+                    } else {
+                      cubic_filter_2 = 0.0f;
+                    }
+                    cubic_filter = cubic_filter_2;
+                  }
+                  resize_filter = cubic_filter;
+                } else {
+                  resize_filter = of::max(1.0f - of::abs(offset), 0.0f);
+                }
+                const T d_self_value =
+                    of::strong_multiply(d_result_value, resize_filter / tabled_3);
+                const T old_grad_self = grad_self.get(n, c, y, w);
+                grad_self.set(old_grad_self + d_self_value, n, c, y, w);
+              }
+            }
+          });
+        }
       }
     }
   } else {
@@ -539,191 +530,184 @@ void opforge_resize_smoothly_derived_backward_f64(const of::Call& call) {
     });
   }
   if (call.tensors->stride(6, 1) == 1 && 1 < C) {
-    // For each n < N, h < OH, w < W, c < C: loops over y; accumulates into grad_self.
-    {
-      const auto grad_result = of::open<kT, 4>(call, 5);
-      const auto grad_self = of::open<kT, 4>(call, 6);
-      using Tile = of::Tile<kT>;
-      of::Stage<4, Tile> stage(call, {N, OH, W, C}, /*inner_length=*/of::floor_divide(H, OH),
-                               /*cost=*/47);
-      stage.follow(grad_self, {0, 2, 3, 1});
-      stage.adds_in_order = true;
-      stage.narrow({N, 1, OH, W, C, H, H}, y_start, y_stop, tabled_at_h, grad_result, grad_self);
-      const int version = stage.choose({{2, true}, {3, true}, {of::kRows, true}},
-                                       /*row_stride=*/call.tensors->stride(6, 2));
-      if (version == 2) {
-        // Vectorized along w. A second copy of the loop takes whole, dense vectors.
-        const int32_t W_i32 = of::cast<int32_t>(W);
-        const bool is_dense = grad_result.strides[3] == 1 && grad_self.strides[3] == 1;
-        stage.template run<2>([=](const of::Point<4, Tile, 2>& point) {
-          const int32_t n = point[0];
-          const int32_t h = point[1];
-          const int32_t c = point[3];
-          const int32_t tabled = y_start.get(h);
-          const int32_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5);
-          point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-            using Tile = typename decltype(lanes)::Tile;
-            const int32_t w_first = lanes.first;
-            const auto d_result_value =
-                of::load(grad_result, lanes, true, n, c, h, of::dense(w_first));
-            for (int32_t y = tabled; y < tabled_2; ++y) {
-              const T offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
-              T resize_filter{};
-              if (is_cubic) {
-                const T t = of::abs(offset);
-                T cubic_filter{};
-                if (t <= 1.0) {
-                  cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
-                } else {
-                  T cubic_filter_2{};
-                  if (t < 2.0) {
-                    const T t_minus_2 = t - 2.0;
-                    cubic_filter_2 = -0.5 * (t - 1.0) * t_minus_2 * t_minus_2;
-                  } else {
-                    cubic_filter_2 = 0.0;
+    if (0 < N && 0 < OH && 0 < W && 0 < C) {
+      if (1 < of::multiply(W, C)) {
+        const int64_t terms = of::multiply(of::multiply(of::multiply(N, OH), W), C);
+        const int64_t threads = of::shares(N, W, terms);
+        const int64_t slice_width =
+            of::min(of::add(of::floor_divide(of::subtract(W, int64_t{1}), threads), int64_t{1}), W);
+        const int64_t slices =
+            of::add(of::floor_divide(of::subtract(W, int64_t{1}), slice_width), int64_t{1});
+        // For each n < N, slice < slices: loops over h, w, c, y; accumulates into grad_self.
+        {
+          const auto grad_result = of::open<kT, 4>(call, 5);
+          const auto grad_self = of::open<kT, 4>(call, 6);
+          using Tile = of::Tile<kT>;
+          of::Stage<2, Tile> stage(call, {N, slices}, /*inner_length=*/C, /*cost=*/50);
+          stage.repeats = of::multiply(OH, W);
+          stage.follow(grad_self, {0, 3});
+          stage.narrow(
+              {N, 1, slices, slice_width, of::multiply(int64_t{2}, slice_width),
+               of::multiply(slices, slice_width), of::multiply(slices, slice_width), W, OH, H, H,
+               C},
+              y_start, y_stop, tabled_at_h, grad_result, grad_self);
+          const int version =
+              stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 1));
+          if (version == of::kRows) {
+            // Vectorized along c. A second copy of the loop takes whole, dense vectors.
+            const int32_t slice_width_i32 = of::cast<int32_t>(slice_width);
+            const int32_t W_i32 = of::cast<int32_t>(W);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            const int32_t C_i32 = of::cast<int32_t>(C);
+            const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
+            stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+              const int32_t n = point[0];
+              const int32_t slice = point[1];
+              const int32_t w_start = of::multiply(slice, slice_width_i32);
+              const int32_t w_stop = of::min(of::add(w_start, slice_width_i32), W_i32);
+              for (int32_t h = 0; h < OH_i32; ++h) {
+                for (int32_t w = w_start; w < w_stop; ++w) {
+                  const int32_t tabled = y_start.get(h);
+                  const int32_t tabled_2 = y_stop.get(h);
+                  const T tabled_3 = tabled_at_h.get(h);
+                  const T center = resize_step * (of::cast<T>(h) + 0.5);
+                  point.lanes(int32_t{0}, C_i32).template each</*kMayBeBroad=*/true>(
+                      is_dense, [&](const auto lanes) {
+                    using Tile = typename decltype(lanes)::Tile;
+                    const int32_t c_first = lanes.first;
+                    const auto d_result_value =
+                        of::load(grad_result, lanes, true, n, of::dense(c_first), h, w);
+                    for (int32_t y = tabled; y < tabled_2; ++y) {
+                      const T offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
+                      T resize_filter{};
+                      if (is_cubic) {
+                        const T t = of::abs(offset);
+                        T cubic_filter{};
+                        if (t <= 1.0) {
+                          cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
+                        } else {
+                          T cubic_filter_2{};
+                          if (t < 2.0) {
+                            const T t_minus_2 = t - 2.0;
+                            cubic_filter_2 = -0.5 * (t - 1.0) * t_minus_2 * t_minus_2;
+                          } else {
+                            cubic_filter_2 = 0.0;
+                          }
+                          cubic_filter = cubic_filter_2;
+                        }
+                        resize_filter = cubic_filter;
+                      } else {
+                        resize_filter = of::max(1.0 - of::abs(offset), 0.0);
+                      }
+                      const Vec<T, Tile> d_self_value = of::strong_multiply(
+                          d_result_value, Vec<T, Tile>(resize_filter / tabled_3));
+                      const auto old_grad_self =
+                          of::load(grad_self, lanes, true, n, of::dense(c_first), y, w);
+                      of::store(grad_self, lanes, true, old_grad_self + d_self_value, n,
+                                of::dense(c_first), y, w);
+                    }
+                  });
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+              const int64_t n = point[0];
+              const int64_t slice = point[1];
+              const int64_t w_start = of::multiply(slice, slice_width);
+              const int64_t w_stop = of::min(of::add(w_start, slice_width), W);
+              for (int64_t h = 0; h < OH; ++h) {
+                for (int64_t w = w_start; w < w_stop; ++w) {
+                  const int64_t tabled = y_start.get(h);
+                  const int64_t tabled_2 = y_stop.get(h);
+                  const T tabled_3 = tabled_at_h.get(h);
+                  const T center = resize_step * (of::cast<T>(h) + 0.5);
+                  for (int64_t c = 0; c < C; ++c) {
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    for (int64_t y = tabled; y < tabled_2; ++y) {
+                      const T offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
+                      T resize_filter{};
+                      if (is_cubic) {
+                        const T t = of::abs(offset);
+                        T cubic_filter{};
+                        if (t <= 1.0) {
+                          cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
+                        } else {
+                          T cubic_filter_2{};
+                          if (t < 2.0) {
+                            const T t_minus_2 = t - 2.0;
+                            cubic_filter_2 = -0.5 * (t - 1.0) * t_minus_2 * t_minus_2;
+                          } else {
+                            cubic_filter_2 = 0.0;
+                          }
+                          cubic_filter = cubic_filter_2;
+                        }
+                        resize_filter = cubic_filter;
+                      } else {
+                        resize_filter = of::max(1.0 - of::abs(offset), 0.0);
+                      }
+                      const T d_self_value =
+                          of::strong_multiply(d_result_value, resize_filter / tabled_3);
+                      const T old_grad_self = grad_self.get(n, c, y, w);
+                      grad_self.set(old_grad_self + d_self_value, n, c, y, w);
+                    }
                   }
-                  cubic_filter = cubic_filter_2;
                 }
-                resize_filter = cubic_filter;
-              } else {
-                resize_filter = of::max(1.0 - of::abs(offset), 0.0);
               }
-              const Vec<T, Tile> d_self_value =
-                  of::strong_multiply(d_result_value, Vec<T, Tile>(resize_filter / tabled_3));
-              const auto old_grad_self =
-                  of::load(grad_self, lanes, true, n, c, y, of::dense(w_first));
-              of::store(grad_self, lanes, true, old_grad_self + d_self_value, n, c, y,
-                        of::dense(w_first));
-            }
-          });
-        });
-      } else if (version == 3) {
-        // Vectorized along c. A second copy of the loop takes whole, dense vectors.
-        const int32_t C_i32 = of::cast<int32_t>(C);
-        const bool is_dense = grad_result.strides[1] == 1 && grad_self.strides[1] == 1;
-        stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
-          const int32_t n = point[0];
-          const int32_t h = point[1];
-          const int32_t w = point[2];
-          const int32_t tabled = y_start.get(h);
-          const int32_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5);
-          point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-            using Tile = typename decltype(lanes)::Tile;
-            const int32_t c_first = lanes.first;
-            const auto d_result_value =
-                of::load(grad_result, lanes, true, n, of::dense(c_first), h, w);
-            for (int32_t y = tabled; y < tabled_2; ++y) {
-              const T offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
-              T resize_filter{};
-              if (is_cubic) {
-                const T t = of::abs(offset);
-                T cubic_filter{};
-                if (t <= 1.0) {
-                  cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
-                } else {
-                  T cubic_filter_2{};
-                  if (t < 2.0) {
-                    const T t_minus_2 = t - 2.0;
-                    cubic_filter_2 = -0.5 * (t - 1.0) * t_minus_2 * t_minus_2;
-                  } else {
-                    cubic_filter_2 = 0.0;
-                  }
-                  cubic_filter = cubic_filter_2;
-                }
-                resize_filter = cubic_filter;
-              } else {
-                resize_filter = of::max(1.0 - of::abs(offset), 0.0);
-              }
-              const Vec<T, Tile> d_self_value =
-                  of::strong_multiply(d_result_value, Vec<T, Tile>(resize_filter / tabled_3));
-              const auto old_grad_self =
-                  of::load(grad_self, lanes, true, n, of::dense(c_first), y, w);
-              of::store(grad_self, lanes, true, old_grad_self + d_self_value, n, of::dense(c_first),
-                        y, w);
-            }
-          });
-        });
-      } else if (version == of::kRows) {
-        // Vectorized along y. A second copy of the loop takes whole, dense vectors.
-        const bool is_dense = grad_self.strides[2] == 1;
-        stage.template run<of::kRows>([=](const of::Point<4, Tile, of::kRows>& point) {
-          const int32_t n = point[0];
-          const int32_t h = point[1];
-          const int32_t w = point[2];
-          const int32_t c = point[3];
-          const int32_t tabled = y_start.get(h);
-          const int32_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5);
-          const T d_result_value = grad_result.get(n, c, h, w);
-          point.lanes(tabled, tabled_2).each(is_dense, [&](const auto lanes) {
-            const int32_t y_first = lanes.first;
-            const Vec<int32_t, Tile> y = lanes.indices(y_first);
-            const Vec<T, Tile> offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
-            Vec<T, Tile> resize_filter{};
-            if (is_cubic) {
-              const Vec<T, Tile> t = of::abs(offset);
-              const Vec<bool, Tile> t_at_most_1 = t <= 1.0;
-              const Vec<bool, Tile> t_below_2 = t < 2.0;
-              const Vec<T, Tile> t_minus_2 = t - 2.0;
-              Vec<T, Tile> cubic_filter =
-                  of::where(t_below_2, -0.5 * (t - 1.0) * t_minus_2 * t_minus_2, Vec<T, Tile>(0.0));
-              cubic_filter = of::where(t_at_most_1, (1.5 * t - 2.5) * t * t + 1.0, cubic_filter);
-              resize_filter = cubic_filter;
-            } else {
-              resize_filter = of::max(1.0 - of::abs(offset), Vec<T, Tile>(0.0));
-            }
-            const Vec<T, Tile> d_self_value =
-                of::strong_multiply(Vec<T, Tile>(d_result_value), resize_filter / tabled_3);
-            const auto old_grad_self =
-                of::load(grad_self, lanes, true, n, c, of::dense(y_first), w);
-            of::store(grad_self, lanes, true, old_grad_self + d_self_value, n, c,
-                      of::dense(y_first), w);
-          });
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
-          const int64_t n = point[0];
-          const int64_t h = point[1];
-          const int64_t w = point[2];
-          const int64_t c = point[3];
-          const int64_t tabled = y_start.get(h);
-          const int64_t tabled_2 = y_stop.get(h);
-          const T tabled_3 = tabled_at_h.get(h);
-          const T center = resize_step * (of::cast<T>(h) + 0.5);
-          const T d_result_value = grad_result.get(n, c, h, w);
-          for (int64_t y = tabled; y < tabled_2; ++y) {
-            const T offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
-            T resize_filter{};
-            if (is_cubic) {
-              const T t = of::abs(offset);
-              T cubic_filter{};
-              if (t <= 1.0) {
-                cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
-              } else {
-                T cubic_filter_2{};
-                if (t < 2.0) {
-                  const T t_minus_2 = t - 2.0;
-                  cubic_filter_2 = -0.5 * (t - 1.0) * t_minus_2 * t_minus_2;
-                } else {
-                  cubic_filter_2 = 0.0;
-                }
-                cubic_filter = cubic_filter_2;
-              }
-              resize_filter = cubic_filter;
-            } else {
-              resize_filter = of::max(1.0 - of::abs(offset), 0.0);
-            }
-            const T d_self_value = of::strong_multiply(d_result_value, resize_filter / tabled_3);
-            const T old_grad_self = grad_self.get(n, c, y, w);
-            grad_self.set(old_grad_self + d_self_value, n, c, y, w);
+            });
           }
-        });
+        }
+      } else {
+        // For each n < N, w < W, c < C: loops over h, y; accumulates into grad_self.
+        {
+          const auto grad_result = of::open<kT, 4>(call, 5);
+          const auto grad_self = of::open<kT, 4>(call, 6);
+          using Tile = of::Tile<kT>;
+          of::Stage<3, Tile> stage(call, {N, W, C}, /*inner_length=*/1, /*cost=*/47);
+          stage.repeats = OH;
+          stage.follow(grad_self, {0, 3, 1});
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t n = point[0];
+            const int64_t w = point[1];
+            const int64_t c = point[2];
+            for (int64_t h = 0; h < OH; ++h) {
+              const int64_t tabled = y_start.get(h);
+              const int64_t tabled_2 = y_stop.get(h);
+              const T tabled_3 = tabled_at_h.get(h);
+              const T center = resize_step * (of::cast<T>(h) + 0.5);
+              const T d_result_value = grad_result.get(n, c, h, w);
+              for (int64_t y = tabled; y < tabled_2; ++y) {
+                const T offset = (of::cast<T>(y) - center + 0.5) * inverse_max_resize_step_1;
+                T resize_filter{};
+                if (is_cubic) {
+                  const T t = of::abs(offset);
+                  T cubic_filter{};
+                  if (t <= 1.0) {
+                    cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
+                  } else {
+                    T cubic_filter_2{};
+                    if (t < 2.0) {
+                      const T t_minus_2 = t - 2.0;
+                      cubic_filter_2 = -0.5 * (t - 1.0) * t_minus_2 * t_minus_2;
+                    } else {
+                      cubic_filter_2 = 0.0;
+                    }
+                    cubic_filter = cubic_filter_2;
+                  }
+                  resize_filter = cubic_filter;
+                } else {
+                  resize_filter = of::max(1.0 - of::abs(offset), 0.0);
+                }
+                const T d_self_value =
+                    of::strong_multiply(d_result_value, resize_filter / tabled_3);
+                const T old_grad_self = grad_self.get(n, c, y, w);
+                grad_self.set(old_grad_self + d_self_value, n, c, y, w);
+              }
+            }
+          });
+        }
       }
     }
   } else {

@@ -98,7 +98,7 @@ OF_OPTIONAL void split_zero_kernel(const of::Call&);
 OF_OPTIONAL void split_zero_backward(const of::Call&);
 OF_OPTIONAL void other_factors_kernel(const of::Call&);
 OF_OPTIONAL void other_factors_backward(const of::Call&);
-OF_OPTIONAL void row_major_kernel(const of::Call&);
+OF_OPTIONAL void ordinal_kernel(const of::Call&);
 OF_OPTIONAL void index_copy_kernel(const of::Call&);
 OF_OPTIONAL void opforge_index_copy_derived_backward_kernel(const of::Call&);
 OF_OPTIONAL void cumsum_kernel_2(const of::Call&);
@@ -5220,7 +5220,7 @@ of::Op scatter_reduce_op() {
       .forward = {
       },
       .linear_results = {},
-      .is_transposable = false,
+      .is_transposable = true,
       .unstated = {2},
     },
   };
@@ -5318,7 +5318,7 @@ of::Op index_Tensor_op() {
       .forward = {
       },
       .linear_results = {0},
-      .is_transposable = true,
+      .is_transposable = false,
       .unstated = {1},
     },
   };
@@ -5447,20 +5447,20 @@ of::Op put_op_2() {
   };
 }
 
-of::Op row_major_op() {
+of::Op ordinal_op() {
   return {
-    .name = "_row_major",
+    .name = "_ordinal",
     .body = of::Body::pointwise,
     .arguments = 3,
     .results = 1,
     .operands = {0, 1},
-    .target = 0,
+    .target = 1,
     .dtypes = {of::i64},
     .promotion = of::Promotion::standard,
     .autocast = of::Autocast::none,
-    .kernels = {"row_major_kernel", cuda::row_major_kernel},
+    .kernels = {"ordinal_kernel", cuda::ordinal_kernel},
     .forms = {
-      {"_row_major(Tensor outer, Tensor index, SymInt length) -> Tensor", of::Mode::functional,
+      {"_ordinal(Tensor? outer, Tensor index, SymInt length) -> Tensor", of::Mode::functional,
        /*functional=*/0},
     },
   };
@@ -5996,7 +5996,7 @@ of::Op opforge_builtin_op() {
   of::define(index_put_impl_op());
   of::define(put_op());
   of::define(put_op_2());
-  of::define(row_major_op());
+  of::define(ordinal_op());
   of::define(index_copy_op());
   of::define(opforge_index_copy_derived_backward_op());
   of::define(cumsum_op());

@@ -148,15 +148,14 @@ of::Callee scatter_reduce_op("opforge_ops::_scatter_reduce", "");
 of::Callee scatter_reduce_two_op("opforge_ops::scatter_reduce", "two");
 of::Callee split_zero_op("opforge_ops::_split_zero", "");
 of::Callee other_factors_op("opforge_ops::_other_factors", "");
-of::Callee index_put_op("opforge_ops::index_put_", "");
-of::Callee row_major_op("opforge_ops::_row_major", "");
+of::Callee index_put_op("opforge_ops::index_put", "");
+of::Callee ordinal_op("opforge_ops::_ordinal", "");
+of::Callee index_copy_op("opforge_ops::_index_copy", "");
 of::Callee index_add_op_2("opforge_ops::index_add_", "");
-of::Callee index_copy_op("opforge_ops::_index_copy_", "");
+of::Callee index_copy_op_2("opforge_ops::_index_copy_", "");
 of::Callee index_put_op_2("opforge_ops::index_put_", "");
-of::Callee put_op_2("opforge_ops::put_", "");
 of::Callee opforge_index_copy_derived_backward_op(
     "opforge_ops::_opforge_index_copy_derived_backward", "");
-of::Callee index_copy_op_2("opforge_ops::_index_copy", "");
 of::Callee cumsum_op_2("opforge_ops::_cumsum", "");
 of::Callee opforge_cumsum_derived_backward_op("opforge_ops::_opforge_cumsum_derived_backward", "");
 of::Callee histogram_op("opforge_ops::_histogram", "");
@@ -973,10 +972,12 @@ of::Results interpolate_linear_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  return of::Results(
-      ops::upsample_linear1d_op.call<Tensor>(
-          input, sizes_6, align_corners,
-          std::optional<double>(of::py::item(call.op, scales_4, 0))));
+  return of::Results(ops::upsample_linear1d_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0))));
 }
 #endif
 
@@ -1041,10 +1042,13 @@ of::Results interpolate_bilinear_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  return of::Results(
-      ops::upsample_bilinear2d_op.call<Tensor>(
-          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
-          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+  return of::Results(ops::upsample_bilinear2d_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+      std::optional<double>(of::py::item(call.op, scales_4, 1))));
 }
 #endif
 
@@ -1109,8 +1113,12 @@ of::Results interpolate_trilinear_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  const Tensor resized = ops::upsample_trilinear3d_op.call<Tensor>(
-      input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+  const Tensor resized = ops::upsample_trilinear3d_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
       std::optional<double>(of::py::item(call.op, scales_4, 1)),
       std::optional<double>(of::py::item(call.op, scales_4, 2)));
   return of::Results([&]() -> Tensor {
@@ -1183,10 +1191,13 @@ of::Results interpolate_bicubic_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  return of::Results(
-      ops::upsample_bicubic2d_op.call<Tensor>(
-          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
-          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+  return of::Results(ops::upsample_bicubic2d_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+      std::optional<double>(of::py::item(call.op, scales_4, 1))));
 }
 #endif
 
@@ -1251,10 +1262,13 @@ of::Results interpolate_bilinear_aa_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  return of::Results(
-      ops::upsample_bilinear2d_aa_op.call<Tensor>(
-          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
-          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+  return of::Results(ops::upsample_bilinear2d_aa_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+      std::optional<double>(of::py::item(call.op, scales_4, 1))));
 }
 #endif
 
@@ -1319,10 +1333,13 @@ of::Results interpolate_bicubic_aa_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  return of::Results(
-      ops::upsample_bicubic2d_aa_op.call<Tensor>(
-          input, sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
-          std::optional<double>(of::py::item(call.op, scales_4, 1))));
+  return of::Results(ops::upsample_bicubic2d_aa_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, align_corners, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+      std::optional<double>(of::py::item(call.op, scales_4, 1))));
 }
 #endif
 
@@ -1386,9 +1403,12 @@ of::Results interpolate_nearest1d_kernel(const of::Values& call) {
   }();
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
-  return of::Results(
-      ops::upsample_nearest1d_op.call<Tensor>(
-          input, sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0))).contiguous());
+  return of::Results(ops::upsample_nearest1d_op.call<Tensor>([&]() -> Tensor {
+    const bool is_half =
+        (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+    return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+        ? input.to(at::kFloat) : input;
+  }(), sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0))).contiguous());
 }
 #endif
 
@@ -1453,8 +1473,12 @@ of::Results interpolate_nearest2d_kernel(const of::Values& call) {
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
   return of::Results([&]() -> Tensor {
-    const Tensor y = ops::upsample_nearest2d_op.call<Tensor>(
-        input, sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+    const Tensor y = ops::upsample_nearest2d_op.call<Tensor>([&]() -> Tensor {
+      const bool is_half =
+          (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+      return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+          ? input.to(at::kFloat) : input;
+    }(), sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0)),
         std::optional<double>(of::py::item(call.op, scales_4, 1)));
     const bool is_channels_last =
         (input.dim() == 4) &&
@@ -1525,8 +1549,12 @@ of::Results interpolate_nearest3d_kernel(const of::Values& call) {
   const std::vector<c10::SymInt> sizes_6 = std::get<0>(results);
   const std::vector<double> scales_4 = std::get<1>(results);
   return of::Results([&]() -> Tensor {
-    const Tensor y = ops::upsample_nearest3d_op.call<Tensor>(
-        input, sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0)),
+    const Tensor y = ops::upsample_nearest3d_op.call<Tensor>([&]() -> Tensor {
+      const bool is_half =
+          (input.scalar_type() == at::kHalf) || (input.scalar_type() == at::kBFloat16);
+      return (is_half && (input.device().is_cuda() && of::py::autocasts("cuda"s)))
+          ? input.to(at::kFloat) : input;
+    }(), sizes_6, std::optional<double>(of::py::item(call.op, scales_4, 0)),
         std::optional<double>(of::py::item(call.op, scales_4, 1)),
         std::optional<double>(of::py::item(call.op, scales_4, 2)));
     const bool is_channels_last =
@@ -7350,23 +7378,14 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
       const Tensor rest = std::get<0>(item_2);
       const Tensor zeros = std::get<1>(item_2);
       const Tensor zero_sum = std::get<2>(item_2);
-      const Tensor totals = grad_result.tensor().mul(
+      const Tensor rest_2 = grad_result.tensor().mul(
           ops::scatter_reduce_op.call<Tensor>(start_rest, dim, index.tensor(), rest, "prod"s,
                                               true));
-      const Tensor totals_2 =
+      const Tensor zeros_2 =
           ops::scatter_add_op.call<Tensor>(start_zeros, dim, index.tensor(), zeros);
-      const Tensor totals_3 =
+      const Tensor zero_sum_2 =
           ops::scatter_add_op.call<Tensor>(start_sum, dim, index.tensor(), zero_sum);
-      const std::vector<Tensor> met = [&]() -> std::vector<Tensor> {
-        std::vector<Tensor> items;
-        const std::vector<Tensor> list = std::vector<Tensor>{totals, totals_2, totals_3};
-        for (int64_t i_2 = 0; i_2 < of::py::len(list); ++i_2) {
-          const Tensor each = list[i_2];
-          items.push_back(ops::gather_op.call<Tensor>(each, dim, index.tensor()));
-        }
-        return items;
-      }();
-      const Tensor for_x = ops::other_factors_op.call<Tensor>(start, totals, totals_2, totals_3);
+      const Tensor for_x = ops::other_factors_op.call<Tensor>(start, rest_2, zeros_2, zero_sum_2);
       Tensor for_x_2 = Tensor();
       if (!include_self) {
         const Tensor for_x_3 = for_x.masked_fill([&]() -> Tensor {
@@ -7374,13 +7393,13 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
           const int64_t bound_2 = of::min<int64_t>(self.dim(), index.dim());
           Tensor index_5 = index.tensor();
           std::vector<c10::SymInt> shape_4 = shape_3;
-          for (int64_t i_3 = 0; i_3 < bound_2; ++i_3) {
+          for (int64_t i_2 = 0; i_2 < bound_2; ++i_2) {
             const bool is_shared_2 =
-                (index_5.sym_stride(i_3) == 0) &&
-                    ((index_5.sym_size(i_3) == of::py::item(call.op, shape_4, i_3)) &&
-                     (of::py::item(call.op, shape_4, i_3) > 0));
+                (index_5.sym_stride(i_2) == 0) &&
+                    ((index_5.sym_size(i_2) == of::py::item(call.op, shape_4, i_2)) &&
+                     (of::py::item(call.op, shape_4, i_2) > 0));
             Tensor index_6 = Tensor();
-            if (is_shared_2 && (i_3 != [&]() -> int64_t {
+            if (is_shared_2 && (i_2 != [&]() -> int64_t {
               const int64_t rank_2 = of::max<int64_t>(self.dim(), 1);
               if (!((of::py::multiply(call.op, -1, rank_2) <= dim) && (dim < rank_2))) {
                 of::refuse(
@@ -7392,8 +7411,8 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
               return of::py::concrete(
                   of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_2)));
             }())) {
-              const Tensor index_7 = index_5.narrow_symint(i_3, c10::SymInt(0), c10::SymInt(1));
-              shape_4[of::py::position(call.op, i_3, of::py::len(shape_4))] = c10::SymInt(1);
+              const Tensor index_7 = index_5.narrow_symint(i_2, c10::SymInt(0), c10::SymInt(1));
+              shape_4[of::py::position(call.op, i_2, of::py::len(shape_4))] = c10::SymInt(1);
               index_6 = index_7;
             } else {
               index_6 = index_5;
@@ -7418,9 +7437,10 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
       }
       return std::tuple<Tensor, Tensor>{
           for_x_2,
-          ops::other_factors_op.call<Tensor>(src.tensor(), of::py::item(call.op, met, 0),
-                                             of::py::item(call.op, met, 1),
-                                             of::py::item(call.op, met, 2))};
+          ops::other_factors_op.call<Tensor>(
+              src.tensor(), ops::gather_op.call<Tensor>(rest_2, dim, index.tensor()),
+              ops::gather_op.call<Tensor>(zeros_2, dim, index.tensor()),
+              ops::gather_op.call<Tensor>(zero_sum_2, dim, index.tensor()))};
     }();
     return of::Results(std::get<0>(results), std::get<1>(results));
   }
@@ -7430,13 +7450,13 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
       const int64_t bound_3 = of::min<int64_t>(self.dim(), index.dim());
       Tensor index_8 = index.tensor();
       std::vector<c10::SymInt> shape_6 = shape_5;
-      for (int64_t i_4 = 0; i_4 < bound_3; ++i_4) {
+      for (int64_t i_3 = 0; i_3 < bound_3; ++i_3) {
         const bool is_shared_3 =
-            (index_8.sym_stride(i_4) == 0) &&
-                ((index_8.sym_size(i_4) == of::py::item(call.op, shape_6, i_4)) &&
-                 (of::py::item(call.op, shape_6, i_4) > 0));
+            (index_8.sym_stride(i_3) == 0) &&
+                ((index_8.sym_size(i_3) == of::py::item(call.op, shape_6, i_3)) &&
+                 (of::py::item(call.op, shape_6, i_3) > 0));
         Tensor index_9 = Tensor();
-        if (is_shared_3 && (i_4 != [&]() -> int64_t {
+        if (is_shared_3 && (i_3 != [&]() -> int64_t {
           const int64_t rank_3 = of::max<int64_t>(self.dim(), 1);
           if (!((of::py::multiply(call.op, -1, rank_3) <= dim) && (dim < rank_3))) {
             of::refuse(
@@ -7447,8 +7467,8 @@ of::Results scatter_reduce_self_and_src_gradient(const of::Values& call) {
           }
           return of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(rank_3)));
         }())) {
-          const Tensor index_10 = index_8.narrow_symint(i_4, c10::SymInt(0), c10::SymInt(1));
-          shape_6[of::py::position(call.op, i_4, of::py::len(shape_6))] = c10::SymInt(1);
+          const Tensor index_10 = index_8.narrow_symint(i_3, c10::SymInt(0), c10::SymInt(1));
+          shape_6[of::py::position(call.op, i_3, of::py::len(shape_6))] = c10::SymInt(1);
           index_9 = index_10;
         } else {
           index_9 = index_8;
@@ -7501,11 +7521,14 @@ of::Results index_Tensor_self_gradient(const of::Values& call) {
   const std::vector<std::optional<of::Described>> indices =
       call.get<std::vector<std::optional<of::Described>>>(1);
   const of::Described grad_result = call.get<of::Described>(3);
-  const Tensor total = at::zeros_symint(
-      self.sym_sizes().vec(),
-      of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
-                      grad_result.options()));
-  ops::index_put_op.call<Tensor>(total, [&]() -> std::vector<std::optional<Tensor>> {
+  return of::Results(
+      ops::index_put_op.call<Tensor>(
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                              self.options()))
+              .expand_symint(self.sym_sizes().vec()),
+          [&]() -> std::vector<std::optional<Tensor>> {
     std::vector<std::optional<Tensor>> items;
     for (int64_t i = 0; i < of::py::len(indices); ++i) {
       items.push_back([&]() -> std::optional<Tensor> {
@@ -7514,8 +7537,7 @@ of::Results index_Tensor_self_gradient(const of::Values& call) {
       }());
     }
     return items;
-  }(), grad_result.tensor(), true);
-  return of::Results(total);
+  }(), grad_result.tensor(), true));
 }
 #endif
 
@@ -7531,21 +7553,21 @@ of::Results index_put_kernel(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
-  [&]() -> std::monostate {
-    if (!(values.scalar_type() == self.scalar_type())) {
-      of::refuse(
-          call.op,
-          std::string(
-              c10::str(of::py::str("values"s), " must be "s, of::py::str(self.scalar_type()),
-                       ", not "s, of::py::str(values.scalar_type()))));
-    }
-    return std::monostate();
-  }();
-  if (!((values.device() == self.device()) || (values.dim() == 0))) {
-    of::refuse(call.op, std::string(c10::str("values must be on "s, of::py::str(self.device()))));
-  }
   const std::tuple<std::vector<int64_t>, std::vector<Tensor>> results =
       [&]() -> std::tuple<std::vector<int64_t>, std::vector<Tensor>> {
+    [&]() -> std::monostate {
+      if (!(values.scalar_type() == self.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("values"s), " must be "s, of::py::str(self.scalar_type()),
+                         ", not "s, of::py::str(values.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    if (!((values.device() == self.device()) || (values.dim() == 0))) {
+      of::refuse(call.op, std::string(c10::str("values must be on "s, of::py::str(self.device()))));
+    }
     std::vector<int64_t> axes = std::vector<int64_t>{};
     std::vector<Tensor> found = std::vector<Tensor>{};
     int64_t axis = 0;
@@ -7614,65 +7636,27 @@ of::Results index_put_kernel(const of::Values& call) {
   }();
   const std::vector<int64_t> axes_2 = std::get<0>(results);
   const std::vector<Tensor> found_2 = std::get<1>(results);
-  const int64_t varying = of::py::subtract(
-      call.op,
-      of::py::subtract(
-          call.op, values.dim(),
-          of::py::subtract(
-              call.op, of::py::subtract(call.op, self.dim(), of::py::item(call.op, axes_2, 0)),
-              of::py::item(call.op, found_2, 0).dim())),
-      1);
-  if ((of::py::len(found_2) == 1) && ([&]() -> bool {
-    const Tensor index_4 = of::py::item(call.op, found_2, 0);
-    return (index_4.scalar_type() == at::kBool) || (index_4.scalar_type() == at::kByte);
-  }() && ((varying < 0) || (values.sym_size(varying) == 1)))) {
-    const std::monostate put_masked = [&]() -> std::monostate {
-      const int64_t axis_6 = of::py::item(call.op, axes_2, 0);
-      const Tensor mask = of::py::item(call.op, found_2, 0);
-      const std::vector<c10::SymInt> before = of::py::slice(call.op, self.sym_sizes().vec(),
-                                                            std::optional<int64_t>(),
-                                                            std::optional<int64_t>(axis_6), 1);
-      const std::vector<c10::SymInt> after = of::py::slice(
-          call.op, self.sym_sizes().vec(),
-          std::optional<int64_t>(of::py::add(call.op, axis_6, mask.dim())),
-          std::optional<int64_t>(), 1);
-      const Tensor chosen =
-          mask.to(
-              of::py::options(std::optional<at::ScalarType>(at::kBool),
-                              std::optional<at::Device>(self.device())))
-              .view_symint(
-                  of::py::concatenate(
-                      mask.sym_sizes().vec(),
-                      of::py::symbolic(
-                          of::py::repeat(std::vector<int64_t>{1}, of::py::len(after)))));
-      if ((values.dim() == 0) && (values.device().is_cpu() && (!accumulate))) {
-        self.masked_fill_(chosen, values);
-      } else {
-        const Tensor spread =
-            values.to(
-                of::py::options(std::optional<at::ScalarType>(),
-                                std::optional<at::Device>(self.device())))
-                .expand_symint(
-                    of::py::concatenate(
-                        before,
-                        of::py::concatenate(std::vector<c10::SymInt>{c10::SymInt(1)}, after)))
-                .reshape_symint(
-                    of::py::concatenate(
-                        before,
-                        of::py::concatenate(
-                            of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, mask.dim())),
-                            after)));
-        self.copy_(at::where(chosen, accumulate ? self.add(spread) : spread, self), false);
-      }
-      return std::monostate();
-    }();
-  } else {
-    const std::monostate put_listed = [&]() -> std::monostate {
+  if (![&]() -> bool {
+    const int64_t varying = of::py::subtract(
+        call.op,
+        of::py::subtract(
+            call.op, values.dim(),
+            of::py::subtract(
+                call.op, of::py::subtract(call.op, self.dim(), of::py::item(call.op, axes_2, 0)),
+                of::py::item(call.op, found_2, 0).dim())),
+        1);
+    return (of::py::len(found_2) == 1) && ([&]() -> bool {
+      const Tensor index_4 = of::py::item(call.op, found_2, 0);
+      return (index_4.scalar_type() == at::kBool) || (index_4.scalar_type() == at::kByte);
+    }() && ((varying < 0) || (values.sym_size(varying) == 1)));
+  }()) {
+    const std::tuple<int64_t, int64_t, Tensor, Tensor> results_2 =
+        [&]() -> std::tuple<int64_t, int64_t, Tensor, Tensor> {
       std::vector<Tensor> lists = std::vector<Tensor>{};
       std::vector<int64_t> listed = std::vector<int64_t>{};
       for (int64_t i_2 = 0; i_2 < std::min<int64_t>(of::py::len(axes_2), of::py::len(found_2));
            ++i_2) {
-        const int64_t axis_7 = axes_2[i_2];
+        const int64_t axis_6 = axes_2[i_2];
         const Tensor index_5 = found_2[i_2];
         const std::vector<Tensor> columns =
             ((index_5.scalar_type() == at::kBool) || (index_5.scalar_type() == at::kByte))
@@ -7694,7 +7678,7 @@ of::Results index_put_kernel(const of::Values& call) {
           std::vector<int64_t> items_2;
           const int64_t bound = of::py::len(columns);
           for (int64_t at_ = 0; at_ < bound; ++at_) {
-            items_2.push_back(of::py::add(call.op, axis_7, at_));
+            items_2.push_back(of::py::add(call.op, axis_6, at_));
           }
           return items_2;
         }());
@@ -7709,74 +7693,84 @@ of::Results index_put_kernel(const of::Values& call) {
         std::vector<c10::SymInt> items_3;
         const int64_t count_2 = of::py::range_length(call.op, first, last, 1);
         for (int64_t i_4 = 0; i_4 < count_2; ++i_4) {
-          const int64_t axis_8 = of::py::range_item(first, 1, i_4);
-          if (!of::py::contains(listed, axis_8)) {
-            items_3.push_back(self.sym_size(axis_8));
+          const int64_t axis_7 = of::py::range_item(first, 1, i_4);
+          if (!of::py::contains(listed, axis_7)) {
+            items_3.push_back(self.sym_size(axis_7));
           }
         }
         return items_3;
       }();
-      const std::vector<c10::SymInt> before_2 = of::py::slice(call.op, self.sym_sizes().vec(),
-                                                              std::optional<int64_t>(),
-                                                              std::optional<int64_t>(first), 1);
-      const std::vector<c10::SymInt> after_2 = of::py::slice(
+      const std::vector<c10::SymInt> before = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                            std::optional<int64_t>(),
+                                                            std::optional<int64_t>(first), 1);
+      const std::vector<c10::SymInt> after = of::py::slice(
           call.op, self.sym_sizes().vec(), std::optional<int64_t>(of::py::add(call.op, last, 1)),
           std::optional<int64_t>(), 1);
       const std::vector<c10::SymInt> shape = of::py::item(call.op, lists_3, 0).sym_sizes().vec();
-      const Tensor positions = at::zeros_symint(
-          std::vector<c10::SymInt>{},
-          of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
-                          of::py::item(call.op, lists_3, 0).options()));
+      const std::vector<Tensor> lists_4 = [&]() -> std::vector<Tensor> {
+        std::vector<Tensor> items_4;
+        for (int64_t i_5 = 0; i_5 < of::py::len(lists_3); ++i_5) {
+          const Tensor each_2 = lists_3[i_5];
+          items_4.push_back(
+              each_2.view_symint(
+                  of::py::concatenate(
+                      shape,
+                      of::py::symbolic(
+                          of::py::repeat(std::vector<int64_t>{1}, of::py::len(between))))));
+        }
+        return items_4;
+      }();
+      const Tensor ordinals = ops::ordinal_op.call<Tensor>(std::optional<Tensor>(),
+                                                           of::py::item(call.op, lists_4, 0),
+                                                           self.sym_size(first));
       const int64_t rest = of::py::len(between);
-      const int64_t bound_2 = of::py::add(call.op, last, 1);
-      const int64_t count_3 = of::py::range_length(call.op, first, bound_2, 1);
-      Tensor positions_2 = positions;
+      const int64_t bound_2 = of::py::add(call.op, first, 1);
+      const int64_t bound_3 = of::py::add(call.op, last, 1);
+      const int64_t count_3 = of::py::range_length(call.op, bound_2, bound_3, 1);
+      Tensor ordinals_2 = ordinals;
       int64_t rest_2 = rest;
-      for (int64_t i_5 = 0; i_5 < count_3; ++i_5) {
-        const int64_t axis_9 = of::py::range_item(first, 1, i_5);
+      for (int64_t i_6 = 0; i_6 < count_3; ++i_6) {
+        const int64_t axis_8 = of::py::range_item(bound_2, 1, i_6);
         int64_t rest_3 = int64_t();
         Tensor index_6 = Tensor();
-        if (of::py::contains(listed, axis_9)) {
-          const Tensor index_7 = of::py::item(call.op, lists_3, [&]() -> int64_t {
+        if (of::py::contains(listed, axis_8)) {
+          const Tensor index_7 = of::py::item(call.op, lists_4, [&]() -> int64_t {
             const std::vector<int64_t> list = [&]() -> std::vector<int64_t> {
-              std::vector<int64_t> items_4;
+              std::vector<int64_t> items_5;
               const std::vector<int64_t> list_2 = listed;
-              for (int64_t i_6 = 0; i_6 < of::py::len(list_2); ++i_6) {
-                const int64_t each_2 = list_2[i_6];
-                if (each_2 < axis_9) {
-                  items_4.push_back(1);
+              for (int64_t i_7 = 0; i_7 < of::py::len(list_2); ++i_7) {
+                const int64_t each_3 = list_2[i_7];
+                if (each_3 < axis_8) {
+                  items_5.push_back(1);
                 }
               }
-              return items_4;
+              return items_5;
             }();
             int64_t total = 0;
-            for (int64_t i_7 = 0; i_7 < of::py::len(list); ++i_7) {
-              total = of::py::add(call.op, total, list[i_7]);
+            for (int64_t i_8 = 0; i_8 < of::py::len(list); ++i_8) {
+              total = of::py::add(call.op, total, list[i_8]);
             }
             return total;
-          }()).view_symint(
-              of::py::concatenate(
-                  shape,
-                  of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, of::py::len(between)))));
+          }());
           rest_3 = rest_2;
           index_6 = index_7;
         } else {
           const int64_t rest_4 = of::py::subtract(call.op, rest_2, 1);
           const Tensor index_8 =
               at::arange(
-                  at::Scalar(self.sym_size(axis_9)),
+                  at::Scalar(self.sym_size(axis_8)),
                   of::py::options(std::optional<at::ScalarType>(),
                                   std::optional<at::Device>(self.device())))
                   .view_symint(
                       of::py::concatenate(
-                          std::vector<c10::SymInt>{self.sym_size(axis_9)},
+                          std::vector<c10::SymInt>{self.sym_size(axis_8)},
                           of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, rest_4))));
           rest_3 = rest_4;
           index_6 = index_8;
         }
-        const Tensor positions_3 =
-            ops::row_major_op.call<Tensor>(positions_2, index_6, self.sym_size(axis_9));
-        positions_2 = positions_3;
+        const Tensor ordinals_3 = ops::ordinal_op.call<Tensor>(std::optional<Tensor>(ordinals_2),
+                                                               index_6, self.sym_size(axis_8));
+        ordinals_2 = ordinals_3;
         rest_2 = rest_3;
       }
       Tensor terms = Tensor();
@@ -7785,7 +7779,7 @@ of::Results index_put_kernel(const of::Values& call) {
             values.to(
                 of::py::options(std::optional<at::ScalarType>(),
                                 std::optional<at::Device>(self.device())))
-                .expand_symint(of::py::concatenate(before_2, of::py::concatenate(shape, after_2)));
+                .expand_symint(of::py::concatenate(before, of::py::concatenate(shape, after)));
         terms = terms_2;
       } else {
         const Tensor terms_3 =
@@ -7794,84 +7788,170 @@ of::Results index_put_kernel(const of::Values& call) {
                                 std::optional<at::Device>(self.device())))
                 .expand_symint(
                     of::py::concatenate(
-                        shape,
-                        of::py::concatenate(before_2, of::py::concatenate(between, after_2))));
+                        shape, of::py::concatenate(before, of::py::concatenate(between, after))));
         const Tensor terms_4 = terms_3.movedim([&]() -> std::vector<int64_t> {
-          std::vector<int64_t> items_5;
-          for (int64_t axis_10 = 0; axis_10 < first; ++axis_10) {
-            items_5.push_back(of::py::add(call.op, of::py::len(shape), axis_10));
-          }
-          return items_5;
-        }(), [&]() -> std::vector<int64_t> {
           std::vector<int64_t> items_6;
-          for (int64_t item = 0; item < first; ++item) {
-            items_6.push_back(item);
+          for (int64_t axis_9 = 0; axis_9 < first; ++axis_9) {
+            items_6.push_back(of::py::add(call.op, of::py::len(shape), axis_9));
           }
           return items_6;
+        }(), [&]() -> std::vector<int64_t> {
+          std::vector<int64_t> items_7;
+          for (int64_t item = 0; item < first; ++item) {
+            items_7.push_back(item);
+          }
+          return items_7;
         }());
         terms = terms_4;
       }
-      const Tensor terms_5 = terms.reshape_symint(
-          of::py::concatenate(
-              before_2,
+      return std::tuple<int64_t, int64_t, Tensor, Tensor>{
+          first, last, ordinals_2.flatten(0, -1).sub(at::Scalar(1)),
+          terms.reshape_symint(
               of::py::concatenate(
-                  std::vector<c10::SymInt>{of::py::multiply(call.op, count, [&]() -> c10::SymInt {
+                  before,
+                  of::py::concatenate(
+                      std::vector<c10::SymInt>{
+                          of::py::multiply(call.op, count, [&]() -> c10::SymInt {
         c10::SymInt total_2 = c10::SymInt(1);
-        for (int64_t i_8 = 0; i_8 < of::py::len(between); ++i_8) {
-          total_2 = of::py::multiply(call.op, total_2, between[i_8]);
+        for (int64_t i_9 = 0; i_9 < of::py::len(between); ++i_9) {
+          total_2 = of::py::multiply(call.op, total_2, between[i_9]);
         }
         return total_2;
-      }())}, after_2)));
-      const std::monostate put_rows = [&]() -> std::monostate {
-        const Tensor positions_4 = positions_2.flatten(0, -1);
-        const bool is_view = [&]() -> bool {
-          const std::vector<int64_t> long_ = [&]() -> std::vector<int64_t> {
-            std::vector<int64_t> items_7;
-            const int64_t bound_3 = of::py::add(call.op, last, 1);
-            const int64_t count_4 = of::py::range_length(call.op, first, bound_3, 1);
-            for (int64_t i_9 = 0; i_9 < count_4; ++i_9) {
-              const int64_t axis_11 = of::py::range_item(first, 1, i_9);
-              if (self.sym_size(axis_11) != 1) {
-                items_7.push_back(axis_11);
-              }
-            }
-            return items_7;
-          }();
-          return [&]() -> bool {
-            const std::vector<bool> list_3 = [&]() -> std::vector<bool> {
-              std::vector<bool> items_8;
-              const std::vector<int64_t> list_4 = of::py::slice(call.op, long_,
-                                                                std::optional<int64_t>(1),
-                                                                std::optional<int64_t>(), 1);
-              for (int64_t i_10 = 0;
-                   i_10 < std::min<int64_t>(of::py::len(long_), of::py::len(list_4)); ++i_10) {
-                const int64_t a = long_[i_10];
-                const int64_t b = list_4[i_10];
-                items_8.push_back(self.sym_stride(a) ==
-                                  of::py::multiply(call.op, self.sym_stride(b), self.sym_size(b)));
-              }
-              return items_8;
-            }();
-            bool total_3 = true;
-            for (int64_t i_11 = 0; i_11 < of::py::len(list_3); ++i_11) {
-              total_3 = total_3 && bool(list_3[i_11]);
-            }
-            return total_3;
-          }();
-        }();
-        const Tensor rows = self.flatten(first, last);
-        if (accumulate) {
-          ops::index_add_op_2.call<Tensor>(rows, first, positions_4, terms_5, at::Scalar(1));
-        } else {
-          ops::index_copy_op.call<Tensor>(rows, first, positions_4, terms_5);
+      }())}, after)))};
+    }();
+    const int64_t first_2 = std::get<0>(results_2);
+    const int64_t last_2 = std::get<1>(results_2);
+    const Tensor positions = std::get<2>(results_2);
+    const Tensor terms_5 = std::get<3>(results_2);
+    const std::monostate put_rows = [&]() -> std::monostate {
+      const std::vector<int64_t> long_ = [&]() -> std::vector<int64_t> {
+        std::vector<int64_t> items_8;
+        const int64_t bound_4 = of::py::add(call.op, last_2, 1);
+        const int64_t count_4 = of::py::range_length(call.op, first_2, bound_4, 1);
+        for (int64_t i_10 = 0; i_10 < count_4; ++i_10) {
+          const int64_t axis_10 = of::py::range_item(first_2, 1, i_10);
+          if (self.sym_size(axis_10) != 1) {
+            items_8.push_back(axis_10);
+          }
         }
-        if (!is_view) {
-          self.copy_(rows.view_symint(self.sym_sizes().vec()), false);
-        }
-        return std::monostate();
+        return items_8;
       }();
+      if (![&]() -> bool {
+        const std::vector<bool> list_3 = [&]() -> std::vector<bool> {
+          std::vector<bool> items_9;
+          const std::vector<int64_t> list_4 =
+              of::py::slice(call.op, long_, std::optional<int64_t>(1), std::optional<int64_t>(), 1);
+          for (int64_t i_11 = 0; i_11 < std::min<int64_t>(of::py::len(long_), of::py::len(list_4));
+               ++i_11) {
+            const int64_t a = long_[i_11];
+            const int64_t b = list_4[i_11];
+            items_9.push_back(self.sym_stride(a) ==
+                              of::py::multiply(call.op, self.sym_stride(b), self.sym_size(b)));
+          }
+          return items_9;
+        }();
+        bool total_3 = true;
+        for (int64_t i_12 = 0; i_12 < of::py::len(list_3); ++i_12) {
+          total_3 = total_3 && bool(list_3[i_12]);
+        }
+        return total_3;
+      }()) {
+        self.copy_([&]() -> Tensor {
+          const Tensor rows = self.flatten(first_2, last_2);
+          if (accumulate) {
+            return ops::index_add_op.call<Tensor>(rows, first_2, positions, terms_5, at::Scalar(1))
+                .view_symint(self.sym_sizes().vec());
+          }
+          return ops::index_copy_op.call<Tensor>(rows, first_2, positions, terms_5)
+              .view_symint(self.sym_sizes().vec());
+        }(), false);
+      } else {
+        const std::vector<c10::SymInt> shape_2 = of::py::concatenate(
+            of::py::concatenate(
+                of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                              std::optional<int64_t>(first_2), 1),
+                std::vector<c10::SymInt>{[&]() -> c10::SymInt {
+          const std::vector<c10::SymInt> list_5 = of::py::slice(
+              call.op, self.sym_sizes().vec(), std::optional<int64_t>(first_2),
+              std::optional<int64_t>(of::py::add(call.op, last_2, 1)), 1);
+          c10::SymInt total_4 = c10::SymInt(1);
+          for (int64_t i_13 = 0; i_13 < of::py::len(list_5); ++i_13) {
+            total_4 = of::py::multiply(call.op, total_4, list_5[i_13]);
+          }
+          return total_4;
+        }()}),
+            of::py::slice(call.op, self.sym_sizes().vec(),
+                          std::optional<int64_t>(of::py::add(call.op, last_2, 1)),
+                          std::optional<int64_t>(), 1));
+        const Tensor rows_2 =
+            (of::py::len(shape_2) == self.dim()) ? self : self.view_symint(shape_2);
+        if (accumulate) {
+          ops::index_add_op_2.call<Tensor>(rows_2, first_2, positions, terms_5, at::Scalar(1));
+        } else {
+          ops::index_copy_op_2.call<Tensor>(rows_2, first_2, positions, terms_5);
+        }
+      }
       return std::monostate();
     }();
+  } else {
+    if ((values.dim() == 0) && (values.device().is_cpu() && (!accumulate))) {
+      self.masked_fill_([&]() -> Tensor {
+        const int64_t axis_11 = of::py::item(call.op, axes_2, 0);
+        const Tensor mask = of::py::item(call.op, found_2, 0);
+        return mask.to(
+            of::py::options(std::optional<at::ScalarType>(at::kBool),
+                            std::optional<at::Device>(self.device())))
+            .view_symint(
+                of::py::concatenate(
+                    mask.sym_sizes().vec(),
+                    of::py::symbolic(
+                        of::py::repeat(
+                            std::vector<int64_t>{1},
+                            of::py::subtract(call.op,
+                                             of::py::subtract(call.op, self.dim(), axis_11),
+                                             mask.dim())))));
+      }(), values);
+    } else {
+      self.copy_([&]() -> Tensor {
+        const int64_t axis_12 = of::py::item(call.op, axes_2, 0);
+        const Tensor mask_2 = of::py::item(call.op, found_2, 0);
+        const std::vector<c10::SymInt> before_2 = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                                std::optional<int64_t>(),
+                                                                std::optional<int64_t>(axis_12), 1);
+        const std::vector<c10::SymInt> after_2 = of::py::slice(
+            call.op, self.sym_sizes().vec(),
+            std::optional<int64_t>(of::py::add(call.op, axis_12, mask_2.dim())),
+            std::optional<int64_t>(), 1);
+        const Tensor spread =
+            values.to(
+                of::py::options(std::optional<at::ScalarType>(),
+                                std::optional<at::Device>(self.device())))
+                .expand_symint(
+                    of::py::concatenate(
+                        before_2,
+                        of::py::concatenate(std::vector<c10::SymInt>{c10::SymInt(1)}, after_2)))
+                .reshape_symint(
+                    of::py::concatenate(
+                        before_2,
+                        of::py::concatenate(
+                            of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, mask_2.dim())),
+                            after_2)));
+        return at::where(
+            mask_2.to(
+                of::py::options(std::optional<at::ScalarType>(at::kBool),
+                                std::optional<at::Device>(self.device())))
+                .view_symint(
+                    of::py::concatenate(
+                        mask_2.sym_sizes().vec(),
+                        of::py::symbolic(
+                            of::py::repeat(
+                                std::vector<int64_t>{1},
+                                of::py::subtract(
+                                    call.op, of::py::subtract(call.op, self.dim(), axis_12),
+                                    mask_2.dim()))))),
+            accumulate ? self.add(spread) : spread, self);
+      }(), false);
+    }
   }
   return of::Results();
 }
@@ -7889,9 +7969,322 @@ of::Results index_put_kernel_2(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
-  const Tensor result = self.clone();
-  ops::index_put_op_2.call<Tensor>(result, indices, values, accumulate);
-  return of::Results(result);
+  const std::tuple<std::vector<int64_t>, std::vector<Tensor>> results =
+      [&]() -> std::tuple<std::vector<int64_t>, std::vector<Tensor>> {
+    [&]() -> std::monostate {
+      if (!(values.scalar_type() == self.scalar_type())) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("values"s), " must be "s, of::py::str(self.scalar_type()),
+                         ", not "s, of::py::str(values.scalar_type()))));
+      }
+      return std::monostate();
+    }();
+    if (!((values.device() == self.device()) || (values.dim() == 0))) {
+      of::refuse(call.op, std::string(c10::str("values must be on "s, of::py::str(self.device()))));
+    }
+    std::vector<int64_t> axes = std::vector<int64_t>{};
+    std::vector<Tensor> found = std::vector<Tensor>{};
+    int64_t axis = 0;
+    for (int64_t i = 0; i < of::py::len(indices); ++i) {
+      const std::optional<Tensor> index = indices[i];
+      if (!index.has_value()) {
+        const int64_t axis_2 = of::py::add(call.op, axis, 1);
+        axis = axis_2;
+        continue;
+      }
+      axes.push_back(axis);
+      found.push_back(*index);
+      int64_t axis_3 = int64_t();
+      if ([&]() -> bool {
+        const Tensor index_2 = *index;
+        return (index_2.scalar_type() == at::kBool) || (index_2.scalar_type() == at::kByte);
+      }()) {
+        const std::vector<c10::SymInt> covered = of::py::slice(
+            call.op, self.sym_sizes().vec(), std::optional<int64_t>(axis),
+            std::optional<int64_t>(of::py::add(call.op, axis, (*index).dim())), 1);
+        if (!((*index).dim() > 0)) {
+          of::refuse(call.op, "a mask must have an axis"s);
+        }
+        if (!((*index).sym_sizes().vec() == covered)) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str("a mask's shape must be "s, of::py::str(covered), ", not "s,
+                           of::py::str((*index).sym_sizes().vec()))));
+        }
+        const int64_t axis_4 = of::py::add(call.op, axis, (*index).dim());
+        axis_3 = axis_4;
+      } else {
+        [&]() -> std::monostate {
+          const Tensor index_3 = *index;
+          if (!((index_3.scalar_type() == at::kInt) || (index_3.scalar_type() == at::kLong))) {
+            of::refuse(
+                call.op,
+                std::string(
+                    c10::str(of::py::str("an index"s), " must be int32 or int64, not "s,
+                             of::py::str(index_3.scalar_type()))));
+          }
+          return std::monostate();
+        }();
+        const int64_t axis_5 = of::py::add(call.op, axis, 1);
+        axis_3 = axis_5;
+      }
+      if (!((*index).device().is_cpu() || ((*index).device() == self.device()))) {
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str("indices must be on the CPU or on "s, of::py::str(self.device()))));
+      }
+      axis = axis_3;
+    }
+    if (!(axis <= self.dim())) {
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("too many indices for the shape "s, of::py::str(self.sym_sizes().vec()))));
+    }
+    if (!(of::py::len(found) > 0)) {
+      of::refuse(call.op, "expects an index"s);
+    }
+    return std::tuple<std::vector<int64_t>, std::vector<Tensor>>{axes, found};
+  }();
+  const std::vector<int64_t> axes_2 = std::get<0>(results);
+  const std::vector<Tensor> found_2 = std::get<1>(results);
+  if ([&]() -> bool {
+    const int64_t varying = of::py::subtract(
+        call.op,
+        of::py::subtract(
+            call.op, values.dim(),
+            of::py::subtract(
+                call.op, of::py::subtract(call.op, self.dim(), of::py::item(call.op, axes_2, 0)),
+                of::py::item(call.op, found_2, 0).dim())),
+        1);
+    return (of::py::len(found_2) == 1) && ([&]() -> bool {
+      const Tensor index_4 = of::py::item(call.op, found_2, 0);
+      return (index_4.scalar_type() == at::kBool) || (index_4.scalar_type() == at::kByte);
+    }() && ((varying < 0) || (values.sym_size(varying) == 1)));
+  }()) {
+    return of::Results([&]() -> Tensor {
+      const int64_t axis_6 = of::py::item(call.op, axes_2, 0);
+      const Tensor mask = of::py::item(call.op, found_2, 0);
+      const std::vector<c10::SymInt> before = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                            std::optional<int64_t>(),
+                                                            std::optional<int64_t>(axis_6), 1);
+      const std::vector<c10::SymInt> after = of::py::slice(
+          call.op, self.sym_sizes().vec(),
+          std::optional<int64_t>(of::py::add(call.op, axis_6, mask.dim())),
+          std::optional<int64_t>(), 1);
+      const Tensor spread =
+          values.to(
+              of::py::options(std::optional<at::ScalarType>(),
+                              std::optional<at::Device>(self.device())))
+              .expand_symint(
+                  of::py::concatenate(
+                      before, of::py::concatenate(std::vector<c10::SymInt>{c10::SymInt(1)}, after)))
+              .reshape_symint(
+                  of::py::concatenate(
+                      before,
+                      of::py::concatenate(
+                          of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, mask.dim())),
+                          after)));
+      return at::where(
+          mask.to(
+              of::py::options(std::optional<at::ScalarType>(at::kBool),
+                              std::optional<at::Device>(self.device())))
+              .view_symint(
+                  of::py::concatenate(
+                      mask.sym_sizes().vec(),
+                      of::py::symbolic(
+                          of::py::repeat(
+                              std::vector<int64_t>{1},
+                              of::py::subtract(call.op,
+                                               of::py::subtract(call.op, self.dim(), axis_6),
+                                               mask.dim()))))),
+          accumulate ? self.add(spread) : spread, self);
+    }());
+  }
+  const std::tuple<int64_t, int64_t, Tensor, Tensor> results_2 =
+      [&]() -> std::tuple<int64_t, int64_t, Tensor, Tensor> {
+    std::vector<Tensor> lists = std::vector<Tensor>{};
+    std::vector<int64_t> listed = std::vector<int64_t>{};
+    for (int64_t i_2 = 0; i_2 < std::min<int64_t>(of::py::len(axes_2), of::py::len(found_2));
+         ++i_2) {
+      const int64_t axis_7 = axes_2[i_2];
+      const Tensor index_5 = found_2[i_2];
+      const std::vector<Tensor> columns =
+          ((index_5.scalar_type() == at::kBool) || (index_5.scalar_type() == at::kByte))
+              ? index_5.nonzero().unbind(1) : std::vector<Tensor>{index_5};
+      const std::vector<Tensor> lists_2 = of::py::concatenate(lists, [&]() -> std::vector<Tensor> {
+        std::vector<Tensor> items;
+        for (int64_t i_3 = 0; i_3 < of::py::len(columns); ++i_3) {
+          const Tensor each = columns[i_3];
+          items.push_back(
+              each.to(
+                  of::py::options(std::optional<at::ScalarType>(at::kLong),
+                                  std::optional<at::Device>(self.device()))));
+        }
+        return items;
+      }());
+      const std::vector<int64_t> listed_2 =
+          of::py::concatenate(listed, [&]() -> std::vector<int64_t> {
+        std::vector<int64_t> items_2;
+        const int64_t bound = of::py::len(columns);
+        for (int64_t at_ = 0; at_ < bound; ++at_) {
+          items_2.push_back(of::py::add(call.op, axis_7, at_));
+        }
+        return items_2;
+      }());
+      lists = lists_2;
+      listed = listed_2;
+    }
+    const std::vector<Tensor> lists_3 = at::broadcast_tensors(lists);
+    const int64_t first = of::py::item(call.op, listed, 0);
+    const int64_t last = of::py::item(call.op, listed, -1);
+    const c10::SymInt count = of::py::item(call.op, lists_3, 0).sym_numel();
+    const std::vector<c10::SymInt> between = [&]() -> std::vector<c10::SymInt> {
+      std::vector<c10::SymInt> items_3;
+      const int64_t count_2 = of::py::range_length(call.op, first, last, 1);
+      for (int64_t i_4 = 0; i_4 < count_2; ++i_4) {
+        const int64_t axis_8 = of::py::range_item(first, 1, i_4);
+        if (!of::py::contains(listed, axis_8)) {
+          items_3.push_back(self.sym_size(axis_8));
+        }
+      }
+      return items_3;
+    }();
+    const std::vector<c10::SymInt> before_2 = of::py::slice(call.op, self.sym_sizes().vec(),
+                                                            std::optional<int64_t>(),
+                                                            std::optional<int64_t>(first), 1);
+    const std::vector<c10::SymInt> after_2 = of::py::slice(
+        call.op, self.sym_sizes().vec(), std::optional<int64_t>(of::py::add(call.op, last, 1)),
+        std::optional<int64_t>(), 1);
+    const std::vector<c10::SymInt> shape = of::py::item(call.op, lists_3, 0).sym_sizes().vec();
+    const std::vector<Tensor> lists_4 = [&]() -> std::vector<Tensor> {
+      std::vector<Tensor> items_4;
+      for (int64_t i_5 = 0; i_5 < of::py::len(lists_3); ++i_5) {
+        const Tensor each_2 = lists_3[i_5];
+        items_4.push_back(
+            each_2.view_symint(
+                of::py::concatenate(
+                    shape,
+                    of::py::symbolic(
+                        of::py::repeat(std::vector<int64_t>{1}, of::py::len(between))))));
+      }
+      return items_4;
+    }();
+    const Tensor ordinals = ops::ordinal_op.call<Tensor>(std::optional<Tensor>(),
+                                                         of::py::item(call.op, lists_4, 0),
+                                                         self.sym_size(first));
+    const int64_t rest = of::py::len(between);
+    const int64_t bound_2 = of::py::add(call.op, first, 1);
+    const int64_t bound_3 = of::py::add(call.op, last, 1);
+    const int64_t count_3 = of::py::range_length(call.op, bound_2, bound_3, 1);
+    Tensor ordinals_2 = ordinals;
+    int64_t rest_2 = rest;
+    for (int64_t i_6 = 0; i_6 < count_3; ++i_6) {
+      const int64_t axis_9 = of::py::range_item(bound_2, 1, i_6);
+      int64_t rest_3 = int64_t();
+      Tensor index_6 = Tensor();
+      if (of::py::contains(listed, axis_9)) {
+        const Tensor index_7 = of::py::item(call.op, lists_4, [&]() -> int64_t {
+          const std::vector<int64_t> list = [&]() -> std::vector<int64_t> {
+            std::vector<int64_t> items_5;
+            const std::vector<int64_t> list_2 = listed;
+            for (int64_t i_7 = 0; i_7 < of::py::len(list_2); ++i_7) {
+              const int64_t each_3 = list_2[i_7];
+              if (each_3 < axis_9) {
+                items_5.push_back(1);
+              }
+            }
+            return items_5;
+          }();
+          int64_t total = 0;
+          for (int64_t i_8 = 0; i_8 < of::py::len(list); ++i_8) {
+            total = of::py::add(call.op, total, list[i_8]);
+          }
+          return total;
+        }());
+        rest_3 = rest_2;
+        index_6 = index_7;
+      } else {
+        const int64_t rest_4 = of::py::subtract(call.op, rest_2, 1);
+        const Tensor index_8 =
+            at::arange(
+                at::Scalar(self.sym_size(axis_9)),
+                of::py::options(std::optional<at::ScalarType>(),
+                                std::optional<at::Device>(self.device())))
+                .view_symint(
+                    of::py::concatenate(
+                        std::vector<c10::SymInt>{self.sym_size(axis_9)},
+                        of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, rest_4))));
+        rest_3 = rest_4;
+        index_6 = index_8;
+      }
+      const Tensor ordinals_3 = ops::ordinal_op.call<Tensor>(std::optional<Tensor>(ordinals_2),
+                                                             index_6, self.sym_size(axis_9));
+      ordinals_2 = ordinals_3;
+      rest_2 = rest_3;
+    }
+    Tensor terms = Tensor();
+    if (of::py::len(between) == 0) {
+      const Tensor terms_2 =
+          values.to(
+              of::py::options(std::optional<at::ScalarType>(),
+                              std::optional<at::Device>(self.device())))
+              .expand_symint(of::py::concatenate(before_2, of::py::concatenate(shape, after_2)));
+      terms = terms_2;
+    } else {
+      const Tensor terms_3 =
+          values.to(
+              of::py::options(std::optional<at::ScalarType>(),
+                              std::optional<at::Device>(self.device())))
+              .expand_symint(
+                  of::py::concatenate(
+                      shape, of::py::concatenate(before_2, of::py::concatenate(between, after_2))));
+      const Tensor terms_4 = terms_3.movedim([&]() -> std::vector<int64_t> {
+        std::vector<int64_t> items_6;
+        for (int64_t axis_10 = 0; axis_10 < first; ++axis_10) {
+          items_6.push_back(of::py::add(call.op, of::py::len(shape), axis_10));
+        }
+        return items_6;
+      }(), [&]() -> std::vector<int64_t> {
+        std::vector<int64_t> items_7;
+        for (int64_t item = 0; item < first; ++item) {
+          items_7.push_back(item);
+        }
+        return items_7;
+      }());
+      terms = terms_4;
+    }
+    return std::tuple<int64_t, int64_t, Tensor, Tensor>{
+        first, last, ordinals_2.flatten(0, -1).sub(at::Scalar(1)),
+        terms.reshape_symint(
+            of::py::concatenate(
+                before_2,
+                of::py::concatenate(
+                    std::vector<c10::SymInt>{of::py::multiply(call.op, count, [&]() -> c10::SymInt {
+      c10::SymInt total_2 = c10::SymInt(1);
+      for (int64_t i_9 = 0; i_9 < of::py::len(between); ++i_9) {
+        total_2 = of::py::multiply(call.op, total_2, between[i_9]);
+      }
+      return total_2;
+    }())}, after_2)))};
+  }();
+  const int64_t first_2 = std::get<0>(results_2);
+  const int64_t last_2 = std::get<1>(results_2);
+  const Tensor positions = std::get<2>(results_2);
+  const Tensor terms_5 = std::get<3>(results_2);
+  return of::Results([&]() -> Tensor {
+    const Tensor rows = self.flatten(first_2, last_2);
+    if (accumulate) {
+      return ops::index_add_op.call<Tensor>(rows, first_2, positions, terms_5, at::Scalar(1))
+          .view_symint(self.sym_sizes().vec());
+    }
+    return ops::index_copy_op.call<Tensor>(rows, first_2, positions, terms_5)
+        .view_symint(self.sym_sizes().vec());
+  }());
 }
 #endif
 
@@ -7907,7 +8300,7 @@ of::Results index_put_impl_kernel(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
-  ops::index_put_op.call<Tensor>(self, indices, values, accumulate);
+  ops::index_put_op_2.call<Tensor>(self, indices, values, accumulate);
   return of::Results();
 }
 #endif
@@ -7923,77 +8316,97 @@ of::Results put_kernel(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
-  [&]() -> std::monostate {
-    if (!(source.scalar_type() == self.scalar_type())) {
-      of::refuse(
-          call.op,
-          std::string(
-              c10::str(of::py::str("source"s), " must be "s, of::py::str(self.scalar_type()),
-                       ", not "s, of::py::str(source.scalar_type()))));
-    }
-    return std::monostate();
-  }();
-  if (!(index.scalar_type() == at::kLong)) {
-    of::refuse(
-        call.op,
-        std::string(c10::str("index must be int64, not "s, of::py::str(index.scalar_type()))));
-  }
-  if (!(index.sym_numel() == source.sym_numel())) {
-    of::refuse(call.op, "index and source must have the same number of elements"s);
-  }
-  const Tensor positions = ops::row_major_op.call<Tensor>(
-      at::zeros_symint(
-          std::vector<c10::SymInt>{},
-          of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
-                          index.options())),
-      index.flatten(0, -1), self.sym_numel());
-  const Tensor target =
-      (self.dim() == 0) ? self.view_symint(std::vector<c10::SymInt>{c10::SymInt(1)}) : self;
   const std::monostate put_rows = [&]() -> std::monostate {
-    const int64_t last = of::py::subtract(call.op, target.dim(), 1);
-    const Tensor values = source.flatten(0, -1);
-    const bool is_view = [&]() -> bool {
-      const std::vector<int64_t> long_ = [&]() -> std::vector<int64_t> {
-        std::vector<int64_t> items;
-        const int64_t bound = of::py::add(call.op, last, 1);
-        const int64_t count = of::py::range_length(call.op, 0, bound, 1);
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t axis = of::py::range_item(0, 1, i);
-          if (target.sym_size(axis) != 1) {
-            items.push_back(axis);
-          }
+    const int64_t last = of::py::subtract(call.op, self.dim(), 1);
+    const Tensor positions = [&]() -> Tensor {
+      [&]() -> std::monostate {
+        if (!(source.scalar_type() == self.scalar_type())) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("source"s), " must be "s, of::py::str(self.scalar_type()),
+                           ", not "s, of::py::str(source.scalar_type()))));
         }
-        return items;
+        return std::monostate();
       }();
-      return [&]() -> bool {
-        const std::vector<bool> list = [&]() -> std::vector<bool> {
-          std::vector<bool> items_2;
-          const std::vector<int64_t> list_2 =
-              of::py::slice(call.op, long_, std::optional<int64_t>(1), std::optional<int64_t>(), 1);
-          for (int64_t i_2 = 0; i_2 < std::min<int64_t>(of::py::len(long_), of::py::len(list_2));
-               ++i_2) {
-            const int64_t a = long_[i_2];
-            const int64_t b = list_2[i_2];
-            items_2.push_back(target.sym_stride(a) ==
-                              of::py::multiply(call.op, target.sym_stride(b), target.sym_size(b)));
-          }
-          return items_2;
-        }();
-        bool total = true;
-        for (int64_t i_3 = 0; i_3 < of::py::len(list); ++i_3) {
-          total = total && bool(list[i_3]);
-        }
-        return total;
-      }();
+      if (!(index.scalar_type() == at::kLong)) {
+        of::refuse(
+            call.op,
+            std::string(c10::str("index must be int64, not "s, of::py::str(index.scalar_type()))));
+      }
+      if (!(index.sym_numel() == source.sym_numel())) {
+        of::refuse(call.op, "index and source must have the same number of elements"s);
+      }
+      return ops::ordinal_op.call<Tensor>(std::optional<Tensor>(), index.flatten(0, -1),
+                                          self.sym_numel())
+          .sub(at::Scalar(1));
     }();
-    const Tensor rows = target.flatten(0, last);
-    if (accumulate) {
-      ops::index_add_op_2.call<Tensor>(rows, 0, positions, values, at::Scalar(1));
+    const Tensor values = source.flatten(0, -1);
+    const std::vector<int64_t> long_ = [&]() -> std::vector<int64_t> {
+      std::vector<int64_t> items;
+      const int64_t bound = of::py::add(call.op, last, 1);
+      const int64_t count = of::py::range_length(call.op, 0, bound, 1);
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t axis = of::py::range_item(0, 1, i);
+        if (self.sym_size(axis) != 1) {
+          items.push_back(axis);
+        }
+      }
+      return items;
+    }();
+    if (![&]() -> bool {
+      const std::vector<bool> list = [&]() -> std::vector<bool> {
+        std::vector<bool> items_2;
+        const std::vector<int64_t> list_2 =
+            of::py::slice(call.op, long_, std::optional<int64_t>(1), std::optional<int64_t>(), 1);
+        for (int64_t i_2 = 0; i_2 < std::min<int64_t>(of::py::len(long_), of::py::len(list_2));
+             ++i_2) {
+          const int64_t a = long_[i_2];
+          const int64_t b = list_2[i_2];
+          items_2.push_back(self.sym_stride(a) ==
+                            of::py::multiply(call.op, self.sym_stride(b), self.sym_size(b)));
+        }
+        return items_2;
+      }();
+      bool total = true;
+      for (int64_t i_3 = 0; i_3 < of::py::len(list); ++i_3) {
+        total = total && bool(list[i_3]);
+      }
+      return total;
+    }()) {
+      self.copy_([&]() -> Tensor {
+        const Tensor rows = self.flatten(0, last);
+        if (accumulate) {
+          return ops::index_add_op.call<Tensor>(rows, 0, positions, values, at::Scalar(1))
+              .view_symint(self.sym_sizes().vec());
+        }
+        return ops::index_copy_op.call<Tensor>(rows, 0, positions, values)
+            .view_symint(self.sym_sizes().vec());
+      }(), false);
     } else {
-      ops::index_copy_op.call<Tensor>(rows, 0, positions, values);
-    }
-    if (!is_view) {
-      target.copy_(rows.view_symint(target.sym_sizes().vec()), false);
+      const std::vector<c10::SymInt> shape = of::py::concatenate(
+          of::py::concatenate(
+              of::py::slice(call.op, self.sym_sizes().vec(), std::optional<int64_t>(),
+                            std::optional<int64_t>(0), 1),
+              std::vector<c10::SymInt>{[&]() -> c10::SymInt {
+        const std::vector<c10::SymInt> list_3 = of::py::slice(
+            call.op, self.sym_sizes().vec(), std::optional<int64_t>(0),
+            std::optional<int64_t>(of::py::add(call.op, last, 1)), 1);
+        c10::SymInt total_2 = c10::SymInt(1);
+        for (int64_t i_4 = 0; i_4 < of::py::len(list_3); ++i_4) {
+          total_2 = of::py::multiply(call.op, total_2, list_3[i_4]);
+        }
+        return total_2;
+      }()}),
+          of::py::slice(call.op, self.sym_sizes().vec(),
+                        std::optional<int64_t>(of::py::add(call.op, last, 1)),
+                        std::optional<int64_t>(), 1));
+      const Tensor rows_2 = (of::py::len(shape) == self.dim()) ? self : self.view_symint(shape);
+      if (accumulate) {
+        ops::index_add_op_2.call<Tensor>(rows_2, 0, positions, values, at::Scalar(1));
+      } else {
+        ops::index_copy_op_2.call<Tensor>(rows_2, 0, positions, values);
+      }
     }
     return std::monostate();
   }();
@@ -8012,9 +8425,40 @@ of::Results put_kernel_2(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong,
                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
-  const Tensor result = self.clone();
-  ops::put_op_2.call<Tensor>(result, index, source, accumulate);
-  return of::Results(result);
+  return of::Results([&]() -> Tensor {
+    const int64_t last = of::py::subtract(call.op, self.dim(), 1);
+    const Tensor positions = [&]() -> Tensor {
+      [&]() -> std::monostate {
+        if (!(source.scalar_type() == self.scalar_type())) {
+          of::refuse(
+              call.op,
+              std::string(
+                  c10::str(of::py::str("source"s), " must be "s, of::py::str(self.scalar_type()),
+                           ", not "s, of::py::str(source.scalar_type()))));
+        }
+        return std::monostate();
+      }();
+      if (!(index.scalar_type() == at::kLong)) {
+        of::refuse(
+            call.op,
+            std::string(c10::str("index must be int64, not "s, of::py::str(index.scalar_type()))));
+      }
+      if (!(index.sym_numel() == source.sym_numel())) {
+        of::refuse(call.op, "index and source must have the same number of elements"s);
+      }
+      return ops::ordinal_op.call<Tensor>(std::optional<Tensor>(), index.flatten(0, -1),
+                                          self.sym_numel())
+          .sub(at::Scalar(1));
+    }();
+    const Tensor values = source.flatten(0, -1);
+    const Tensor rows = self.flatten(0, last);
+    if (accumulate) {
+      return ops::index_add_op.call<Tensor>(rows, 0, positions, values, at::Scalar(1))
+          .view_symint(self.sym_sizes().vec());
+    }
+    return ops::index_copy_op.call<Tensor>(rows, 0, positions, values)
+        .view_symint(self.sym_sizes().vec());
+  }());
 }
 #endif
 
@@ -8052,7 +8496,7 @@ of::Results opforge_index_copy_derived_backward_grad_result_gradient(const of::V
   const of::Described grad_grad_self_7 = call.get<of::Described>(9);
   const of::Described grad_grad_source_8 = call.get<of::Described>(10);
   return of::Results(
-      ops::index_copy_op_2.call<Tensor>(
+      ops::index_copy_op.call<Tensor>(
           of::seed_of(self_0, std::optional<Tensor>(grad_grad_self_7.tensor()), wants_self_5),
           dim_1, index_2.tensor(),
           of::seed_of(source_3, std::optional<Tensor>(grad_grad_source_8.tensor()),

@@ -1,11 +1,13 @@
 #include "runtime/torch/tensors/python.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/result_type.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "runtime/torch/arguments.h"
@@ -286,12 +288,20 @@ at::TensorOptions options(std::optional<at::ScalarType> dtype, std::optional<at:
   return device ? otherwise.device(*device) : otherwise;
 }
 
+bool autocasts(const std::string& device_type) {
+  return at::autocast::is_autocast_enabled(c10::Device(device_type).type());
+}
+
 Tensor vector(c10::SymIntArrayRef items, at::TensorOptions options) {
   if (!options.has_dtype()) options = options.dtype(at::kLong);
   const auto numbers = c10::asIntArrayRefSlowOpt(items);
   // A fake tensor has no memory to copy to, and a trace must record each number.
-  if (items.empty() || (numbers && c10::impl::TorchDispatchModeTLS::stack_len() == 0))
-    return at::tensor(*numbers, at::kLong).to(options);
+  if (items.empty()) return at::zeros({0}, options);
+  if (numbers && c10::impl::TorchDispatchModeTLS::stack_len() == 0) {
+    std::vector<int64_t> own = numbers->vec();
+    const Tensor borrowed = at::from_blob(own.data(), {std::ssize(own)}, at::kLong);
+    return borrowed.to(options, /*non_blocking=*/false, /*copy=*/true);
+  }
   std::vector<Tensor> parts;
   for (const c10::SymInt& item : items) parts.push_back(at::scalar_tensor(item, options));
   return at::stack(parts);

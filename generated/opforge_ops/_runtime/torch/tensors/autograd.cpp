@@ -18,14 +18,12 @@ void refuse_unstated(const Frame& frame) {
   }
 }
 
-std::atomic<bool (*)()> is_exporting = nullptr;
+std::atomic<bool (*)()> asks_if_exporting = nullptr;
 
 // An exported program outlives the build, so it must not depend on what that chose to save.
 bool should_save(const Frame& frame) {
   if (!frame.overload.saving || !frame.op.residuals.is_forward) return false;
-  if (!any_differentiable(frame, needs_grad)) return false;
-  const auto asks = is_exporting.load();
-  return !(asks && c10::impl::TorchDispatchModeTLS::any_modes_set() && asks());
+  return any_differentiable(frame, needs_grad) && !is_exporting();
 }
 
 // For a call of `primal` or of its saving op, which under torch.func reaches each outer level.
@@ -43,6 +41,11 @@ void record_saving(const Frame& frame, const Overload& primal, c10::DispatchKeyS
 
 }  // namespace
 
+bool is_exporting() {
+  const auto asks = asks_if_exporting.load();
+  return asks && c10::impl::TorchDispatchModeTLS::any_modes_set() && asks();
+}
+
 void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys) {
   if (frame.op.derivative) refuse_unstated(frame);
   if (frame.overload.primal) return record_saving(frame, *frame.overload.primal, keys);
@@ -53,5 +56,5 @@ void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys) {
 }  // namespace of
 
 extern "C" OF_EXPORT void opforge_set_is_exporting(bool (*function)()) {
-  of::is_exporting = function;
+  of::asks_if_exporting = function;
 }

@@ -92,6 +92,8 @@ inline at::TensorOptions options(at::TensorOptions given, std::optional<at::Layo
   return (layout ? given.layout(layout) : given).pinned_memory(pin_memory);
 }
 
+bool autocasts(const std::string& device_type);
+
 // `torch.tensor` of a list of integers.
 Tensor vector(c10::SymIntArrayRef items, at::TensorOptions options);
 
