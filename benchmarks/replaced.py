@@ -71,8 +71,8 @@ def pixels(n: int) -> tuple[Any, ...]:
 
 
 def speech(n: int) -> tuple[Any, ...]:
-    targets, lengths = torch.randint(1, 512, (2 * n, 100)), [100] * (2 * n)
-    return floats(512, 2 * n, 512), targets, [512] * (2 * n), lengths
+    targets, lengths = torch.randint(1, 512, (4 * n, 60)), [60] * (4 * n)
+    return floats(256, 4 * n, 512), targets, [256] * (4 * n), lengths
 
 
 def scattered(n: int, reduce: str, is_expanded: bool) -> tuple[Any, ...]:

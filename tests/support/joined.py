@@ -12,7 +12,10 @@ def join_kernels(package, kernels, folder):
     (folder / "runtime").symlink_to(package / "_runtime")
     by_headers = defaultdict(list)
     for kernel in sorted(kernels):
-        headers = re.findall(r"(?m)^#include .*\n", kernel.read_text())
+        text = kernel.read_text()
+        if stages := re.search(r'#include "(.*-stages.h)"', text):
+            text = kernel.with_name(stages[1]).read_text()
+        headers = re.findall(r"(?m)^#include .*\n", text)
         by_headers["".join(headers)].append(kernel)
     assert by_headers
     files = []
@@ -21,8 +24,13 @@ def join_kernels(package, kernels, folder):
         files[-1].write_text(
             headers
             + "".join(
-                f'namespace file{number} {{\n#include "{kernel}"\n}}\n'
-                for number, kernel in enumerate(group)
+                f'namespace of_{_space(kernel)} {{\n#include "{kernel}"\n}}\n'
+                for kernel in group
             )
         )
     return files
+
+
+def _space(kernel):
+    """The parts of a large kernel share their stages, and so a namespace."""
+    return re.sub(r"\W", "_", re.sub(r"-\d+$", "", kernel.stem))
