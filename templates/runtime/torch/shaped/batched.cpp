@@ -48,7 +48,7 @@ Tensors in_pieces(const Batch& batch, Cut cut, Run run, Join join) {
     for (size_t i = 0; i < found.size(); ++i) results[i].push_back(found[i]);
   }
   Tensors joined;
-  for (const Group& each : results) joined.push_back(each[0].defined() ? join(each, 0) : Tensor());
+  for (const Group& each : results) joined.push_back(each[0].defined() ? join(each) : Tensor());
   return joined;
 }
 
@@ -75,7 +75,8 @@ Tensors call_for_each(const Overload& overload, const Batch& batch) {
   if (batch.front().size(0) == 0) return call_for_none(overload, batch);
   return in_pieces(
       batch, [](const Tensor& whole) { return whole.unbind(); },
-      [&](Batch member) { return results_of(overload, std::move(member.arguments)); }, at::stack);
+      [&](Batch member) { return results_of(overload, std::move(member.arguments)); },
+      [](const Group& members) { return at::stack(members); });
 }
 
 Tensors call_batched(const Overload& batched, Batch batch) {
@@ -200,8 +201,9 @@ void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
                                : call_batched(*frame.overload.batched, std::move(piece));
   };
   const auto split = [&](const Tensor& whole) { return whole.split_symint(most); };
+  const auto join = [](const Group& pieces) { return at::cat(pieces); };
   Tensors results = is_one_call ? call(std::move(batch))
-                    : adds_axis ? in_pieces(batch, split, call, at::cat)
+                    : adds_axis ? in_pieces(batch, split, call, join)
                                 : call_for_each(frame.overload, batch);
   for (const auto& [target, copy] : copies) target.copy_(copy);
   for (Tensor& result : results) {
