@@ -2,8 +2,8 @@
 
 A whole build is a glue library, and one library of CPU kernels for each instruction
 set, of which the glue loads one. Being apart, they cannot lend each other an inline
-function with wider instructions. In a build on demand, each kernel, composite body and
-formula is a library of its own.
+function with wider instructions. In a build on demand, each variant of a kernel, each
+composite body and each formula is a library of its own.
 
 Each links its own copy of the runtime, so libraries from any versions of opforge can
 share a process. Only the objects are shared, through the cache.
@@ -128,16 +128,19 @@ class Manifest:
         rule = "link_cuda" if cuda else "link"
         return Binary(name, rule, units, [*linking, *libraries, "-ldl"])
 
-    def cpu_kernels(self, capability: str, name: str, sources: list[str]) -> Binary:
+    def cpu_kernels(
+        self, capability: str, name: str, sources: list[str], *only: str
+    ) -> Binary:
         folder, flags = capability.lower(), toolchain.capability_flags(capability)
         header, named = self._unit(folder, "kernels.h", flags), self.package.named
         runtime = [*named("runtime/cpu/", ".cpp"), *named("runtime/core/", ".cpp")]
-        sources = self._largest_first(sources) + runtime
-        units = [self._unit(folder, each, flags, header) for each in sources]
+        kernels = self._largest_first(sources)
+        units = [self._unit(folder, each, [*flags, *only], header) for each in kernels]
+        units += [self._unit(folder, each, flags, header) for each in runtime]
         return Binary(name, "link", units, toolchain.torch_libraries())
 
     def function(
-        self, name: str, folder: str, function: str, capability: str
+        self, name: str, folder: str, function: str, variant: int, capability: str
     ) -> Binary:
         """One generated function from a folder of csrc/, for a build on demand."""
         # A kernel with many variants goes on in other files, as `<function>_part2`.
@@ -148,13 +151,15 @@ class Manifest:
             else self.package.named(f"{folder}/", "")
         )
         sources = [each for each in among if head.search(self.sources.get(each, b""))]
+        only_variant = f"-DOF_ONLY_VARIANT={variant}"
         if folder == "cpu":
-            return self.cpu_kernels(capability, name, sources)
+            return self.cpu_kernels(capability, name, sources, only_variant)
         flags = [f"../{self.package.glue_name}", *_for_linker(_exports("function.map"))]
         if folder == "cuda":
+            units = [self._glue_unit(source, only_variant) for source in sources]
             # It has its own copy of CUDA's runtime, which must be unloaded as late.
-            sources += self.package.named("runtime/cuda/teardown", ".cpp")
-            return Binary(name, "link_cuda", [*map(self._glue_unit, sources)], flags)
+            units.append(self._glue_unit("runtime/cuda/teardown.cpp"))
+            return Binary(name, "link_cuda", units, flags)
         only = "-DOF_ONLY", f"-DOF_ONLY_{function}"
         units = [self._glue_unit(source, *only) for source in sources]
         return Binary(name, "link", units, [*flags, *toolchain.torch_libraries()])

@@ -35,6 +35,7 @@ def dispatched(folder):
         table = re.search(r"kVariants\[\] =\s*\{([^}]*)", text)[1]
         first = int(re.search(r"\[call.variant(?: - (\d+))?\]", text)[1] or 0)
         name, dtypes = re.findall(r"(\w+)(<.*?>)", table)[number - first]
+        assert f"OF_VARIANT({number}, {name}{dtypes})" in table
         for header in re.findall(r'#include "(f\b.*)"', text):
             text += texts[f"csrc/cuda/{header}"]
         return re.search(rf"(?s)void {name}\((.*?)\n}}", text)[1], dtypes

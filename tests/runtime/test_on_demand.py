@@ -24,7 +24,7 @@ ops:
   types: {T: f32}
   pointwise: return self * self * self
 - func: pick(Tensor self, Tensor index) -> Tensor
-  types: {T: f32}
+  types: {T: [f32, f64, i64]}
   kernel: |
     self: T[N]
     index: i64[M]
@@ -100,6 +100,16 @@ def test_a_body_and_its_derivatives_compile_what_they_call(installed, device):
     assert "unused_kernel" not in installed.functions()
     again = installed.run(code, device, CXX="no-such-compiler")
     assert again.stdout == expected and "compiling" not in again.stderr
+
+
+def test_a_kernel_is_compiled_for_the_dtypes_that_it_meets(installed, device):
+    code = """
+        for dtype in (torch.int64, torch.float64, torch.int64):
+            print(lazy.pick(torch.tensor([5, 6, 7]).to(x.device, dtype), x).tolist())
+    """
+    done = installed.run(code, device)
+    assert done.stdout == "[6, 7]\n[6.0, 7.0]\n[6, 7]\n"
+    assert done.stderr.count("lazy: compiling") == 2
 
 
 def test_threads_that_make_the_first_call_at_once_compile_once(installed, device):
@@ -183,7 +193,7 @@ def test_a_first_call_can_be_captured_in_a_graph(installed, cuda):
 def test_a_cuda_kernel_links_with_the_glue_and_loads(installed):
     code = """
         import ctypes
-        binary = lazy._library._binaries.function("cuda", "pick_kernel", "DEFAULT")
+        binary = lazy._library._binaries.function("cuda", "pick_kernel", 1, "DEFAULT")
         kernel = ctypes.CDLL(binary)._ZN9lazy_cuda11pick_kernelERKN2of4CallE
         print(bool(kernel), b".nv_fatbin" in binary.read_bytes())
     """
@@ -202,7 +212,7 @@ def test_every_function_of_the_library_has_its_sources():
         unit.source
         for name, space in set(named)
         for unit in manifest.function(
-            "", "cpu" if space == "cuda" else "torch", name, "DEFAULT"
+            "", "cpu" if space == "cuda" else "torch", name, 0, "DEFAULT"
         ).units
     ]
     formulas = {name for name, space in named if space == "formulas"}

@@ -73,7 +73,7 @@ def _link(folder, sources, *flags):
     return binary
 
 
-def _kernel(package, name):
+def _kernel(package, name, variant):
     """A binary in which the CPU kernel's symbol is the CUDA kernel."""
     sources = {
         path: _as_cpp(text)
@@ -95,7 +95,9 @@ def _kernel(package, name):
     headers = {path: sources[path] for path in package.named("cuda/", ".h")}
     headers |= {p: text for p, text in runtime.items() if p.endswith((".h", ".cuh"))}
     renamed = f"-D{package.name}_cuda={package.name}_cpu"
-    return _link(folder, own | headers, renamed, str(shared))
+    return _link(
+        folder, own | headers, renamed, f"-DOF_ONLY_VARIANT={variant}", str(shared)
+    )
 
 
 @cache
@@ -106,10 +108,10 @@ def load_simulated(source):
     binaries = sys.modules[f"{place.name}._runtime.builder"].Binaries
     compile_function = binaries.function
 
-    def function(self, folder, name, capability):
+    def function(self, folder, name, variant, capability):
         if folder == "cpu":
-            return _kernel(Package(place), name)
-        return compile_function(self, folder, name, capability)
+            return _kernel(Package(place), name, variant)
+        return compile_function(self, folder, name, variant, capability)
 
     binaries.function = function
     return module

@@ -132,10 +132,10 @@ class Binaries:
         workshop.make(manifest.sources, binaries, for_later)
         self._publish(workshop, binaries, new)
 
-    def function(self, folder: str, name: str, capability: str) -> Path:
-        """The binary with one function of a folder of csrc/, compiled if need be."""
+    def function(self, folder: str, name: str, variant: int, capability: str) -> Path:
+        """The binary of a function of a folder of csrc/, compiled if need be."""
         kind = capability.lower() if folder == "cpu" else folder
-        path = self.folder / f"{kind}.{name}.so"
+        path = self.folder / f"{kind}.{name}.{variant}.so"
         if self.stamp.vouches_for(path):
             return path
         if folder == "cuda" and not toolchain.can_build_cuda():
@@ -149,7 +149,7 @@ class Binaries:
                 if folder == "cuda" and (fault := probes.cuda_fault(self.work)):
                     raise MissingTool(fault)
                 manifest = Manifest(self.package, is_on_demand=True)
-                binary = manifest.function(path.name, folder, name, capability)
+                binary = manifest.function(path.name, folder, name, variant, capability)
                 workshop.make(manifest.sources, [binary])
                 self._publish(workshop, [binary], self.stamp)
         return path

@@ -22,9 +22,8 @@ _PACKAGE = Package(Path(__file__).resolve().parent.parent)
 
 # See torch/functions.cpp.
 _Reply = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
-_Compile = ctypes.CFUNCTYPE(
-    ctypes.c_bool, ctypes.c_char_p, ctypes.c_char_p, _Reply, ctypes.c_void_p
-)
+_Function = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int
+_Compile = ctypes.CFUNCTYPE(ctypes.c_bool, *_Function, _Reply, ctypes.c_void_p)
 
 
 def _text_function(function: Any) -> Callable[..., bytes]:
@@ -83,13 +82,18 @@ class Library:
         self._take_fault = _text_function(glue.opforge_take_fault)
 
     def _compile_function(
-        self, folder: bytes, name: bytes, reply: Callable[..., None], place: int
+        self,
+        folder: bytes,
+        name: bytes,
+        variant: int,
+        reply: Callable[..., None],
+        place: int,
     ) -> bool:
         """Replies with a binary's path, or why there is none. Any thread may ask."""
         # The call may come from a function that torch.compile is watching.
         watcher = set_eval_frame(None)
         try:
-            wanted = folder.decode(), name.decode(), self._capability
+            wanted = folder.decode(), name.decode(), variant, self._capability
             reply(place, os.fsencode(self._binaries.function(*wanted)))
             return True
         except BaseException as error:  # ctypes would swallow it, even Ctrl-C.

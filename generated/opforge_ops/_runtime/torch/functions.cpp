@@ -12,10 +12,11 @@
 namespace of {
 namespace {
 
-// From Python, in a build on demand. It compiles one function of a folder of csrc/, and replies
-// with the binary's path, or else with what went wrong.
+// From Python, in a build on demand. It compiles one variant of a function of a folder of csrc/,
+// and replies with the binary's path, or else with what went wrong.
 using Reply = void (*)(std::string* place, const char* text);
-using Compile = bool (*)(const char* folder, const char* name, Reply reply, std::string* place);
+using Compile = bool (*)(const char* folder, const char* name, int variant, Reply reply,
+                         std::string* place);
 std::atomic<Compile> compile_function = nullptr;
 
 void* cpu_kernels = nullptr;
@@ -44,16 +45,27 @@ void* open_binary(const std::string& path) {
   return binary;
 }
 
-void* binary_with(const char* folder, const char* name) {
+void* binary_with(const char* folder, const char* name, int variant) {
   const Compile compile = compile_function;
   if (!compile) {
     if (!cpu_kernels) fail(library_name(), why_no_cpu_kernels);
     return cpu_kernels;
   }
   std::string answer;
-  if (!compile(folder, name, [](std::string* place, const char* text) { *place = text; }, &answer))
+  const Reply reply = [](std::string* place, const char* text) { *place = text; };
+  if (!compile(folder, name, variant, reply, &answer))
     fail(library_name(), c10::str("cannot compile ", name, " for its first call: ", answer));
   return open_binary(answer);
+}
+
+void* find_function(Role role, const char* name, int variant) {
+  const auto& [folder, suffix, parameter] = kConventions[static_cast<int>(role)];
+  const std::string space = c10::str(library_name(), suffix);
+  const std::string symbol =
+      c10::str("_ZN", space.size(), space, std::strlen(name), name, "E", parameter);
+  void* function = dlsym(binary_with(folder, name, variant), symbol.c_str());
+  if (!function) fail(library_name(), c10::str("its binaries lack ", space, "::", name));
+  return function;
 }
 
 // The glue's own path, through any symbolic link, and without `.so`.
@@ -79,14 +91,16 @@ void load_cpu_kernels() {
                                 ", are missing; `opforge build` on this machine makes them");
 }
 
-void* find_function(Role role, const char* name) {
-  const auto& [folder, suffix, parameter] = kConventions[static_cast<int>(role)];
-  const std::string space = c10::str(library_name(), suffix);
-  const std::string symbol =
-      c10::str("_ZN", space.size(), space, std::strlen(name), name, "E", parameter);
-  void* function = dlsym(binary_with(folder, name), symbol.c_str());
-  if (!function) fail(library_name(), c10::str("its binaries lack ", space, "::", name));
-  return function;
+void* Addresses::find(Role role, const char* name, int variant) {
+  std::atomic_ref first(first_);
+  for (const Entry* entry = first.load(); entry; entry = entry->next) {
+    if (entry->variant == variant) return entry->address;
+  }
+  // Threads that race here find the same address. An entry lasts as long as the process.
+  auto* entry = new Entry{variant, find_function(role, name, variant), first.load()};
+  while (!first.compare_exchange_weak(entry->next, entry)) {
+  }
+  return entry->address;
 }
 
 extern "C" OF_EXPORT void opforge_set_compile(Compile function) { compile_function = function; }

@@ -2,6 +2,8 @@
 // How the runtime calls a generated function, which may lie in another binary, or in none yet.
 #pragma once
 
+#include <type_traits>
+
 #include "runtime/core/call.h"
 
 namespace of {
@@ -16,9 +18,20 @@ enum class Role { cpu_kernel, cuda_kernel, formula, tensor_code };
 // A build on demand has none.
 void load_cpu_kernels();
 
-// The address of a function that the glue was not linked with. A build on demand compiles it now,
-// and throws if that fails.
-void* find_function(Role role, const char* name);
+// The addresses of a function that the glue was not linked with, for each variant called so far.
+class Addresses {
+ public:
+  // A build on demand compiles a new variant now, and throws if that fails.
+  void* find(Role role, const char* name, int variant);
+
+ private:
+  struct Entry {
+    int variant;
+    void* address;
+    const Entry* next;
+  };
+  const Entry* first_ = nullptr;
+};
 
 template <Role kRole, class Result, class Parameter>
 class Generated {
@@ -26,23 +39,21 @@ class Generated {
   using Pointer = Result (*)(Parameter);
 
   Generated() = default;
-  Generated(const char* name, Pointer linked) : name_(name), pointer_(linked) {}
+  Generated(const char* name, Pointer linked) : name_(name), linked_(linked) {}
 
   explicit operator bool() const { return name_ != nullptr; }
 
   Result operator()(Parameter argument) const {
-    Pointer function = __atomic_load_n(&pointer_, __ATOMIC_ACQUIRE);
-    if (!function) {
-      // Threads that race here find the same address.
-      function = reinterpret_cast<Pointer>(find_function(kRole, name_));
-      __atomic_store_n(&pointer_, function, __ATOMIC_RELEASE);
-    }
-    return function(argument);
+    if (linked_) return linked_(argument);
+    int variant = 0;
+    if constexpr (std::is_same_v<Parameter, const Call&>) variant = argument.variant;
+    return reinterpret_cast<Pointer>(found_.find(kRole, name_, variant))(argument);
   }
 
  private:
   const char* name_ = nullptr;
-  mutable Pointer pointer_ = nullptr;
+  Pointer linked_ = nullptr;
+  mutable Addresses found_;
 };
 
 struct Kernels {

@@ -5,8 +5,9 @@ namespace opforge_ops_cuda {
 
 void opforge_sample_images_derived_curvature_kernel_part2(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      opforge_sample_images_derived_curvature_float_2<of::f32>,
-      opforge_sample_images_derived_curvature_float_2<of::f64>};
+    OF_VARIANT(2, opforge_sample_images_derived_curvature_float_2<of::f32>),
+    OF_VARIANT(3, opforge_sample_images_derived_curvature_float_2<of::f64>),
+  };
   kVariants[call.variant - 2](call);
 }
 

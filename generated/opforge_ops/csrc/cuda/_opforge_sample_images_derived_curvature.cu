@@ -8,8 +8,9 @@ void opforge_sample_images_derived_curvature_kernel_part2(const of::Call& call);
 void opforge_sample_images_derived_curvature_kernel(const of::Call& call) {
   if (call.variant >= 2) return opforge_sample_images_derived_curvature_kernel_part2(call);
   static constexpr of::Kernel kVariants[] = {
-      opforge_sample_images_derived_curvature_float<of::f32>,
-      opforge_sample_images_derived_curvature_float<of::f64>};
+    OF_VARIANT(0, opforge_sample_images_derived_curvature_float<of::f32>),
+    OF_VARIANT(1, opforge_sample_images_derived_curvature_float<of::f64>),
+  };
   kVariants[call.variant](call);
 }
 

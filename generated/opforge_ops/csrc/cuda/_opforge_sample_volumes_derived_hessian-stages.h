@@ -2,6 +2,7 @@
 // The stages of a kernel whose variants are compiled in several files.
 #pragma once
 
+#include "runtime/core/variants.h"
 #include "runtime/cuda/stage.cuh"
 
 namespace {
