@@ -10,6 +10,7 @@ import zipfile
 import pytest
 from opforge.templates.runtime import toolchain
 
+from opforge.cli import main
 from support.projects import ROOT, private_cache, run_python
 
 pytestmark = [pytest.mark.compiled, pytest.mark.xdist_group("wheel")]
@@ -64,12 +65,16 @@ def test_the_library_compiles_only_what_is_called(installed, tmp_path):
         }
 
 
-def test_the_generator_has_all_its_templates_and_the_library_is_up_to_date(installed):
+def test_the_generator_has_all_its_templates(installed):
+    def templates(folder):
+        files = (path for path in folder.rglob("*.*") if path.suffix != ".pyc")
+        return {path.relative_to(folder) for path in files}
+
+    assert templates(installed / "opforge/templates") == templates(ROOT / "templates")
     code = f"""
         import sys, opforge.cli, opforge.templates
         assert opforge.templates.__file__.startswith({str(installed)!r})
-        sys.exit(opforge.cli.main(["generate", {str(ROOT)!r}, "--check"]))
+        sys.exit(opforge.cli.main(["init", "fresh"]))
     """
-    assert (
-        "up to date" in run_python(code, path=[installed], cwd=installed.parent).stdout
-    )
+    run_python(code, path=[installed], cwd=installed.parent)
+    assert main(["generate", str(installed.parent / "fresh"), "--check"]) == 0

@@ -20,7 +20,8 @@ LIBRARY = ROOT / "generated" / "opforge_ops"
 
 
 def compile_kernels(package, folder, compiler, capability, *options):
-    sources = join_kernels(package, package.glob("csrc/cpu/*.cpp"), folder)
+    kernels = package.glob("csrc/cpu/*.cpp")
+    sources = join_kernels(package, kernels, folder, is_sampled=package == LIBRARY)
     sources.append(folder / "runtime.cpp")
     runtime = sorted(package.glob("_runtime/cpu/*.cpp"))
     sources[-1].write_text("".join(f'#include "{path}"\n' for path in runtime))

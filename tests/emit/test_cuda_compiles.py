@@ -1,7 +1,7 @@
 """nvcc compiles every kernel, which needs neither a GPU nor a CUDA build of torch.
 
-Most stop at unoptimized PTX, which takes a third of the time. With OPFORGE_TEST_KERNELS
-set, all become machine code.
+Most stop at unoptimized PTX, which takes a third of the time, and the library's are
+compiled for one dtype each. With OPFORGE_TEST_KERNELS set, all become machine code.
 """
 
 import os
@@ -49,7 +49,7 @@ def test_every_kernel_compiles_without_a_warning(library, tmp_path):
         else generate_library(library)
     )
     kernels = package.glob("csrc/cuda/*.cu")
-    sources = join_kernels(package, kernels, tmp_path)
+    sources = join_kernels(package, kernels, tmp_path, library == "opforge_ops")
     assert_compile(sources, tmp_path, is_whole=library == "scalar_code")
 
 

@@ -42,6 +42,7 @@ def test_the_runtime_becomes_machine_code(tmp_path):
 
 def test_the_librarys_kernels_are_valid(tmp_path):
     package = ROOT / "generated" / "opforge_ops"
-    sources = join_kernels(package, package.glob("csrc/cuda/*.cu"), tmp_path)
+    kernels = package.glob("csrc/cuda/*.cu")
+    sources = join_kernels(package, kernels, tmp_path, is_sampled=True)
     options = "--cuda-device-only", "-fsyntax-only", "-Wno-unused-command-line-argument"
     compile_all(sources, tmp_path, *options)

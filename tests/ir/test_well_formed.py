@@ -49,7 +49,8 @@ def test_a_fixture_is_well_formed_after_every_pass(tmp_path, name):
             assert to_text(launches.host).count("stage(") == len(launches.stages)
 
 
-def test_the_library_is_well_formed_after_every_pass():
+def test_the_library_is_well_formed_after_every_pass_and_up_to_date():
     with verifying() as snapshots:
-        project.check(ROOT)
+        _, changes = project.generate(ROOT)
+    assert not list(changes.describe()), "run 'opforge generate'"
     assert ("polygamma", "predicate") in {(s.op.name, s.pass_name) for s in snapshots}

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.workloads import cases, peers
-from support.projects import assert_identical, load_on_demand
+from support.projects import assert_identical, load_large
 from support.simulator import load_simulated
 
 F32 = torch.float32
@@ -58,7 +58,7 @@ def check(library, device, name, draw, *sizes):
 
 @pytest.mark.parametrize("call", CALLS, ids=IDS)
 def test_results_and_gradients_are_torchs_and_repeat(call, device):
-    check(load_on_demand(workloads.FOLDER), device, *call)
+    check(load_large(workloads.FOLDER), device, *call)
 
 
 @pytest.mark.parametrize("call", CALLS, ids=IDS)

@@ -91,6 +91,7 @@ def generate_library(name, suffix=""):
     return package
 
 
+@cache
 def load_library(name):
     package = generate_library(name)
     with compiling.compiler() as compile_package:
@@ -106,6 +107,11 @@ def load_on_demand(name, suffix=""):
     sys.path.insert(0, str(package.parent))
     with mock.patch.dict(os.environ, OPFORGE_ON_DEMAND="1"):
         return importlib.import_module(package.name)
+
+
+def load_large(name):
+    """On demand, unless there is a GPU: nvcc is too slow for one kernel at a time."""
+    return load_library(name) if torch.cuda.is_available() else load_on_demand(name)
 
 
 def private_cache(folder):
