@@ -6,13 +6,27 @@ from collections.abc import Mapping
 
 from opforge import ir
 
+# Where each step uses the last one twice, as in a bisection, the tree doubles with each.
+_MOST_INLINED = 1000
+
 
 def inline_lets(expr: ir.Expr, definitions: Mapping[ir.Var, ir.Statement]) -> ir.Expr:
-    """The same value, without the variables that these definitions give by a `Let`."""
-    if not isinstance(expr, ir.Var):
-        return ir.map_operands(expr, lambda inner: inline_lets(inner, definitions))
-    let = definitions.get(expr)
-    return inline_lets(let.value, definitions) if isinstance(let, ir.Let) else expr
+    """The same value, without the variables that these definitions give by a `Let`.
+
+    Past a budget they stay, as do those of loads.
+    """
+    budget = _MOST_INLINED
+
+    def inline(part: ir.Expr) -> ir.Expr:
+        nonlocal budget
+        if not isinstance(part, ir.Var):
+            return ir.map_operands(part, inline)
+        if not budget or not isinstance(let := definitions.get(part), ir.Let):
+            return part
+        budget -= 1
+        return inline(let.value)
+
+    return inline(expr)
 
 
 def from_outside(
