@@ -68,7 +68,9 @@ def test_polygon_clipping(tmp_path):
     diamond = torch.tensor([[[1, 0], [0, 1], [-1, 0], [0, -1]]]).double() * 1.5
     arguments, draw = as_arrays([square, diamond]), random.Random(0)
     assert run(ops.primal, arguments, draw)[0].flat() == pytest.approx([3.5])
-    assert_differentiates(ops, arguments, draw, plans=False)
+    assert_differentiates(ops, arguments, draw)
+    # In variables, its derivatives would be fifty times as long.
+    assert len(temporaries(ops.primal)) == 2
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def place_local_arrays(kernel: ShapedKernel) -> ShapedKernel:
         if not any(map(_has_local_array, program.body.statements)):
             return program
         expansion = _Expansion(kernel.op, program)
-        body = expansion.run(replace_by_scalars(program.body))
+        body = expansion.run(replace_by_scalars(program.body, kernel.op.grad_order > 0))
         return replace(program, body=body, buffers=tuple(expansion.buffers))
 
     variants = (replace(v, program=placed(v.program)) for v in kernel.variants)

@@ -30,14 +30,14 @@ class _TooLarge(Exception):
     pass
 
 
-def replace_by_scalars(body: ir.Block) -> ir.Block:
+def replace_by_scalars(body: ir.Block, has_derivatives: bool) -> ir.Block:
     """Where the code would grow too much, the largest arrays stay in memory."""
     inner = (b for statement in ir.walk(body) for b in ir.blocks(statement))
     arrays = sorted((a for block in inner for a in _candidates(block, body)), key=_size)
     budget = _MAX_GROWTH + sum(1 for _ in ir.walk(body))
     while arrays:
         with suppress(_TooLarge):
-            return _Replacer(arrays, budget).block(body)
+            return _Replacer(arrays, budget, has_derivatives).block(body)
         arrays = [array for array in arrays if _size(array) < _size(arrays[-1])]
     return body
 
@@ -84,8 +84,11 @@ def _iterations(start: ir.Expr, stop: ir.Expr) -> range | None:
 class _Replacer:
     """Copies code, with new variables in each copy of an unrolled loop's body."""
 
-    def __init__(self, arrays: Collection[ir.Buffer], budget: int) -> None:
+    def __init__(
+        self, arrays: Collection[ir.Buffer], budget: int, has_derivatives: bool
+    ) -> None:
         self._arrays, self._budget, self._builder = arrays, budget, ir.Builder()
+        self._has_derivatives = has_derivatives
         self._values: dict[ir.Var, ir.Expr] = {}
         self._elements: _Elements = {}
         self._buffers: dict[ir.Buffer, ir.Buffer] = {}
@@ -169,7 +172,9 @@ class _Replacer:
             self._copy(check)
         position = self._expr(ir.linearize(access.subscripts, access.buffer.shape))
         if not isinstance(position, ir.Const):
-            self._spend(_size(access.buffer))
+            # Reversing one select passes on the adjoints of all the elements.
+            is_active = self._has_derivatives and access.buffer.type.is_float
+            self._spend(_size(access.buffer) ** (2 if is_active else 1))
         return self._builder.bind(position, "position")
 
     def _read(self, array: ir.Buffer, position: ir.Expr) -> ir.Expr:
