@@ -162,9 +162,13 @@ def stencil(bench: Bench) -> Iterator[Step]:
         command = [*compilers[path.parent.name], "-o", f"{path}.o", "-c"]
         return bench.time(*command, path, is_patient=False)
 
+    def size(path: Path) -> int:
+        """With that of the header in which a kernel of several files has its code."""
+        stages = path.parent.glob(f"{path.stem}-stages.h")
+        return sum(each.stat().st_size for each in (path, *stages))
+
     for device in compilers:
-        files = package.glob(f"csrc/{device}/*")
-        largest = sorted(files, key=lambda path: path.stat().st_size)[-2:]
+        largest = sorted(package.glob(f"csrc/{device}/*.c*"), key=size)[-2:]
         with ThreadPoolExecutor() as pool:
             seconds = max(pool.map(time_file, largest))
         yield bench.step(

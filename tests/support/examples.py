@@ -1,7 +1,5 @@
 """Builds the projects of examples/ that docs/recipes.md shows."""
 
-from functools import cache
-
 import pytest
 
 from support.projects import load_library
@@ -12,6 +10,5 @@ def marks(name):
     return [pytest.mark.compiled, pytest.mark.xdist_group(name)]
 
 
-@cache
 def example(name):
     return load_library(name)

@@ -17,6 +17,7 @@ import torch
 from opforge.templates.runtime import store
 
 from opforge import compiling, project
+from opforge.cache import Cache
 from support import builtin_cases, float_kernels, tensor_cases
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -86,7 +87,7 @@ def generate_library(name, suffix=""):
         ops.write_text(re.sub(r"(?m)^library: \w+", rf"\g<0>{suffix}", ops.read_text()))
         if name == "real_ops" and not os.environ.get("OPFORGE_TEST_KERNELS"):
             ops.write_text(without_repeats(ops.read_text()))
-        package, changes = project.generate(folder)
+        package, changes = project.generate(folder, Cache())
         changes.apply()
     return package
 
