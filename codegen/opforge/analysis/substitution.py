@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from opforge import ir
 
-# Where each step uses the last one twice, as in a bisection, the tree doubles with each.
+# Where a step uses the last one twice, as in a bisection, each doubles the tree.
 _MOST_INLINED = 1000
 
 
