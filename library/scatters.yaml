@@ -138,8 +138,11 @@ ops:
   pointwise: |
     return (1, 1, self) if self == 0 else (self, 0, 0)
 
+# A factor cannot leave zero while `zeros` stays, so finite differences say nothing there.
 - func: _other_factors(Tensor factor, Tensor rest, Tensor zeros, Tensor zero_sum) -> Tensor
-  inputs: zeros = one_of(0, 1, 2, 3)
+  inputs: |
+    factor = one_of(between(-2, -0.5), between(0.5, 2))
+    zeros = one_of(0, 1, 2, 3)
   pointwise: |
     if factor == 0:
         return rest if zeros == 1 else rest * (zero_sum - factor) if zeros == 2 else 0
