@@ -11,6 +11,16 @@ from support.projects import BUILT, ROOT
 
 pytestmark = pytest.mark.compiled
 
+# The tests of the public ops that call these compare them with torch.
+WITHOUT_FLOAT64 = {
+    "_bag_members",
+    "_int_key",
+    "_median_position",
+    "_ordinal",
+    "_resize_bytes",
+    "_split_labels",
+}
+
 
 def opforge_test(folder, words):
     given = [sys.executable, "-m", "opforge", "test", "-k", words]
@@ -49,4 +59,6 @@ def test_every_op_of_the_library_passes(capfd):
     words = "(float64 and not int32 or bincount-int64) and not opcheck"
     assert command.run(ROOT, words) == 0, capfd.readouterr().out
     declared = "".join(path.read_text() for path in ROOT.glob("library/*.yaml"))
-    assert f"\n{declared.count('- func:')} ops passed" in capfd.readouterr().out
+    names = re.findall(r"(?m)^[- ] func: (\w+)", declared)
+    count = sum(name not in WITHOUT_FLOAT64 for name in names)
+    assert f"\n{count} ops passed" in capfd.readouterr().out
