@@ -9,7 +9,7 @@ from opforge.explain.dump import dump_ir
 from opforge.frontend.environment import torch_functions, unreserved
 from opforge.ir import builtins
 from opforge.spec import keys
-from support.projects import ROOT, load_large, write_project
+from support.projects import ROOT, load_library, write_project
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,7 +39,7 @@ def test_a_program_runs(code):
 @pytest.mark.xdist_group("real_ops")
 @pytest.mark.parametrize("code", programs("real_ops"))
 def test_a_program_of_the_example_project_runs(code):
-    load_large("real_ops")
+    load_library("real_ops")
     exec(code, {})
 
 

@@ -12,8 +12,8 @@ from opforge.frontend import inputs
 from opforge.spec.diagnostics import UserError
 from opforge.spec.text import Text
 from opforge.testing.op_under_test import ops_under_test
-from support.examples import example, marks
-from support.projects import BUILT, FIXTURES, write_project
+from support.examples import marks
+from support.projects import BUILT, FIXTURES, load_library, write_project
 
 pytestmark = marks("timed")
 
@@ -31,7 +31,7 @@ def bench(monkeypatch, capsys):
         status = main(["bench", "--device", "cpu", *map(str, words)])
         return status, *capsys.readouterr()
 
-    example("timed")
+    load_library("timed")
     monkeypatch.setattr(contest, "median_times", times)
     monkeypatch.chdir(BUILT / "timed")
     return run

@@ -21,7 +21,7 @@ LIBRARY = ROOT / "generated" / "opforge_ops"
 
 def compile_kernels(package, folder, compiler, capability, *options):
     kernels = package.glob("csrc/cpu/*.cpp")
-    sources = join_kernels(package, kernels, folder, is_sampled=package == LIBRARY)
+    sources = join_kernels(package, kernels, folder)
     sources.append(folder / "runtime.cpp")
     runtime = sorted(package.glob("_runtime/cpu/*.cpp"))
     sources[-1].write_text("".join(f'#include "{path}"\n' for path in runtime))

@@ -49,7 +49,7 @@ def test_every_kernel_compiles_without_a_warning(library, tmp_path):
         else generate_library(library)
     )
     kernels = package.glob("csrc/cuda/*.cu")
-    sources = join_kernels(package, kernels, tmp_path, library == "opforge_ops")
+    sources = join_kernels(package, kernels, tmp_path)
     assert_compile(sources, tmp_path, is_whole=library == "scalar_code")
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from opforge.templates.runtime import toolchain
+from opforge.templates.runtime.manifest import Manifest
+from opforge.templates.runtime.package import Package
 
 from support.projects import ROOT
 
@@ -16,9 +18,8 @@ LIBRARY = ROOT / "generated/opforge_ops"
 @pytest.mark.compiled
 @pytest.mark.skipif(not HEADERS.exists(), reason=f"there is no {HEADERS}")
 def test_the_runtime_and_the_librarys_composites_are_valid(tmp_path):
-    sources = sorted(LIBRARY.glob("_runtime/torch/**/*.cpp"))
     joined = tmp_path / "runtime.cpp"
-    joined.write_text("".join(f'#include "{path}"\n' for path in sources))
+    joined.write_bytes(Manifest(Package(LIBRARY), False).sources[joined.name])
     (tmp_path / "src").mkdir()
     (tmp_path / "src/runtime").symlink_to(LIBRARY / "_runtime")
     flags = [

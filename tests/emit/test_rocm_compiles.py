@@ -43,6 +43,6 @@ def test_the_runtime_becomes_machine_code(tmp_path):
 def test_the_librarys_kernels_are_valid(tmp_path):
     package = ROOT / "generated" / "opforge_ops"
     kernels = package.glob("csrc/cuda/*.cu")
-    sources = join_kernels(package, kernels, tmp_path, is_sampled=True)
+    sources = join_kernels(package, kernels, tmp_path)
     options = "--cuda-device-only", "-fsyntax-only", "-Wno-unused-command-line-argument"
     compile_all(sources, tmp_path, *options)

@@ -5,7 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from support.examples import example, marks
+from support.examples import marks
+from support.projects import load_library
 
 pytestmark = marks("adamw")
 
@@ -39,13 +40,13 @@ def train(update, device, dtypes, shapes=SHAPES):
     "dtypes", [[torch.float32], [torch.bfloat16], [torch.bfloat16, torch.float32] * 2]
 )
 def test_steps_follow_torch(device, dtypes):
-    train(example("adamw").foreach_update, device, dtypes)
+    train(load_library("adamw").foreach_update, device, dtypes)
 
 
 def test_a_compiled_step_is_not_compiled_again_for_each_count():
     counter = CompileCounterWithBackend("aot_eager")
     update = torch.compile(
-        example("adamw").foreach_update, backend=counter, fullgraph=True
+        load_library("adamw").foreach_update, backend=counter, fullgraph=True
     )
     train(update, "cpu", [torch.float32], SHAPES[:2])
     assert counter.frame_count <= 2
@@ -54,5 +55,5 @@ def test_a_compiled_step_is_not_compiled_again_for_each_count():
 def test_a_step_of_zero_changes_nothing():
     p, m, v, g = ([torch.ones(3), torch.ones(2)] for _ in range(4))
     with pytest.raises(RuntimeError, match="steps count from 1"):
-        example("adamw").foreach_update(p, m, v, g, 0)
+        load_library("adamw").foreach_update(p, m, v, g, 0)
     assert torch.cat(p + m + v).eq(1).all()

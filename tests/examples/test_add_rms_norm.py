@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm
 
-from support.examples import example, marks
-from support.projects import BUILT, assert_identical
+from support.examples import marks
+from support.projects import BUILT, assert_identical, load_library
 
 pytestmark = marks("add_rms_norm")
 
@@ -20,7 +20,7 @@ def test_both_arguments_are_written(device, dtype, shape):
     weight = torch.randn(shape[-1]).to(device, dtype)
     stream = x + residual
     normed = rms_norm(stream.float(), weight.shape, weight.float(), 1e-5)
-    example("add_rms_norm").add_rms_norm(x, residual, weight, 1e-5)
+    load_library("add_rms_norm").add_rms_norm(x, residual, weight, 1e-5)
     assert_identical(residual, stream)
     torch.testing.assert_close(x, normed.to(dtype))
 
@@ -28,12 +28,12 @@ def test_both_arguments_are_written(device, dtype, shape):
 def test_one_tensor_cannot_be_both(device):
     x = torch.ones(2, 8, device=device)
     with pytest.raises(RuntimeError, match="residual"):
-        example("add_rms_norm").add_rms_norm(x, x, x[0].clone())
+        load_library("add_rms_norm").add_rms_norm(x, x, x[0].clone())
     assert (x == 1).all()
 
 
 def test_opforge_test_allows_for_a_sum_that_is_read_back_as_a_half():
-    example("add_rms_norm")
+    load_library("add_rms_norm")
     folder = BUILT / "add_rms_norm"
     command = [sys.executable, "-m", "opforge", "test", folder, "-k", "cpu-values"]
     done = subprocess.run(command, capture_output=True, text=True)

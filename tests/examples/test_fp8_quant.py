@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.recipes import quantized
-from support.examples import example, marks
-from support.projects import assert_identical
+from support.examples import marks
+from support.projects import assert_identical, load_library
 
 pytestmark = marks("fp8_quant")
 
@@ -17,7 +17,9 @@ def test_codes_and_scales(device, dtype, limit, shape):
     x = torch.randn(shape).to(dtype)
     x[0] = 0  # Its scale must not be zero.
     limits = [torch.tensor(limit)] if limit else []
-    q, scale = example("fp8_quant").per_token(*(t.to(device) for t in (x, *limits)))
+    q, scale = load_library("fp8_quant").per_token(
+        *(t.to(device) for t in (x, *limits))
+    )
     expected_q, expected_scale = quantized(x, *limits)
     assert_identical(scale.cpu(), expected_scale)
     assert torch.equal(q.cpu().view(torch.uint8), expected_q.view(torch.uint8))

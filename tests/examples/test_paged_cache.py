@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opforge.bench.timing import CpuMeter
-from support.examples import example, marks
-from support.projects import assert_identical
+from support.examples import marks
+from support.projects import assert_identical, load_library
 
 pytestmark = marks("paged_cache")
 
@@ -27,7 +27,7 @@ def test_tokens_go_to_their_slots_and_padding_nowhere(device, dtype):
     slots = torch.randperm(PAGES * PAGE)[:37].to(device)
     slots[::5] = -1
     cache, expected = empty_cache(device, dtype), empty_cache(device, dtype)
-    example("paged_cache").write(key, value, *cache, slots)
+    load_library("paged_cache").write(key, value, *cache, slots)
     kept = slots >= 0
     expected.flatten(1, 2)[:, slots[kept]] = torch.stack([key, value])[:, kept]
     assert_identical(cache, expected)
@@ -36,20 +36,20 @@ def test_tokens_go_to_their_slots_and_padding_nowhere(device, dtype):
 def test_the_last_token_of_a_slot_wins(device):
     (key, value), cache = tokens(3, device), empty_cache(device)
     slots = torch.tensor([PAGE + 2] * 3, device=device)
-    example("paged_cache").write(key, value, *cache, slots)
+    load_library("paged_cache").write(key, value, *cache, slots)
     assert_identical(cache[:, 1, 2], torch.stack([key[2], value[2]]))
 
 
 def test_a_slot_past_the_cache_writes_nothing():
     cache, slots = empty_cache("cpu"), torch.tensor([0, PAGES * PAGE])
     with pytest.raises(RuntimeError, match=f"where Pages is {PAGES}"):
-        example("paged_cache").write(*tokens(2, "cpu"), *cache, slots)
+        load_library("paged_cache").write(*tokens(2, "cpu"), *cache, slots)
     assert not cache.any()
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_nothing_of_the_size_of_the_cache_is_allocated(is_compiled):
-    write = example("paged_cache").write
+    write = load_library("paged_cache").write
     if is_compiled:
         write = torch.compile(write, fullgraph=True)
     (key, value), slots = tokens(4, "cpu"), torch.arange(4)

@@ -5,7 +5,8 @@ import math
 import torch
 
 from benchmarks.recipes import overlaps
-from support.examples import example, marks
+from support.examples import marks
+from support.projects import load_library
 
 pytestmark = marks("rotated_boxes")
 
@@ -19,7 +20,9 @@ def test_any_boxes(device):
     first, second = boxes(11).to(device), boxes(19).to(device)
     expected = overlaps(first.double(), second.double()).float()
     assert 0 < expected.count_nonzero() < expected.numel()
-    torch.testing.assert_close(example("rotated_boxes").iou(first, second), expected)
+    torch.testing.assert_close(
+        load_library("rotated_boxes").iou(first, second), expected
+    )
 
 
 def test_overlaps_that_are_known_exactly(device):
@@ -32,7 +35,7 @@ def test_overlaps_that_are_known_exactly(device):
         (9, 9, 2, 2, 1): 0,
         (0, 0, 0, 0, 0): 0,
     }
-    ours = example("rotated_boxes").iou(square, square.new_tensor(list(others)))
+    ours = load_library("rotated_boxes").iou(square, square.new_tensor(list(others)))
     torch.testing.assert_close(ours[0], square.new_tensor(list(others.values())))
 
 
@@ -42,5 +45,5 @@ def test_a_box_is_itself_at_each_quarter_turn(device):
     for turns in range(4):
         second = first[:, [0, 1, 3, 2, 4] if turns % 2 else [0, 1, 2, 3, 4]]
         second[:, 4] += turns * math.pi / 2
-        ours = example("rotated_boxes").iou(first, second).diagonal()
+        ours = load_library("rotated_boxes").iou(first, second).diagonal()
         torch.testing.assert_close(ours, torch.ones_like(ours))

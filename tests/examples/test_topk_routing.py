@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from benchmarks.recipes import routed
-from support.examples import example, marks
+from support.examples import marks
+from support.projects import load_library
 
 pytestmark = marks("topk_routing")
 
@@ -17,7 +18,7 @@ def test_weights_experts_and_gradients(device, dtype, renormalize, experts, k):
     logits[0] = 1  # Ties go to the first.
     logits[1, 1:] = -torch.inf  # No expert is taken twice, even with a weight of zero.
     logits.requires_grad_()
-    ours = example("topk_routing").route(logits, k, renormalize)
+    ours = load_library("topk_routing").route(logits, k, renormalize)
     expected = routed(logits, k, renormalize)
     torch.testing.assert_close(ours, expected)
     seed = torch.randn_like(ours[0])
@@ -29,4 +30,4 @@ def test_weights_experts_and_gradients(device, dtype, renormalize, experts, k):
 
 def test_more_experts_than_there_are(device):
     with pytest.raises(RuntimeError, match="k must be from 1 to the number of experts"):
-        example("topk_routing").route(torch.ones(2, 3, device=device), 4)
+        load_library("topk_routing").route(torch.ones(2, 3, device=device), 4)

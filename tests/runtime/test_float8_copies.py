@@ -2,13 +2,14 @@
 
 import torch
 
-from support.examples import example, marks
+from support.examples import marks
+from support.projects import load_library
 
 pytestmark = marks("timed")
 
 
 def test_sums_and_starting_values_saturate(device):
-    timed = example("timed")
+    timed = load_library("timed")
     x = torch.tensor([400, 400, -400, -400, 1, torch.nan], device=device)
     index = torch.tensor([0, 0, 1, 1, 2, 3], device=device)
     start = torch.tensor([torch.inf, -1000, 3, torch.nan], device=device)

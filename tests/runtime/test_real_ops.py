@@ -15,7 +15,7 @@ from support.comparisons import (
     saved_by,
     tangents,
 )
-from support.projects import assert_identical, load_large
+from support.projects import assert_identical, load_library
 from support.real_cases import CALLS, case, rand
 
 pytestmark = pytest.mark.xdist_group("real_ops")
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.xdist_group("real_ops")
 
 @pytest.fixture(scope="module")
 def real_ops():
-    return load_large("real_ops")
+    return load_library("real_ops")
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -11,13 +11,13 @@ from collections import defaultdict
 VARIANT = re.compile(r"OF_VARIANT\(\s*\d+,\s*(\w+)(?:<[^>]*>)?\)")
 
 
-def join_kernels(package, kernels, folder, is_sampled=False):
+def join_kernels(package, kernels, folder):
     """Writes a file for each set of headers, beside a link to the runtime.
 
-    If `is_sampled`, each template is compiled for only one choice of its dtypes, unless
-    OPFORGE_TEST_KERNELS is set.
+    Each of the library's templates is compiled for only one choice of its dtypes,
+    unless OPFORGE_TEST_KERNELS is set.
     """
-    is_sampled = is_sampled and not os.environ.get("OPFORGE_TEST_KERNELS")
+    is_sampled = package.name == "opforge_ops" and not os.getenv("OPFORGE_TEST_KERNELS")
     (folder / "runtime").symlink_to(package / "_runtime")
     (folder / "kernels").mkdir()
     by_headers = defaultdict(list)
