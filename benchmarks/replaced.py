@@ -28,6 +28,9 @@ class Case:
     """The arguments, for a batch size."""
     has_layouts: bool = False
     has_halves: bool = True
+    """Whether torch has bf16 kernels for it on a GPU."""
+    precision: torch.dtype = torch.float32
+    """The peer's, when the results are compared."""
     call: Callable[..., Any] | None = None
     """Takes a namespace of ops and the arguments, where a plain call will not do."""
 
@@ -138,6 +141,7 @@ def cases() -> Iterator[Case]:
         "ctc_loss",
         speech,
         has_halves=False,
+        precision=torch.float64,
         call=lambda ops, x, *rest: ops.ctc_loss(x.log_softmax(2), *rest),
     )
     for way in ("sum", "prod", "mean", "amax"):
@@ -156,11 +160,14 @@ def cases() -> Iterator[Case]:
     for mode, way in enumerate(("sum", "mean", "max")):
         draw = partial(bags, mode=mode)
         yield Case(
-            f"embedding_bag {way}", draw, call=lambda ops, *x: ops.embedding_bag(*x)[0]
+            f"embedding_bag {way}",
+            draw,
+            has_halves=way != "max",
+            call=lambda ops, *x: ops.embedding_bag(*x)[0],
         )
     yield spatial("cumsum", SIGNAL, 2)
     yield spatial("cumsum across", SIGNAL, 1)
-    yield Case("histc", lambda n: (torch.randn(n << 19), 100, -3, 3))
+    yield Case("histc", lambda n: (torch.randn(n << 19), 100, -3, 3), has_halves=False)
     for name in ("median", "nanmedian"):
         yield spatial(name, SIGNAL, 2)
     yield spatial("median across", SIGNAL, 1)
@@ -186,8 +193,7 @@ def row(case: Case, device: str, batch: int, dtype: str, is_channels_last: bool)
 
     def exact(*arguments: Any) -> Any:
         """The CPU's, whose order is fixed, and with no sum in a half."""
-        precision = torch.float32 if case.has_halves else torch.float64
-        wide = converted(with_precision(arguments, precision), Tensor.cpu)
+        wide = converted(with_precision(arguments, case.precision), Tensor.cpu)
         return tuple(y.to(device) for y in run(torch.ops.aten, *wide))
 
     return Row(

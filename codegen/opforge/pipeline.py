@@ -71,6 +71,7 @@ from opforge.target.broadcast_index import version_broadcast_index
 from opforge.target.extremes import relax_extremes
 from opforge.target.fault_attribution import mark_untraced_checks
 from opforge.target.fault_tolerance import InitialState, tolerate_faults
+from opforge.target.gpu_versions import drop_unfit_versions, vectorize_axes_on_gpu
 from opforge.target.hoist_draws import hoist_draws
 from opforge.target.kept_rows import keep_rows, rereads_rows, version_kept_rows
 from opforge.target.launch_info import describe_launch
@@ -296,9 +297,10 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_versions(_ROWS, vectorize.elect_leader)
     host.on_stages(insert_barriers)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
-    host.on_stages(vectorize.vectorize_axes_on_gpu)
+    host.on_stages(vectorize_axes_on_gpu)
     if not host.op.is_rare:
         host.on_stages(create_tiles, Target.CUDA)
+    host.on_stages(drop_unfit_versions)
     host.on_versions(_VECTORIZED, narrow_indices)
     host.on_versions(_VECTORIZED, narrow_winners)
     host.on_versions(_VECTORIZED, share_quotients, Target.CUDA)

@@ -291,7 +291,7 @@ def test_workspaces_are_listed_with_their_sizes(explained):
         result[index[e], d] = x[e, d]
     """
     sections = explained(scatter, "Tensor x, Tensor index")
-    assert "workspace i64[E]: keys, order" in sections["Work on cuda"]
+    assert "workspace i64[E]: keys" in sections["Work on cuda"]
     assert "workspace" not in sections["Work on cpu"]
     work = explained(PAIRS.format(TABLE, "gaps[n, m]"), "Tensor x, Tensor y")
     assert "workspace T[M * N]: gaps" in work["Work on cpu"]

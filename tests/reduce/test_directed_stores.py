@@ -19,7 +19,7 @@ COPY = "result: T[S, D] = self;"
 ROWS = COPY + "for n, d in grid(N, D):;  "
 SEGMENTS = COPY + "for g, d in grid(G, D):;  "
 
-# Each with the number of sorts on a GPU.
+# Each with the number of elections on a GPU.
 DIRECTED = {
     "rows": (ROWS + "result[a[n], d] = x[n, d] * x[n, d]", 1),
     "elements": (ROWS + "result[b[n, d], d] = x[n, d]", 1),
@@ -51,7 +51,7 @@ DIRECTED = {
     "beside a sum": (
         "t: T[S, D] = 0;" + ROWS + "result[a[n], d] = x[n, d];  t[a[n], d] += x[n, d]"
         ";for s, d in grid(S, D):;  result[s, d] *= t[s, d]",
-        2,
+        1,
     ),
     "counted": (
         COPY + "for d in grid(D):;  for i in grid(2):;    k = i;    for n in range(N):"
@@ -108,16 +108,18 @@ WITHIN_SEGMENTS = [
 ]
 
 
-def sorts(plan):
+def elections(plan):
     host = plan.launches[Target.CUDA].host
-    return [s for s in ir.find(ir.Routine, *host.statements) if s.name == "sort_runs"]
+    return [s for s in ir.find(ir.Routine, *host.statements) if s.name == "flag_last"]
 
 
 def assert_right(folder, ops, draw, calls=4):
     """The plans give the meaning, and the derivatives its slopes. Counts the latter."""
     derived, compared = derived_ops(folder, ops), 0
     [(program, plan)] = derived.primal.plans.items()
-    for _ in range(calls):
+    for call in range(3 * calls):
+        if call >= calls and compared:
+            break
         assert_agrees(program, plan, store_arguments(draw, wild=True), draw)
         arguments = store_arguments(draw)
         if assert_agrees(program, plan, arguments, draw) not in (None, FAILED):
@@ -133,7 +135,7 @@ def assert_right(folder, ops, draw, calls=4):
 def test_the_last_store_wins_and_alone_gets_a_gradient(tmp_path, name):
     body, count = DIRECTED[name]
     plan, compared = assert_right(tmp_path, store_op(body), random.Random(name))
-    assert compared and len(sorts(plan)) == count
+    assert compared and len(elections(plan)) == count
 
 
 @pytest.mark.parametrize("body", WITHIN_SEGMENTS)
@@ -147,7 +149,7 @@ def test_segments_need_no_order_but_must_not_fall(tmp_path, body):
     arguments[4] = Array.of((4,), [0, 1, 0, 0])
     for target, launches in plan.launches.items():
         written = ir.find(ir.Store, *launches.host.statements)
-        assert not any(store.collides for store in written) and not sorts(plan)
+        assert not any(store.collides for store in written) and not elections(plan)
         with pytest.raises(CheckFailed, match="cuts must not fall, but 0 follows 1"):
             PlanMachine(plan, arguments, draw, target).run()
     program = planned(tmp_path, store_op(body))[0]
@@ -163,7 +165,7 @@ def test_a_written_argument_is_checked_first_and_never_copied(tmp_path):
     schema = "f(Tensor(a!) cache, Tensor x, Tensor a) -> ()"
     program, plan, _ = planned(tmp_path, kernel_op(body, schema))
     assert plan.launches[Target.SIMD].can_overwrite
-    assert plan.launches[Target.CUDA].routines == {"sort_runs"}
+    assert plan.launches[Target.CUDA].routines == {"flag_last"}
     cache, x = Array.of((2, 1), [7, 8]), Array.of((3, 1), [1, 2, 3])
     arguments = [cache, x, Array.of((3,), [1, 1, 1])]
     found = assert_agrees(program, plan, arguments, random.Random(0))

@@ -454,8 +454,20 @@ def sort_runs(keys, order, firsts, lasts, elements):
         firsts.elements[run,], lasts.elements[run,] = first, last if is_own else first
 
 
+def flag_last(keys, wins, elements):
+    last = {key: position for position, key in enumerate(keys.flat())}
+    for position, key in enumerate(keys.flat()):
+        wins.elements[position,] = key < elements and last[key] == position
+
+
 def copy_cells(array, source):
     array.elements = dict(source.elements)
 
 
-ROUTINES = {"clear": fill, "fill": fill, "copy": copy_cells, "sort_runs": sort_runs}
+ROUTINES = {
+    "clear": fill,
+    "fill": fill,
+    "copy": copy_cells,
+    "sort_runs": sort_runs,
+    "flag_last": flag_last,
+}

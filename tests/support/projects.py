@@ -73,6 +73,11 @@ def without_repeats(real_ops):
     return real_ops
 
 
+def first_order(ops):
+    """Leaves out higher derivatives, which take most of the time to generate."""
+    return ops.replace("\nops:", "\ngrad_order: 1\nops:")
+
+
 def generate_library(name, suffix=""):
     """Generates a fixture or an example, and returns the package's folder.
 
@@ -87,6 +92,8 @@ def generate_library(name, suffix=""):
         ops.write_text(re.sub(r"(?m)^library: \w+", rf"\g<0>{suffix}", ops.read_text()))
         if name == "real_ops" and not os.environ.get("OPFORGE_TEST_KERNELS"):
             ops.write_text(without_repeats(ops.read_text()))
+        if Path(name).name == "workloads":
+            ops.write_text(first_order(ops.read_text()))
         package, changes = project.generate(folder, Cache())
         changes.apply()
     return package

@@ -31,7 +31,7 @@ FLAGS = (
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{TOOLKIT}"),
 )
 REPLACED = {f"runtime/cuda/{name}" for name in ("faults.cu", "alarm.cu", "launch.cu")}
-# The syntax that g++ lacks.
+# Mostly, the syntax that g++ lacks.
 REWRITES = {
     r"(\b[\w:]+(?:<[^;{}]*?>)?)\s*<<<(.*?)>>>": (
         # The arguments decide some of a kernel's template parameters.
@@ -42,6 +42,8 @@ REWRITES = {
         r"\1* const \2 = static_cast<\1*>(simulated::shared_memory());"
     ),
     r'asm volatile\("prefetch.*?\);': "",
+    # The device is small, so that small tensors have lanes.
+    "kFewThreads = 1 << 16": "kFewThreads = 4",
 }
 
 

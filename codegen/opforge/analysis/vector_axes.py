@@ -50,7 +50,9 @@ def choose_schedule(
     traffic = _Traffic(stage)
     guides = traffic.guides()
     if stage.schedule:
-        return replace(stage.schedule, guides=guides)
+        return replace(
+            stage.schedule, guides=() if stage.schedule.is_listing else guides
+        )
 
     def largest(values: Iterable[ir.Expr]) -> ir.Expr:
         distinct = {ints.value(value): value for value in values}

@@ -12,6 +12,8 @@ import torch
 
 Call: TypeAlias = Callable[[], object]
 
+_FEW_CALLS = 4
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -68,19 +70,23 @@ class CudaMeter:
     def seconds(self, call: Call, repeats: int) -> float:
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         # Copies flush the cache, and keep the GPU busy while the host queues the calls.
-        # If they end too soon, the events see the host's time, so more are tried.
-        for copies in self.leads:
+        # If they end too soon, the events see the host's time. So more are tried, and
+        # then fewer calls.
+        tries = [(copies, repeats) for copies in self.leads]
+        if self.leads[-1] and repeats > _FEW_CALLS:
+            tries.append((self.leads[-1], _FEW_CALLS))
+        for copies, calls in tries:
             for _ in range(copies):
                 self.copy()
             start.record()
-            for _ in range(repeats):
+            for _ in range(calls):
                 call()
             end.record()
             is_ahead = not start.query()
             end.synchronize()
             if is_ahead:
                 break
-        return start.elapsed_time(end) / 1e3 / repeats
+        return start.elapsed_time(end) / 1e3 / calls
 
     def peak_bytes(self, call: Call) -> int:
         # What was asked for, since the allocator may hand out a larger block.

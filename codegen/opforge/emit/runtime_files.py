@@ -17,6 +17,7 @@ _USERS: dict[str, BodyKind | str] = {
     "_runtime/cuda/alarm.cu": BodyKind.KERNEL,
     "_runtime/cuda/inverse.cu": BodyKind.KERNEL,
     "_runtime/cuda/runs.cu": "sort_runs",
+    "_runtime/cuda/winners.cu": "flag_last",
 }
 
 

@@ -132,13 +132,17 @@ class StagePrinter(PointPrinter):
         given = cpp.arguments("call", self._sizes(*stage.extents), inner_length=length)
         if self._target is Target.CUDA:
             tile = cpp.arguments(dtype, cost=launch.cost, values=launch.held_values)
-            tile += ", /*has_loop=*/true" * launch.has_loop
-            tile += ", /*has_one_lane=*/true" * launch.has_one_lane
+            if launch.has_loop or launch.lanes:
+                tile = cpp.arguments(tile, has_loop=launch.has_loop)
+            if launch.lanes:
+                tile = cpp.arguments(tile, lanes=launch.lanes)
             given = cpp.arguments(given, can_fail=launch.can_fail)
         else:
             tile, given = dtype, cpp.arguments(given, cost=launch.cost)
         sweeps = schedule.sweeps if self._target is Target.CUDA else None
-        tile = f"of::Swept<of::Tile<{tile}>>" if sweeps else f"of::Tile<{tile}>"
+        tile = f"of::Tile<{tile}>"
+        if sweeps:
+            tile = f"of::Swept<{tile}{', /*is_squad=*/true' * sweeps.is_squad}>"
         yield f"using Tile = {tile};"
         yield f"of::Stage<{len(stage.indices)}, Tile> stage({given});"
         if sweeps:
@@ -151,8 +155,10 @@ class StagePrinter(PointPrinter):
             yield f"stage.repeats = {repeats};"
         if schedule.takes_rows and schedule.row_loops:
             yield f"stage.takes_rows = {self._expr(schedule.takes_rows).text};"
-        if self._target is Target.CUDA and (schedule.has_barriers or schedule.private):
+        if self._target is Target.CUDA and schedule.has_barriers:
             yield "stage.has_wide_teams = true;"
+        if self._target is Target.CUDA and schedule.private:
+            yield "stage.has_rooms = true;"
         for guide in (guide for guide in schedule.guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._name(guide.buffer)}, {cpp.literal(axes)});"
@@ -175,8 +181,9 @@ class StagePrinter(PointPrinter):
         choice = cpp.call("stage.choose", pairs, row_stride=stride)
         yield f"const int version = {choice};"
         for version in offers:
-            stands_in = version.kind is ir.VersionKind.POINTS
-            tests = ["version >= 0" if stands_in else f"version == {_label(version)}"]
+            tests = [f"version == {_label(version)}"]
+            if version.is_tile and version.kind is ir.VersionKind.POINTS:
+                tests = [f"(version >= 0 || {tests[0]})"]
             if version.condition is not ir.TRUE:
                 tests.append(self._expr(version.condition).text)
             tests += self._dense_tests(version) if _is_unrolled(version) else ()

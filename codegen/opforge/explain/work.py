@@ -134,7 +134,8 @@ def _launches(host: ir.Block, counts: Counts) -> Iterator[Launch]:
 def _most_parallel(stage: ir.Stage) -> ir.Version:
     """One along an axis has the points and the loops of the scalar version."""
     general = (v for v in stage.versions if not (v.kept_rows or v.is_tile))
-    return next(version for version in general if version.axis is None)
+    kinds = ir.VersionKind.AXIS, ir.VersionKind.POINTS
+    return next(version for version in general if version.kind not in kinds)
 
 
 def _action(stage: ir.Stage) -> str:

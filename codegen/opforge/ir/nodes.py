@@ -383,6 +383,8 @@ class Sweeps:
 
     largest_team: int
     has_one_lane: bool
+    is_squad: bool
+    """Whether every team is a whole squad, so that its exchanges need no branch."""
 
 
 @dataclass(frozen=True)
@@ -412,6 +414,8 @@ class Schedule:
     sweeps: Sweeps | None = None
     is_binned: bool = False
     """Whether its one store goes through shared memory. See `reduce/privatize.py`."""
+    is_listing: bool = False
+    """Whether it fills tables in the order of its points, which no guide may change."""
     private: tuple[Buffer, ...] = ()
     """Matrices with a row for each point, each of whose elements has one thread."""
     is_split: bool = False
@@ -438,7 +442,7 @@ class VersionKind(Enum):
     ROWS = auto()
     """With the row loops vectorized. On a GPU, a team of threads shares each point."""
     POINTS = auto()
-    """With no lanes, but with 32-bit indices. It stands in for one along an axis."""
+    """With no lanes, but with 32-bit indices. A tile stands in for other versions."""
 
 
 @node
@@ -490,8 +494,8 @@ class LaunchInfo:
     """Whether a thread's lanes lie apart, so that a warp's atomics are adjacent."""
     adds_in_order: bool = False
     """Whether its points accumulate in sequential loops."""
-    has_one_lane: bool = False
-    """Whether a GPU's thread takes one element at a time."""
+    lanes: int | None = None
+    """Those of a GPU's thread, where they do not follow from the cost."""
 
 
 @node

@@ -58,7 +58,7 @@ class SortedKeys:
         # What only holds checks inside must go too, since it may need other indices.
         written = [self.keys, self.order, *(store.buffer for store in kept)]
         body = clone(eliminate_dead_stores(body, written))
-        listing = ir.Stage.over(grid, body, ir.Schedule())
+        listing = ir.Stage.over(grid, body, ir.Schedule(is_listing=True))
         return [listing, ir.Routine("sort_runs", self.tables, (self.elements,))]
 
 

@@ -52,6 +52,8 @@ from opforge.reduce.winners import elect_winners
 from opforge.spec.dtypes import DType
 
 _IS_DETERMINISTIC = ir.Read(0, "is_deterministic", DType.bool, ir.Field.SETTING)
+# The routines that use the memory of the latest sort.
+_OVERWRITE_SORT = "sort_runs", "flag_last"
 # From this many keys on, a sort takes longer than its launches.
 _MANY_TERMS = 1 << 16
 # With runs no longer than this, finding them costs as much again as the sort.
@@ -127,7 +129,7 @@ def schedule_scatters_on_gpu(
             # A loop may sort other keys before it comes round again.
             inherited = latest if isinstance(each, ir.If) else None
             done.append(ir.map_blocks(each, partial(visit, latest=inherited)))
-            if any(s.name == "sort_runs" for s in ir.find(ir.Routine, done[-1])):
+            if any(s.name in _OVERWRITE_SORT for s in ir.find(ir.Routine, done[-1])):
                 latest = None
         return ir.Block(tuple(done), block.yields)
 
@@ -244,7 +246,7 @@ def _has_short_runs(
     if each.store.collides.isdisjoint(stage.indices):
         return ir.FALSE
     # The tables take time in proportion to the elements.
-    is_filled = (key.count >= _MANY_TERMS) & (key.count * 2 >= key.elements)
+    is_filled = (key.count >= _MANY_TERMS) & (key.count * 4 >= key.elements)
     is_alone = ir.every(ir.equal(row.stop, 1) for row in rows)
     return is_alone & is_filled & (key.elements * _SHORT_RUN >= key.count)
 

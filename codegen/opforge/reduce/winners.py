@@ -1,9 +1,9 @@
 """Lets only the last of the stores that data aims at one element run, on a GPU.
 
-Each store's iterations are numbered in loop order, and sorted by key. The sort is
-stable, so the last of each run of equal keys is the winner. The stage then runs as it
-was written, with each store under its flag. All of that is as large as the number of
-keys, whatever the size of the tensor.
+Each store's iterations are numbered in loop order, and their keys are listed. The
+runtime flags the highest number of each key. The stage then runs as it was written,
+with each store under its flag. All of that grows with the number of keys, whatever the
+size of the tensor.
 
 A loop whose bounds are data is numbered as if it ran over all of an axis that its index
 subscripts.
@@ -19,7 +19,6 @@ from opforge import ir
 from opforge.analysis.accesses import Site, loaded_buffers, sites, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.symbolic_int import SymbolicInts
-from opforge.ir import builtins
 from opforge.ir.remarks import names, remark
 from opforge.lower.segments import holding
 from opforge.opt.dce import eliminate_dead_stores
@@ -55,7 +54,7 @@ def elect_winners(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         if not guarded:
             return [stage]
         buffers = names(store.buffer for store in guarded)
-        remark(f"sorts the keys of {buffers}, so that only the last store to each runs")
+        remark(f"lists the keys of {buffers}, so that only the last store to each runs")
         inner = ir.rewrite_each(ir.Store, stage.body, lambda s: guarded.get(s, [s]))
         ahead = (s for election in elections.values() for s in election.launches())
         launches = *ahead, replace(stage, body=inner)
@@ -155,7 +154,6 @@ class _Election:
         count = self.count = self.host.bind(count, "stores")
         self.elements = self.host.bind(ir.product(rivals.sizes), "elements")
         self.keys = ir.scratch("keys", DType.i64, [count], self.elements)
-        self.order = ir.scratch("order", DType.i64, [count], count)
         self.wins = ir.scratch("wins", DType.bool, [count])
 
     def _number(self, own: list[Site], depth: int) -> tuple[ir.Expr, list[ir.Expr]]:
@@ -192,17 +190,12 @@ class _Election:
         return tuple(parts)
 
     def launches(self) -> list[ir.Statement]:
-        runs = self.host.bind(ir.minimum(self.count, self.elements), "runs")
-        starts = ir.scratch("run_starts", DType.i64, [runs], self.count)
-        stops = ir.scratch("run_stops", DType.i64, [runs], self.count)
-        tables = self.keys, self.order, starts, stops
         return [
             *self.host.statements,
-            *map(ir.declare, (*tables, self.wins)),
+            *map(ir.declare, (self.keys, self.wins)),
             *([] if self._is_dense() else [self._clear_keys()]),
             *map(self._list_keys, self.rivals.sites, self.positions),
-            ir.Routine("sort_runs", tables, (self.elements,)),
-            self._flag_winners(),
+            ir.Routine("flag_last", (self.keys, self.wins), (self.elements,)),
         ]
 
     def _is_dense(self) -> bool:
@@ -211,10 +204,7 @@ class _Election:
 
     def _blank(self, position: ir.Expr) -> list[ir.Statement]:
         """An iteration that never reaches the store has a key past the last element."""
-        return [
-            ir.Store(self.order, (position,), position),
-            ir.Store(self.keys, (position,), self.elements),
-        ]
+        return [ir.Store(self.keys, (position,), self.elements)]
 
     def _clear_keys(self) -> ir.Stage:
         position = ir.index("position")
@@ -250,15 +240,7 @@ class _Election:
             *(self._blank(position) if self._is_dense() else ()),
             *listing,
         )
-        body = eliminate_dead_stores(body, [self.keys, self.order])
-        return ir.Stage.over([*grid, *shared], clone(body), ir.Schedule())
-
-    def _flag_winners(self) -> ir.Stage:
-        rank, last = ir.index("rank"), self.count - 1
-        key = ir.Load.of(self.keys, [rank], "key")
-        later = ir.Load.of(self.keys, [ir.minimum(rank + 1, last)], "next_key")
-        position = ir.Load.of(self.order, [rank], "position")
-        ends = ir.equal(rank, last) | ir.call(builtins.NOT_EQUAL, key.var, later.var)
-        flag = ir.Store(self.wins, (position.var,), ends & (key.var < self.elements))
-        body = ir.Block.of(key, later, position, flag)
-        return ir.Stage((rank,), (self.count,), body, ir.Schedule())
+        body = eliminate_dead_stores(body, [self.keys])
+        return ir.Stage.over(
+            [*grid, *shared], clone(body), ir.Schedule(is_listing=True)
+        )

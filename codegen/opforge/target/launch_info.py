@@ -10,7 +10,7 @@ from opforge.analysis.cost import block_cost, held_values
 from opforge.ir.builtins import Target
 from opforge.reduce.strategy import scatters
 from opforge.target.fault_attribution import raises_alarm
-from opforge.target.vectorize import has_one_lane
+from opforge.target.gpu_versions import count_lanes
 
 
 def describe_launch(
@@ -27,6 +27,6 @@ def describe_launch(
         keeps_target=keeps_target if fails else None,
         spaces_lanes=has_lanes and any(store.is_atomic for store in stores(stage)),
         adds_in_order=has_lanes and target is Target.SIMD and scatters(stage),
-        has_one_lane=target is Target.CUDA and has_one_lane(stage),
+        lanes=count_lanes(stage) if target is Target.CUDA else None,
     )
     return [replace(stage, launch=launch)]

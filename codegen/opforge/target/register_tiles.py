@@ -150,6 +150,7 @@ def _gains(plain: ir.Version, reuse: Reuse) -> bool:
     bounds = [end for r in reuse.flow.ranges.values() for end in (r.start, r.stop)]
     return (
         plain.condition is ir.TRUE
+        and plain.kind is not ir.VersionKind.POINTS
         and plain.jammed_axis is None
         and (plain.is_regular or plain.kind is ir.VersionKind.ROWS)
         and not (reuse.flow.is_data(*bounds) or any(map(reuse.varies, bounds)))

@@ -16,10 +16,11 @@ _LONGEST = 1 << 16
 
 
 def prefetch_next_rows(stage: ir.Stage, target: Target) -> list[ir.Statement]:
-    """Requests each argument's next row at the last load of the current one.
+    """Requests each argument's next row at one load of the current one.
 
-    That load hits the cache, which leaves memory with nothing else to do. The next row
-    is that of a loop around the row loops, or on a CPU, also that of the next point.
+    A CPU does so at the last, which hits the cache and leaves memory idle. A GPU's team
+    is through a row so soon that it asks at the first. The next row is that of a loop
+    around the row loops, or on a CPU, also that of the next point.
     """
     schedule = stage.schedule
     assert schedule
@@ -35,7 +36,8 @@ def prefetch_next_rows(stage: ir.Stage, target: Target) -> list[ir.Statement]:
             if not _rereads(version):
                 return version
             stops |= zip(version.indices, version.extents, strict=True)
-        after = _requests(version.body, stops)
+        candidates = _row_loads(*statements)
+        after = _requests(candidates[:: 1 if target is Target.SIMD else -1], stops)
         if after and target is Target.SIMD:
             fits = host.bind(length < _LONGEST, "fits_cache")
             for load, request in after.items():
@@ -60,10 +62,11 @@ def _row_loads(*statements: ir.Statement) -> list[ir.Load]:
 
 
 def _requests(
-    body: ir.Block, stops: Mapping[ir.Var, ir.Expr]
+    candidates: list[ir.Load], stops: Mapping[ir.Var, ir.Expr]
 ) -> dict[ir.Statement, ir.Prefetch]:
+    """For the last load of each tensor in the list."""
     last: dict[ir.Buffer, tuple[ir.Statement, ir.Prefetch]] = {}
-    for load in _row_loads(*body.statements):
+    for load in candidates:
         for index in (at for at in load.subscripts if isinstance(at, ir.Var)):
             if index in stops:
                 request = ir.Prefetch(load.buffer, load.subscripts, index, stops[index])

@@ -94,7 +94,8 @@ def schedule_sequences(
     def schedule(stage: ir.Stage) -> list[ir.Statement]:
         if not _is_free(stage):
             return [stage]
-        sweeps, splits = list(_sweeps(stage.body, target)), long_scans(stage)
+        found, splits = _sweeps(stage.body, target), long_scans(stage)
+        sweeps = [loop for loop in found if loop.is_scan or not _is_window(stage, loop)]
         scans = (s for s in ir.find(ir.For, stage) if s.is_scan and s.carried)
         if any(not dissect(loop) for loop in scans):
             remark("runs a scan in order", _IN_ORDER if target is Target.CUDA else None)
@@ -130,6 +131,17 @@ def _can_sweep(loop: ir.For, target: Target) -> bool:
         return False
     anatomy = dissect(loop)
     return bool(anatomy and _largest_team(anatomy, target))
+
+
+def _is_window(stage: ir.Stage, loop: ir.For) -> bool:
+    """Whether it walks a few elements near its neighbours', as a pooling does."""
+    flow = Dataflow(stage)
+    bounds = (flow.definitions[var] for var in flow.sources(loop.start, loop.stop))
+    if any(type(s) is ir.Load and s.buffer.role is not ir.Role.SCRATCH for s in bounds):
+        return False
+    walked = (at for access in accesses(loop) for at in access.subscripts)
+    own = (at for at in walked if loop.index in flow.sources(at))
+    return not flow.sources(loop.start, *own).isdisjoint(stage.indices)
 
 
 def _dense_axes(loop: ir.For) -> dict[tuple[ir.Buffer, int], int]:
@@ -176,12 +188,16 @@ def _with_sweeps(
     takes_rows = ir.every(stride(*pair) < 2 for pair in walked)
     if all(flow.is_fixed(loop.index) for loop in sweeps):
         takes_rows &= length >= _SHORT
+    elif not plain.row_loops and not any(loop.is_scan for loop in sweeps):
+        # Turns round as the loop does in order, so a guess may decide.
+        takes_rows &= plain.inner_length >= _SHORT
 
     for kind, relays in ("a tree", False), ("turns", True):
         if own := [a.loop.index for a in anatomies if bool(_relayed(a)) == relays]:
             remark(f"lanes along {names(own)}, if dense, hand on values in {kind}")
     team = min(_largest_team(anatomy, target) for anatomy in anatomies)
     is_wide = any(held_values(ir.Block.of(loop)) > _MANY_VALUES for loop in sweeps)
+    is_squad = is_wide and team == _SQUAD
     others = plain.row_loops.difference(inside)
     return replace(
         plain,
@@ -189,7 +205,7 @@ def _with_sweeps(
         takes_rows=takes_rows,
         is_shareable=False,
         has_barriers=not plain.is_shareable,
-        sweeps=ir.Sweeps(max(team, 8) if is_wide else team, has_one_lane=is_wide),
+        sweeps=ir.Sweeps(max(team, 8) if is_wide else team, is_wide, is_squad),
         inner_length=length,
         row_stride=ir.ONE,
         repeats=ir.maximum(

@@ -9,13 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, has_loop, stores
+from opforge.analysis.accesses import accesses, stores
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
 from opforge.ir import VersionKind
 from opforge.ir.intrinsics import LEADS
 from opforge.ir.lanes import is_ramp, is_vector_loop
-from opforge.ir.remarks import Slowdown, names, remark
+from opforge.ir.remarks import names, remark
 from opforge.loops.unroll_and_jam import COPIES, can_jam, unroll_and_jam
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import split_invariant
@@ -23,12 +23,6 @@ from opforge.target.ramps import insert_ramps
 
 # Copies of a larger body would take long to compile, and run out of registers.
 _MAX_JAMMED_COST = 120
-# From this cost on, a row's arithmetic takes longer than its loads.
-_HEAVY_ROW = 60
-
-_ONE_THREAD = Slowdown(
-    "a loop that is in no grid runs on one thread", "write it as a reduction or a grid"
-)
 
 
 def create_versions(stage: ir.Stage) -> list[ir.Statement]:
@@ -66,60 +60,31 @@ def elect_leader(version: ir.Version) -> ir.Version:
 def vectorize_axes_on_cpu(stage: ir.Stage) -> list[ir.Statement]:
     """A version that gathers is also unrolled and jammed along another axis."""
     assert stage.schedule
-    found = (_along(stage.versions[-1], i) for i in stage.schedule.vector_axes)
+    found = (along(stage.versions[-1], i) for i in stage.schedule.vector_axes)
     added = (v if v.is_regular else _jam(stage, v) for v in found)
     stage = replace(stage, versions=(*added, *stage.versions))
-    remark(_describe(stage, "vectors"))
+    remark(describe_versions(stage, "vectors"))
     return [stage]
 
 
-def has_one_lane(stage: ir.Stage) -> bool:
-    """Between barriers, a team waits for its slowest thread, so each does little."""
-    assert stage.schedule
-    if stage.schedule.sweeps:
-        return stage.schedule.sweeps.has_one_lane
-    rows = (s for s in ir.find(ir.For, stage) if s.index in stage.schedule.row_loops)
-    is_heavy = any(block_cost(loop.body) >= _HEAVY_ROW for loop in rows)
-    return stage.schedule.has_barriers and is_heavy
-
-
-def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
-    """Prefers the axes along which all lanes have the same trip counts."""
-    assert stage.schedule
-    scalar, axes = stage.versions[-1], stage.schedule.vector_axes
-    added = [_along(scalar, index) for index in axes if not has_one_lane(stage)]
-    if not all(map(_has_uniform_loops, added)):
-        # Neighbouring threads follow the dense axis anyway. So a thread's own lanes can
-        # take an axis along which they share their loops.
-        others = [i for i in stage.schedule.guides[-1].axes if i not in axes]
-        tried = added + [_along(scalar, index) for index in others[:2]]
-        added = list(filter(_has_uniform_loops, tried)) or added
-    is_serial = not stage.indices and not stage.schedule.row_loops and has_loop(stage)
-    # Where terms collide, `strategy` has said why they are taken in order.
-    is_slow = is_serial and not any(s.collides for s in stores(stage))
-    stage = replace(stage, versions=(*added, *stage.versions))
-    remark(_describe(stage, "lanes"), _ONE_THREAD if is_slow else None)
-    return [stage]
-
-
-def _describe(stage: ir.Stage, lanes: str) -> str:
+def describe_versions(stage: ir.Stage, lanes: str) -> str:
     """For example, "writes result over (a, z); vectors along z or n"."""
     assert stage.schedule
     written = [store.buffer for store in stores(stage)]
     own = [buffer for buffer in written if buffer.role is not ir.Role.SCRATCH]
     action = f"writes {names(own) or 'its workspace'}"
     grid = f"over ({', '.join(i.name for i in stage.indices)})"
-    along = [v.indices[v.axis].name for v in stage.versions if v.axis is not None]
-    along += sorted(index.name for index in stage.schedule.row_loops)
-    how = f"{lanes} along {' or '.join(dict.fromkeys(along))}"
+    axes = [v.indices[v.axis].name for v in stage.versions if v.axis is not None]
+    axes += sorted(index.name for index in stage.schedule.row_loops)
+    how = f"{lanes} along {' or '.join(dict.fromkeys(axes))}"
     return (
         f"{action if written else 'checks the data'} "
         f"{grid if stage.indices else 'at one point'}; "
-        f"{how if along else 'an element at a time'}"
+        f"{how if axes else 'an element at a time'}"
     )
 
 
-def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:
+def along(scalar: ir.Version, index: ir.Var) -> ir.Version:
     axis = scalar.indices.index(index)
     ahead, rest = split_invariant(scalar.body, index)
     whole = ir.Range(index, ir.ZERO, scalar.extents[axis])
@@ -137,7 +102,7 @@ def _jam(stage: ir.Stage, version: ir.Version) -> ir.Version:
         if can_jam(scalar.body, loop):
             body = unroll_and_jam(scalar.body, loop)
             jammed = replace(scalar, body=body, jammed_axis=axis, jammed_points=COPIES)
-            return _along(jammed, stage.indices[version.axis])
+            return along(jammed, stage.indices[version.axis])
     return version
 
 
@@ -152,9 +117,3 @@ def vectorize_loops(version: ir.Version) -> ir.Version:
     subscripts = (s for a in accesses(*body.statements) for s in a.subscripts)
     is_regular = all(is_ramp(s) or not varies(s) for s in subscripts)
     return replace(version, body=body, is_regular=is_regular)
-
-
-def _has_uniform_loops(version: ir.Version) -> bool:
-    varies = Uniformity(version.body, ()).varies
-    loops = ir.find(ir.For, *version.body.statements)
-    return not any(varies(loop.start) or varies(loop.stop) for loop in loops)

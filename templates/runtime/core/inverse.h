@@ -33,6 +33,11 @@ void invert(const Call& call, std::initializer_list<Inverse> inverses);
 void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
                int64_t elements);
 
+// Says of each position whether no later one has its key. Keys are as for `sort_runs`, whose memory
+// this takes over. Only CUDA defines it.
+void flag_last(const Call& call, const Table& keys, const Captured<boolean, 1>& wins,
+               int64_t elements);
+
 // A position over a size. Most nests have one loop that is longer than 1, and need no division.
 template <class Index>
 OF_INLINE Index times(Index position, Index size) {

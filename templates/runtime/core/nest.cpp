@@ -67,6 +67,10 @@ int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride,
   });
   for (const Offer& offer : offers) {
     if (!offer.is_regular && largest_span > INT32_MAX) continue;
+    if (offer.version == kPoints) {
+      if (weights.points > top) version = kPoints, top = weights.points;
+      continue;
+    }
     const bool is_rows = offer.version == kRows;
     if (is_rows && takes_rows) {
       if (*takes_rows) return kRows;

@@ -6,7 +6,7 @@
 #endif
 
 #include "runtime/core/inverse.h"
-#include "runtime/cuda/launch.cuh"
+#include "runtime/cuda/each.cuh"
 
 namespace of {
 namespace {
@@ -30,21 +30,6 @@ cudaError_t sort_pairs(Arguments&&... arguments) {
   return cub::DeviceRadixSort::SortPairs(arguments...);
 }
 #endif
-
-template <class Work>
-__global__ void each_kernel(int64_t count, const Work of_batch) {
-  const Work work = of_batch;
-  cuda::await_turn();
-  const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; at < count; at += step)
-    work(at);
-}
-
-template <class Work>
-void each(const Call& call, int64_t count, const Work& work) {
-  const unsigned blocks = cuda::grid_size(count, cuda::kThreads, cuda::Limits::current());
-  cuda::launch(call, each_kernel<Work>, {blocks, cuda::kThreads}, count, work);
-}
 
 // The first rank from `low` to `high` whose key is at least this one.
 __device__ int64_t search(const Table& keys, int64_t low, int64_t high, int64_t key) {
@@ -129,9 +114,9 @@ void rank_few(const Call& call, Table& keys, Table& order, const Table& firsts, 
               int elements) {
   const int count = keys.footprint.span;
   auto* sorted = static_cast<int32_t*>(call.tensors->scratch(0, 2 * count * sizeof(int32_t)));
-  each(call, (count + (elements <= count ? elements : 0)) * cuda::kSquad,
-       Rank{keys.data, order.data, sorted, sorted + count, firsts.data, lasts.data, count,
-            elements});
+  cuda::each(call, (count + (elements <= count ? elements : 0)) * cuda::kSquad,
+             Rank{keys.data, order.data, sorted, sorted + count, firsts.data, lasts.data, count,
+                  elements});
   keys.data = sorted, order.data = sorted + count;
 }
 
@@ -202,11 +187,11 @@ void sort_wide(const Call& call, const Table& keys, const Table& order, int64_t 
   const int64_t count = keys.footprint.span;
   Sorter<uint64_t> sorter(call, call.batch * count, call.batch * (elements + 1) - 1, nullptr,
                           nullptr);
-  each(call, count,
-       Repack<false>{keys, order, sorter.keys.Current(), sorter.order.Current(), elements});
+  cuda::each(call, count,
+             Repack<false>{keys, order, sorter.keys.Current(), sorter.order.Current(), elements});
   sorter.run();
-  each(call, count,
-       Repack<true>{keys, order, sorter.keys.Current(), sorter.order.Current(), elements});
+  cuda::each(call, count,
+             Repack<true>{keys, order, sorter.keys.Current(), sorter.order.Current(), elements});
 }
 
 }  // namespace
@@ -221,7 +206,7 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
     return rank_few(call, keys, order, firsts, lasts, elements);
   else
     sort_narrow(call, keys, order, elements);
-  each(call, firsts.footprint.span, FindRun{keys, firsts, lasts, count, elements});
+  cuda::each(call, firsts.footprint.span, FindRun{keys, firsts, lasts, count, elements});
 }
 
 }  // namespace of

@@ -52,6 +52,8 @@ struct CostWeights {
   double row, gathered_row;
   // The score of the scalar version, times the number of lanes.
   double scalar;
+  // That of a GPU's version with no lanes.
+  double points;
   // Inner loops that are shorter than this are not worth running as lanes.
   int64_t short_row;
 };
@@ -101,8 +103,11 @@ struct Nest {
   std::optional<bool> takes_rows;
   // Whether a point has so much to do in turn that it should have all the threads it can use.
   bool has_wide_teams = false;
-  // A limit on a GPU's teams, which a sweep relies on. A power of two.
-  int largest_team = 1 << 30;
+  // Whether each of a GPU's teams keeps sums in shared memory.
+  bool has_rooms = false;
+  // Limits on a GPU's teams, which a sweep relies on. They are powers of two.
+  int smallest_team = 1, largest_team = 1 << 30;
+  bool has_loop = false;
   bool is_narrow = false;
   // Among the tensors that the versions with lanes use.
   int64_t largest_span = 0;

@@ -19,17 +19,20 @@ namespace of {
 // holds. A light body waits for memory, so it needs many bytes under way: it takes two packets at
 // once, and is held to few registers, which lets more threads run. Plain maths takes two as well,
 // since it is bound by instructions, and finding a thread's place takes a tenth of them.
-template <DType kType, int kCost, int kValues, bool kHasLoop = false, bool kHasOneLane = false>
+// The generator may ask for a number of lanes instead, and gets two packets at most.
+template <DType kType, int kCost, int kValues, bool kHasLoops = false, int kAsked = 0>
 struct Tile {
-  static constexpr int kPacket = kHasOneLane           ? 1
-                                 : size_of(kType) == 1 ? 8
-                                                       : cuda::kVectorBytes / size_of(kType);
+  static constexpr bool kHasLoop = kHasLoops;
+  static constexpr int kVector = size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType);
+  static constexpr int kPacket = kAsked ? std::min(kAsked, kVector) : kVector;
   static constexpr bool kIsLight = kValues <= 2 && kCost < (kPacket == 8 ? 20 : 60);
   static constexpr bool kIsMaths =
       !kHasLoop && 0 < kValues && kValues <= 3 && 100 <= kCost && kCost < 200;
-  static constexpr int kLanes = (kIsLight || kIsMaths) && !kHasOneLane ? 2 * kPacket : kPacket;
+  static constexpr int kLanes = kAsked                 ? std::min(kAsked, 2 * kPacket)
+                                : kIsLight || kIsMaths ? 2 * kPacket
+                                                       : kPacket;
   // The blocks that should fit on a multiprocessor. Left alone, nvcc takes registers for two.
-  static constexpr int kBlocks = kValues <= 1 && kCost < 60 ? 6 : kCost < 300 ? 4 : 2;
+  static constexpr int kBlocks = kValues <= 1 && kCost < 60 && !kAsked ? 6 : kCost < 300 ? 4 : 2;
 };
 
 template <DType kHalf>
@@ -214,7 +217,7 @@ __device__ __forceinline__ void access(const View<kType, kRank, kIsGlobal>& view
   };
   constexpr bool kScatters = ((kHasLanes<Subscripts> && !kIsRamp<Subscripts>) || ...);
   constexpr bool kIsKnown = kIsWhole && (std::is_same_v<Subscripts, Dense<Index>> || ...);
-  bool is_packed = kIsKnown || (!kScatters && lanes.spacing == 1 && stride == 1 &&
+  bool is_packed = kIsKnown || (!kScatters && T::kLanes > 1 && lanes.spacing == 1 && stride == 1 &&
                                 reinterpret_cast<uintptr_t>(first) % Packet::kBytes == 0);
 #pragma unroll
   for (int begin = 0; begin < T::kLanes; begin += Packet::kLanes) {

@@ -8,6 +8,8 @@ namespace {
 
 // About as many threads as a large GPU runs at once.
 constexpr int64_t kManyThreads = 1 << 18;
+// Too few to hide the time of their loads.
+constexpr int64_t kFewThreads = 1 << 16;
 
 // Neighbouring threads follow the dense axis whatever the version, so strided lanes cost little.
 constexpr CostWeights kWeights = {.strided = 0.7,
@@ -17,6 +19,7 @@ constexpr CostWeights kWeights = {.strided = 0.7,
                                   .row = 4,
                                   .gathered_row = 0.5,
                                   .scalar = 1,
+                                  .points = 0.45,
                                   .short_row = 16};
 
 // The vectors that a thread takes of a row, if there are rows enough.
@@ -32,6 +35,27 @@ bool would_thrash(const Nest& nest, std::initializer_list<Offer> offers) {
          std::none_of(offers.begin(), offers.end(), is_dense);
 }
 
+// Loops take long, so a few points should each have a thread. No grid is few under a test's cap.
+bool would_starve(const Nest& nest, const cuda::Limits& limits) {
+  return nest.has_loop && nest.points() / nest.width < kFewThreads &&
+         limits.max_blocks * cuda::kThreads >= kFewThreads;
+}
+
+// The threads that share each of so many points.
+int team_size(const Nest& nest, int64_t points) {
+  const int64_t vectors = divide_up(nest.inner_length, nest.width);
+  int team = nest.smallest_team;
+  for (; team < std::min(cuda::kThreads, nest.largest_team) && team < vectors; team *= 2) {
+    const bool fills_sectors = team >= 8;
+    const bool fills_device =
+        nest.takes_rows ? !nest.has_wide_teams : points * team >= kManyThreads;
+    // Strips are few. A team that needs barriers anyway had better be large.
+    const int iterations = nest.has_rooms && team > cuda::kSquad ? 2 : kIterationsOfRow;
+    if (fills_sectors && fills_device && team * iterations >= vectors) break;
+  }
+  return team;
+}
+
 }  // namespace
 
 int64_t chunks(int64_t terms, int64_t length, bool is_row, bool is_shared) {
@@ -42,8 +66,10 @@ int64_t chunks(int64_t terms, int64_t length, bool is_row, bool is_shared) {
     return std::clamp<int64_t>(wanted, 1, length < 1024 ? 1 << 14 : 1 << 11);
   }
   // Each thread has a chunk. They grow longer as they grow many, sooner if terms cost no traffic.
+  // A sum over a whole batch of images shares its operands too, but among few points.
+  const bool is_pairwise = is_shared && (terms < 1 << 15 || terms / 256 < length);
   const int64_t most =
-      is_shared ? std::max<int64_t>(terms >> 11, 32) : std::max<int64_t>(terms >> 8, 1 << 11);
+      is_pairwise ? std::max<int64_t>(terms >> 11, 32) : std::max<int64_t>(terms >> 8, 1 << 11);
   return terms < 256 ? 1 : std::min({terms >> 5, most, int64_t{1 << 15}});
 }
 
@@ -54,8 +80,10 @@ bool spreads_chunks(int64_t points, int64_t, int64_t length, bool is_row, int64_
 
 int64_t strips(int64_t rows, int64_t columns) {
   if (columns == 0) return std::max<int64_t>(rows, 1);
-  const int64_t team = std::clamp<int64_t>(columns / 8, 1, cuda::kThreads);
-  return std::clamp<int64_t>(divide_up(rows, 4), 1, kManyThreads / 2 / team);
+  // Short rows have small teams, so it takes more strips to fill the device.
+  const int64_t most = columns > 2048 ? kManyThreads / 2 / cuda::kThreads
+                                      : std::min<int64_t>((1 << 22) / columns, 4096);
+  return std::clamp<int64_t>(divide_up(rows, 4), 1, most);
 }
 
 int64_t levels(int64_t terms) {
@@ -84,8 +112,11 @@ int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_
   if (nest.points() < kManyThreads / 2) weights.gathered_row = weights.row;
   if (nest.has_wide_teams && !nest.takes_rows && nest.points() < kManyThreads / 32)
     judged.takes_rows = nest.inner_length > nest.width;
-  const int version = limits.allows_32bit ? judged.best(offers, row_stride, weights) : kScalar;
-  if (version >= 0 && would_thrash(nest, offers)) return kScalar;
+  int version = limits.allows_32bit ? judged.best(offers, row_stride, weights) : kScalar;
+  if (version >= 0 && (would_thrash(nest, offers) || would_starve(nest, limits))) {
+    const auto is_plain = [](Offer offer) { return offer.version == kPoints; };
+    version = std::any_of(offers.begin(), offers.end(), is_plain) ? kPoints : kScalar;
+  }
   return version == kScalar || plan_launch(nest, version, limits).points <= INT32_MAX ? version
                                                                                       : kScalar;
 }
@@ -107,16 +138,10 @@ Launch plan_launch(const Nest& nest, int version, const Limits& limits) {
     launch.points *= launch.sizes[axis];
   }
   if (version == kRows) {
-    const int64_t vectors = divide_up(nest.inner_length, nest.width);
-    int team = 1;
-    const int largest = std::min(kThreads, nest.largest_team);
-    for (; team < largest && team < vectors; team *= 2, ++launch.team_bits) {
-      const bool fills_sectors = team >= 8;
-      const bool fills_device =
-          nest.takes_rows ? !nest.has_wide_teams : launch.points * team >= kManyThreads;
-      if (fills_sectors && fills_device && team * kIterationsOfRow >= vectors) break;
-    }
-    if (team > kSquad) launch.threads = team;
+    const int team = team_size(nest, launch.points);
+    launch.team_bits = __builtin_ctz(team);
+    // A block has room for the sums of only a few teams.
+    launch.threads = team > kSquad ? team : nest.has_rooms ? kThreads / 2 : kThreads;
   }
   launch.blocks = grid_size(launch.points, launch.threads >> launch.team_bits, limits);
   return launch;

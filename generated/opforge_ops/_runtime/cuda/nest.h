@@ -23,6 +23,10 @@ int64_t bin_chunks(int64_t terms, int64_t elements, int64_t element_size);
 template <class T>
 constexpr bool kMayHaveNoLanes = false;
 
+// Whether every team is a squad.
+template <class T>
+constexpr bool kHasSquads = false;
+
 // One iteration of a loop that runs as lanes. `T` gives their number, and how many make a packet,
 // which one instruction can move. Between a thread's packets lie those of its neighbours.
 // In a whole iteration every lane exists, and each packet starts at a multiple of its length.
@@ -113,7 +117,7 @@ struct Mapping {
   Mapping(const Nest& nest, const Launch& launch)
       : points(launch.points),
         extent(kVersion >= 0 ? nest.extents[kVersion < 0 ? 0 : kVersion] : 0),
-        team_bits(launch.team_bits),
+        launched_team_bits(launch.team_bits),
         is_spaced(launch.is_spaced) {
     for (int axis = 0; axis < kAxes; ++axis) {
       divisors[axis] = Divider<Number>(launch.divisors[axis]);
@@ -121,11 +125,16 @@ struct Mapping {
     }
   }
 
+  OF_INLINE int team_bits() const {
+    static_assert(kSquad == 1 << 5);
+    return kVersion != kRows ? 0 : kHasSquads<T> ? 5 : launched_team_bits;
+  }
+
   // Calls `visit(point, rank in its team)` for all that falls to one thread.
   template <class Visit>
   OF_INLINE void for_each(unsigned block, unsigned blocks, unsigned thread, unsigned threads,
                           Visit visit) const {
-    const int bits = kVersion == kRows ? team_bits : 0;
+    const int bits = team_bits();
     const Number teams = threads >> bits;
     for (Number point = block * teams + (thread >> bits); point < points; point += blocks * teams)
       visit(point, int(thread & ((1 << bits) - 1)));
@@ -142,7 +151,7 @@ struct Mapping {
 
   template <class Bound>
   OF_INLINE Iterations<Bound, T> row(Bound start, Bound stop, int rank) const {
-    return shared(start, stop, rank, 1 << team_bits);
+    return shared(start, stop, rank, 1 << team_bits());
   }
 
   // The iterations of one among some threads that share a loop.
@@ -154,7 +163,7 @@ struct Mapping {
 
   Number points;
   Index extent;
-  int team_bits;
+  int launched_team_bits;
   bool is_spaced;
   Divider<Number> divisors[kAxes + !kAxes], sizes[kAxes + !kAxes];
 };

@@ -25,13 +25,16 @@ inline int64_t scan_chunks(int64_t length, bool is_dense) {
 }
 
 // The lanes of a stage that sweeps: one packet.
-template <class Plain>
+template <class Plain, bool kIsSquad = false>
 struct Swept : Plain {
   static constexpr int kLanes = Plain::kPacket;
 };
 
+template <class Plain, bool kIsSquad>
+constexpr bool kMayHaveNoLanes<Swept<Plain, kIsSquad>> = true;
+
 template <class Plain>
-constexpr bool kMayHaveNoLanes<Swept<Plain>> = true;
+constexpr bool kHasSquads<Swept<Plain, true>> = true;
 
 // The iterations that one thread makes, for a range-based `for`. The highest may be partial.
 template <class Index, class T, bool kDescends>
@@ -62,7 +65,7 @@ struct Sweep {
 template <bool kDescends, class T, class Point, class Index>
 __device__ __forceinline__ Sweep<Index, T, kDescends> sweep(const Point& point, Index start,
                                                             Index stop) {
-  const int bits = point.mapping.team_bits, width = T::kLanes << bits;
+  const int bits = point.mapping.team_bits(), width = T::kLanes << bits;
   const Index count = start < stop ? ((stop - start - 1) / T::kLanes >> bits) + 1 : 0;
   const Index at = kDescends ? start + (count - 1) * width : start;
   return {at, width, point.rank * T::kLanes, stop, count};
@@ -81,7 +84,7 @@ __device__ __forceinline__ U from_rank(const Point& point, U value, int rank) {
 template <bool kDescends, class Point, class U>
 __device__ __forceinline__ U from_earlier(const Point& point, U value, int turns, U otherwise) {
   const int rank = point.rank + (kDescends ? turns : -turns);
-  const bool exists = unsigned(rank) >> point.mapping.team_bits == 0;
+  const bool exists = unsigned(rank) >> point.mapping.team_bits() == 0;
   const U found = from_rank(point, value, exists ? rank : point.rank);
   return exists ? found : otherwise;
 }
@@ -105,7 +108,7 @@ __device__ __forceinline__ auto last_lane(const Point& point, Lanes<Index, T, kI
 #pragma unroll
   for (int lane = 1; lane < T::kLanes; ++lane) last = lanes.has(lane) ? values[lane] : last;
   const Index left = lanes.left + point.rank * T::kLanes;
-  const int width = T::kLanes << point.mapping.team_bits;
+  const int width = T::kLanes << point.mapping.team_bits();
   return cuda::from_rank(point, last, (int(left < width ? left : width) - 1) / T::kLanes);
 }
 
@@ -126,7 +129,7 @@ __device__ __forceinline__ Vec<U, T> prefix(const Point& point, Lanes<Index, T, 
   for (int turn = 1; turn < T::kLanes; ++turn) total = update(turn).after(total);
 #pragma unroll
   for (int distance = 1; distance < cuda::kSquad; distance *= 2) {
-    if (distance >> point.mapping.team_bits) break;
+    if (distance >> point.mapping.team_bits()) break;
     total = total.after(total.with(idle, [&](auto own, auto otherwise) {
       return cuda::from_earlier<kDescends>(point, own, distance, otherwise);
     }));
@@ -160,7 +163,7 @@ template <bool kDescends, class Point, class Index, class T, bool kIsWhole, clas
 __device__ __forceinline__ void relay(const Point& point, Lanes<Index, T, kIsWhole> lanes,
                                       Step step, Relayed<Us, T>... values) {
 #pragma unroll 1
-  for (int rounds = 1 << point.mapping.team_bits; rounds > 0; --rounds) {
+  for (int rounds = 1 << point.mapping.team_bits(); rounds > 0; --rounds) {
 #pragma unroll
     for (int turn = 0; turn < T::kLanes; ++turn) {
       const int lane = cuda::lane_at_turn<kDescends, T>(turn);

@@ -56,7 +56,7 @@ struct Point {
   template <DType kType>
   __device__ __forceinline__ auto borrow(const View<kType, 2>& matrix, Room room) const {
     extern __shared__ uint4 rooms[];
-    const int place = room.start + (threadIdx.x >> mapping.team_bits) * room.pitch;
+    const int place = room.start + (threadIdx.x >> mapping.team_bits()) * room.pitch;
     auto* near = reinterpret_cast<Stored<kType>*>(rooms + place / sizeof(uint4));
     View<kType, 2, false> row;
     row.data = room.pitch ? near : matrix.data + (*this)[0] * matrix.strides[0];
@@ -75,13 +75,13 @@ struct Point {
 
   // The threads of the team, which has a squad at most.
   __device__ __forceinline__ unsigned peers() const {
-    const int team = 1 << mapping.team_bits;
+    const int team = 1 << mapping.team_bits();
     return ~0u >> (cuda::kSquad - team) << (threadIdx.x % cuda::kSquad & -team);
   }
 
   // Every thread of the team must call this. Each then sees what the others have stored.
   __device__ __forceinline__ void barrier() const {
-    if (1 << mapping.team_bits > cuda::kSquad)
+    if (1 << mapping.team_bits() > cuda::kSquad)
       __syncthreads();
     else
       cuda::sync_peers(peers());
@@ -93,7 +93,7 @@ struct Point {
     U value = lanes[0];
 #pragma unroll
     for (int lane = 1; lane < T::kLanes; ++lane) value = combine(value, lanes[lane]);
-    const int team = 1 << mapping.team_bits;
+    const int team = 1 << mapping.team_bits();
     if constexpr (std::is_same_v<U, bool>) {
       const bool decides = combine(true, false);
       if (team > cuda::kSquad) return bool(__syncthreads_or(value == decides)) == decides;
@@ -129,7 +129,7 @@ struct Point {
     body(plain);
     bool has_nan = plain.has_nan();
     if constexpr (kVersion == kRows) {
-      has_nan = 1 << mapping.team_bits > cuda::kSquad
+      has_nan = 1 << mapping.team_bits() > cuda::kSquad
                     ? __syncthreads_or(has_nan)
                     : across(Sum(), each_lane<int, T>([&](int) { return has_nan; }));
     }
@@ -177,6 +177,8 @@ class Stage : public Nest {
       : Nest(call, kAxes, extents.data(), T::kLanes, inner_length, /*cost=*/1),
         can_fail_(can_fail) {
     packet = T::kPacket;
+    has_loop = T::kHasLoop;
+    smallest_team = kHasSquads<T> ? cuda::kSquad : 1;
   }
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
@@ -189,7 +191,7 @@ class Stage : public Nest {
     using Own = Point<kAxes, T, kVersion>;
     const cuda::Launch launch = cuda::plan_launch(*this, kVersion, limits_);
     constexpr int kBlocks = kKeptRows             ? blocks_keeping(kKeptRows)
-                            : kVersion == kScalar ? 1
+                            : kVersion == kScalar ? std::min(T::kBlocks, T::kHasLoop ? 2 : 4)
                                                   : T::kBlocks;
     cuda::launch(call, cuda::stage_kernel<Own, kBlocks, Body>,
                  {launch.blocks, launch.threads, size_t(reserved_)},
@@ -276,8 +278,8 @@ class Stage : public Nest {
     return {can_fail_ ? cuda::fault_record(call) : nullptr, call.op, alarm_, keeps_target};
   }
 
-  // Four blocks with this much each still leave a multiprocessor some cache.
-  static constexpr int kRoomBytes = 40 * 1024;
+  // What a block gets without asking, less the room for its teams' totals.
+  static constexpr int kRoomBytes = 47 * 1024;
 
   int reserved_ = 0;
   Alarm alarm_;

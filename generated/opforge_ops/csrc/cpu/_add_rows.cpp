@@ -38,7 +38,6 @@ void add_rows_float(const of::Call& call) {
       const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
       using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/30);
-      stage.follow(from_rows, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];

@@ -290,9 +290,8 @@ void bincount_i32(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI>;
+        using Tile = of::Tile<of::i64>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/20);
-        stage.follow(self, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];
@@ -639,9 +638,8 @@ void bincount_i64(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI>;
+        using Tile = of::Tile<of::i64>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-        stage.follow(self, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];
@@ -990,9 +988,8 @@ void bincount_i32_2(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI>;
+        using Tile = of::Tile<of::i64>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/20);
-        stage.follow(self, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];
@@ -1343,9 +1340,8 @@ void bincount_i64_2(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI>;
+        using Tile = of::Tile<of::i64>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-        stage.follow(self, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];

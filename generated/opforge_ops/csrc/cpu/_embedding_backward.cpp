@@ -34,9 +34,8 @@ void embedding_backward_float(const of::Call& call) {
     {
       const auto indices = of::open<kI, 1>(call, 1);
       const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/20);
-      stage.follow(indices, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];

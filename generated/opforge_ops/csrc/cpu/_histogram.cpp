@@ -385,9 +385,8 @@ void histogram_float(const of::Call& call) {
       {
         const auto self = of::open<kT, 1>(call, 0);
         const char* bad_index = "index {} is out of range for result, where bins is {}";
-        using Tile = of::Tile<kT>;
+        using Tile = of::Tile<of::i64>;
         of::Stage<1, Tile> stage(call, {a_extent}, /*inner_length=*/1, /*cost=*/41);
-        stage.follow(self, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t a = point[0];

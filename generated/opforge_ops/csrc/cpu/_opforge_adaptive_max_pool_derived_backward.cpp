@@ -75,7 +75,6 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<5, Tile> stage(call, {n_key_extent, c_key_extent, d_extent, h_extent, w_extent},
                                /*inner_length=*/1, /*cost=*/259);
-      stage.follow(saved_best_z, {0, 1, 2, 3, 4});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n_key = point[0];

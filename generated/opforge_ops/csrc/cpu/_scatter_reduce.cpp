@@ -111,7 +111,6 @@ void scatter_reduce_float(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -447,7 +446,6 @@ void scatter_reduce_float_2(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -784,7 +782,6 @@ void scatter_reduce_float_3(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -1120,7 +1117,6 @@ void scatter_reduce_i64(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -1458,7 +1454,6 @@ void scatter_reduce_i64_2(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -1797,7 +1792,6 @@ void scatter_reduce_i64_3(const of::Call& call) {
       using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];

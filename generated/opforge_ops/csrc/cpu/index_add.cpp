@@ -76,9 +76,8 @@ void index_add_float(const of::Call& call) {
     {
       const auto index = of::open<kI, 1>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
@@ -342,9 +341,8 @@ void index_add_bool(const of::Call& call) {
     {
       const auto index = of::open<kI, 1>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
@@ -610,9 +608,8 @@ void index_add_u8(const of::Call& call) {
     {
       const auto index = of::open<kI, 1>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
@@ -880,9 +877,8 @@ void index_add_int(const of::Call& call) {
     {
       const auto index = of::open<kI, 1>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
@@ -1148,9 +1144,8 @@ void index_add_i64(const of::Call& call) {
     {
       const auto index = of::open<kI, 1>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*cost=*/19);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];

@@ -108,10 +108,9 @@ void scatter_add_float(const of::Call& call) {
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -444,10 +443,9 @@ void scatter_add_bool(const of::Call& call) {
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];
@@ -781,10 +779,9 @@ void scatter_add_int(const of::Call& call) {
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kI>;
+      using Tile = of::Tile<of::i64>;
       of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                /*cost=*/27);
-      stage.follow(index, {0, 1, 2});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a_key = point[0];

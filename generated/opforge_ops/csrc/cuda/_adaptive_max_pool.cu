@@ -74,23 +74,19 @@ void adaptive_max_pool_float(const of::Call& call) {
       const auto saved_best_z = of::open<of::i64, 5>(call, 4);
       const auto saved_best_y = of::open<of::i64, 5>(call, 5);
       const auto saved_best_x = of::open<of::i64, 5>(call, 6);
-      using Tile = of::Swept<of::Tile<kT, /*cost=*/48, /*values=*/7, /*has_loop=*/true>>;
-      of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/512, /*can_fail=*/false);
-      stage.largest_team = 8;
-      stage.repeats = of::max(
-          of::shift_right(
-              of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
-                      of::floor_divide(W, OW)),
-              int64_t{9}),
-          int64_t{1});
-      stage.takes_rows = call.tensors->stride(0, 4) < 2;
+      using Tile = of::Tile<kT, /*cost=*/48, /*values=*/7, /*has_loop=*/true, /*lanes=*/4>;
+      of::Stage<5, Tile> stage(
+          call, {N, C, OD, OH, OW},
+          /*inner_length=*/of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
+                                   of::floor_divide(W, OW)),
+          /*can_fail=*/false);
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
           {N, 1, C, OD, OH, OW, D, D, H, of::multiply(int64_t{2}, H), W, W, of::multiply(D, H),
            of::multiply(D, H)},
           z_start, z_stop, start_at_d, y_start, y_stop, x_start, x_stop, self, values, indices,
           saved_best_z, saved_best_y, saved_best_x);
-      const int version = stage.choose({{1, true}, {0, true}, {of::kRows, true}}, /*row_stride=*/1);
+      const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
       if (version == 1) {
         // Vectorized along c.
         const int32_t C_i32 = of::cast<int32_t>(C);
@@ -151,72 +147,11 @@ void adaptive_max_pool_float(const of::Call& call) {
             }
           }
         });
-      } else if (version == 0) {
-        // Vectorized along n.
-        const int32_t N_i32 = of::cast<int32_t>(N);
+      } else if (version == of::kPoints) {
+        // With no lanes.
         const int32_t H_i32 = of::cast<int32_t>(H);
-        stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
-          const int32_t c = point[1];
-          const int32_t d = point[2];
-          const int32_t h = point[3];
-          const int32_t w = point[4];
-          const int32_t tabled = z_start.get(d);
-          const int32_t tabled_2 = z_stop.get(d);
-          const int64_t start = start_at_d.get(d);
-          const int32_t tabled_3 = y_start.get(h);
-          const int32_t tabled_4 = y_stop.get(h);
-          const int32_t tabled_5 = x_start.get(w);
-          const int32_t tabled_6 = x_stop.get(w);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
-            Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
-            bool is_first = true;
-            Vec<int64_t, Tile> best_z = OF_LANES(int64_t, of::subtract(start, int64_t{1}));
-            Vec<int32_t, Tile> best_y = OF_LANES(int32_t, int32_t{0});
-            Vec<int32_t, Tile> best_x = OF_LANES(int32_t, int32_t{0});
-            for (int32_t z = tabled; z < tabled_2; ++z) {
-              for (int32_t y = tabled_3; y < tabled_4; ++y) {
-                for (int32_t x = tabled_5; x < tabled_6; ++x) {
-                  const auto self_value =
-                      of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, z, y, x);
-                  const Vec<bool, Tile> is_first_condition = OF_LANES(
-                      bool,
-                      (is_first || self_value[lane] > best[lane]) ||
-                          self_value[lane] != self_value[lane]);
-                  const int64_t winner_2 = of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
-                      of::cast<int64_t>(x));
-                  best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, is_first_condition[lane] ? winner_2 : winner[lane]);
-                  best_z = OF_LANES(
-                      int64_t, is_first_condition[lane] ? of::cast<int64_t>(z) : best_z[lane]);
-                  best_y = OF_LANES(int32_t, is_first_condition[lane] ? y : best_y[lane]);
-                  best_x = OF_LANES(int32_t, is_first_condition[lane] ? x : best_x[lane]);
-                  is_first = false;
-                }
-              }
-            }
-            of::store(values, lanes, true, best, of::ramp(n_first, int32_t{1}), c, d, h, w);
-            of::store(indices, lanes, true, winner, of::ramp(n_first, int32_t{1}), c, d, h, w);
-            if (is_saving) {
-              of::store(saved_best_z, lanes, true, best_z, of::ramp(n_first, int32_t{1}), c, d, h,
-                        w);
-              of::store(saved_best_y, lanes, true,
-                        OF_LANES(int64_t, of::cast<int64_t>(best_y[lane])),
-                        of::ramp(n_first, int32_t{1}), c, d, h, w);
-              of::store(saved_best_x, lanes, true,
-                        OF_LANES(int64_t, of::cast<int64_t>(best_x[lane])),
-                        of::ramp(n_first, int32_t{1}), c, d, h, w);
-            }
-          }
-        });
-      } else if (version == of::kRows) {
-        // Vectorized along x, which a team of threads shares. A second copy of the loop takes
-        // whole, dense vectors.
-        const int32_t H_i32 = of::cast<int32_t>(H);
-        const bool is_dense = stage.is_packed(self, 4);
-        stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
           const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t d = point[2];
@@ -233,89 +168,47 @@ void adaptive_max_pool_float(const of::Call& call) {
           int64_t winner = -1;
           bool is_first = true;
           int64_t best_z = of::subtract(start, int64_t{1});
-          int64_t best_y = 0;
-          int64_t best_x = 0;
+          int32_t best_y = 0;
+          int32_t best_x = 0;
           for (int32_t z = tabled; z < tabled_2; ++z) {
             for (int32_t y = tabled_3; y < tabled_4; ++y) {
-              of::sweep</*kDescends=*/false, Tile>(point, tabled_5, tabled_6)
-                  .each(is_dense, [&](const auto lanes) {
-                const int32_t x_first = lanes.first;
-                const Vec<int32_t, Tile> x = OF_LANES(int32_t, lanes.index(x_first, lane));
-                const auto self_value = of::load(self, lanes, true, n, c, z, y, of::dense(x_first));
-                if (z + 1 < tabled_2) of::prefetch(self, lanes, n, c, z + 1, y, of::dense(x_first));
-                const Vec<bool, Tile> self_value_is_not_self_value =
-                    OF_LANES(bool, self_value[lane] != self_value[lane]);
-                Vec<bool, Tile> is_first_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, bool& next_is_first) {
-                  next_is_first = false;
-                }, of::relayed(is_first_2, is_first));
-                Vec<T, Tile> best_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, T& next_best) {
-                  const bool is_first_condition =
-                      (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
-                          self_value_is_not_self_value[lane];
-                  const T best_3 = is_first_condition ? self_value[lane] : best_2[lane];
-                  next_best = best_3;
-                }, of::relayed(best_2, best));
-                const Vec<bool, Tile> is_first_condition = OF_LANES(
-                    bool,
-                    (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
-                        self_value_is_not_self_value[lane]);
-                Vec<int64_t, Tile> winner_2 = OF_LANES(
-                    int64_t,
-                    of::add(
-                        of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
-                        of::cast<int64_t>(x[lane])));
-                const Vec<T, Tile> best_3 =
-                    OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best_2[lane]);
-                Vec<int64_t, Tile> winner_3;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_winner) {
-                  const int64_t winner_4 =
-                      is_first_condition[lane] ? winner_2[lane] : winner_3[lane];
-                  next_winner = winner_4;
-                }, of::relayed(winner_3, winner));
-                winner_2 =
-                    OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner_3[lane]);
-                Vec<int64_t, Tile> best_z_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_z) {
-                  const int64_t best_z_3 =
-                      is_first_condition[lane] ? of::cast<int64_t>(z) : best_z_2[lane];
-                  next_best_z = best_z_3;
-                }, of::relayed(best_z_2, best_z));
-                const Vec<int64_t, Tile> best_z_3 = OF_LANES(
-                    int64_t, is_first_condition[lane] ? of::cast<int64_t>(z) : best_z_2[lane]);
-                Vec<int64_t, Tile> best_y_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_y) {
-                  const int64_t best_y_3 =
-                      is_first_condition[lane] ? of::cast<int64_t>(y) : best_y_2[lane];
-                  next_best_y = best_y_3;
-                }, of::relayed(best_y_2, best_y));
-                const Vec<int64_t, Tile> best_y_3 = OF_LANES(
-                    int64_t, is_first_condition[lane] ? of::cast<int64_t>(y) : best_y_2[lane]);
-                Vec<int64_t, Tile> best_x_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_x) {
-                  const int64_t best_x_3 =
-                      is_first_condition[lane] ? of::cast<int64_t>(x[lane]) : best_x_2[lane];
-                  next_best_x = best_x_3;
-                }, of::relayed(best_x_2, best_x));
-                const Vec<int64_t, Tile> best_x_3 = OF_LANES(
-                    int64_t,
-                    is_first_condition[lane] ? of::cast<int64_t>(x[lane]) : best_x_2[lane]);
-                best = of::last_lane(point, lanes, best_3);
-                winner = of::last_lane(point, lanes, winner_2);
-                is_first = of::last_lane(point, lanes, OF_LANES(bool, false));
-                best_z = of::last_lane(point, lanes, best_z_3);
-                best_y = of::last_lane(point, lanes, best_y_3);
-                best_x = of::last_lane(point, lanes, best_x_3);
-              });
+              for (int32_t x = tabled_5; x < tabled_6; ++x) {
+                const T self_value = self.get(n, c, z, y, x);
+                T best_2{};
+                int64_t winner_2{};
+                int64_t best_z_2{};
+                int32_t best_y_2{};
+                int32_t best_x_2{};
+                if ((is_first || self_value > best) || self_value != self_value) {
+                  winner_2 = of::add(
+                      of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
+                      of::cast<int64_t>(x));
+                  best_2 = self_value;
+                  best_z_2 = of::cast<int64_t>(z);
+                  best_y_2 = y;
+                  best_x_2 = x;
+                } else {
+                  best_2 = best;
+                  winner_2 = winner;
+                  best_z_2 = best_z;
+                  best_y_2 = best_y;
+                  best_x_2 = best_x;
+                }
+                best = best_2;
+                winner = winner_2;
+                is_first = false;
+                best_z = best_z_2;
+                best_y = best_y_2;
+                best_x = best_x_2;
+              }
             }
           }
-          if (point.leads(true)) values.set(best, n, c, d, h, w);
-          if (point.leads(true)) indices.set(winner, n, c, d, h, w);
+          values.set(best, n, c, d, h, w);
+          indices.set(winner, n, c, d, h, w);
           if (is_saving) {
-            if (point.leads(true)) saved_best_z.set(best_z, n, c, d, h, w);
-            if (point.leads(true)) saved_best_y.set(best_y, n, c, d, h, w);
-            if (point.leads(true)) saved_best_x.set(best_x, n, c, d, h, w);
+            saved_best_z.set(best_z, n, c, d, h, w);
+            saved_best_y.set(of::cast<int64_t>(best_y), n, c, d, h, w);
+            saved_best_x.set(of::cast<int64_t>(best_x), n, c, d, h, w);
           }
         });
       } else {
@@ -387,22 +280,18 @@ void adaptive_max_pool_float(const of::Call& call) {
       const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 2);
       const auto indices = of::open<of::i64, 5>(call, 3);
-      using Tile = of::Swept<of::Tile<kT, /*cost=*/35, /*values=*/3, /*has_loop=*/true>>;
-      of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/512, /*can_fail=*/false);
-      stage.largest_team = 8;
-      stage.repeats = of::max(
-          of::shift_right(
-              of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
-                      of::floor_divide(W, OW)),
-              int64_t{9}),
-          int64_t{1});
-      stage.takes_rows = call.tensors->stride(0, 4) < 2;
+      using Tile = of::Tile<kT, /*cost=*/35, /*values=*/3, /*has_loop=*/true, /*lanes=*/8>;
+      of::Stage<5, Tile> stage(
+          call, {N, C, OD, OH, OW},
+          /*inner_length=*/of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
+                                   of::floor_divide(W, OW)),
+          /*can_fail=*/false);
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
           {N, 1, C, OD, OH, OW, D, D, H, of::multiply(int64_t{2}, H), W, W, of::multiply(D, H),
            of::multiply(D, H)},
           z_start, z_stop, y_start, y_stop, x_start, x_stop, self, values, indices);
-      const int version = stage.choose({{1, true}, {0, true}, {of::kRows, true}}, /*row_stride=*/1);
+      const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
       if (version == 1) {
         // Vectorized along c.
         const int32_t C_i32 = of::cast<int32_t>(C);
@@ -445,54 +334,11 @@ void adaptive_max_pool_float(const of::Call& call) {
             of::store(indices, lanes, true, winner, n, of::ramp(c_first, int32_t{1}), d, h, w);
           }
         });
-      } else if (version == 0) {
-        // Vectorized along n.
-        const int32_t N_i32 = of::cast<int32_t>(N);
+      } else if (version == of::kPoints) {
+        // With no lanes.
         const int32_t H_i32 = of::cast<int32_t>(H);
-        stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
-          const int32_t c = point[1];
-          const int32_t d = point[2];
-          const int32_t h = point[3];
-          const int32_t w = point[4];
-          const int32_t tabled = z_start.get(d);
-          const int32_t tabled_2 = z_stop.get(d);
-          const int32_t tabled_3 = y_start.get(h);
-          const int32_t tabled_4 = y_stop.get(h);
-          const int32_t tabled_5 = x_start.get(w);
-          const int32_t tabled_6 = x_stop.get(w);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
-            Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
-            bool is_first = true;
-            for (int32_t z = tabled; z < tabled_2; ++z) {
-              for (int32_t y = tabled_3; y < tabled_4; ++y) {
-                for (int32_t x = tabled_5; x < tabled_6; ++x) {
-                  const auto self_value =
-                      of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, z, y, x);
-                  const Vec<bool, Tile> is_first_condition = OF_LANES(
-                      bool,
-                      (is_first || self_value[lane] > best[lane]) ||
-                          self_value[lane] != self_value[lane]);
-                  const int64_t winner_2 = of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
-                      of::cast<int64_t>(x));
-                  best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, is_first_condition[lane] ? winner_2 : winner[lane]);
-                  is_first = false;
-                }
-              }
-            }
-            of::store(values, lanes, true, best, of::ramp(n_first, int32_t{1}), c, d, h, w);
-            of::store(indices, lanes, true, winner, of::ramp(n_first, int32_t{1}), c, d, h, w);
-          }
-        });
-      } else if (version == of::kRows) {
-        // Vectorized along x, which a team of threads shares. A second copy of the loop takes
-        // whole, dense vectors.
-        const int32_t H_i32 = of::cast<int32_t>(H);
-        const bool is_dense = stage.is_packed(self, 4);
-        stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
           const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t d = point[2];
@@ -509,53 +355,27 @@ void adaptive_max_pool_float(const of::Call& call) {
           bool is_first = true;
           for (int32_t z = tabled; z < tabled_2; ++z) {
             for (int32_t y = tabled_3; y < tabled_4; ++y) {
-              of::sweep</*kDescends=*/false, Tile>(point, tabled_5, tabled_6)
-                  .each(is_dense, [&](const auto lanes) {
-                const int32_t x_first = lanes.first;
-                const Vec<int32_t, Tile> x = OF_LANES(int32_t, lanes.index(x_first, lane));
-                const auto self_value = of::load(self, lanes, true, n, c, z, y, of::dense(x_first));
-                if (z + 1 < tabled_2) of::prefetch(self, lanes, n, c, z + 1, y, of::dense(x_first));
-                const Vec<bool, Tile> self_value_is_not_self_value =
-                    OF_LANES(bool, self_value[lane] != self_value[lane]);
-                Vec<bool, Tile> is_first_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, bool& next_is_first) {
-                  next_is_first = false;
-                }, of::relayed(is_first_2, is_first));
-                Vec<T, Tile> best_2;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, T& next_best) {
-                  const bool is_first_condition =
-                      (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
-                          self_value_is_not_self_value[lane];
-                  const T best_3 = is_first_condition ? self_value[lane] : best_2[lane];
-                  next_best = best_3;
-                }, of::relayed(best_2, best));
-                const Vec<bool, Tile> is_first_condition = OF_LANES(
-                    bool,
-                    (is_first_2[lane] || self_value[lane] > best_2[lane]) ||
-                        self_value_is_not_self_value[lane]);
-                Vec<int64_t, Tile> winner_2 = OF_LANES(
-                    int64_t,
-                    of::add(
-                        of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
-                        of::cast<int64_t>(x[lane])));
-                const Vec<T, Tile> best_3 =
-                    OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best_2[lane]);
-                Vec<int64_t, Tile> winner_3;
-                of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_winner) {
-                  const int64_t winner_4 =
-                      is_first_condition[lane] ? winner_2[lane] : winner_3[lane];
-                  next_winner = winner_4;
-                }, of::relayed(winner_3, winner));
-                winner_2 =
-                    OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner_3[lane]);
-                best = of::last_lane(point, lanes, best_3);
-                winner = of::last_lane(point, lanes, winner_2);
-                is_first = of::last_lane(point, lanes, OF_LANES(bool, false));
-              });
+              for (int32_t x = tabled_5; x < tabled_6; ++x) {
+                const T self_value = self.get(n, c, z, y, x);
+                T best_2{};
+                int64_t winner_2{};
+                if ((is_first || self_value > best) || self_value != self_value) {
+                  winner_2 = of::add(
+                      of::multiply(of::cast<int64_t>(of::add(of::multiply(z, H_i32), y)), W),
+                      of::cast<int64_t>(x));
+                  best_2 = self_value;
+                } else {
+                  best_2 = best;
+                  winner_2 = winner;
+                }
+                best = best_2;
+                winner = winner_2;
+                is_first = false;
+              }
             }
           }
-          if (point.leads(true)) values.set(best, n, c, d, h, w);
-          if (point.leads(true)) indices.set(winner, n, c, d, h, w);
+          values.set(best, n, c, d, h, w);
+          indices.set(winner, n, c, d, h, w);
         });
       } else {
         // One point at a time, with 64-bit indices.

@@ -87,9 +87,9 @@ void avg_pool_float(const of::Call& call) {
          of::multiply(count_6, SW), PW, PW, KD, KH, KW, H, W, D, D_plus_margin, minus_margin,
          H_plus_margin, minus_margin_2, W_plus_margin, minus_margin_3, divisor},
         self, result);
-    const int version = stage.choose({{4, true}, {1, true}, {of::kRows, true}},
+    const int version = stage.choose({{1, true}, {of::kPoints, true}, {of::kRows, true}},
                                      /*row_stride=*/call.tensors->stride(0, 4));
-    if (version >= 0 && call.tensors->stride(7, 4) < 2 &&
+    if ((version >= 0 || version == of::kPoints) && call.tensors->stride(7, 4) < 2 &&
         of::multiply(of::multiply(of::multiply(of::multiply(N, C), count_2), count_4), count_6) <
             2147483648 &&
         2 < count_4 && stage.largest_span <= INT32_MAX) {
@@ -392,93 +392,6 @@ void avg_pool_float(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), d, h, w);
         }
       });
-    } else if (version == 4) {
-      // Vectorized along w.
-      const int32_t SD_i32 = of::cast<int32_t>(SD);
-      const int32_t PD_i32 = of::cast<int32_t>(PD);
-      const int32_t SH_i32 = of::cast<int32_t>(SH);
-      const int32_t PH_i32 = of::cast<int32_t>(PH);
-      const int32_t count_i32 = of::cast<int32_t>(count_6);
-      const int32_t SW_i32 = of::cast<int32_t>(SW);
-      const int32_t PW_i32 = of::cast<int32_t>(PW);
-      const int32_t KD_i32 = of::cast<int32_t>(KD);
-      const int32_t KH_i32 = of::cast<int32_t>(KH);
-      const int32_t KW_i32 = of::cast<int32_t>(KW);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
-      const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
-      const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
-      const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
-      const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
-      const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
-        const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
-          const Vec<int32_t, Tile> x =
-              OF_LANES(int32_t, of::subtract(of::multiply(w[lane], SW_i32), PW_i32));
-          const int32_t x_first = of::subtract(of::multiply(w_first, SW_i32), PW_i32);
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t i = 0; i < KD_i32; ++i) {
-            for (int32_t j = 0; j < KH_i32; ++j) {
-              for (int32_t k = 0; k < KW_i32; ++k) {
-                const int32_t middle = of::add(z, i);
-                Vec<bool, Tile> total_2{};
-                if (0 <= middle && middle < D_i32) {
-                  const int32_t middle_2 = of::add(y, j);
-                  Vec<bool, Tile> total_3{};
-                  if (0 <= middle_2 && middle_2 < H_i32) {
-                    const Vec<int32_t, Tile> middle_3 = OF_LANES(int32_t, of::add(x[lane], k));
-                    total_3 = OF_LANES(bool, 0 <= middle_3[lane] && middle_3[lane] < W_i32);
-                  } else {
-                    total_3 = OF_LANES(bool, false);
-                  }
-                  total_2 = total_3;
-                } else {
-                  total_2 = OF_LANES(bool, false);
-                }
-                const Vec<bool, Tile> if_total = OF_LANES(bool, exists[lane] && total_2[lane]);
-                const int32_t index = of::add(z, i);
-                const int32_t index_2 = of::add(y, j);
-                const int32_t index_first = of::add(x_first, k);
-                const auto self_value = of::load(self, lanes, if_total, n, c, index, index_2,
-                                                 of::ramp(index_first, SW_i32));
-                const Vec<T, Tile> term_2 = OF_LANES(T, total_2[lane] ? self_value[lane] : T{0});
-                total = OF_LANES(T, total[lane] + term_2[lane]);
-              }
-            }
-          }
-          Vec<int64_t, Tile> count_7{};
-          if (divisor_is_0) {
-            count_7 = OF_LANES(
-                int64_t,
-                of::multiply(
-                    of::multiply(
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
-                                         of::max(z, minus_margin_i32))),
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
-                                         of::max(y, minus_margin_i32_2)))),
-                    of::cast<int64_t>(
-                        of::subtract(of::min(of::add(x[lane], KW_i32), W_plus_margin_i32),
-                                     of::max(x[lane], minus_margin_i32_3)))));
-          } else {
-            count_7 = OF_LANES(int64_t, divisor);
-          }
-          of::store(result, lanes, true, OF_LANES(T, total[lane] / of::cast<T>(count_7[lane])), n,
-                    c, d, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
     } else if (version == 1) {
       // Vectorized along c.
       const int32_t SD_i32 = of::cast<int32_t>(SD);
@@ -564,6 +477,86 @@ void avg_pool_float(const of::Call& call) {
           of::store(result, lanes, true, OF_LANES(T, total[lane] / of::cast<T>(count_7)), n,
                     of::ramp(c_first, int32_t{1}), d, h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t SD_i32 = of::cast<int32_t>(SD);
+      const int32_t PD_i32 = of::cast<int32_t>(PD);
+      const int32_t SH_i32 = of::cast<int32_t>(SH);
+      const int32_t PH_i32 = of::cast<int32_t>(PH);
+      const int32_t SW_i32 = of::cast<int32_t>(SW);
+      const int32_t PW_i32 = of::cast<int32_t>(PW);
+      const int32_t KD_i32 = of::cast<int32_t>(KD);
+      const int32_t KH_i32 = of::cast<int32_t>(KH);
+      const int32_t KW_i32 = of::cast<int32_t>(KW);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t H_i32 = of::cast<int32_t>(H);
+      const int32_t W_i32 = of::cast<int32_t>(W);
+      const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
+      const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
+      const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
+      const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
+      const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
+      const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t w = point[4];
+        const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
+        const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
+        const int32_t x = of::subtract(of::multiply(w, SW_i32), PW_i32);
+        T total = T{0};
+        for (int32_t i = 0; i < KD_i32; ++i) {
+          for (int32_t j = 0; j < KH_i32; ++j) {
+            for (int32_t k = 0; k < KW_i32; ++k) {
+              const int32_t middle = of::add(z, i);
+              bool total_2{};
+              if (0 <= middle && middle < D_i32) {
+                const int32_t middle_2 = of::add(y, j);
+                bool total_3{};
+                if (0 <= middle_2 && middle_2 < H_i32) {
+                  const int32_t middle_3 = of::add(x, k);
+                  total_3 = 0 <= middle_3 && middle_3 < W_i32;
+                } else {
+                  total_3 = false;
+                }
+                total_2 = total_3;
+              } else {
+                total_2 = false;
+              }
+              T term_2{};
+              if (total_2) {
+                const int32_t index = of::add(z, i);
+                const int32_t index_2 = of::add(y, j);
+                const int32_t index_3 = of::add(x, k);
+                const T self_value = self.get(n, c, index, index_2, index_3);
+                term_2 = self_value;
+              } else {
+                term_2 = T{0};
+              }
+              total = total + term_2;
+            }
+          }
+        }
+        int64_t count_7{};
+        if (divisor_is_0) {
+          count_7 = of::multiply(
+              of::multiply(
+                  of::cast<int64_t>(
+                      of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
+                                   of::max(z, minus_margin_i32))),
+                  of::cast<int64_t>(
+                      of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
+                                   of::max(y, minus_margin_i32_2)))),
+              of::cast<int64_t>(
+                  of::subtract(of::min(of::add(x, KW_i32), W_plus_margin_i32),
+                               of::max(x, minus_margin_i32_3))));
+        } else {
+          count_7 = divisor;
+        }
+        result.set(total / of::cast<T>(count_7), n, c, d, h, w);
       });
     } else if (version == of::kRows) {
       // Vectorized along k, which a team of threads shares.
@@ -788,108 +781,9 @@ void avg_pool_i64(const of::Call& call) {
          of::multiply(count_6, SW), PW, PW, KD, KH, KW, H, W, D, D_plus_margin, minus_margin,
          H_plus_margin, minus_margin_2, W_plus_margin, minus_margin_3, divisor},
         self, result);
-    const int version = stage.choose({{4, true}, {1, true}, {of::kRows, true}},
+    const int version = stage.choose({{1, true}, {of::kPoints, true}, {of::kRows, true}},
                                      /*row_stride=*/call.tensors->stride(0, 4));
-    if (version == 4) {
-      // Vectorized along w.
-      const int32_t SD_i32 = of::cast<int32_t>(SD);
-      const int32_t PD_i32 = of::cast<int32_t>(PD);
-      const int32_t SH_i32 = of::cast<int32_t>(SH);
-      const int32_t PH_i32 = of::cast<int32_t>(PH);
-      const int32_t count_i32 = of::cast<int32_t>(count_6);
-      const int32_t SW_i32 = of::cast<int32_t>(SW);
-      const int32_t PW_i32 = of::cast<int32_t>(PW);
-      const int32_t KD_i32 = of::cast<int32_t>(KD);
-      const int32_t KH_i32 = of::cast<int32_t>(KH);
-      const int32_t KW_i32 = of::cast<int32_t>(KW);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
-      const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
-      const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
-      const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
-      const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
-      const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
-        const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
-          const Vec<int32_t, Tile> x =
-              OF_LANES(int32_t, of::subtract(of::multiply(w[lane], SW_i32), PW_i32));
-          const int32_t x_first = of::subtract(of::multiply(w_first, SW_i32), PW_i32);
-          Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-          for (int32_t i = 0; i < KD_i32; ++i) {
-            for (int32_t j = 0; j < KH_i32; ++j) {
-              for (int32_t k = 0; k < KW_i32; ++k) {
-                const int32_t middle = of::add(z, i);
-                Vec<bool, Tile> total_2{};
-                if (0 <= middle && middle < D_i32) {
-                  const int32_t middle_2 = of::add(y, j);
-                  Vec<bool, Tile> total_3{};
-                  if (0 <= middle_2 && middle_2 < H_i32) {
-                    const Vec<int32_t, Tile> middle_3 = OF_LANES(int32_t, of::add(x[lane], k));
-                    total_3 = OF_LANES(bool, 0 <= middle_3[lane] && middle_3[lane] < W_i32);
-                  } else {
-                    total_3 = OF_LANES(bool, false);
-                  }
-                  total_2 = total_3;
-                } else {
-                  total_2 = OF_LANES(bool, false);
-                }
-                const Vec<bool, Tile> if_total = OF_LANES(bool, exists[lane] && total_2[lane]);
-                const int32_t index = of::add(z, i);
-                const int32_t index_2 = of::add(y, j);
-                const int32_t index_first = of::add(x_first, k);
-                const auto self_value = of::widened(
-                    of::load(self, lanes, if_total, n, c, index, index_2,
-                             of::ramp(index_first, SW_i32)));
-                const Vec<int64_t, Tile> term_2 =
-                    OF_LANES(int64_t, total_2[lane] ? self_value[lane] : int64_t{0});
-                total = OF_LANES(int64_t, of::add(total[lane], term_2[lane]));
-              }
-            }
-          }
-          Vec<int64_t, Tile> count_7{};
-          if (divisor_is_0) {
-            count_7 = OF_LANES(
-                int64_t,
-                of::multiply(
-                    of::multiply(
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
-                                         of::max(z, minus_margin_i32))),
-                        of::cast<int64_t>(
-                            of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
-                                         of::max(y, minus_margin_i32_2)))),
-                    of::cast<int64_t>(
-                        of::subtract(of::min(of::add(x[lane], KW_i32), W_plus_margin_i32),
-                                     of::max(x[lane], minus_margin_i32_3)))));
-          } else {
-            count_7 = OF_LANES(int64_t, divisor);
-          }
-          point.require(OF_LANES(bool, !exists[lane] || count_7[lane] != 0), fault);
-          const Vec<bool, Tile> is_sound = OF_LANES(bool, count_7[lane] != 0);
-          of::store(
-              result, lanes, true,
-              OF_LANES(
-                  int64_t,
-                  is_sound[lane]
-                      ? of::floor_divide(
-                          of::subtract(total[lane], of::fmod(total[lane], count_7[lane])),
-                          count_7[lane])
-                      : int64_t{0}),
-              n, c, d, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
+    if (version == 1) {
       // Vectorized along c.
       const int32_t SD_i32 = of::cast<int32_t>(SD);
       const int32_t PD_i32 = of::cast<int32_t>(PD);
@@ -983,6 +877,91 @@ void avg_pool_i64(const of::Call& call) {
                       : int64_t{0}),
               n, of::ramp(c_first, int32_t{1}), d, h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t SD_i32 = of::cast<int32_t>(SD);
+      const int32_t PD_i32 = of::cast<int32_t>(PD);
+      const int32_t SH_i32 = of::cast<int32_t>(SH);
+      const int32_t PH_i32 = of::cast<int32_t>(PH);
+      const int32_t SW_i32 = of::cast<int32_t>(SW);
+      const int32_t PW_i32 = of::cast<int32_t>(PW);
+      const int32_t KD_i32 = of::cast<int32_t>(KD);
+      const int32_t KH_i32 = of::cast<int32_t>(KH);
+      const int32_t KW_i32 = of::cast<int32_t>(KW);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t H_i32 = of::cast<int32_t>(H);
+      const int32_t W_i32 = of::cast<int32_t>(W);
+      const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
+      const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
+      const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
+      const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
+      const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
+      const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t w = point[4];
+        const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
+        const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
+        const int32_t x = of::subtract(of::multiply(w, SW_i32), PW_i32);
+        int64_t total = 0;
+        for (int32_t i = 0; i < KD_i32; ++i) {
+          for (int32_t j = 0; j < KH_i32; ++j) {
+            for (int32_t k = 0; k < KW_i32; ++k) {
+              const int32_t middle = of::add(z, i);
+              bool total_2{};
+              if (0 <= middle && middle < D_i32) {
+                const int32_t middle_2 = of::add(y, j);
+                bool total_3{};
+                if (0 <= middle_2 && middle_2 < H_i32) {
+                  const int32_t middle_3 = of::add(x, k);
+                  total_3 = 0 <= middle_3 && middle_3 < W_i32;
+                } else {
+                  total_3 = false;
+                }
+                total_2 = total_3;
+              } else {
+                total_2 = false;
+              }
+              int64_t term_2{};
+              if (total_2) {
+                const int32_t index = of::add(z, i);
+                const int32_t index_2 = of::add(y, j);
+                const int32_t index_3 = of::add(x, k);
+                const int64_t self_value = self.get(n, c, index, index_2, index_3);
+                term_2 = self_value;
+              } else {
+                term_2 = 0;
+              }
+              total = of::add(total, term_2);
+            }
+          }
+        }
+        int64_t count_7{};
+        if (divisor_is_0) {
+          count_7 = of::multiply(
+              of::multiply(
+                  of::cast<int64_t>(
+                      of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
+                                   of::max(z, minus_margin_i32))),
+                  of::cast<int64_t>(
+                      of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
+                                   of::max(y, minus_margin_i32_2)))),
+              of::cast<int64_t>(
+                  of::subtract(of::min(of::add(x, KW_i32), W_plus_margin_i32),
+                               of::max(x, minus_margin_i32_3))));
+        } else {
+          count_7 = divisor;
+        }
+        point.require(count_7 != 0, fault);
+        const bool is_sound = count_7 != 0;
+        result.set(
+            is_sound ? of::floor_divide(of::subtract(total, of::fmod(total, count_7)), count_7)
+                : int64_t{0},
+            n, c, d, h, w);
       });
     } else if (version == of::kRows) {
       // Vectorized along k, which a team of threads shares.

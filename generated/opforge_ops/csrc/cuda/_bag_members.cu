@@ -24,55 +24,35 @@ void bag_members_i64(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(members, {0});
     stage.narrow({E, 1, S, high}, offsets, members);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
-    if (version == 0) {
-      // Vectorized along e. Its lanes lie unevenly in memory.
-      const int32_t E_i32 = of::cast<int32_t>(E);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t S_i32 = of::cast<int32_t>(S);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
-          Vec<int64_t, Tile> high_2 = OF_LANES(int64_t, high);
-          Vec<int64_t, Tile> low = OF_LANES(int64_t, int64_t{0});
-          Vec<bool, Tile> is_sound = OF_LANES(bool, true);
-          Vec<bool, Tile> live = exists;
-          while (true) {
-            const Vec<bool, Tile> running =
-                OF_LANES(bool, live[lane] && (is_sound[lane] && low[lane] < high_2[lane]));
-            if (!of::any(running)) break;
-            const Vec<int64_t, Tile> middle = OF_LANES(
-                int64_t,
-                of::add(
-                    of::add(of::shift_right(low[lane], int64_t{1}),
-                            of::shift_right(high_2[lane], int64_t{1})),
-                    of::cast<int64_t>(
-                        int32_t(
-                            int32_t(of::cast<int32_t>(low[lane]) &
-                                    of::cast<int32_t>(high_2[lane])) &
-                            int32_t{1}))));
-            const Vec<int64_t, Tile> index = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-            point.require(OF_LANES(bool, !running[lane] || (index[lane] >= 0 && index[lane] < S)),
-                          bad_index, index, S_i32);
-            const Vec<bool, Tile> is_sound_2 = OF_LANES(bool, index[lane] >= 0 && index[lane] < S);
-            const auto offsets_value =
-                of::load(offsets, lanes, OF_LANES(bool, running[lane] && is_sound_2[lane]), index);
-            const Vec<bool, Tile> offsets_value_above_e_i64 =
-                OF_LANES(bool, offsets_value[lane] > of::cast<int64_t>(e[lane]));
-            Vec<int64_t, Tile> low_2 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-            low_2 = OF_LANES(int64_t, offsets_value_above_e_i64[lane] ? low[lane] : low_2[lane]);
-            high_2 = OF_LANES(
-                int64_t,
-                offsets_value[lane] > of::cast<int64_t>(e[lane]) ? middle[lane] : high_2[lane]);
-            low = OF_LANES(int64_t, running[lane] ? low_2[lane] : low[lane]);
-            is_sound = OF_LANES(bool, running[lane] ? is_sound_2[lane] : is_sound[lane]);
-            live = running;
+      stage.template run<of::kPoints>([=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+        const int32_t e = point[0];
+        int64_t high_2 = high;
+        int64_t low = 0;
+        bool is_sound = true;
+        while (is_sound && low < high_2) {
+          const int64_t middle = of::add(
+              of::add(of::shift_right(low, int64_t{1}), of::shift_right(high_2, int64_t{1})),
+              of::cast<int64_t>(
+                  int32_t(int32_t(of::cast<int32_t>(low) & of::cast<int32_t>(high_2)) &
+                          int32_t{1})));
+          const int64_t index = of::add(middle, int64_t{1});
+          point.require(index >= 0 && index < S, bad_index, index, S_i32);
+          is_sound = index >= 0 && index < S;
+          const int64_t offsets_value = is_sound ? offsets.get(index) : 0;
+          int64_t low_2{};
+          if (offsets_value > of::cast<int64_t>(e)) {
+            low_2 = low;
+          } else {
+            low_2 = of::add(middle, int64_t{1});
           }
-          of::store(members, lanes, true,
-                    OF_LANES(int64_t, is_sound[lane] ? low[lane] : int64_t{0}),
-                    of::ramp(e_first, int32_t{1}));
+          high_2 = offsets_value > of::cast<int64_t>(e) ? middle : high_2;
+          low = low_2;
         }
+        members.set(is_sound ? low : int64_t{0}, e);
       });
     } else {
       // One point at a time, with 64-bit indices.
@@ -115,68 +95,35 @@ void bag_members_i64(const of::Call& call) {
     stage.has_wide_teams = true;
     stage.follow(sizes, {0});
     stage.narrow({bags, 2, S, E, padding_idx}, offsets, sizes, indices);
-    const int version =
-        stage.choose({{0, false}, {of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-    if (version == 0) {
-      // Vectorized along b. Its lanes lie unevenly in memory.
-      const int32_t bags_i32 = of::cast<int32_t>(bags);
+    const int version = stage.choose({{of::kPoints, true}, {of::kRows, true}},
+                                     /*row_stride=*/call.tensors->stride(0, 0));
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t S_i32 = of::cast<int32_t>(S);
       const int32_t E_i32 = of::cast<int32_t>(E);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t b_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> b = OF_LANES(int32_t, lanes.index(b_first, lane));
-          const auto start = of::load(offsets, lanes, true, of::ramp(b_first, int32_t{1}));
-          const Vec<bool, Tile> b_plus_1_below_S_i32 =
-              OF_LANES(bool, of::add(b[lane], int32_t{1}) < S_i32);
-          const Vec<bool, Tile> if_b_plus_1_below_S_i32 =
-              OF_LANES(bool, exists[lane] && b_plus_1_below_S_i32[lane]);
-          const int32_t index_first = of::add(b_first, int32_t{1});
-          const auto offsets_value =
-              of::load(offsets, lanes, if_b_plus_1_below_S_i32, of::ramp(index_first, int32_t{1}));
-          const Vec<int64_t, Tile> start_stop =
-              OF_LANES(int64_t, b_plus_1_below_S_i32[lane] ? offsets_value[lane] : E);
-          of::store(sizes, lanes, true,
-                    OF_LANES(int64_t, of::subtract(start_stop[lane], start[lane])),
-                    of::ramp(b_first, int32_t{1}));
-          if (has_padding_idx) {
-            point.require(
-                OF_LANES(
-                    bool,
-                    !exists[lane] ||
-                        (!(start[lane] < start_stop[lane]) ||
-                         (-1 < start[lane] && !(E < start_stop[lane])))),
-                bad_start_value,
-                OF_LANES(
-                    int64_t,
-                    -1 < start[lane] ? of::subtract(start_stop[lane], int64_t{1}) : start[lane]),
-                E_i32);
-            const Vec<bool, Tile> is_sound = OF_LANES(
-                bool,
-                !(start[lane] < start_stop[lane]) || (-1 < start[lane] && !(E < start_stop[lane])));
-            Vec<int64_t, Tile> e = start;
-            Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-            Vec<bool, Tile> live = exists;
-            while (true) {
-              const Vec<bool, Tile> running = OF_LANES(
-                  bool, live[lane] && e[lane] < (is_sound[lane] ? start_stop[lane] : start[lane]));
-              if (!of::any(running)) break;
-              const auto indices_value =
-                  of::load(indices, lanes, OF_LANES(bool, running[lane] && is_sound[lane]), e);
-              const Vec<int32_t, Tile> term_2 =
-                  OF_LANES(int32_t, indices_value[lane] != padding_idx ? int32_t{1} : int32_t{0});
-              e = OF_LANES(int64_t, of::add(e[lane], int64_t{1}));
-              total = OF_LANES(
-                  int64_t,
-                  running[lane] ? of::add(total[lane], of::cast<int64_t>(term_2[lane]))
-                      : total[lane]);
-              live = running;
-            }
-            of::store(sizes, lanes, true,
-                      OF_LANES(int64_t, is_sound[lane] ? total[lane] : int64_t{0}),
-                      of::ramp(b_first, int32_t{1}));
+      stage.template run<of::kPoints>([=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+        const int32_t b = point[0];
+        const int64_t start = offsets.get(b);
+        int64_t start_stop{};
+        if (of::add(b, int32_t{1}) < S_i32) {
+          const int32_t index = of::add(b, int32_t{1});
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
+        } else {
+          start_stop = E;
+        }
+        sizes.set(of::subtract(start_stop, start), b);
+        if (has_padding_idx) {
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+          const bool is_sound = !(start < start_stop) || (-1 < start && !(E < start_stop));
+          int64_t total = 0;
+          for (int64_t e = start; e < (is_sound ? start_stop : start); ++e) {
+            const int64_t indices_value = is_sound ? indices.get(e) : 0;
+            const int32_t term_2 = indices_value != padding_idx ? int32_t{1} : int32_t{0};
+            total = of::add(total, of::cast<int64_t>(term_2));
           }
+          sizes.set(is_sound ? total : int64_t{0}, b);
         }
       });
     } else if (version == of::kRows) {

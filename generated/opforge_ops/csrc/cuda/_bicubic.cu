@@ -149,7 +149,8 @@ void bicubic_f32(const of::Call& call) {
          of::subtract(H, int64_t{1}), max_OW_0_2, of::multiply(int64_t{4}, max_OW_0_2),
          of::subtract(W, int64_t{1})},
         self_at_h, cubic_filter_at_h, self_at_w, cubic_filter_at_w, self, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
+    const int version =
+        stage.choose({{3, false}, {1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 3) {
       // Vectorized along w. Its lanes lie unevenly in memory.
       const int32_t OW_i32 = of::cast<int32_t>(OW);
@@ -206,6 +207,29 @@ void bicubic_f32(const of::Call& call) {
           }
           of::store(result, lanes, true, total, n, of::ramp(c_first, int32_t{1}), h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t max_OH_0_i32 = of::cast<int32_t>(max_OH_0_2);
+      const int32_t max_OW_0_i32 = of::cast<int32_t>(max_OW_0_2);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t w = point[3];
+        T total = 0.0f;
+        for (int32_t i = 0; i < 4; ++i) {
+          const int32_t y = self_at_h.get(of::add(of::multiply(i, max_OH_0_i32), h));
+          const T cubic_filter = cubic_filter_at_h.get(of::add(of::multiply(i, max_OH_0_i32), h));
+          for (int32_t j = 0; j < 4; ++j) {
+            const int32_t x = self_at_w.get(of::add(of::multiply(j, max_OW_0_i32), w));
+            const T cubic_filter_2 =
+                cubic_filter_at_w.get(of::add(of::multiply(j, max_OW_0_i32), w));
+            const T self_value = self.get(n, c, y, x);
+            total = total + cubic_filter * cubic_filter_2 * self_value;
+          }
+        }
+        result.set(total, n, c, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.
@@ -374,7 +398,8 @@ void bicubic_f64(const of::Call& call) {
          of::subtract(H, int64_t{1}), max_OW_0_2, of::multiply(int64_t{4}, max_OW_0_2),
          of::subtract(W, int64_t{1})},
         self_at_h, cubic_filter_at_h, self_at_w, cubic_filter_at_w, self, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
+    const int version =
+        stage.choose({{3, false}, {1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 3) {
       // Vectorized along w. Its lanes lie unevenly in memory.
       const int32_t OW_i32 = of::cast<int32_t>(OW);
@@ -431,6 +456,29 @@ void bicubic_f64(const of::Call& call) {
           }
           of::store(result, lanes, true, total, n, of::ramp(c_first, int32_t{1}), h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t max_OH_0_i32 = of::cast<int32_t>(max_OH_0_2);
+      const int32_t max_OW_0_i32 = of::cast<int32_t>(max_OW_0_2);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t w = point[3];
+        T total = 0.0;
+        for (int32_t i = 0; i < 4; ++i) {
+          const int32_t y = self_at_h.get(of::add(of::multiply(i, max_OH_0_i32), h));
+          const T cubic_filter = cubic_filter_at_h.get(of::add(of::multiply(i, max_OH_0_i32), h));
+          for (int32_t j = 0; j < 4; ++j) {
+            const int32_t x = self_at_w.get(of::add(of::multiply(j, max_OW_0_i32), w));
+            const T cubic_filter_2 =
+                cubic_filter_at_w.get(of::add(of::multiply(j, max_OW_0_i32), w));
+            const T self_value = self.get(n, c, y, x);
+            total = total + cubic_filter * cubic_filter_2 * self_value;
+          }
+        }
+        result.set(total, n, c, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -289,7 +289,7 @@ void bincount_i32(const of::Call& call) {
         stage.follow(result, {0});
         stage.space_lanes();
         stage.narrow({E, 1, result_size}, self, result);
-        const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+        const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 0) {
           // Vectorized along e. Its lanes lie unevenly in memory.
           const int32_t E_i32 = of::cast<int32_t>(E);
@@ -309,6 +309,18 @@ void bincount_i32(const of::Call& call) {
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(int64_t, int64_t{1}), index);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+            const int32_t e = point[0];
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+            const bool is_sound = index >= 0 && index < result_size;
+            if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, index);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -606,7 +618,7 @@ void bincount_i64(const of::Call& call) {
         stage.follow(result, {0});
         stage.space_lanes();
         stage.narrow({E, 1, result_size}, self, result);
-        const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+        const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 0) {
           // Vectorized along e. Its lanes lie unevenly in memory.
           const int32_t E_i32 = of::cast<int32_t>(E);
@@ -627,6 +639,18 @@ void bincount_i64(const of::Call& call) {
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(int64_t, int64_t{1}), self_value);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+            const int32_t e = point[0];
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size_i32);
+            const bool is_sound = self_value >= 0 && self_value < result_size;
+            if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, self_value);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -846,7 +870,7 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
-          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{4}) >= result_size &&
           of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
@@ -939,7 +963,7 @@ void bincount_i32_2(const of::Call& call) {
           stage.follow(result_peaks, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -962,6 +986,19 @@ void bincount_i32_2(const of::Call& call) {
                 of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
                           OF_LANES(W, of::abs(weights_value[lane])), index);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+              const bool is_sound = index >= 0 && index < result_size;
+              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -989,7 +1026,7 @@ void bincount_i32_2(const of::Call& call) {
           stage.follow(result_sums, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -1026,6 +1063,30 @@ void bincount_i32_2(const of::Call& call) {
                             : of::cast<int64_t>(rounded[lane])),
                     index);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+              const bool is_sound = index >= 0 && index < result_size;
+              const W peak = is_sound ? result_peaks.get(index) : 0;
+              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+              const W rounded = ::rintf(scaled);
+              if (is_sound)
+                  of::atomic(result_sums, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          index);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -1128,10 +1189,9 @@ void bincount_i32_2(const of::Call& call) {
         {
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
+          using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
           of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(self, {0});
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -1483,7 +1543,7 @@ void bincount_i32_3(const of::Call& call) {
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
-          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{4}) >= result_size &&
           of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
@@ -1578,7 +1638,7 @@ void bincount_i32_3(const of::Call& call) {
           stage.follow(result_peaks, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -1601,6 +1661,19 @@ void bincount_i32_3(const of::Call& call) {
                 of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
                           OF_LANES(W, of::abs(weights_value[lane])), index);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+              const bool is_sound = index >= 0 && index < result_size;
+              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -1628,7 +1701,7 @@ void bincount_i32_3(const of::Call& call) {
           stage.follow(result_high, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -1679,6 +1752,41 @@ void bincount_i32_3(const of::Call& call) {
                             : of::cast<int64_t>(rounded_2[lane])),
                     index);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+              const bool is_sound = index >= 0 && index < result_size;
+              const W peak = is_sound ? result_peaks.get(index) : 0;
+              W scaled = weights_value / of::binade(peak) * 1073741824.0;
+              W rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_high, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          index);
+              scaled = (scaled - rounded) * 1073741824.0;
+              rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_low, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          index);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -1798,10 +1906,9 @@ void bincount_i32_3(const of::Call& call) {
         {
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
+          using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
           of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(self, {0});
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -2151,7 +2258,7 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
-          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{4}) >= result_size &&
           of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
@@ -2245,7 +2352,7 @@ void bincount_i64_2(const of::Call& call) {
           stage.follow(result_peaks, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -2268,6 +2375,20 @@ void bincount_i64_2(const of::Call& call) {
                 of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
                           OF_LANES(W, of::abs(weights_value[lane])), self_value);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size_i32);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              if (is_sound)
+                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -2297,7 +2418,7 @@ void bincount_i64_2(const of::Call& call) {
           stage.follow(result_sums, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -2334,6 +2455,30 @@ void bincount_i64_2(const of::Call& call) {
                             : of::cast<int64_t>(rounded[lane])),
                     self_value);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size_i32);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              const W peak = is_sound ? result_peaks.get(self_value) : 0;
+              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+              const W rounded = ::rintf(scaled);
+              if (is_sound)
+                  of::atomic(result_sums, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          self_value);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -2437,10 +2582,9 @@ void bincount_i64_2(const of::Call& call) {
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_self_value =
               "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
+          using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
           of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(self, {0});
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -2790,7 +2934,7 @@ void bincount_i64_3(const of::Call& call) {
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
-          of::multiply(of::max(E, int64_t{0}), int64_t{2}) >= result_size &&
+          of::multiply(of::max(E, int64_t{0}), int64_t{4}) >= result_size &&
           of::multiply(result_size, int64_t{8}) >= of::max(E, int64_t{0});
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
@@ -2886,7 +3030,7 @@ void bincount_i64_3(const of::Call& call) {
           stage.follow(result_peaks, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -2909,6 +3053,20 @@ void bincount_i64_3(const of::Call& call) {
                 of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
                           OF_LANES(W, of::abs(weights_value[lane])), self_value);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size_i32);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              if (is_sound)
+                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -2938,7 +3096,7 @@ void bincount_i64_3(const of::Call& call) {
           stage.follow(result_high, {0});
           stage.space_lanes();
           stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
-          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 0) {
             // Vectorized along e. Its lanes lie unevenly in memory.
             const int32_t E_i32 = of::cast<int32_t>(E);
@@ -2989,6 +3147,41 @@ void bincount_i64_3(const of::Call& call) {
                             : of::cast<int64_t>(rounded_2[lane])),
                     self_value);
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+              const int32_t e = point[0];
+              const W weights_value = weights.get(e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size_i32);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              const W peak = is_sound ? result_peaks.get(self_value) : 0;
+              W scaled = weights_value / of::binade(peak) * 1073741824.0;
+              W rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_high, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          self_value);
+              scaled = (scaled - rounded) * 1073741824.0;
+              rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_low, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          self_value);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -3109,10 +3302,9 @@ void bincount_i64_3(const of::Call& call) {
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_self_value =
               "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
+          using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
           of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(self, {0});
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {

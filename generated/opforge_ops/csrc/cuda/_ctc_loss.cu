@@ -37,8 +37,7 @@ void ctc_loss_float(const of::Call& call) {
     const char* bad_index_2 = "index {} is out of range for targets, where S is {}";
     const char* bad_label = "index {} is out of range for log_probs, where C is {}";
     const char* fault_2 = "a subscript of alpha overflows i64";
-    using Tile =
-        of::Tile<kT, /*cost=*/302, /*values=*/11, /*has_loop=*/true, /*has_one_lane=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/302, /*values=*/11, /*has_loop=*/true, /*lanes=*/1>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.repeats = alpha_size;

@@ -77,92 +77,67 @@ void dot_rows_float(const of::Call& call) {
           {chunk_extent, chunk_extent, 4, E, is_spread_value, d_share, max_D_0, max_D_0, M, N},
           left_rows, right_rows, left, right, total_parts, total_whole, result);
       const int version = stage.choose(
-          {{1, false}, {of::kRows, true}},
+          {{of::kPoints, true}, {of::kRows, true}},
           /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
-      if (version == 1) {
-        // Vectorized along e. Its lanes lie unevenly in memory.
-        const int32_t E_i32 = of::cast<int32_t>(E);
+      if (version == of::kPoints) {
+        // With no lanes.
         const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
         const int32_t d_share_i32 = of::cast<int32_t>(d_share);
         const int32_t max_D_0_i32 = of::cast<int32_t>(max_D_0);
         const int32_t M_i32 = of::cast<int32_t>(M);
         const int32_t N_i32 = of::cast<int32_t>(N);
-        stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
           const int32_t chunk = point[0];
-          for (const auto lanes : point.lanes()) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto i = of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-            const auto j = of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-            const Vec<bool, Tile> i_condition = OF_LANES(bool, i[lane] >= 0 && j[lane] >= 0);
-            const Vec<bool, Tile> if_i_condition =
-                OF_LANES(bool, exists[lane] && i_condition[lane]);
-            Vec<T, Tile> then{};
-            bool is_sound_then{};
-            if (of::any(if_i_condition)) {
-              Vec<T, Tile> own_total = OF_LANES(T, T{0});
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                const int32_t d_start = of::chunk_start(part, d_share_i32, max_D_0_i32);
-                const int32_t d_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), d_share_i32, max_D_0_i32);
-                Vec<T, Tile> part_total = OF_LANES(T, T{0});
-                for (int32_t d = d_start; d < d_stop; ++d) {
-                  point.require(
-                      OF_LANES(bool, !if_i_condition[lane] || (i[lane] >= 0 && i[lane] < M)), bad_i,
-                      i, M_i32);
-                  Vec<bool, Tile> is_sound = OF_LANES(bool, i[lane] >= 0 && i[lane] < M);
-                  const auto left_value = of::load(
-                      left, lanes, OF_LANES(bool, if_i_condition[lane] && is_sound[lane]), i, d);
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !if_i_condition[lane] ||
-                              (!is_sound[lane] || (j[lane] >= 0 && j[lane] < N))),
-                      bad_j, j, N_i32);
-                  is_sound = OF_LANES(bool, is_sound[lane] && (j[lane] >= 0 && j[lane] < N));
-                  const auto right_value = of::load(
-                      right, lanes, OF_LANES(bool, if_i_condition[lane] && is_sound[lane]), j, d);
-                  part_total = OF_LANES(
-                      T,
-                      part_total[lane] +
-                          (is_sound[lane] ? left_value[lane] * right_value[lane] : of::kNan<T>));
-                }
-                own_total = OF_LANES(T, own_total[lane] + part_total[lane]);
+          const int32_t e = point[1];
+          const int64_t i = left_rows.get(e);
+          const int64_t j = right_rows.get(e);
+          T value{};
+          bool is_sound{};
+          if (i >= 0 && j >= 0) {
+            T own_total = T{0};
+            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+              const int32_t d_start = of::chunk_start(part, d_share_i32, max_D_0_i32);
+              const int32_t d_stop =
+                  of::chunk_start(of::add(part, int32_t{1}), d_share_i32, max_D_0_i32);
+              T part_total = T{0};
+              for (int32_t d = d_start; d < d_stop; ++d) {
+                point.require(i >= 0 && i < M, bad_i, i, M_i32);
+                bool is_sound_2 = i >= 0 && i < M;
+                const T left_value = is_sound_2 ? left.get(i, d) : 0;
+                point.require(!is_sound_2 || (j >= 0 && j < N), bad_j, j, N_i32);
+                is_sound_2 = is_sound_2 && (j >= 0 && j < N);
+                const T right_value = is_sound_2 ? right.get(j, d) : 0;
+                part_total = part_total + (is_sound_2 ? left_value * right_value : of::kNan<T>);
               }
-              if (phase_is_0) {
-                of::store(total_parts, lanes, if_i_condition, own_total,
-                          of::ramp(e_first, int32_t{1}), chunk);
-              }
-              Vec<T, Tile> later{};
-              if (phase_above_0) {
-                Vec<T, Tile> total{};
-                if (is_spread) {
-                  const auto total_whole_value = of::load(total_whole, lanes, if_i_condition,
-                                                          int32_t{0},
-                                                          of::ramp(e_first, int32_t{1}));
-                  total = total_whole_value;
-                } else {
-                  total = own_total;
-                }
-                later = total;
-              }
-              then = later;
-              is_sound_then = true;
+              own_total = own_total + part_total;
             }
-            const Vec<bool, Tile> unless_i_condition =
-                OF_LANES(bool, exists[lane] && !i_condition[lane]);
             if (phase_is_0) {
-              of::store(total_parts, lanes, unless_i_condition, OF_LANES(T, T{0}),
-                        of::ramp(e_first, int32_t{1}), chunk);
+              total_parts.set(own_total, e, chunk);
             }
-            const Vec<T, Tile> value = OF_LANES(T, i_condition[lane] ? then[lane] : T{0});
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, !i_condition[lane] || is_sound_then);
+            T later{};
             if (phase_above_0) {
-              if (phase_is_1 && chunk == 0) {
-                of::store(result, lanes, true,
-                          OF_LANES(T, is_sound[lane] ? value[lane] : of::kNan<T>),
-                          of::ramp(e_first, int32_t{1}));
+              T total{};
+              if (is_spread) {
+                const T total_whole_value = total_whole.get(int32_t{0}, e);
+                total = total_whole_value;
+              } else {
+                total = own_total;
               }
+              later = total;
+            }
+            value = later;
+            is_sound = true;
+          } else {
+            if (phase_is_0) {
+              total_parts.set(T{0}, e, chunk);
+            }
+            value = T{0};
+            is_sound = true;
+          }
+          if (phase_above_0) {
+            if (phase_is_1 && chunk == 0) {
+              result.set(is_sound ? value : of::kNan<T>, e);
             }
           }
         });

@@ -110,10 +110,9 @@ void embedding_backward_float(const of::Call& call) {
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const char* bad_indices_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(indices, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -148,7 +147,7 @@ void embedding_backward_float(const of::Call& call) {
           stage.narrow(
               {block_extent, of::multiply(int64_t{31}, block_extent), 65, D, rows, terms}, keys,
               order, upstream, block_sums);
-          const int version = stage.choose({{1, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 1) {
             // Vectorized along d.
             const int32_t D_i32 = of::cast<int32_t>(D);
@@ -171,6 +170,27 @@ void embedding_backward_float(const of::Call& call) {
                   }
                   of::store(block_sums, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t rows_i32 = of::cast<int32_t>(rows);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+              const int32_t block = point[0];
+              const int32_t d = point[1];
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t key = keys.get(block_start);
+              const int32_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              if (key == last_key && key < rows_i32) {
+                T total = T{0};
+                for (int32_t item = 0; item < 32; ++item) {
+                  const int32_t position = order.get(of::add(block_start, item));
+                  const T upstream_value = upstream.get(position, d);
+                  total = total + upstream_value;
+                }
+                block_sums.set(total, block, d);
               }
             });
           } else {
@@ -236,7 +256,7 @@ void embedding_backward_float(const of::Call& call) {
       {
         const auto upstream = of::open<kT, 2>(call, 0);
         const auto result = of::open<kT, 2>(call, 4);
-        using Tile = of::Tile<kT, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/62, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
         of::Stage<2, Tile> stage(call, {runs, D}, /*inner_length=*/1, /*can_fail=*/false);
         stage.follow(upstream, {0, 1});
         stage.follow(result, {0, 1});
@@ -244,7 +264,7 @@ void embedding_backward_float(const of::Call& call) {
             {runs, 125, D, terms, of::multiply(int64_t{5}, terms), rows, levels,
              of::multiply(int64_t{4}, levels)},
             run_starts, run_stops, keys, order, upstream, block_sums, result);
-        const int version = stage.choose({{1, true}}, /*row_stride=*/1);
+        const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 1) {
           // Vectorized along d.
           const int32_t D_i32 = of::cast<int32_t>(D);
@@ -310,6 +330,66 @@ void embedding_backward_float(const of::Call& call) {
                           OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), key,
                           of::ramp(d_first, int32_t{1}));
               }
+            }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+            const int32_t run = point[0];
+            const int32_t d = point[1];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int32_t key = keys.get(run_start);
+              const int32_t aligned =
+                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+              const int32_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                       aligned),
+                          int32_t{0})
+                      : int32_t{0};
+              T total = T{0};
+              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                const int32_t position = order.get(item);
+                const T upstream_value = upstream.get(position, d);
+                total = total + upstream_value;
+              }
+              T total_2 = T{0};
+              for (int32_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                   ++level) {
+                const int32_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                const int32_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                const int32_t aligned_2 =
+                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                const int32_t covered_2 =
+                    of::add(level, int32_t{1}) < levels_i32
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                aligned_2),
+                            int32_t{0})
+                        : int32_t{0};
+                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::cast<int64_t>(item),
+                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                      d);
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const T old_result = result.get(key, d);
+              result.set(old_result + (total + total_2), key, d);
             }
           });
         } else {

@@ -78,12 +78,12 @@ void embedding_bag_max_float(const of::Call& call) {
     const auto winners = of::open<of::i64, 2>(call, 6);
     const char* bad_start_value = "index {} is out of range for indices, where E is {}";
     const char* bad_row = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/56, /*values=*/6, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/56, /*values=*/6, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*can_fail=*/true);
     stage.follow(values, {0, 1});
     stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, values, winners);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along d.
       const int32_t S_i32 = of::cast<int32_t>(S);
@@ -147,6 +147,59 @@ void embedding_bag_max_float(const of::Call& call) {
           of::store(winners, lanes, true, OF_LANES(int64_t, is_sound_2 ? winner[lane] : int64_t{0}),
                     b, of::ramp(d_first, int32_t{1}));
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+        const int32_t b = point[0];
+        const int32_t d = point[1];
+        const int64_t start = offsets.get(b);
+        int64_t start_stop{};
+        if (of::add(b, int32_t{1}) < S_i32) {
+          const int32_t index = of::add(b, int32_t{1});
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
+        } else {
+          start_stop = E;
+        }
+        point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+        bool is_sound = !(start < start_stop) || (-1 < start && !(E < start_stop));
+        int64_t e = start;
+        T best = T{0};
+        int64_t winner = V;
+        bool is_first = true;
+        while (is_sound && e < start_stop) {
+          const int64_t row = indices.get(e);
+          T best_2{};
+          int64_t winner_2{};
+          bool is_sound_2{};
+          if (not_has_padding_idx || row != padding_idx) {
+            point.require(row >= 0 && row < V, bad_row, row, V_i32);
+            is_sound_2 = row >= 0 && row < V;
+            const T value = is_sound_2 ? weight.get(row, d) : 0;
+            best_2 =
+                (is_first || value > best) || (of::is_nan(value) && !of::is_nan(best)) ? value
+                    : best;
+            winner_2 =
+                (is_first || value > best) || (of::is_nan(value) && !of::is_nan(best)) ? row
+                    : winner;
+          } else {
+            best_2 = best;
+            winner_2 = winner;
+            is_sound_2 = true;
+          }
+          is_first = !(not_has_padding_idx || row != padding_idx) && is_first;
+          e = of::add(e, int64_t{1});
+          best = best_2;
+          winner = winner_2;
+          is_sound = is_sound_2;
+        }
+        values.set(is_sound ? best : of::kNan<T>, b, d);
+        winners.set(is_sound ? winner : int64_t{0}, b, d);
       });
     } else {
       // One point at a time, with 64-bit indices.

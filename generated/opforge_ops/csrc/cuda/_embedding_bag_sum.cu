@@ -78,12 +78,12 @@ void embedding_bag_sum_float(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* bad_start_value = "index {} is out of range for indices, where E is {}";
     const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/65, /*values=*/7, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/65, /*values=*/7, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along d.
       const int32_t S_i32 = of::cast<int32_t>(S);
@@ -171,6 +171,86 @@ void embedding_bag_sum_float(const of::Call& call) {
           of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<T>), b,
                     of::ramp(d_first, int32_t{1}));
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+        const int32_t b = point[0];
+        const int32_t d = point[1];
+        const int64_t start = offsets.get(b);
+        int64_t start_stop{};
+        if (of::add(b, int32_t{1}) < S_i32) {
+          const int32_t index = of::add(b, int32_t{1});
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
+        } else {
+          start_stop = E;
+        }
+        const int64_t count = of::subtract(start_stop, start);
+        T total{};
+        int64_t count_2{};
+        bool is_sound{};
+        if (not_has_padding_idx) {
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+          int64_t e = start;
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
+            const int64_t indices_value = indices.get(e);
+            point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                          V_i32);
+            is_sound_2 = indices_value >= 0 && indices_value < V;
+            const T value = is_sound_2 ? weight.get(indices_value, d) : 0;
+            total_2 = total_2 + value;
+            e = of::add(e, int64_t{1});
+          }
+          total = total_2;
+          count_2 = count;
+          is_sound = is_sound_2;
+        } else {
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+          int64_t e = start;
+          int64_t count_3 = count;
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
+            const int64_t indices_value = indices.get(e);
+            T total_3{};
+            int64_t count_4{};
+            bool is_sound_3{};
+            if (indices_value == padding_idx) {
+              count_4 = of::subtract(count_3, int64_t{1});
+              total_3 = total_2;
+              is_sound_3 = true;
+            } else {
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V_i32);
+              is_sound_3 = indices_value >= 0 && indices_value < V;
+              const T value = is_sound_3 ? weight.get(indices_value, d) : 0;
+              total_3 = total_2 + value;
+              count_4 = count_3;
+            }
+            e = of::add(e, int64_t{1});
+            count_3 = count_4;
+            total_2 = total_3;
+            is_sound_2 = is_sound_3;
+          }
+          total = total_2;
+          count_2 = count_3;
+          is_sound = is_sound_2;
+        }
+        T value{};
+        if (mean) {
+          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+        } else {
+          value = total;
+        }
+        result.set(is_sound ? value : of::kNan<T>, b, d);
       });
     } else {
       // One point at a time, with 64-bit indices.
@@ -326,13 +406,13 @@ void embedding_bag_sum_float_2(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* bad_start_value = "index {} is out of range for indices, where E is {}";
     const char* bad_indices_value = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/73, /*values=*/9, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/73, /*values=*/9, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<2, Tile> stage(call, {bags, D}, /*inner_length=*/of::floor_divide(E, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({bags, 2, D, S, E, V, padding_idx}, offsets, indices, weight, per_sample_weights,
                  result);
-    const int version = stage.choose({{1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along d.
       const int32_t S_i32 = of::cast<int32_t>(S);
@@ -422,6 +502,88 @@ void embedding_bag_sum_float_2(const of::Call& call) {
           of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<T>), b,
                     of::ramp(d_first, int32_t{1}));
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t S_i32 = of::cast<int32_t>(S);
+      const int32_t E_i32 = of::cast<int32_t>(E);
+      const int32_t V_i32 = of::cast<int32_t>(V);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+        const int32_t b = point[0];
+        const int32_t d = point[1];
+        const int64_t start = offsets.get(b);
+        int64_t start_stop{};
+        if (of::add(b, int32_t{1}) < S_i32) {
+          const int32_t index = of::add(b, int32_t{1});
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
+        } else {
+          start_stop = E;
+        }
+        const int64_t count = of::subtract(start_stop, start);
+        T total{};
+        int64_t count_2{};
+        bool is_sound{};
+        if (not_has_padding_idx) {
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+          int64_t e = start;
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
+            const int64_t indices_value = indices.get(e);
+            point.require(indices_value >= 0 && indices_value < V, bad_indices_value, indices_value,
+                          V_i32);
+            is_sound_2 = indices_value >= 0 && indices_value < V;
+            const T value = is_sound_2 ? weight.get(indices_value, d) : 0;
+            const T per_sample_weights_value = is_sound_2 ? per_sample_weights.get(e) : 0;
+            total_2 = total_2 + per_sample_weights_value * value;
+            e = of::add(e, int64_t{1});
+          }
+          total = total_2;
+          count_2 = count;
+          is_sound = is_sound_2;
+        } else {
+          point.require(!(start < start_stop) || (-1 < start && !(E < start_stop)), bad_start_value,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_i32);
+          bool is_sound_2 = !(start < start_stop) || (-1 < start && !(E < start_stop));
+          int64_t e = start;
+          int64_t count_3 = count;
+          T total_2 = T{0};
+          while (is_sound_2 && e < start_stop) {
+            const int64_t indices_value = indices.get(e);
+            T total_3{};
+            int64_t count_4{};
+            bool is_sound_3{};
+            if (indices_value == padding_idx) {
+              count_4 = of::subtract(count_3, int64_t{1});
+              total_3 = total_2;
+              is_sound_3 = true;
+            } else {
+              point.require(indices_value >= 0 && indices_value < V, bad_indices_value,
+                            indices_value, V_i32);
+              is_sound_3 = indices_value >= 0 && indices_value < V;
+              const T value = is_sound_3 ? weight.get(indices_value, d) : 0;
+              const T per_sample_weights_value = is_sound_3 ? per_sample_weights.get(e) : 0;
+              total_3 = total_2 + per_sample_weights_value * value;
+              count_4 = count_3;
+            }
+            e = of::add(e, int64_t{1});
+            count_3 = count_4;
+            total_2 = total_3;
+            is_sound_2 = is_sound_3;
+          }
+          total = total_2;
+          count_2 = count_3;
+          is_sound = is_sound_2;
+        }
+        T value{};
+        if (mean) {
+          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+        } else {
+          value = total;
+        }
+        result.set(is_sound ? value : of::kNan<T>, b, d);
       });
     } else {
       // One point at a time, with 64-bit indices.

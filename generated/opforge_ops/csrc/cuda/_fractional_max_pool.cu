@@ -48,124 +48,18 @@ void fractional_max_pool_float(const of::Call& call) {
     const char* bad_index = "index {} is out of range for self, where D is {}";
     const char* bad_index_2 = "index {} is out of range for self, where H is {}";
     const char* bad_index_3 = "index {} is out of range for self, where W is {}";
-    using Tile = of::Swept<of::Tile<kT, /*cost=*/79, /*values=*/6, /*has_loop=*/true>>;
-    of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/of::max(KW, int64_t{0}),
-                             /*can_fail=*/true);
-    stage.largest_team = 8;
-    stage.repeats = of::max(
-        of::floor_divide(of::max(of::max(KD, KH), KW),
-                         of::max(of::max(KW, int64_t{0}), int64_t{1})),
-        int64_t{1});
-    stage.takes_rows = call.tensors->stride(0, 4) < 2 && of::max(KW, int64_t{0}) >= 16;
+    using Tile = of::Tile<kT, /*cost=*/79, /*values=*/6, /*has_loop=*/true>;
+    of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW},
+                             /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/true);
     stage.follow(self, {0, 1, -1, -1, -1});
     stage.follow(values, {0, 1, 2, 3, 4});
     stage.narrow(
         {N, 1, C, OD, OH, OW, OD_minus_1, OH_minus_1, OW_minus_1, KD, KH, KW, D, H, W,
          of::multiply(KD, H)},
         samples_d, samples_h, samples_w, self, values, indices);
-    const int version = stage.choose({{4, false}, {of::kRows, true}}, /*row_stride=*/1);
-    if (version == 4) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t OD_minus_1_i32 = of::cast<int32_t>(OD_minus_1);
-      const int32_t OH_minus_1_i32 = of::cast<int32_t>(OH_minus_1);
-      const int32_t OW_i32 = of::cast<int32_t>(OW);
-      const int32_t OW_minus_1_i32 = of::cast<int32_t>(OW_minus_1);
-      const int32_t KD_i32 = of::cast<int32_t>(KD);
-      const int32_t KH_i32 = of::cast<int32_t>(KH);
-      const int32_t KW_i32 = of::cast<int32_t>(KW);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const T samples_d_value = samples_d.get(n, c);
-        int32_t start = of::cast<int32_t>(
-            OF_LIBM(trunc, (of::cast<T>(d) + samples_d_value) * step) -
-            OF_LIBM(trunc, samples_d_value * step));
-        const int32_t z = d < OD_minus_1_i32 ? start : D_minus_KD_i32;
-        const T samples_h_value = samples_h.get(n, c);
-        start = of::cast<int32_t>(OF_LIBM(trunc, (of::cast<T>(h) + samples_h_value) * step_2) -
-                                  OF_LIBM(trunc, samples_h_value * step_2));
-        const int32_t y = h < OH_minus_1_i32 ? start : H_minus_KH_i32;
-        const T samples_w_value = samples_w.get(n, c);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
-          const Vec<int32_t, Tile> start_2 = OF_LANES(
-              int32_t,
-              of::cast<int32_t>(
-                  OF_LIBM(trunc, (of::cast<T>(w[lane]) + samples_w_value) * step_3) -
-                  OF_LIBM(trunc, samples_w_value * step_3)));
-          const Vec<int32_t, Tile> x =
-              OF_LANES(int32_t, w[lane] < OW_minus_1_i32 ? start_2[lane] : W_minus_KW_i32);
-          Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
-          Vec<int64_t, Tile> offset = OF_LANES(int64_t, int64_t{0});
-          bool is_first = true;
-          Vec<bool, Tile> is_sound = OF_LANES(bool, true);
-          for (int32_t i = 0; i < KD_i32; ++i) {
-            for (int32_t j = 0; j < KH_i32; ++j) {
-              for (int32_t k = 0; k < KW_i32; ++k) {
-                const int64_t index = of::add(of::cast<int64_t>(z), of::cast<int64_t>(i));
-                const int64_t index_2 = of::add(of::cast<int64_t>(y), of::cast<int64_t>(j));
-                const Vec<int64_t, Tile> index_3 =
-                    OF_LANES(int64_t, of::add(of::cast<int64_t>(x[lane]), of::cast<int64_t>(k)));
-                point.require(
-                    OF_LANES(bool, !exists[lane] || (!is_sound[lane] || (index >= 0 && index < D))),
-                    bad_index, index, D_i32);
-                is_sound = OF_LANES(bool, is_sound[lane] && (index >= 0 && index < D));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (!is_sound[lane] || (index_2 >= 0 && index_2 < H))),
-                    bad_index_2, index_2, H_i32);
-                is_sound = OF_LANES(bool, is_sound[lane] && (index_2 >= 0 && index_2 < H));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !exists[lane] ||
-                            (!is_sound[lane] || (index_3[lane] >= 0 && index_3[lane] < W))),
-                    bad_index_3, index_3, W_i32);
-                is_sound =
-                    OF_LANES(bool, is_sound[lane] && (index_3[lane] >= 0 && index_3[lane] < W));
-                const auto self_value =
-                    of::load(self, lanes, is_sound, n, c, index, index_2, index_3);
-                const Vec<bool, Tile> is_first_condition = OF_LANES(
-                    bool,
-                    (is_first || self_value[lane] > best[lane]) ||
-                        self_value[lane] != self_value[lane]);
-                const int64_t offset_2 = of::add(
-                    of::multiply(of::cast<int64_t>(of::add(of::multiply(i, H_i32), j)), W),
-                    of::cast<int64_t>(k));
-                best = OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
-                offset = OF_LANES(int64_t, is_first_condition[lane] ? offset_2 : offset[lane]);
-                is_first = false;
-              }
-            }
-          }
-          of::store(values, lanes, true, OF_LANES(T, is_sound[lane] ? best[lane] : of::kNan<T>), n,
-                    c, d, h, of::ramp(w_first, int32_t{1}));
-          of::store(
-              indices, lanes, true,
-              OF_LANES(
-                  int64_t,
-                  is_sound[lane]
-                      ? of::add(
-                          of::add(
-                              of::multiply(
-                                  of::add(of::multiply(of::cast<int64_t>(z), H),
-                                          of::cast<int64_t>(y)),
-                                  W),
-                              of::cast<int64_t>(x[lane])),
-                          offset[lane])
-                      : int64_t{0}),
-              n, c, d, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (version == of::kRows) {
-      // Vectorized along k, which a team of threads shares.
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t OD_minus_1_i32 = of::cast<int32_t>(OD_minus_1);
       const int32_t OH_minus_1_i32 = of::cast<int32_t>(OH_minus_1);
       const int32_t OW_minus_1_i32 = of::cast<int32_t>(OW_minus_1);
@@ -175,7 +69,7 @@ void fractional_max_pool_float(const of::Call& call) {
       const int32_t D_i32 = of::cast<int32_t>(D);
       const int32_t H_i32 = of::cast<int32_t>(H);
       const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t d = point[2];
@@ -200,151 +94,48 @@ void fractional_max_pool_float(const of::Call& call) {
         bool is_sound = true;
         for (int32_t i = 0; i < KD_i32; ++i) {
           for (int32_t j = 0; j < KH_i32; ++j) {
-            T best_2{};
-            int64_t offset_2{};
-            bool is_first_2{};
-            bool is_sound_2{};
-            if (0 < KW_i32) {
+            for (int32_t k = 0; k < KW_i32; ++k) {
               const int64_t index = of::add(of::cast<int64_t>(z), of::cast<int64_t>(i));
               const int64_t index_2 = of::add(of::cast<int64_t>(y), of::cast<int64_t>(j));
+              const int64_t index_3 = of::add(of::cast<int64_t>(x), of::cast<int64_t>(k));
               point.require(!is_sound || (index >= 0 && index < D), bad_index, index, D_i32);
-              bool is_sound_3 = is_sound && (index >= 0 && index < D);
-              point.require(!is_sound_3 || (index_2 >= 0 && index_2 < H), bad_index_2, index_2,
+              is_sound = is_sound && (index >= 0 && index < D);
+              point.require(!is_sound || (index_2 >= 0 && index_2 < H), bad_index_2, index_2,
                             H_i32);
-              is_sound_3 = is_sound_3 && (index_2 >= 0 && index_2 < H);
-              T best_3{};
-              int64_t offset_3{};
-              bool is_first_3{};
-              bool is_sound_4{};
-              if (of::add(of::cast<int64_t>(x), int64_t{0}) >= 0 &&
-                  of::add(of::cast<int64_t>(x),
-                          of::cast<int64_t>(of::subtract(KW_i32, int32_t{1}))) >=
-                      0 &&
-                  (of::add(of::cast<int64_t>(x), int64_t{0}) < W &&
-                   of::add(of::cast<int64_t>(x),
-                           of::cast<int64_t>(of::subtract(KW_i32, int32_t{1}))) <
-                       W)) {
-                T best_4 = best;
-                int64_t offset_4 = offset;
-                bool is_first_4 = is_first;
-                for (const auto lanes
-                     : of::sweep</*kDescends=*/false, Tile>(point, int32_t{0}, KW_i32)) {
-                  const int32_t k_first = lanes.first;
-                  const Vec<int32_t, Tile> k = OF_LANES(int32_t, lanes.index(k_first, lane));
-                  const int64_t index_first =
-                      of::add(of::cast<int64_t>(x), of::cast<int64_t>(k_first));
-                  const auto self_value = of::load(self, lanes, is_sound_3, n, c, index, index_2,
-                                                   of::ramp(index_first, int64_t{1}));
-                  const Vec<bool, Tile> self_value_is_not_self_value =
-                      OF_LANES(bool, self_value[lane] != self_value[lane]);
-                  Vec<bool, Tile> is_first_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, bool& next_is_first) {
-                    next_is_first = false;
-                  }, of::relayed(is_first_5, is_first_4));
-                  Vec<T, Tile> best_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, T& next_best) {
-                    const bool is_first_condition =
-                        (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                            self_value_is_not_self_value[lane];
-                    const T best_6 = is_first_condition ? self_value[lane] : best_5[lane];
-                    next_best = best_6;
-                  }, of::relayed(best_5, best_4));
-                  const Vec<bool, Tile> is_first_condition = OF_LANES(
-                      bool,
-                      (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                          self_value_is_not_self_value[lane]);
-                  Vec<int64_t, Tile> offset_5 = OF_LANES(
-                      int64_t,
-                      of::add(
-                          of::multiply(of::cast<int64_t>(of::add(of::multiply(i, H_i32), j)), W),
-                          of::cast<int64_t>(k[lane])));
-                  const Vec<T, Tile> best_6 =
-                      OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best_5[lane]);
-                  Vec<int64_t, Tile> offset_6;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_offset) {
-                    const int64_t offset_7 =
-                        is_first_condition[lane] ? offset_5[lane] : offset_6[lane];
-                    next_offset = offset_7;
-                  }, of::relayed(offset_6, offset_4));
-                  offset_5 =
-                      OF_LANES(int64_t, is_first_condition[lane] ? offset_5[lane] : offset_6[lane]);
-                  best_4 = of::last_lane(point, lanes, best_6);
-                  offset_4 = of::last_lane(point, lanes, offset_5);
-                  is_first_4 = of::last_lane(point, lanes, OF_LANES(bool, false));
-                }
-                best_3 = best_4;
-                offset_3 = offset_4;
-                is_first_3 = is_first_4;
-                is_sound_4 = is_sound_3;
+              is_sound = is_sound && (index_2 >= 0 && index_2 < H);
+              point.require(!is_sound || (index_3 >= 0 && index_3 < W), bad_index_3, index_3,
+                            W_i32);
+              is_sound = is_sound && (index_3 >= 0 && index_3 < W);
+              const T self_value = is_sound ? self.get(n, c, index, index_2, index_3) : 0;
+              T best_2{};
+              int64_t offset_2{};
+              if ((is_first || self_value > best) || self_value != self_value) {
+                offset_2 = of::add(
+                    of::multiply(of::cast<int64_t>(of::add(of::multiply(i, H_i32), j)), W),
+                    of::cast<int64_t>(k));
+                best_2 = self_value;
               } else {
-                T best_4 = best;
-                int64_t offset_4 = offset;
-                bool is_first_4 = is_first;
-                bool is_sound_5 = is_sound_3;
-                for (int32_t k = 0; k < KW_i32; ++k) {
-                  const int64_t index_3 = of::add(of::cast<int64_t>(z), of::cast<int64_t>(i));
-                  const int64_t index_4 = of::add(of::cast<int64_t>(y), of::cast<int64_t>(j));
-                  const int64_t index_5 = of::add(of::cast<int64_t>(x), of::cast<int64_t>(k));
-                  point.require(!is_sound_5 || (index_3 >= 0 && index_3 < D), bad_index, index_3,
-                                D_i32);
-                  is_sound_5 = is_sound_5 && (index_3 >= 0 && index_3 < D);
-                  point.require(!is_sound_5 || (index_4 >= 0 && index_4 < H), bad_index_2, index_4,
-                                H_i32);
-                  is_sound_5 = is_sound_5 && (index_4 >= 0 && index_4 < H);
-                  point.require(!is_sound_5 || (index_5 >= 0 && index_5 < W), bad_index_3, index_5,
-                                W_i32);
-                  is_sound_5 = is_sound_5 && (index_5 >= 0 && index_5 < W);
-                  const T self_value = is_sound_5 ? self.get(n, c, index_3, index_4, index_5) : 0;
-                  T best_5{};
-                  int64_t offset_5{};
-                  if ((is_first_4 || self_value > best_4) || self_value != self_value) {
-                    offset_5 = of::add(
-                        of::multiply(of::cast<int64_t>(of::add(of::multiply(i, H_i32), j)), W),
-                        of::cast<int64_t>(k));
-                    best_5 = self_value;
-                  } else {
-                    best_5 = best_4;
-                    offset_5 = offset_4;
-                  }
-                  best_4 = best_5;
-                  offset_4 = offset_5;
-                  is_first_4 = false;
-                }
-                best_3 = best_4;
-                offset_3 = offset_4;
-                is_first_3 = is_first_4;
-                is_sound_4 = is_sound_5;
+                best_2 = best;
+                offset_2 = offset;
               }
-              best_2 = best_3;
-              offset_2 = offset_3;
-              is_first_2 = is_first_3;
-              is_sound_2 = is_sound_4;
-            } else {
-              best_2 = best;
-              offset_2 = offset;
-              is_first_2 = is_first;
-              is_sound_2 = is_sound;
+              best = best_2;
+              offset = offset_2;
+              is_first = false;
             }
-            best = best_2;
-            offset = offset_2;
-            is_first = is_first_2;
-            is_sound = is_sound_2;
           }
         }
-        if (point.leads(true)) values.set(is_sound ? best : of::kNan<T>, n, c, d, h, w);
-        if (point.leads(true))
-            indices.set(
-                is_sound
-                    ? of::add(
-                        of::add(
-                            of::multiply(
-                                of::add(of::multiply(of::cast<int64_t>(z), H),
-                                        of::cast<int64_t>(y)),
-                                W),
-                            of::cast<int64_t>(x)),
-                        offset)
-                    : int64_t{0},
-                n, c, d, h, w);
+        values.set(is_sound ? best : of::kNan<T>, n, c, d, h, w);
+        indices.set(
+            is_sound
+                ? of::add(
+                    of::add(
+                        of::multiply(
+                            of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
+                            W),
+                        of::cast<int64_t>(x)),
+                    offset)
+                : int64_t{0},
+            n, c, d, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -20,25 +20,19 @@ void index_copy_float(const of::Call& call) {
   }
   if (0 < A && 0 < E && 0 < Z) {
     const int64_t stores = of::max(E, int64_t{0});
-    const int64_t runs = of::min(stores, N);
     auto keys = of::table(call, 1, stores, N);
-    auto order = of::table(call, 2, stores, stores);
-    auto run_starts = of::table(call, 3, runs, stores);
-    auto run_stops = of::table(call, 4, runs, stores);
-    const auto wins = of::scratch<of::boolean, 1>(call, 5, {stores});
+    const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
     const bool A_above_0 = 0 < A;
     const bool Z_above_0 = 0 < Z;
     const int64_t e_extent = of::max(E, int64_t{0});
-    // For each e < e_extent: writes order, keys.
+    // For each e < e_extent: writes keys.
     {
       const auto index = of::open<of::i64, 1>(call, 2);
-      using Tile = of::Tile<of::i64, /*cost=*/15, /*values=*/1>;
+      using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
-        order.set(e, e);
         keys.set(N, e);
         if (A_above_0) {
           if (Z_above_0) {
@@ -50,21 +44,7 @@ void index_copy_float(const of::Call& call) {
         }
       });
     }
-    of::sort_runs(call, keys, order, run_starts, run_stops, N);
-    const int64_t stores_minus_1 = of::subtract(stores, int64_t{1});
-    // For each rank < stores: writes wins.
-    {
-      using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/0>;
-      of::Stage<1, Tile> stage(call, {stores}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t rank = point[0];
-        const int64_t key = keys.get(rank);
-        const int64_t next_key = keys.get(of::min(of::add(rank, int64_t{1}), stores_minus_1));
-        const int64_t position = order.get(rank);
-        wins.set((rank == stores_minus_1 || key != next_key) && key < N, position);
-      });
-    }
+    of::flag_last(call, keys, wins, N);
     // For each a < A, e < E, z < Z: writes result.
     {
       const auto source = of::open<kT, 3>(call, 3);
@@ -158,25 +138,19 @@ void index_copy_int(const of::Call& call) {
   }
   if (0 < A && 0 < E && 0 < Z) {
     const int64_t stores = of::max(E, int64_t{0});
-    const int64_t runs = of::min(stores, N);
     auto keys = of::table(call, 1, stores, N);
-    auto order = of::table(call, 2, stores, stores);
-    auto run_starts = of::table(call, 3, runs, stores);
-    auto run_stops = of::table(call, 4, runs, stores);
-    const auto wins = of::scratch<of::boolean, 1>(call, 5, {stores});
+    const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
     const bool A_above_0 = 0 < A;
     const bool Z_above_0 = 0 < Z;
     const int64_t e_extent = of::max(E, int64_t{0});
-    // For each e < e_extent: writes order, keys.
+    // For each e < e_extent: writes keys.
     {
       const auto index = of::open<of::i64, 1>(call, 2);
-      using Tile = of::Tile<of::i64, /*cost=*/15, /*values=*/1>;
+      using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
       of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
-      stage.follow(index, {0});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
-        order.set(e, e);
         keys.set(N, e);
         if (A_above_0) {
           if (Z_above_0) {
@@ -188,21 +162,7 @@ void index_copy_int(const of::Call& call) {
         }
       });
     }
-    of::sort_runs(call, keys, order, run_starts, run_stops, N);
-    const int64_t stores_minus_1 = of::subtract(stores, int64_t{1});
-    // For each rank < stores: writes wins.
-    {
-      using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/0>;
-      of::Stage<1, Tile> stage(call, {stores}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t rank = point[0];
-        const int64_t key = keys.get(rank);
-        const int64_t next_key = keys.get(of::min(of::add(rank, int64_t{1}), stores_minus_1));
-        const int64_t position = order.get(rank);
-        wins.set((rank == stores_minus_1 || key != next_key) && key < N, position);
-      });
-    }
+    of::flag_last(call, keys, wins, N);
     // For each a < A, e < E, z < Z: writes result.
     {
       const auto source = of::open<kT, 3>(call, 3);

@@ -73,7 +73,7 @@ void max_pool_float(const of::Call& call) {
       const auto saved_best_i = of::open<of::i32, 5>(call, 8);
       const auto saved_best_j = of::open<of::i32, 5>(call, 9);
       const auto saved_best_k = of::open<of::i32, 5>(call, 10);
-      using Tile = of::Tile<kT, /*cost=*/53, /*values=*/6, /*has_loop=*/true>;
+      using Tile = of::Tile<kT, /*cost=*/53, /*values=*/6, /*has_loop=*/true, /*lanes=*/4>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                                /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
       stage.follow(self, {0, 1, 2, 3, 4});
@@ -83,8 +83,8 @@ void max_pool_float(const of::Call& call) {
            of::multiply(KD, GD), SH, of::multiply(count_4, SH), PH, GH, of::multiply(KH, GH), SW,
            of::multiply(count_6, SW), PW, GW, of::multiply(KW, GW), D, H, W},
           self, values, indices, saved_best_i, saved_best_j, saved_best_k);
-      const int version = stage.choose({{4, true}, {1, true}}, /*row_stride=*/1);
-      if (version >= 0 && call.tensors->stride(6, 4) < 2 &&
+      const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
+      if ((version >= 0 || version == of::kPoints) && call.tensors->stride(6, 4) < 2 &&
           of::multiply(of::multiply(of::multiply(of::multiply(N, C), count_2), count_4), count_6) <
               2147483648 &&
           4 < of::max(of::max(KD, KH), KW) && stage.largest_span <= INT32_MAX) {
@@ -282,111 +282,6 @@ void max_pool_float(const of::Call& call) {
             }
           }
         });
-      } else if (version == 4) {
-        // Vectorized along w.
-        const int32_t count_i32 = of::cast<int32_t>(count_6);
-        const int32_t KD_i32 = of::cast<int32_t>(KD);
-        const int32_t KH_i32 = of::cast<int32_t>(KH);
-        const int32_t KW_i32 = of::cast<int32_t>(KW);
-        const int32_t SD_i32 = of::cast<int32_t>(SD);
-        const int32_t PD_i32 = of::cast<int32_t>(PD);
-        const int32_t GD_i32 = of::cast<int32_t>(GD);
-        const int32_t SH_i32 = of::cast<int32_t>(SH);
-        const int32_t PH_i32 = of::cast<int32_t>(PH);
-        const int32_t GH_i32 = of::cast<int32_t>(GH);
-        const int32_t SW_i32 = of::cast<int32_t>(SW);
-        const int32_t PW_i32 = of::cast<int32_t>(PW);
-        const int32_t GW_i32 = of::cast<int32_t>(GW);
-        const int32_t D_i32 = of::cast<int32_t>(D);
-        const int32_t H_i32 = of::cast<int32_t>(H);
-        const int32_t W_i32 = of::cast<int32_t>(W);
-        stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-          const int32_t n = point[0];
-          const int32_t c = point[1];
-          const int32_t d = point[2];
-          const int32_t h = point[3];
-          for (const auto lanes : point.lanes()) {
-            const int32_t w_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
-            Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
-            Vec<int64_t, Tile> winner = OF_LANES(int64_t, int64_t{-1});
-            Vec<bool, Tile> is_first = OF_LANES(bool, true);
-            Vec<int32_t, Tile> best_i = OF_LANES(int32_t, int32_t{-1});
-            Vec<int32_t, Tile> best_j = OF_LANES(int32_t, int32_t{0});
-            Vec<int32_t, Tile> best_k = OF_LANES(int32_t, int32_t{0});
-            for (int32_t i = 0; i < KD_i32; ++i) {
-              for (int32_t j = 0; j < KH_i32; ++j) {
-                for (int32_t k = 0; k < KW_i32; ++k) {
-                  const int32_t z = of::add(of::subtract(of::multiply(d, SD_i32), PD_i32),
-                                            of::multiply(i, GD_i32));
-                  const int32_t y = of::add(of::subtract(of::multiply(h, SH_i32), PH_i32),
-                                            of::multiply(j, GH_i32));
-                  const Vec<int32_t, Tile> x = OF_LANES(
-                      int32_t,
-                      of::add(of::subtract(of::multiply(w[lane], SW_i32), PW_i32),
-                              of::multiply(k, GW_i32)));
-                  const int32_t x_first = of::add(
-                      of::subtract(of::multiply(w_first, SW_i32), PW_i32), of::multiply(k, GW_i32));
-                  Vec<bool, Tile> condition{};
-                  if (0 <= z && z < D_i32) {
-                    condition =
-                        OF_LANES(bool, 0 <= y && y < H_i32 && (0 <= x[lane] && x[lane] < W_i32));
-                  } else {
-                    condition = OF_LANES(bool, false);
-                  }
-                  const Vec<bool, Tile> if_condition =
-                      OF_LANES(bool, exists[lane] && condition[lane]);
-                  Vec<T, Tile> best_then{};
-                  Vec<int64_t, Tile> winner_then{};
-                  Vec<int32_t, Tile> best_i_then{};
-                  Vec<int32_t, Tile> best_j_then{};
-                  Vec<int32_t, Tile> best_k_then{};
-                  if (of::any(if_condition)) {
-                    const auto self_value =
-                        of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32));
-                    const Vec<bool, Tile> is_first_condition = OF_LANES(
-                        bool,
-                        (is_first[lane] || self_value[lane] > best[lane]) ||
-                            self_value[lane] != self_value[lane]);
-                    Vec<int64_t, Tile> winner_2 = OF_LANES(
-                        int64_t,
-                        of::add(
-                            of::multiply(
-                                of::add(of::multiply(of::cast<int64_t>(z), H),
-                                        of::cast<int64_t>(y)),
-                                W),
-                            of::cast<int64_t>(x[lane])));
-                    best_then =
-                        OF_LANES(T, is_first_condition[lane] ? self_value[lane] : best[lane]);
-                    winner_2 =
-                        OF_LANES(int64_t, is_first_condition[lane] ? winner_2[lane] : winner[lane]);
-                    best_i_then = OF_LANES(int32_t, is_first_condition[lane] ? i : best_i[lane]);
-                    best_j_then = OF_LANES(int32_t, is_first_condition[lane] ? j : best_j[lane]);
-                    best_k_then = OF_LANES(int32_t, is_first_condition[lane] ? k : best_k[lane]);
-                    winner_then = winner_2;
-                  }
-                  best = OF_LANES(T, condition[lane] ? best_then[lane] : best[lane]);
-                  winner = OF_LANES(int64_t, condition[lane] ? winner_then[lane] : winner[lane]);
-                  best_i = OF_LANES(int32_t, condition[lane] ? best_i_then[lane] : best_i[lane]);
-                  best_j = OF_LANES(int32_t, condition[lane] ? best_j_then[lane] : best_j[lane]);
-                  best_k = OF_LANES(int32_t, condition[lane] ? best_k_then[lane] : best_k[lane]);
-                  is_first = OF_LANES(bool, !condition[lane] && is_first[lane]);
-                }
-              }
-            }
-            of::store(values, lanes, true, best, n, c, d, h, of::ramp(w_first, int32_t{1}));
-            of::store(indices, lanes, true, winner, n, c, d, h, of::ramp(w_first, int32_t{1}));
-            if (is_saving) {
-              of::store(saved_best_i, lanes, true, best_i, n, c, d, h,
-                        of::ramp(w_first, int32_t{1}));
-              of::store(saved_best_j, lanes, true, best_j, n, c, d, h,
-                        of::ramp(w_first, int32_t{1}));
-              of::store(saved_best_k, lanes, true, best_k, n, c, d, h,
-                        of::ramp(w_first, int32_t{1}));
-            }
-          }
-        });
       } else if (version == 1) {
         // Vectorized along c.
         const int32_t C_i32 = of::cast<int32_t>(C);
@@ -484,6 +379,109 @@ void max_pool_float(const of::Call& call) {
             }
           }
         });
+      } else if (version == of::kPoints) {
+        // With no lanes.
+        const int32_t KD_i32 = of::cast<int32_t>(KD);
+        const int32_t KH_i32 = of::cast<int32_t>(KH);
+        const int32_t KW_i32 = of::cast<int32_t>(KW);
+        const int32_t SD_i32 = of::cast<int32_t>(SD);
+        const int32_t PD_i32 = of::cast<int32_t>(PD);
+        const int32_t GD_i32 = of::cast<int32_t>(GD);
+        const int32_t SH_i32 = of::cast<int32_t>(SH);
+        const int32_t PH_i32 = of::cast<int32_t>(PH);
+        const int32_t GH_i32 = of::cast<int32_t>(GH);
+        const int32_t SW_i32 = of::cast<int32_t>(SW);
+        const int32_t PW_i32 = of::cast<int32_t>(PW);
+        const int32_t GW_i32 = of::cast<int32_t>(GW);
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t H_i32 = of::cast<int32_t>(H);
+        const int32_t W_i32 = of::cast<int32_t>(W);
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t d = point[2];
+          const int32_t h = point[3];
+          const int32_t w = point[4];
+          T best = -of::kInfinity<T>;
+          int64_t winner = -1;
+          bool is_first = true;
+          int32_t best_i = -1;
+          int32_t best_j = 0;
+          int32_t best_k = 0;
+          for (int32_t i = 0; i < KD_i32; ++i) {
+            for (int32_t j = 0; j < KH_i32; ++j) {
+              for (int32_t k = 0; k < KW_i32; ++k) {
+                const int32_t z =
+                    of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
+                const int32_t y =
+                    of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
+                const int32_t x =
+                    of::add(of::subtract(of::multiply(w, SW_i32), PW_i32), of::multiply(k, GW_i32));
+                bool condition{};
+                if (0 <= z && z < D_i32) {
+                  condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+                } else {
+                  condition = false;
+                }
+                T best_2{};
+                int64_t winner_2{};
+                int32_t best_i_2{};
+                int32_t best_j_2{};
+                int32_t best_k_2{};
+                if (condition) {
+                  const T self_value = self.get(n, c, z, y, x);
+                  T best_3{};
+                  int64_t winner_3{};
+                  int32_t best_i_3{};
+                  int32_t best_j_3{};
+                  int32_t best_k_3{};
+                  if ((is_first || self_value > best) || self_value != self_value) {
+                    winner_3 = of::add(
+                        of::multiply(
+                            of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
+                            W),
+                        of::cast<int64_t>(x));
+                    best_3 = self_value;
+                    best_i_3 = i;
+                    best_j_3 = j;
+                    best_k_3 = k;
+                  } else {
+                    best_3 = best;
+                    winner_3 = winner;
+                    best_i_3 = best_i;
+                    best_j_3 = best_j;
+                    best_k_3 = best_k;
+                  }
+                  best_2 = best_3;
+                  winner_2 = winner_3;
+                  best_i_2 = best_i_3;
+                  best_j_2 = best_j_3;
+                  best_k_2 = best_k_3;
+                } else {
+                  best_2 = best;
+                  winner_2 = winner;
+                  best_i_2 = best_i;
+                  best_j_2 = best_j;
+                  best_k_2 = best_k;
+                }
+                is_first = !condition && is_first;
+                best = best_2;
+                winner = winner_2;
+                best_i = best_i_2;
+                best_j = best_j_2;
+                best_k = best_k_2;
+              }
+            }
+          }
+          values.set(best, n, c, d, h, w);
+          indices.set(winner, n, c, d, h, w);
+          if (is_saving) {
+            saved_best_i.set(best_i, n, c, d, h, w);
+            saved_best_j.set(best_j, n, c, d, h, w);
+            saved_best_k.set(best_k, n, c, d, h, w);
+          }
+        });
       } else {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
@@ -577,7 +575,7 @@ void max_pool_float(const of::Call& call) {
       const auto self = of::open<kT, 5>(call, 0);
       const auto values = of::open<kT, 5>(call, 6);
       const auto indices = of::open<of::i64, 5>(call, 7);
-      using Tile = of::Tile<kT, /*cost=*/41, /*values=*/3, /*has_loop=*/true>;
+      using Tile = of::Tile<kT, /*cost=*/41, /*values=*/3, /*has_loop=*/true, /*lanes=*/4>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                                /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
       stage.follow(self, {0, 1, 2, 3, 4});
@@ -587,7 +585,8 @@ void max_pool_float(const of::Call& call) {
            of::multiply(KD, GD), SH, of::multiply(count_4, SH), PH, GH, of::multiply(KH, GH), SW,
            of::multiply(count_6, SW), PW, GW, of::multiply(KW, GW), D, H, W},
           self, values, indices);
-      const int version = stage.choose({{4, true}, {1, true}}, /*row_stride=*/1);
+      const int version =
+          stage.choose({{4, true}, {1, true}, {of::kPoints, true}}, /*row_stride=*/1);
       if (version == 4 &&
           stage.is_filled_by(
               of::shift_right(
@@ -1077,6 +1076,80 @@ void max_pool_float(const of::Call& call) {
             of::store(indices, lanes, true, winner, n, of::ramp(c_first, int32_t{1}), d, h, w);
           }
         });
+      } else if (version == of::kPoints) {
+        // With no lanes.
+        const int32_t KD_i32 = of::cast<int32_t>(KD);
+        const int32_t KH_i32 = of::cast<int32_t>(KH);
+        const int32_t KW_i32 = of::cast<int32_t>(KW);
+        const int32_t SD_i32 = of::cast<int32_t>(SD);
+        const int32_t PD_i32 = of::cast<int32_t>(PD);
+        const int32_t GD_i32 = of::cast<int32_t>(GD);
+        const int32_t SH_i32 = of::cast<int32_t>(SH);
+        const int32_t PH_i32 = of::cast<int32_t>(PH);
+        const int32_t GH_i32 = of::cast<int32_t>(GH);
+        const int32_t SW_i32 = of::cast<int32_t>(SW);
+        const int32_t PW_i32 = of::cast<int32_t>(PW);
+        const int32_t GW_i32 = of::cast<int32_t>(GW);
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t H_i32 = of::cast<int32_t>(H);
+        const int32_t W_i32 = of::cast<int32_t>(W);
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t d = point[2];
+          const int32_t h = point[3];
+          const int32_t w = point[4];
+          T best = -of::kInfinity<T>;
+          int64_t winner = -1;
+          bool is_first = true;
+          for (int32_t i = 0; i < KD_i32; ++i) {
+            for (int32_t j = 0; j < KH_i32; ++j) {
+              for (int32_t k = 0; k < KW_i32; ++k) {
+                const int32_t z =
+                    of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
+                const int32_t y =
+                    of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
+                const int32_t x =
+                    of::add(of::subtract(of::multiply(w, SW_i32), PW_i32), of::multiply(k, GW_i32));
+                bool condition{};
+                if (0 <= z && z < D_i32) {
+                  condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+                } else {
+                  condition = false;
+                }
+                T best_2{};
+                int64_t winner_2{};
+                if (condition) {
+                  const T self_value = self.get(n, c, z, y, x);
+                  T best_3{};
+                  int64_t winner_3{};
+                  if ((is_first || self_value > best) || self_value != self_value) {
+                    winner_3 = of::add(
+                        of::multiply(
+                            of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)),
+                            W),
+                        of::cast<int64_t>(x));
+                    best_3 = self_value;
+                  } else {
+                    best_3 = best;
+                    winner_3 = winner;
+                  }
+                  best_2 = best_3;
+                  winner_2 = winner_3;
+                } else {
+                  best_2 = best;
+                  winner_2 = winner;
+                }
+                is_first = !condition && is_first;
+                best = best_2;
+                winner = winner_2;
+              }
+            }
+          }
+          values.set(best, n, c, d, h, w);
+          indices.set(winner, n, c, d, h, w);
+        });
       } else {
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
@@ -1198,7 +1271,7 @@ void max_pool_i64(const of::Call& call) {
     const auto self = of::open<kT, 5>(call, 0);
     const auto values = of::open<kT, 5>(call, 6);
     const auto indices = of::open<of::i64, 5>(call, 7);
-    using Tile = of::Tile<kT, /*cost=*/41, /*values=*/3, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/41, /*values=*/3, /*has_loop=*/true, /*lanes=*/4>;
     of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                              /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
     stage.follow(self, {0, 1, 2, 3, 4});
@@ -1208,7 +1281,7 @@ void max_pool_i64(const of::Call& call) {
          of::multiply(KD, GD), SH, of::multiply(count_4, SH), PH, GH, of::multiply(KH, GH), SW,
          of::multiply(count_6, SW), PW, GW, of::multiply(KW, GW), D, H, W},
         self, values, indices);
-    const int version = stage.choose({{4, true}, {1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{4, true}, {1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 4 &&
         stage.is_filled_by(
             of::shift_right(
@@ -1693,6 +1766,78 @@ void max_pool_i64(const of::Call& call) {
           of::store(values, lanes, true, best, n, of::ramp(c_first, int32_t{1}), d, h, w);
           of::store(indices, lanes, true, winner, n, of::ramp(c_first, int32_t{1}), d, h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t KD_i32 = of::cast<int32_t>(KD);
+      const int32_t KH_i32 = of::cast<int32_t>(KH);
+      const int32_t KW_i32 = of::cast<int32_t>(KW);
+      const int32_t SD_i32 = of::cast<int32_t>(SD);
+      const int32_t PD_i32 = of::cast<int32_t>(PD);
+      const int32_t GD_i32 = of::cast<int32_t>(GD);
+      const int32_t SH_i32 = of::cast<int32_t>(SH);
+      const int32_t PH_i32 = of::cast<int32_t>(PH);
+      const int32_t GH_i32 = of::cast<int32_t>(GH);
+      const int32_t SW_i32 = of::cast<int32_t>(SW);
+      const int32_t PW_i32 = of::cast<int32_t>(PW);
+      const int32_t GW_i32 = of::cast<int32_t>(GW);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t H_i32 = of::cast<int32_t>(H);
+      const int32_t W_i32 = of::cast<int32_t>(W);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t w = point[4];
+        int64_t best = INT64_MIN;
+        int64_t winner = -1;
+        bool is_first = true;
+        for (int32_t i = 0; i < KD_i32; ++i) {
+          for (int32_t j = 0; j < KH_i32; ++j) {
+            for (int32_t k = 0; k < KW_i32; ++k) {
+              const int32_t z =
+                  of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
+              const int32_t y =
+                  of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
+              const int32_t x =
+                  of::add(of::subtract(of::multiply(w, SW_i32), PW_i32), of::multiply(k, GW_i32));
+              bool condition{};
+              if (0 <= z && z < D_i32) {
+                condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+              } else {
+                condition = false;
+              }
+              int64_t best_2{};
+              int64_t winner_2{};
+              if (condition) {
+                const int64_t self_value = self.get(n, c, z, y, x);
+                int64_t best_3{};
+                int64_t winner_3{};
+                if ((is_first || self_value > best) || self_value != self_value) {
+                  winner_3 = of::add(
+                      of::multiply(
+                          of::add(of::multiply(of::cast<int64_t>(z), H), of::cast<int64_t>(y)), W),
+                      of::cast<int64_t>(x));
+                  best_3 = self_value;
+                } else {
+                  best_3 = best;
+                  winner_3 = winner;
+                }
+                best_2 = best_3;
+                winner_2 = winner_3;
+              } else {
+                best_2 = best;
+                winner_2 = winner;
+              }
+              is_first = !condition && is_first;
+              best = best_2;
+              winner = winner_2;
+            }
+          }
+        }
+        values.set(best, n, c, d, h, w);
+        indices.set(winner, n, c, d, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

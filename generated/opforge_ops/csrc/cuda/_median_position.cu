@@ -113,454 +113,178 @@ void median_position_i32(const of::Call& call) {
           keys, nans_parts, least_parts, most_parts, nans_whole, least_whole, most_whole,
           below_parts, smallest_parts, has_terms_parts, below_whole, smallest_whole,
           has_terms_whole, result);
-      const int version = stage.choose({{2, true}, {1, true}, {of::kRows, true}},
+      const int version = stage.choose({{of::kPoints, true}, {of::kRows, true}},
                                        /*row_stride=*/call.tensors->stride(0, 1));
-      if (version == 2) {
-        // Vectorized along z.
-        const int32_t Z_i32 = of::cast<int32_t>(Z);
+      if (version == of::kPoints) {
+        // With no lanes.
         const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
         const int32_t n_share_i32 = of::cast<int32_t>(n_share);
         const int32_t max_N_0_i32 = of::cast<int32_t>(max_N_0);
         const int32_t N_i32 = of::cast<int32_t>(N);
         const int32_t is_spread_value_i32_2 = of::cast<int32_t>(is_spread_value_2);
         const int32_t n_share_i32_2 = of::cast<int32_t>(n_share_2);
-        stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
           const int32_t chunk = point[0];
           const int32_t a = point[1];
-          for (const auto lanes : point.lanes()) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            Vec<int64_t, Tile> own_nans = OF_LANES(int64_t, int64_t{0});
-            Vec<int32_t, Tile> own_least = OF_LANES(int32_t, int32_t{2147483647});
-            Vec<int32_t, Tile> own_most = OF_LANES(int32_t, int32_t{-2147483648});
-            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-              const int32_t n_start = of::chunk_start(part, n_share_i32, max_N_0_i32);
-              const int32_t n_stop =
-                  of::chunk_start(of::add(part, int32_t{1}), n_share_i32, max_N_0_i32);
-              Vec<int64_t, Tile> part_nans = OF_LANES(int64_t, int64_t{0});
-              Vec<int32_t, Tile> part_least = OF_LANES(int32_t, int32_t{2147483647});
-              Vec<int32_t, Tile> part_most = OF_LANES(int32_t, int32_t{-2147483648});
-              for (int32_t n = n_start; n < n_stop; ++n) {
-                Vec<bool, Tile> nans{};
-                if (nan_key_is_not_0) {
-                  const auto keys_value =
-                      of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                  nans = OF_LANES(bool, keys_value[lane] == nan_key_i32);
-                } else {
-                  nans = OF_LANES(bool, false);
-                }
-                const Vec<int32_t, Tile> term_2 =
-                    OF_LANES(int32_t, nans[lane] ? int32_t{1} : int32_t{0});
-                const auto keys_value =
-                    of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                const auto keys_value_2 =
-                    of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                part_nans =
-                    OF_LANES(int64_t, of::add(part_nans[lane], of::cast<int64_t>(term_2[lane])));
-                part_least = OF_LANES(int32_t, of::min(part_least[lane], keys_value[lane]));
-                part_most = OF_LANES(int32_t, of::max(part_most[lane], keys_value_2[lane]));
-              }
-              own_nans = OF_LANES(int64_t, of::add(own_nans[lane], part_nans[lane]));
-              own_least = OF_LANES(int32_t, of::min(own_least[lane], part_least[lane]));
-              own_most = OF_LANES(int32_t, of::max(own_most[lane], part_most[lane]));
-            }
-            if (phase_is_0) {
-              of::store(nans_parts, lanes, true, own_nans, a, of::ramp(z_first, int32_t{1}), chunk);
-              of::store(least_parts, lanes, true, own_least, a, of::ramp(z_first, int32_t{1}),
-                        chunk);
-              of::store(most_parts, lanes, true, own_most, a, of::ramp(z_first, int32_t{1}), chunk);
-            }
-            if (phase_above_0) {
-              Vec<int64_t, Tile> nans{};
-              Vec<int32_t, Tile> least{};
-              Vec<int32_t, Tile> most{};
-              if (is_spread) {
-                const auto nans_whole_value =
-                    of::load(nans_whole, lanes, true, int32_t{0}, a, of::ramp(z_first, int32_t{1}));
-                const auto least_whole_value = of::load(least_whole, lanes, true, int32_t{0}, a,
-                                                        of::ramp(z_first, int32_t{1}));
-                const auto most_whole_value =
-                    of::load(most_whole, lanes, true, int32_t{0}, a, of::ramp(z_first, int32_t{1}));
-                nans = nans_whole_value;
-                least = least_whole_value;
-                most = most_whole_value;
-              } else {
-                nans = own_nans;
-                least = own_least;
-                most = own_most;
-              }
-              const Vec<int64_t, Tile> rank = OF_LANES(
-                  int64_t,
-                  nans[lane] == 0 || (skips_nan && nans[lane] < N)
-                      ? of::shift_right(of::subtract(of::subtract(N, nans[lane]), int64_t{1}),
-                                        int64_t{1})
-                      : of::subtract(N, nans[lane]));
-              Vec<int32_t, Tile> high = most;
-              Vec<int32_t, Tile> low = least;
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> running =
-                    OF_LANES(bool, live[lane] && low[lane] < high[lane]);
-                if (!of::any(running)) break;
-                const Vec<int32_t, Tile> middle = OF_LANES(
-                    int32_t,
-                    of::add(
-                        of::add(of::shift_right(low[lane], int32_t{1}),
-                                of::shift_right(high[lane], int32_t{1})),
-                        int32_t(int32_t(low[lane] & high[lane]) & int32_t{1})));
-                Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-                for (int32_t n = 0; n < N_i32; ++n) {
-                  const auto keys_value =
-                      of::load(keys, lanes, running, a, n, of::ramp(z_first, int32_t{1}));
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] <= middle[lane] ? int32_t{1} : int32_t{0});
-                  total = OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
-                }
-                const Vec<bool, Tile> total_above_rank = OF_LANES(bool, total[lane] > rank[lane]);
-                Vec<int32_t, Tile> low_2 = OF_LANES(int32_t, of::add(middle[lane], int32_t{1}));
-                low_2 = OF_LANES(int32_t, total_above_rank[lane] ? low[lane] : low_2[lane]);
-                high = OF_LANES(int32_t, total[lane] > rank[lane] ? middle[lane] : high[lane]);
-                low = OF_LANES(int32_t, running[lane] ? low_2[lane] : low[lane]);
-                live = running;
-              }
-              Vec<int64_t, Tile> own_below = OF_LANES(int64_t, int64_t{0});
-              Vec<int32_t, Tile> own_smallest = OF_LANES(int32_t, int32_t{2147483647});
-              Vec<bool, Tile> own_has_terms = OF_LANES(bool, false);
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
-                const int32_t n_start = of::chunk_start(part, n_share_i32_2, max_N_0_i32);
-                const int32_t n_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), n_share_i32_2, max_N_0_i32);
-                Vec<int64_t, Tile> part_below = OF_LANES(int64_t, int64_t{0});
-                Vec<int32_t, Tile> part_smallest = OF_LANES(int32_t, int32_t{2147483647});
-                Vec<bool, Tile> part_has_terms = OF_LANES(bool, false);
-                for (int32_t n = n_start; n < n_stop; ++n) {
-                  const auto keys_value =
-                      of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] < low[lane] ? int32_t{1} : int32_t{0});
-                  const auto keys_value_2 =
-                      of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                  const Vec<int32_t, Tile> term_3 =
-                      OF_LANES(int32_t, keys_value_2[lane] == low[lane] ? n : int32_t{2147483647});
-                  const auto keys_value_3 =
-                      of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                  const Vec<bool, Tile> term_4 = OF_LANES(bool, keys_value_3[lane] == low[lane]);
-                  part_below =
-                      OF_LANES(int64_t, of::add(part_below[lane], of::cast<int64_t>(term_2[lane])));
-                  part_smallest = OF_LANES(int32_t, of::min(part_smallest[lane], term_3[lane]));
-                  part_has_terms = OF_LANES(bool, of::max(part_has_terms[lane], term_4[lane]));
-                }
-                own_below = OF_LANES(int64_t, of::add(own_below[lane], part_below[lane]));
-                own_smallest = OF_LANES(int32_t, of::min(own_smallest[lane], part_smallest[lane]));
-                own_has_terms = OF_LANES(bool, of::max(own_has_terms[lane], part_has_terms[lane]));
-              }
-              const Vec<int64_t, Tile> own_smallest_2 = OF_LANES(
-                  int64_t,
-                  own_smallest[lane] == 2147483647 ? int64_t{9223372036854775807}
-                      : of::cast<int64_t>(own_smallest[lane]));
-              if (phase_is_1) {
-                of::store(below_parts, lanes, true, own_below, a, of::ramp(z_first, int32_t{1}),
-                          chunk);
-                of::store(smallest_parts, lanes, true, own_smallest_2, a,
-                          of::ramp(z_first, int32_t{1}), chunk);
-                of::store(has_terms_parts, lanes, true, own_has_terms, a,
-                          of::ramp(z_first, int32_t{1}), chunk);
-              }
-              if (phase_above_1) {
-                Vec<int64_t, Tile> below{};
-                Vec<int64_t, Tile> smallest{};
-                Vec<bool, Tile> has_terms{};
-                if (is_spread) {
-                  const auto below_whole_value = of::load(below_whole, lanes, true, int32_t{0}, a,
-                                                          of::ramp(z_first, int32_t{1}));
-                  const auto smallest_whole_value = of::load(smallest_whole, lanes, true,
-                                                             int32_t{0}, a,
-                                                             of::ramp(z_first, int32_t{1}));
-                  const auto has_terms_whole_value = of::load(has_terms_whole, lanes, true,
-                                                              int32_t{0}, a,
-                                                              of::ramp(z_first, int32_t{1}));
-                  below = below_whole_value;
-                  smallest = smallest_whole_value;
-                  has_terms = has_terms_whole_value;
-                } else {
-                  below = own_below;
-                  smallest = own_smallest_2;
-                  has_terms = own_has_terms;
-                }
-                const Vec<int64_t, Tile> first =
-                    OF_LANES(int64_t, has_terms[lane] ? smallest[lane] : int64_t{0});
-                Vec<int64_t, Tile> high_2 =
-                    OF_LANES(int64_t, below[lane] == rank[lane] ? first[lane] : N_minus_1);
-                Vec<int64_t, Tile> low_2 = first;
-                Vec<bool, Tile> live_2 = exists;
-                while (true) {
-                  const Vec<bool, Tile> running =
-                      OF_LANES(bool, live_2[lane] && low_2[lane] < high_2[lane]);
-                  if (!of::any(running)) break;
-                  const Vec<int64_t, Tile> middle = OF_LANES(
-                      int64_t,
-                      of::add(
-                          of::add(of::shift_right(low_2[lane], int64_t{1}),
-                                  of::shift_right(high_2[lane], int64_t{1})),
-                          of::cast<int64_t>(
-                              int32_t(
-                                  int32_t(of::cast<int32_t>(low_2[lane]) &
-                                          of::cast<int32_t>(high_2[lane])) &
-                                  int32_t{1}))));
-                  Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-                  for (int32_t n = 0; n < N_i32; ++n) {
-                    const Vec<bool, Tile> n_i64_at_most_middle =
-                        OF_LANES(bool, of::cast<int64_t>(n) <= middle[lane]);
-                    const Vec<bool, Tile> if_n_i64_at_most_middle =
-                        OF_LANES(bool, running[lane] && n_i64_at_most_middle[lane]);
-                    const auto keys_value = of::load(keys, lanes, if_n_i64_at_most_middle, a, n,
-                                                     of::ramp(z_first, int32_t{1}));
-                    const Vec<bool, Tile> is_reached =
-                        OF_LANES(bool, n_i64_at_most_middle[lane] && keys_value[lane] == low[lane]);
-                    const Vec<int32_t, Tile> term_2 =
-                        OF_LANES(int32_t, is_reached[lane] ? int32_t{1} : int32_t{0});
-                    total =
-                        OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
-                  }
-                  const Vec<bool, Tile> below_plus_total_above_rank =
-                      OF_LANES(bool, of::add(below[lane], total[lane]) > rank[lane]);
-                  Vec<int64_t, Tile> low_3 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-                  low_3 = OF_LANES(int64_t,
-                                   below_plus_total_above_rank[lane] ? low_2[lane] : low_3[lane]);
-                  high_2 = OF_LANES(
-                      int64_t,
-                      of::add(below[lane], total[lane]) > rank[lane] ? middle[lane] : high_2[lane]);
-                  low_2 = OF_LANES(int64_t, running[lane] ? low_3[lane] : low_2[lane]);
-                  live_2 = running;
-                }
-                if (phase_is_2 && chunk == 0) {
-                  of::store(result, lanes, true, low_2, a, of::ramp(z_first, int32_t{1}));
-                }
-              }
-            }
-          }
-        });
-      } else if (version == 1) {
-        // Vectorized along a.
-        const int32_t A_i32 = of::cast<int32_t>(A);
-        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
-        const int32_t n_share_i32 = of::cast<int32_t>(n_share);
-        const int32_t max_N_0_i32 = of::cast<int32_t>(max_N_0);
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        const int32_t is_spread_value_i32_2 = of::cast<int32_t>(is_spread_value_2);
-        const int32_t n_share_i32_2 = of::cast<int32_t>(n_share_2);
-        stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-          const int32_t chunk = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
-            const int32_t a_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            Vec<int64_t, Tile> own_nans = OF_LANES(int64_t, int64_t{0});
-            Vec<int32_t, Tile> own_least = OF_LANES(int32_t, int32_t{2147483647});
-            Vec<int32_t, Tile> own_most = OF_LANES(int32_t, int32_t{-2147483648});
-            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-              const int32_t n_start = of::chunk_start(part, n_share_i32, max_N_0_i32);
-              const int32_t n_stop =
-                  of::chunk_start(of::add(part, int32_t{1}), n_share_i32, max_N_0_i32);
-              Vec<int64_t, Tile> part_nans = OF_LANES(int64_t, int64_t{0});
-              Vec<int32_t, Tile> part_least = OF_LANES(int32_t, int32_t{2147483647});
-              Vec<int32_t, Tile> part_most = OF_LANES(int32_t, int32_t{-2147483648});
-              for (int32_t n = n_start; n < n_stop; ++n) {
-                Vec<bool, Tile> nans{};
-                if (nan_key_is_not_0) {
-                  const auto keys_value =
-                      of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z);
-                  nans = OF_LANES(bool, keys_value[lane] == nan_key_i32);
-                } else {
-                  nans = OF_LANES(bool, false);
-                }
-                const Vec<int32_t, Tile> term_2 =
-                    OF_LANES(int32_t, nans[lane] ? int32_t{1} : int32_t{0});
-                const auto keys_value =
-                    of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z);
-                const auto keys_value_2 =
-                    of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z);
-                part_nans =
-                    OF_LANES(int64_t, of::add(part_nans[lane], of::cast<int64_t>(term_2[lane])));
-                part_least = OF_LANES(int32_t, of::min(part_least[lane], keys_value[lane]));
-                part_most = OF_LANES(int32_t, of::max(part_most[lane], keys_value_2[lane]));
-              }
-              own_nans = OF_LANES(int64_t, of::add(own_nans[lane], part_nans[lane]));
-              own_least = OF_LANES(int32_t, of::min(own_least[lane], part_least[lane]));
-              own_most = OF_LANES(int32_t, of::max(own_most[lane], part_most[lane]));
-            }
-            if (phase_is_0) {
-              of::store(nans_parts, lanes, true, own_nans, of::ramp(a_first, int32_t{1}), z, chunk);
-              of::store(least_parts, lanes, true, own_least, of::ramp(a_first, int32_t{1}), z,
-                        chunk);
-              of::store(most_parts, lanes, true, own_most, of::ramp(a_first, int32_t{1}), z, chunk);
-            }
-            if (phase_above_0) {
-              Vec<int64_t, Tile> nans{};
-              Vec<int32_t, Tile> least{};
-              Vec<int32_t, Tile> most{};
-              if (is_spread) {
-                const auto nans_whole_value =
-                    of::load(nans_whole, lanes, true, int32_t{0}, of::ramp(a_first, int32_t{1}), z);
-                const auto least_whole_value = of::load(least_whole, lanes, true, int32_t{0},
-                                                        of::ramp(a_first, int32_t{1}), z);
-                const auto most_whole_value =
-                    of::load(most_whole, lanes, true, int32_t{0}, of::ramp(a_first, int32_t{1}), z);
-                nans = nans_whole_value;
-                least = least_whole_value;
-                most = most_whole_value;
+          int64_t own_nans = 0;
+          int32_t own_least = 2147483647;
+          int32_t own_most = -2147483648;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t n_start = of::chunk_start(part, n_share_i32, max_N_0_i32);
+            const int32_t n_stop =
+                of::chunk_start(of::add(part, int32_t{1}), n_share_i32, max_N_0_i32);
+            int64_t part_nans = 0;
+            int32_t part_least = 2147483647;
+            int32_t part_most = -2147483648;
+            for (int32_t n = n_start; n < n_stop; ++n) {
+              bool nans{};
+              if (nan_key_is_not_0) {
+                const int32_t keys_value = keys.get(a, n, z);
+                nans = keys_value == nan_key_i32;
               } else {
-                nans = own_nans;
-                least = own_least;
-                most = own_most;
+                nans = false;
               }
-              const Vec<int64_t, Tile> rank = OF_LANES(
-                  int64_t,
-                  nans[lane] == 0 || (skips_nan && nans[lane] < N)
-                      ? of::shift_right(of::subtract(of::subtract(N, nans[lane]), int64_t{1}),
-                                        int64_t{1})
-                      : of::subtract(N, nans[lane]));
-              Vec<int32_t, Tile> high = most;
-              Vec<int32_t, Tile> low = least;
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> running =
-                    OF_LANES(bool, live[lane] && low[lane] < high[lane]);
-                if (!of::any(running)) break;
-                const Vec<int32_t, Tile> middle = OF_LANES(
-                    int32_t,
-                    of::add(
-                        of::add(of::shift_right(low[lane], int32_t{1}),
-                                of::shift_right(high[lane], int32_t{1})),
-                        int32_t(int32_t(low[lane] & high[lane]) & int32_t{1})));
-                Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
+              const int32_t term_2 = nans ? int32_t{1} : int32_t{0};
+              const int32_t keys_value = keys.get(a, n, z);
+              const int32_t keys_value_2 = keys.get(a, n, z);
+              part_nans = of::add(part_nans, of::cast<int64_t>(term_2));
+              part_least = of::min(part_least, keys_value);
+              part_most = of::max(part_most, keys_value_2);
+            }
+            own_nans = of::add(own_nans, part_nans);
+            own_least = of::min(own_least, part_least);
+            own_most = of::max(own_most, part_most);
+          }
+          if (phase_is_0) {
+            nans_parts.set(own_nans, a, z, chunk);
+            least_parts.set(own_least, a, z, chunk);
+            most_parts.set(own_most, a, z, chunk);
+          }
+          if (phase_above_0) {
+            int64_t nans{};
+            int32_t least{};
+            int32_t most{};
+            if (is_spread) {
+              const int64_t nans_whole_value = nans_whole.get(int32_t{0}, a, z);
+              const int32_t least_whole_value = least_whole.get(int32_t{0}, a, z);
+              const int32_t most_whole_value = most_whole.get(int32_t{0}, a, z);
+              nans = nans_whole_value;
+              least = least_whole_value;
+              most = most_whole_value;
+            } else {
+              nans = own_nans;
+              least = own_least;
+              most = own_most;
+            }
+            const int64_t rank =
+                nans == 0 || (skips_nan && nans < N)
+                    ? of::shift_right(of::subtract(of::subtract(N, nans), int64_t{1}), int64_t{1})
+                    : of::subtract(N, nans);
+            int32_t high = most;
+            int32_t low = least;
+            while (low < high) {
+              const int32_t middle = of::add(
+                  of::add(of::shift_right(low, int32_t{1}), of::shift_right(high, int32_t{1})),
+                  int32_t(int32_t(low & high) & int32_t{1}));
+              int64_t total = 0;
+              for (int32_t n = 0; n < N_i32; ++n) {
+                const int32_t keys_value = keys.get(a, n, z);
+                const int32_t term_2 = keys_value <= middle ? int32_t{1} : int32_t{0};
+                total = of::add(total, of::cast<int64_t>(term_2));
+              }
+              int32_t low_2{};
+              if (total > rank) {
+                low_2 = low;
+              } else {
+                low_2 = of::add(middle, int32_t{1});
+              }
+              high = total > rank ? middle : high;
+              low = low_2;
+            }
+            int64_t own_below = 0;
+            int32_t own_smallest = 2147483647;
+            bool own_has_terms = false;
+            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
+              const int32_t n_start = of::chunk_start(part, n_share_i32_2, max_N_0_i32);
+              const int32_t n_stop =
+                  of::chunk_start(of::add(part, int32_t{1}), n_share_i32_2, max_N_0_i32);
+              int64_t part_below = 0;
+              int32_t part_smallest = 2147483647;
+              bool part_has_terms = false;
+              for (int32_t n = n_start; n < n_stop; ++n) {
+                const int32_t keys_value = keys.get(a, n, z);
+                const int32_t term_2 = keys_value < low ? int32_t{1} : int32_t{0};
+                const int32_t keys_value_2 = keys.get(a, n, z);
+                const int32_t term_3 = keys_value_2 == low ? n : int32_t{2147483647};
+                const int32_t keys_value_3 = keys.get(a, n, z);
+                const bool term_4 = keys_value_3 == low;
+                part_below = of::add(part_below, of::cast<int64_t>(term_2));
+                part_smallest = of::min(part_smallest, term_3);
+                part_has_terms = of::max(part_has_terms, term_4);
+              }
+              own_below = of::add(own_below, part_below);
+              own_smallest = of::min(own_smallest, part_smallest);
+              own_has_terms = of::max(own_has_terms, part_has_terms);
+            }
+            const int64_t own_smallest_2 =
+                own_smallest == 2147483647 ? int64_t{9223372036854775807}
+                    : of::cast<int64_t>(own_smallest);
+            if (phase_is_1) {
+              below_parts.set(own_below, a, z, chunk);
+              smallest_parts.set(own_smallest_2, a, z, chunk);
+              has_terms_parts.set(own_has_terms, a, z, chunk);
+            }
+            if (phase_above_1) {
+              int64_t below{};
+              int64_t smallest{};
+              bool has_terms{};
+              if (is_spread) {
+                const int64_t below_whole_value = below_whole.get(int32_t{0}, a, z);
+                const int64_t smallest_whole_value = smallest_whole.get(int32_t{0}, a, z);
+                const bool has_terms_whole_value = has_terms_whole.get(int32_t{0}, a, z);
+                below = below_whole_value;
+                smallest = smallest_whole_value;
+                has_terms = has_terms_whole_value;
+              } else {
+                below = own_below;
+                smallest = own_smallest_2;
+                has_terms = own_has_terms;
+              }
+              const int64_t first = has_terms ? smallest : int64_t{0};
+              int64_t high_2 = below == rank ? first : N_minus_1;
+              int64_t low_2 = first;
+              while (low_2 < high_2) {
+                const int64_t middle = of::add(
+                    of::add(of::shift_right(low_2, int64_t{1}),
+                            of::shift_right(high_2, int64_t{1})),
+                    of::cast<int64_t>(
+                        int32_t(int32_t(of::cast<int32_t>(low_2) & of::cast<int32_t>(high_2)) &
+                                int32_t{1})));
+                int64_t total = 0;
                 for (int32_t n = 0; n < N_i32; ++n) {
-                  const auto keys_value =
-                      of::load(keys, lanes, running, of::ramp(a_first, int32_t{1}), n, z);
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] <= middle[lane] ? int32_t{1} : int32_t{0});
-                  total = OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
-                }
-                const Vec<bool, Tile> total_above_rank = OF_LANES(bool, total[lane] > rank[lane]);
-                Vec<int32_t, Tile> low_2 = OF_LANES(int32_t, of::add(middle[lane], int32_t{1}));
-                low_2 = OF_LANES(int32_t, total_above_rank[lane] ? low[lane] : low_2[lane]);
-                high = OF_LANES(int32_t, total[lane] > rank[lane] ? middle[lane] : high[lane]);
-                low = OF_LANES(int32_t, running[lane] ? low_2[lane] : low[lane]);
-                live = running;
-              }
-              Vec<int64_t, Tile> own_below = OF_LANES(int64_t, int64_t{0});
-              Vec<int32_t, Tile> own_smallest = OF_LANES(int32_t, int32_t{2147483647});
-              Vec<bool, Tile> own_has_terms = OF_LANES(bool, false);
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
-                const int32_t n_start = of::chunk_start(part, n_share_i32_2, max_N_0_i32);
-                const int32_t n_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), n_share_i32_2, max_N_0_i32);
-                Vec<int64_t, Tile> part_below = OF_LANES(int64_t, int64_t{0});
-                Vec<int32_t, Tile> part_smallest = OF_LANES(int32_t, int32_t{2147483647});
-                Vec<bool, Tile> part_has_terms = OF_LANES(bool, false);
-                for (int32_t n = n_start; n < n_stop; ++n) {
-                  const auto keys_value =
-                      of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z);
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] < low[lane] ? int32_t{1} : int32_t{0});
-                  const auto keys_value_2 =
-                      of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z);
-                  const Vec<int32_t, Tile> term_3 =
-                      OF_LANES(int32_t, keys_value_2[lane] == low[lane] ? n : int32_t{2147483647});
-                  const auto keys_value_3 =
-                      of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z);
-                  const Vec<bool, Tile> term_4 = OF_LANES(bool, keys_value_3[lane] == low[lane]);
-                  part_below =
-                      OF_LANES(int64_t, of::add(part_below[lane], of::cast<int64_t>(term_2[lane])));
-                  part_smallest = OF_LANES(int32_t, of::min(part_smallest[lane], term_3[lane]));
-                  part_has_terms = OF_LANES(bool, of::max(part_has_terms[lane], term_4[lane]));
-                }
-                own_below = OF_LANES(int64_t, of::add(own_below[lane], part_below[lane]));
-                own_smallest = OF_LANES(int32_t, of::min(own_smallest[lane], part_smallest[lane]));
-                own_has_terms = OF_LANES(bool, of::max(own_has_terms[lane], part_has_terms[lane]));
-              }
-              const Vec<int64_t, Tile> own_smallest_2 = OF_LANES(
-                  int64_t,
-                  own_smallest[lane] == 2147483647 ? int64_t{9223372036854775807}
-                      : of::cast<int64_t>(own_smallest[lane]));
-              if (phase_is_1) {
-                of::store(below_parts, lanes, true, own_below, of::ramp(a_first, int32_t{1}), z,
-                          chunk);
-                of::store(smallest_parts, lanes, true, own_smallest_2,
-                          of::ramp(a_first, int32_t{1}), z, chunk);
-                of::store(has_terms_parts, lanes, true, own_has_terms,
-                          of::ramp(a_first, int32_t{1}), z, chunk);
-              }
-              if (phase_above_1) {
-                Vec<int64_t, Tile> below{};
-                Vec<int64_t, Tile> smallest{};
-                Vec<bool, Tile> has_terms{};
-                if (is_spread) {
-                  const auto below_whole_value = of::load(below_whole, lanes, true, int32_t{0},
-                                                          of::ramp(a_first, int32_t{1}), z);
-                  const auto smallest_whole_value = of::load(smallest_whole, lanes, true,
-                                                             int32_t{0},
-                                                             of::ramp(a_first, int32_t{1}), z);
-                  const auto has_terms_whole_value = of::load(has_terms_whole, lanes, true,
-                                                              int32_t{0},
-                                                              of::ramp(a_first, int32_t{1}), z);
-                  below = below_whole_value;
-                  smallest = smallest_whole_value;
-                  has_terms = has_terms_whole_value;
-                } else {
-                  below = own_below;
-                  smallest = own_smallest_2;
-                  has_terms = own_has_terms;
-                }
-                const Vec<int64_t, Tile> first =
-                    OF_LANES(int64_t, has_terms[lane] ? smallest[lane] : int64_t{0});
-                Vec<int64_t, Tile> high_2 =
-                    OF_LANES(int64_t, below[lane] == rank[lane] ? first[lane] : N_minus_1);
-                Vec<int64_t, Tile> low_2 = first;
-                Vec<bool, Tile> live_2 = exists;
-                while (true) {
-                  const Vec<bool, Tile> running =
-                      OF_LANES(bool, live_2[lane] && low_2[lane] < high_2[lane]);
-                  if (!of::any(running)) break;
-                  const Vec<int64_t, Tile> middle = OF_LANES(
-                      int64_t,
-                      of::add(
-                          of::add(of::shift_right(low_2[lane], int64_t{1}),
-                                  of::shift_right(high_2[lane], int64_t{1})),
-                          of::cast<int64_t>(
-                              int32_t(
-                                  int32_t(of::cast<int32_t>(low_2[lane]) &
-                                          of::cast<int32_t>(high_2[lane])) &
-                                  int32_t{1}))));
-                  Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-                  for (int32_t n = 0; n < N_i32; ++n) {
-                    const Vec<bool, Tile> n_i64_at_most_middle =
-                        OF_LANES(bool, of::cast<int64_t>(n) <= middle[lane]);
-                    const Vec<bool, Tile> if_n_i64_at_most_middle =
-                        OF_LANES(bool, running[lane] && n_i64_at_most_middle[lane]);
-                    const auto keys_value = of::load(keys, lanes, if_n_i64_at_most_middle,
-                                                     of::ramp(a_first, int32_t{1}), n, z);
-                    const Vec<bool, Tile> is_reached =
-                        OF_LANES(bool, n_i64_at_most_middle[lane] && keys_value[lane] == low[lane]);
-                    const Vec<int32_t, Tile> term_2 =
-                        OF_LANES(int32_t, is_reached[lane] ? int32_t{1} : int32_t{0});
-                    total =
-                        OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
+                  bool is_reached{};
+                  if (of::cast<int64_t>(n) <= middle) {
+                    const int32_t keys_value = keys.get(a, n, z);
+                    is_reached = keys_value == low;
+                  } else {
+                    is_reached = false;
                   }
-                  const Vec<bool, Tile> below_plus_total_above_rank =
-                      OF_LANES(bool, of::add(below[lane], total[lane]) > rank[lane]);
-                  Vec<int64_t, Tile> low_3 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-                  low_3 = OF_LANES(int64_t,
-                                   below_plus_total_above_rank[lane] ? low_2[lane] : low_3[lane]);
-                  high_2 = OF_LANES(
-                      int64_t,
-                      of::add(below[lane], total[lane]) > rank[lane] ? middle[lane] : high_2[lane]);
-                  low_2 = OF_LANES(int64_t, running[lane] ? low_3[lane] : low_2[lane]);
-                  live_2 = running;
+                  const int32_t term_2 = is_reached ? int32_t{1} : int32_t{0};
+                  total = of::add(total, of::cast<int64_t>(term_2));
                 }
-                if (phase_is_2 && chunk == 0) {
-                  of::store(result, lanes, true, low_2, of::ramp(a_first, int32_t{1}), z);
+                int64_t low_3{};
+                if (of::add(below, total) > rank) {
+                  low_3 = low_2;
+                } else {
+                  low_3 = of::add(middle, int64_t{1});
                 }
+                high_2 = of::add(below, total) > rank ? middle : high_2;
+                low_2 = low_3;
+              }
+              if (phase_is_2 && chunk == 0) {
+                result.set(low_2, a, z);
               }
             }
           }
@@ -1208,464 +932,180 @@ void median_position_i64(const of::Call& call) {
           keys, nans_parts, least_parts, most_parts, nans_whole, least_whole, most_whole,
           below_parts, smallest_parts, has_terms_parts, below_whole, smallest_whole,
           has_terms_whole, result);
-      const int version = stage.choose({{2, true}, {1, true}, {of::kRows, true}},
+      const int version = stage.choose({{of::kPoints, true}, {of::kRows, true}},
                                        /*row_stride=*/call.tensors->stride(0, 1));
-      if (version == 2) {
-        // Vectorized along z.
-        const int32_t Z_i32 = of::cast<int32_t>(Z);
+      if (version == of::kPoints) {
+        // With no lanes.
         const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
         const int32_t n_share_i32 = of::cast<int32_t>(n_share);
         const int32_t max_N_0_i32 = of::cast<int32_t>(max_N_0);
         const int32_t N_i32 = of::cast<int32_t>(N);
         const int32_t is_spread_value_i32_2 = of::cast<int32_t>(is_spread_value_2);
         const int32_t n_share_i32_2 = of::cast<int32_t>(n_share_2);
-        stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
           const int32_t chunk = point[0];
           const int32_t a = point[1];
-          for (const auto lanes : point.lanes()) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            Vec<int64_t, Tile> own_nans = OF_LANES(int64_t, int64_t{0});
-            Vec<int64_t, Tile> own_least = OF_LANES(int64_t, int64_t{9223372036854775807});
-            Vec<int64_t, Tile> own_most = OF_LANES(int64_t, int64_t{INT64_MIN});
-            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-              const int32_t n_start = of::chunk_start(part, n_share_i32, max_N_0_i32);
-              const int32_t n_stop =
-                  of::chunk_start(of::add(part, int32_t{1}), n_share_i32, max_N_0_i32);
-              Vec<int64_t, Tile> part_nans = OF_LANES(int64_t, int64_t{0});
-              Vec<int64_t, Tile> part_least = OF_LANES(int64_t, int64_t{9223372036854775807});
-              Vec<int64_t, Tile> part_most = OF_LANES(int64_t, int64_t{INT64_MIN});
-              for (int32_t n = n_start; n < n_stop; ++n) {
-                Vec<bool, Tile> nans{};
-                if (nan_key_is_not_0) {
-                  const auto keys_value =
-                      of::widened(of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1})));
-                  nans = OF_LANES(bool, keys_value[lane] == nan_key);
-                } else {
-                  nans = OF_LANES(bool, false);
-                }
-                const Vec<int32_t, Tile> term_2 =
-                    OF_LANES(int32_t, nans[lane] ? int32_t{1} : int32_t{0});
-                const auto keys_value =
-                    of::widened(of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1})));
-                const auto keys_value_2 =
-                    of::widened(of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1})));
-                part_nans =
-                    OF_LANES(int64_t, of::add(part_nans[lane], of::cast<int64_t>(term_2[lane])));
-                part_least = OF_LANES(int64_t, of::min(part_least[lane], keys_value[lane]));
-                part_most = OF_LANES(int64_t, of::max(part_most[lane], keys_value_2[lane]));
-              }
-              own_nans = OF_LANES(int64_t, of::add(own_nans[lane], part_nans[lane]));
-              own_least = OF_LANES(int64_t, of::min(own_least[lane], part_least[lane]));
-              own_most = OF_LANES(int64_t, of::max(own_most[lane], part_most[lane]));
-            }
-            if (phase_is_0) {
-              of::store(nans_parts, lanes, true, own_nans, a, of::ramp(z_first, int32_t{1}), chunk);
-              of::store(least_parts, lanes, true, own_least, a, of::ramp(z_first, int32_t{1}),
-                        chunk);
-              of::store(most_parts, lanes, true, own_most, a, of::ramp(z_first, int32_t{1}), chunk);
-            }
-            if (phase_above_0) {
-              Vec<int64_t, Tile> nans{};
-              Vec<int64_t, Tile> least{};
-              Vec<int64_t, Tile> most{};
-              if (is_spread) {
-                const auto nans_whole_value =
-                    of::load(nans_whole, lanes, true, int32_t{0}, a, of::ramp(z_first, int32_t{1}));
-                const auto least_whole_value = of::load(least_whole, lanes, true, int32_t{0}, a,
-                                                        of::ramp(z_first, int32_t{1}));
-                const auto most_whole_value =
-                    of::load(most_whole, lanes, true, int32_t{0}, a, of::ramp(z_first, int32_t{1}));
-                nans = nans_whole_value;
-                least = least_whole_value;
-                most = most_whole_value;
-              } else {
-                nans = own_nans;
-                least = own_least;
-                most = own_most;
-              }
-              const Vec<int64_t, Tile> rank = OF_LANES(
-                  int64_t,
-                  nans[lane] == 0 || (skips_nan && nans[lane] < N)
-                      ? of::shift_right(of::subtract(of::subtract(N, nans[lane]), int64_t{1}),
-                                        int64_t{1})
-                      : of::subtract(N, nans[lane]));
-              Vec<int64_t, Tile> high = most;
-              Vec<int64_t, Tile> low = least;
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> running =
-                    OF_LANES(bool, live[lane] && low[lane] < high[lane]);
-                if (!of::any(running)) break;
-                const Vec<int64_t, Tile> middle = OF_LANES(
-                    int64_t,
-                    of::add(
-                        of::add(of::shift_right(low[lane], int64_t{1}),
-                                of::shift_right(high[lane], int64_t{1})),
-                        of::cast<int64_t>(
-                            int32_t(
-                                int32_t(of::cast<int32_t>(low[lane]) &
-                                        of::cast<int32_t>(high[lane])) &
-                                int32_t{1}))));
-                Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-                for (int32_t n = 0; n < N_i32; ++n) {
-                  const auto keys_value = of::widened(
-                      of::load(keys, lanes, running, a, n, of::ramp(z_first, int32_t{1})));
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] <= middle[lane] ? int32_t{1} : int32_t{0});
-                  total = OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
-                }
-                const Vec<bool, Tile> total_above_rank = OF_LANES(bool, total[lane] > rank[lane]);
-                Vec<int64_t, Tile> low_2 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-                low_2 = OF_LANES(int64_t, total_above_rank[lane] ? low[lane] : low_2[lane]);
-                high = OF_LANES(int64_t, total[lane] > rank[lane] ? middle[lane] : high[lane]);
-                low = OF_LANES(int64_t, running[lane] ? low_2[lane] : low[lane]);
-                live = running;
-              }
-              Vec<int64_t, Tile> own_below = OF_LANES(int64_t, int64_t{0});
-              Vec<int32_t, Tile> own_smallest = OF_LANES(int32_t, int32_t{2147483647});
-              Vec<bool, Tile> own_has_terms = OF_LANES(bool, false);
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
-                const int32_t n_start = of::chunk_start(part, n_share_i32_2, max_N_0_i32);
-                const int32_t n_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), n_share_i32_2, max_N_0_i32);
-                Vec<int64_t, Tile> part_below = OF_LANES(int64_t, int64_t{0});
-                Vec<int32_t, Tile> part_smallest = OF_LANES(int32_t, int32_t{2147483647});
-                Vec<bool, Tile> part_has_terms = OF_LANES(bool, false);
-                for (int32_t n = n_start; n < n_stop; ++n) {
-                  const auto keys_value =
-                      of::widened(of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1})));
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] < low[lane] ? int32_t{1} : int32_t{0});
-                  const auto keys_value_2 =
-                      of::widened(of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1})));
-                  const Vec<int32_t, Tile> term_3 =
-                      OF_LANES(int32_t, keys_value_2[lane] == low[lane] ? n : int32_t{2147483647});
-                  const auto keys_value_3 =
-                      of::widened(of::load(keys, lanes, true, a, n, of::ramp(z_first, int32_t{1})));
-                  const Vec<bool, Tile> term_4 = OF_LANES(bool, keys_value_3[lane] == low[lane]);
-                  part_below =
-                      OF_LANES(int64_t, of::add(part_below[lane], of::cast<int64_t>(term_2[lane])));
-                  part_smallest = OF_LANES(int32_t, of::min(part_smallest[lane], term_3[lane]));
-                  part_has_terms = OF_LANES(bool, of::max(part_has_terms[lane], term_4[lane]));
-                }
-                own_below = OF_LANES(int64_t, of::add(own_below[lane], part_below[lane]));
-                own_smallest = OF_LANES(int32_t, of::min(own_smallest[lane], part_smallest[lane]));
-                own_has_terms = OF_LANES(bool, of::max(own_has_terms[lane], part_has_terms[lane]));
-              }
-              const Vec<int64_t, Tile> own_smallest_2 = OF_LANES(
-                  int64_t,
-                  own_smallest[lane] == 2147483647 ? int64_t{9223372036854775807}
-                      : of::cast<int64_t>(own_smallest[lane]));
-              if (phase_is_1) {
-                of::store(below_parts, lanes, true, own_below, a, of::ramp(z_first, int32_t{1}),
-                          chunk);
-                of::store(smallest_parts, lanes, true, own_smallest_2, a,
-                          of::ramp(z_first, int32_t{1}), chunk);
-                of::store(has_terms_parts, lanes, true, own_has_terms, a,
-                          of::ramp(z_first, int32_t{1}), chunk);
-              }
-              if (phase_above_1) {
-                Vec<int64_t, Tile> below{};
-                Vec<int64_t, Tile> smallest{};
-                Vec<bool, Tile> has_terms{};
-                if (is_spread) {
-                  const auto below_whole_value = of::load(below_whole, lanes, true, int32_t{0}, a,
-                                                          of::ramp(z_first, int32_t{1}));
-                  const auto smallest_whole_value = of::load(smallest_whole, lanes, true,
-                                                             int32_t{0}, a,
-                                                             of::ramp(z_first, int32_t{1}));
-                  const auto has_terms_whole_value = of::load(has_terms_whole, lanes, true,
-                                                              int32_t{0}, a,
-                                                              of::ramp(z_first, int32_t{1}));
-                  below = below_whole_value;
-                  smallest = smallest_whole_value;
-                  has_terms = has_terms_whole_value;
-                } else {
-                  below = own_below;
-                  smallest = own_smallest_2;
-                  has_terms = own_has_terms;
-                }
-                const Vec<int64_t, Tile> first =
-                    OF_LANES(int64_t, has_terms[lane] ? smallest[lane] : int64_t{0});
-                Vec<int64_t, Tile> high_2 =
-                    OF_LANES(int64_t, below[lane] == rank[lane] ? first[lane] : N_minus_1);
-                Vec<int64_t, Tile> low_2 = first;
-                Vec<bool, Tile> live_2 = exists;
-                while (true) {
-                  const Vec<bool, Tile> running =
-                      OF_LANES(bool, live_2[lane] && low_2[lane] < high_2[lane]);
-                  if (!of::any(running)) break;
-                  const Vec<int64_t, Tile> middle = OF_LANES(
-                      int64_t,
-                      of::add(
-                          of::add(of::shift_right(low_2[lane], int64_t{1}),
-                                  of::shift_right(high_2[lane], int64_t{1})),
-                          of::cast<int64_t>(
-                              int32_t(
-                                  int32_t(of::cast<int32_t>(low_2[lane]) &
-                                          of::cast<int32_t>(high_2[lane])) &
-                                  int32_t{1}))));
-                  Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-                  for (int32_t n = 0; n < N_i32; ++n) {
-                    const Vec<bool, Tile> n_i64_at_most_middle =
-                        OF_LANES(bool, of::cast<int64_t>(n) <= middle[lane]);
-                    const Vec<bool, Tile> if_n_i64_at_most_middle =
-                        OF_LANES(bool, running[lane] && n_i64_at_most_middle[lane]);
-                    const auto keys_value = of::widened(
-                        of::load(keys, lanes, if_n_i64_at_most_middle, a, n,
-                                 of::ramp(z_first, int32_t{1})));
-                    const Vec<bool, Tile> is_reached =
-                        OF_LANES(bool, n_i64_at_most_middle[lane] && keys_value[lane] == low[lane]);
-                    const Vec<int32_t, Tile> term_2 =
-                        OF_LANES(int32_t, is_reached[lane] ? int32_t{1} : int32_t{0});
-                    total =
-                        OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
-                  }
-                  const Vec<bool, Tile> below_plus_total_above_rank =
-                      OF_LANES(bool, of::add(below[lane], total[lane]) > rank[lane]);
-                  Vec<int64_t, Tile> low_3 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-                  low_3 = OF_LANES(int64_t,
-                                   below_plus_total_above_rank[lane] ? low_2[lane] : low_3[lane]);
-                  high_2 = OF_LANES(
-                      int64_t,
-                      of::add(below[lane], total[lane]) > rank[lane] ? middle[lane] : high_2[lane]);
-                  low_2 = OF_LANES(int64_t, running[lane] ? low_3[lane] : low_2[lane]);
-                  live_2 = running;
-                }
-                if (phase_is_2 && chunk == 0) {
-                  of::store(result, lanes, true, low_2, a, of::ramp(z_first, int32_t{1}));
-                }
-              }
-            }
-          }
-        });
-      } else if (version == 1) {
-        // Vectorized along a.
-        const int32_t A_i32 = of::cast<int32_t>(A);
-        const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
-        const int32_t n_share_i32 = of::cast<int32_t>(n_share);
-        const int32_t max_N_0_i32 = of::cast<int32_t>(max_N_0);
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        const int32_t is_spread_value_i32_2 = of::cast<int32_t>(is_spread_value_2);
-        const int32_t n_share_i32_2 = of::cast<int32_t>(n_share_2);
-        stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-          const int32_t chunk = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
-            const int32_t a_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            Vec<int64_t, Tile> own_nans = OF_LANES(int64_t, int64_t{0});
-            Vec<int64_t, Tile> own_least = OF_LANES(int64_t, int64_t{9223372036854775807});
-            Vec<int64_t, Tile> own_most = OF_LANES(int64_t, int64_t{INT64_MIN});
-            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-              const int32_t n_start = of::chunk_start(part, n_share_i32, max_N_0_i32);
-              const int32_t n_stop =
-                  of::chunk_start(of::add(part, int32_t{1}), n_share_i32, max_N_0_i32);
-              Vec<int64_t, Tile> part_nans = OF_LANES(int64_t, int64_t{0});
-              Vec<int64_t, Tile> part_least = OF_LANES(int64_t, int64_t{9223372036854775807});
-              Vec<int64_t, Tile> part_most = OF_LANES(int64_t, int64_t{INT64_MIN});
-              for (int32_t n = n_start; n < n_stop; ++n) {
-                Vec<bool, Tile> nans{};
-                if (nan_key_is_not_0) {
-                  const auto keys_value =
-                      of::widened(of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z));
-                  nans = OF_LANES(bool, keys_value[lane] == nan_key);
-                } else {
-                  nans = OF_LANES(bool, false);
-                }
-                const Vec<int32_t, Tile> term_2 =
-                    OF_LANES(int32_t, nans[lane] ? int32_t{1} : int32_t{0});
-                const auto keys_value =
-                    of::widened(of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z));
-                const auto keys_value_2 =
-                    of::widened(of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z));
-                part_nans =
-                    OF_LANES(int64_t, of::add(part_nans[lane], of::cast<int64_t>(term_2[lane])));
-                part_least = OF_LANES(int64_t, of::min(part_least[lane], keys_value[lane]));
-                part_most = OF_LANES(int64_t, of::max(part_most[lane], keys_value_2[lane]));
-              }
-              own_nans = OF_LANES(int64_t, of::add(own_nans[lane], part_nans[lane]));
-              own_least = OF_LANES(int64_t, of::min(own_least[lane], part_least[lane]));
-              own_most = OF_LANES(int64_t, of::max(own_most[lane], part_most[lane]));
-            }
-            if (phase_is_0) {
-              of::store(nans_parts, lanes, true, own_nans, of::ramp(a_first, int32_t{1}), z, chunk);
-              of::store(least_parts, lanes, true, own_least, of::ramp(a_first, int32_t{1}), z,
-                        chunk);
-              of::store(most_parts, lanes, true, own_most, of::ramp(a_first, int32_t{1}), z, chunk);
-            }
-            if (phase_above_0) {
-              Vec<int64_t, Tile> nans{};
-              Vec<int64_t, Tile> least{};
-              Vec<int64_t, Tile> most{};
-              if (is_spread) {
-                const auto nans_whole_value =
-                    of::load(nans_whole, lanes, true, int32_t{0}, of::ramp(a_first, int32_t{1}), z);
-                const auto least_whole_value = of::load(least_whole, lanes, true, int32_t{0},
-                                                        of::ramp(a_first, int32_t{1}), z);
-                const auto most_whole_value =
-                    of::load(most_whole, lanes, true, int32_t{0}, of::ramp(a_first, int32_t{1}), z);
-                nans = nans_whole_value;
-                least = least_whole_value;
-                most = most_whole_value;
+          int64_t own_nans = 0;
+          int64_t own_least = 9223372036854775807;
+          int64_t own_most = INT64_MIN;
+          for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+            const int32_t n_start = of::chunk_start(part, n_share_i32, max_N_0_i32);
+            const int32_t n_stop =
+                of::chunk_start(of::add(part, int32_t{1}), n_share_i32, max_N_0_i32);
+            int64_t part_nans = 0;
+            int64_t part_least = 9223372036854775807;
+            int64_t part_most = INT64_MIN;
+            for (int32_t n = n_start; n < n_stop; ++n) {
+              bool nans{};
+              if (nan_key_is_not_0) {
+                const int64_t keys_value = keys.get(a, n, z);
+                nans = keys_value == nan_key;
               } else {
-                nans = own_nans;
-                least = own_least;
-                most = own_most;
+                nans = false;
               }
-              const Vec<int64_t, Tile> rank = OF_LANES(
-                  int64_t,
-                  nans[lane] == 0 || (skips_nan && nans[lane] < N)
-                      ? of::shift_right(of::subtract(of::subtract(N, nans[lane]), int64_t{1}),
-                                        int64_t{1})
-                      : of::subtract(N, nans[lane]));
-              Vec<int64_t, Tile> high = most;
-              Vec<int64_t, Tile> low = least;
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> running =
-                    OF_LANES(bool, live[lane] && low[lane] < high[lane]);
-                if (!of::any(running)) break;
-                const Vec<int64_t, Tile> middle = OF_LANES(
-                    int64_t,
-                    of::add(
-                        of::add(of::shift_right(low[lane], int64_t{1}),
-                                of::shift_right(high[lane], int64_t{1})),
-                        of::cast<int64_t>(
-                            int32_t(
-                                int32_t(of::cast<int32_t>(low[lane]) &
-                                        of::cast<int32_t>(high[lane])) &
-                                int32_t{1}))));
-                Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
+              const int32_t term_2 = nans ? int32_t{1} : int32_t{0};
+              const int64_t keys_value = keys.get(a, n, z);
+              const int64_t keys_value_2 = keys.get(a, n, z);
+              part_nans = of::add(part_nans, of::cast<int64_t>(term_2));
+              part_least = of::min(part_least, keys_value);
+              part_most = of::max(part_most, keys_value_2);
+            }
+            own_nans = of::add(own_nans, part_nans);
+            own_least = of::min(own_least, part_least);
+            own_most = of::max(own_most, part_most);
+          }
+          if (phase_is_0) {
+            nans_parts.set(own_nans, a, z, chunk);
+            least_parts.set(own_least, a, z, chunk);
+            most_parts.set(own_most, a, z, chunk);
+          }
+          if (phase_above_0) {
+            int64_t nans{};
+            int64_t least{};
+            int64_t most{};
+            if (is_spread) {
+              const int64_t nans_whole_value = nans_whole.get(int32_t{0}, a, z);
+              const int64_t least_whole_value = least_whole.get(int32_t{0}, a, z);
+              const int64_t most_whole_value = most_whole.get(int32_t{0}, a, z);
+              nans = nans_whole_value;
+              least = least_whole_value;
+              most = most_whole_value;
+            } else {
+              nans = own_nans;
+              least = own_least;
+              most = own_most;
+            }
+            const int64_t rank =
+                nans == 0 || (skips_nan && nans < N)
+                    ? of::shift_right(of::subtract(of::subtract(N, nans), int64_t{1}), int64_t{1})
+                    : of::subtract(N, nans);
+            int64_t high = most;
+            int64_t low = least;
+            while (low < high) {
+              const int64_t middle = of::add(
+                  of::add(of::shift_right(low, int64_t{1}), of::shift_right(high, int64_t{1})),
+                  of::cast<int64_t>(
+                      int32_t(int32_t(of::cast<int32_t>(low) & of::cast<int32_t>(high)) &
+                              int32_t{1})));
+              int64_t total = 0;
+              for (int32_t n = 0; n < N_i32; ++n) {
+                const int64_t keys_value = keys.get(a, n, z);
+                const int32_t term_2 = keys_value <= middle ? int32_t{1} : int32_t{0};
+                total = of::add(total, of::cast<int64_t>(term_2));
+              }
+              int64_t low_2{};
+              if (total > rank) {
+                low_2 = low;
+              } else {
+                low_2 = of::add(middle, int64_t{1});
+              }
+              high = total > rank ? middle : high;
+              low = low_2;
+            }
+            int64_t own_below = 0;
+            int32_t own_smallest = 2147483647;
+            bool own_has_terms = false;
+            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
+              const int32_t n_start = of::chunk_start(part, n_share_i32_2, max_N_0_i32);
+              const int32_t n_stop =
+                  of::chunk_start(of::add(part, int32_t{1}), n_share_i32_2, max_N_0_i32);
+              int64_t part_below = 0;
+              int32_t part_smallest = 2147483647;
+              bool part_has_terms = false;
+              for (int32_t n = n_start; n < n_stop; ++n) {
+                const int64_t keys_value = keys.get(a, n, z);
+                const int32_t term_2 = keys_value < low ? int32_t{1} : int32_t{0};
+                const int64_t keys_value_2 = keys.get(a, n, z);
+                const int32_t term_3 = keys_value_2 == low ? n : int32_t{2147483647};
+                const int64_t keys_value_3 = keys.get(a, n, z);
+                const bool term_4 = keys_value_3 == low;
+                part_below = of::add(part_below, of::cast<int64_t>(term_2));
+                part_smallest = of::min(part_smallest, term_3);
+                part_has_terms = of::max(part_has_terms, term_4);
+              }
+              own_below = of::add(own_below, part_below);
+              own_smallest = of::min(own_smallest, part_smallest);
+              own_has_terms = of::max(own_has_terms, part_has_terms);
+            }
+            const int64_t own_smallest_2 =
+                own_smallest == 2147483647 ? int64_t{9223372036854775807}
+                    : of::cast<int64_t>(own_smallest);
+            if (phase_is_1) {
+              below_parts.set(own_below, a, z, chunk);
+              smallest_parts.set(own_smallest_2, a, z, chunk);
+              has_terms_parts.set(own_has_terms, a, z, chunk);
+            }
+            if (phase_above_1) {
+              int64_t below{};
+              int64_t smallest{};
+              bool has_terms{};
+              if (is_spread) {
+                const int64_t below_whole_value = below_whole.get(int32_t{0}, a, z);
+                const int64_t smallest_whole_value = smallest_whole.get(int32_t{0}, a, z);
+                const bool has_terms_whole_value = has_terms_whole.get(int32_t{0}, a, z);
+                below = below_whole_value;
+                smallest = smallest_whole_value;
+                has_terms = has_terms_whole_value;
+              } else {
+                below = own_below;
+                smallest = own_smallest_2;
+                has_terms = own_has_terms;
+              }
+              const int64_t first = has_terms ? smallest : int64_t{0};
+              int64_t high_2 = below == rank ? first : N_minus_1;
+              int64_t low_2 = first;
+              while (low_2 < high_2) {
+                const int64_t middle = of::add(
+                    of::add(of::shift_right(low_2, int64_t{1}),
+                            of::shift_right(high_2, int64_t{1})),
+                    of::cast<int64_t>(
+                        int32_t(int32_t(of::cast<int32_t>(low_2) & of::cast<int32_t>(high_2)) &
+                                int32_t{1})));
+                int64_t total = 0;
                 for (int32_t n = 0; n < N_i32; ++n) {
-                  const auto keys_value = of::widened(
-                      of::load(keys, lanes, running, of::ramp(a_first, int32_t{1}), n, z));
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] <= middle[lane] ? int32_t{1} : int32_t{0});
-                  total = OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
-                }
-                const Vec<bool, Tile> total_above_rank = OF_LANES(bool, total[lane] > rank[lane]);
-                Vec<int64_t, Tile> low_2 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-                low_2 = OF_LANES(int64_t, total_above_rank[lane] ? low[lane] : low_2[lane]);
-                high = OF_LANES(int64_t, total[lane] > rank[lane] ? middle[lane] : high[lane]);
-                low = OF_LANES(int64_t, running[lane] ? low_2[lane] : low[lane]);
-                live = running;
-              }
-              Vec<int64_t, Tile> own_below = OF_LANES(int64_t, int64_t{0});
-              Vec<int32_t, Tile> own_smallest = OF_LANES(int32_t, int32_t{2147483647});
-              Vec<bool, Tile> own_has_terms = OF_LANES(bool, false);
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
-                const int32_t n_start = of::chunk_start(part, n_share_i32_2, max_N_0_i32);
-                const int32_t n_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), n_share_i32_2, max_N_0_i32);
-                Vec<int64_t, Tile> part_below = OF_LANES(int64_t, int64_t{0});
-                Vec<int32_t, Tile> part_smallest = OF_LANES(int32_t, int32_t{2147483647});
-                Vec<bool, Tile> part_has_terms = OF_LANES(bool, false);
-                for (int32_t n = n_start; n < n_stop; ++n) {
-                  const auto keys_value =
-                      of::widened(of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z));
-                  const Vec<int32_t, Tile> term_2 =
-                      OF_LANES(int32_t, keys_value[lane] < low[lane] ? int32_t{1} : int32_t{0});
-                  const auto keys_value_2 =
-                      of::widened(of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z));
-                  const Vec<int32_t, Tile> term_3 =
-                      OF_LANES(int32_t, keys_value_2[lane] == low[lane] ? n : int32_t{2147483647});
-                  const auto keys_value_3 =
-                      of::widened(of::load(keys, lanes, true, of::ramp(a_first, int32_t{1}), n, z));
-                  const Vec<bool, Tile> term_4 = OF_LANES(bool, keys_value_3[lane] == low[lane]);
-                  part_below =
-                      OF_LANES(int64_t, of::add(part_below[lane], of::cast<int64_t>(term_2[lane])));
-                  part_smallest = OF_LANES(int32_t, of::min(part_smallest[lane], term_3[lane]));
-                  part_has_terms = OF_LANES(bool, of::max(part_has_terms[lane], term_4[lane]));
-                }
-                own_below = OF_LANES(int64_t, of::add(own_below[lane], part_below[lane]));
-                own_smallest = OF_LANES(int32_t, of::min(own_smallest[lane], part_smallest[lane]));
-                own_has_terms = OF_LANES(bool, of::max(own_has_terms[lane], part_has_terms[lane]));
-              }
-              const Vec<int64_t, Tile> own_smallest_2 = OF_LANES(
-                  int64_t,
-                  own_smallest[lane] == 2147483647 ? int64_t{9223372036854775807}
-                      : of::cast<int64_t>(own_smallest[lane]));
-              if (phase_is_1) {
-                of::store(below_parts, lanes, true, own_below, of::ramp(a_first, int32_t{1}), z,
-                          chunk);
-                of::store(smallest_parts, lanes, true, own_smallest_2,
-                          of::ramp(a_first, int32_t{1}), z, chunk);
-                of::store(has_terms_parts, lanes, true, own_has_terms,
-                          of::ramp(a_first, int32_t{1}), z, chunk);
-              }
-              if (phase_above_1) {
-                Vec<int64_t, Tile> below{};
-                Vec<int64_t, Tile> smallest{};
-                Vec<bool, Tile> has_terms{};
-                if (is_spread) {
-                  const auto below_whole_value = of::load(below_whole, lanes, true, int32_t{0},
-                                                          of::ramp(a_first, int32_t{1}), z);
-                  const auto smallest_whole_value = of::load(smallest_whole, lanes, true,
-                                                             int32_t{0},
-                                                             of::ramp(a_first, int32_t{1}), z);
-                  const auto has_terms_whole_value = of::load(has_terms_whole, lanes, true,
-                                                              int32_t{0},
-                                                              of::ramp(a_first, int32_t{1}), z);
-                  below = below_whole_value;
-                  smallest = smallest_whole_value;
-                  has_terms = has_terms_whole_value;
-                } else {
-                  below = own_below;
-                  smallest = own_smallest_2;
-                  has_terms = own_has_terms;
-                }
-                const Vec<int64_t, Tile> first =
-                    OF_LANES(int64_t, has_terms[lane] ? smallest[lane] : int64_t{0});
-                Vec<int64_t, Tile> high_2 =
-                    OF_LANES(int64_t, below[lane] == rank[lane] ? first[lane] : N_minus_1);
-                Vec<int64_t, Tile> low_2 = first;
-                Vec<bool, Tile> live_2 = exists;
-                while (true) {
-                  const Vec<bool, Tile> running =
-                      OF_LANES(bool, live_2[lane] && low_2[lane] < high_2[lane]);
-                  if (!of::any(running)) break;
-                  const Vec<int64_t, Tile> middle = OF_LANES(
-                      int64_t,
-                      of::add(
-                          of::add(of::shift_right(low_2[lane], int64_t{1}),
-                                  of::shift_right(high_2[lane], int64_t{1})),
-                          of::cast<int64_t>(
-                              int32_t(
-                                  int32_t(of::cast<int32_t>(low_2[lane]) &
-                                          of::cast<int32_t>(high_2[lane])) &
-                                  int32_t{1}))));
-                  Vec<int64_t, Tile> total = OF_LANES(int64_t, int64_t{0});
-                  for (int32_t n = 0; n < N_i32; ++n) {
-                    const Vec<bool, Tile> n_i64_at_most_middle =
-                        OF_LANES(bool, of::cast<int64_t>(n) <= middle[lane]);
-                    const Vec<bool, Tile> if_n_i64_at_most_middle =
-                        OF_LANES(bool, running[lane] && n_i64_at_most_middle[lane]);
-                    const auto keys_value = of::widened(
-                        of::load(keys, lanes, if_n_i64_at_most_middle,
-                                 of::ramp(a_first, int32_t{1}), n, z));
-                    const Vec<bool, Tile> is_reached =
-                        OF_LANES(bool, n_i64_at_most_middle[lane] && keys_value[lane] == low[lane]);
-                    const Vec<int32_t, Tile> term_2 =
-                        OF_LANES(int32_t, is_reached[lane] ? int32_t{1} : int32_t{0});
-                    total =
-                        OF_LANES(int64_t, of::add(total[lane], of::cast<int64_t>(term_2[lane])));
+                  bool is_reached{};
+                  if (of::cast<int64_t>(n) <= middle) {
+                    const int64_t keys_value = keys.get(a, n, z);
+                    is_reached = keys_value == low;
+                  } else {
+                    is_reached = false;
                   }
-                  const Vec<bool, Tile> below_plus_total_above_rank =
-                      OF_LANES(bool, of::add(below[lane], total[lane]) > rank[lane]);
-                  Vec<int64_t, Tile> low_3 = OF_LANES(int64_t, of::add(middle[lane], int64_t{1}));
-                  low_3 = OF_LANES(int64_t,
-                                   below_plus_total_above_rank[lane] ? low_2[lane] : low_3[lane]);
-                  high_2 = OF_LANES(
-                      int64_t,
-                      of::add(below[lane], total[lane]) > rank[lane] ? middle[lane] : high_2[lane]);
-                  low_2 = OF_LANES(int64_t, running[lane] ? low_3[lane] : low_2[lane]);
-                  live_2 = running;
+                  const int32_t term_2 = is_reached ? int32_t{1} : int32_t{0};
+                  total = of::add(total, of::cast<int64_t>(term_2));
                 }
-                if (phase_is_2 && chunk == 0) {
-                  of::store(result, lanes, true, low_2, of::ramp(a_first, int32_t{1}), z);
+                int64_t low_3{};
+                if (of::add(below, total) > rank) {
+                  low_3 = low_2;
+                } else {
+                  low_3 = of::add(middle, int64_t{1});
                 }
+                high_2 = of::add(below, total) > rank ? middle : high_2;
+                low_2 = low_3;
+              }
+              if (phase_is_2 && chunk == 0) {
+                result.set(low_2, a, z);
               }
             }
           }

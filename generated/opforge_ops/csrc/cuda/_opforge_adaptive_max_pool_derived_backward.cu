@@ -447,135 +447,12 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
                  window_starts_3, window_stops_3, start_at_w_2, stop_at_w, saved_best_z,
                  saved_best_y, saved_best_x, grad_values, grad_self);
     const int version = stage.choose(
-        {{4, false}, {1, true}, {of::kRows, true}},
+        {{1, true}, {of::kPoints, true}, {of::kRows, true}},
         /*row_stride=*/of::max(
             of::max(of::max(call.tensors->stride(3, 4), call.tensors->stride(4, 4)),
                     call.tensors->stride(5, 4)),
             call.tensors->stride(2, 4)));
-    if (version == 4) {
-      // Vectorized along x. Its lanes lie unevenly in memory.
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t z = point[2];
-        const int32_t y = point[3];
-        const int64_t window_start = window_starts.get(z);
-        const int64_t window_stop = window_stops.get(z);
-        const int64_t d_start = of::max(int64_t{0}, window_start);
-        const int64_t d_stop = of::min(OD, window_stop);
-        for (const auto lanes : point.lanes()) {
-          const int32_t x_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> x = OF_LANES(int32_t, lanes.index(x_first, lane));
-          int64_t d = d_start;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          Vec<bool, Tile> is_sound = OF_LANES(bool, true);
-          Vec<bool, Tile> live = exists;
-          while (true) {
-            const Vec<bool, Tile> running =
-                OF_LANES(bool, live[lane] && (is_sound[lane] && d < d_stop));
-            if (!of::any(running)) break;
-            const int64_t start = of::any(running) ? start_at_d_2.get(d) : 0;
-            const int64_t stop = of::any(running) ? stop_at_d.get(d) : 0;
-            const int64_t window_start_2 = of::any(running) ? window_starts_2.get(y) : 0;
-            const int64_t window_stop_2 = of::any(running) ? window_stops_2.get(y) : 0;
-            const int64_t h_start = of::max(int64_t{0}, window_start_2);
-            const int64_t h_stop = of::min(OH, window_stop_2);
-            int64_t h = h_start;
-            Vec<T, Tile> total_2 = OF_LANES(T, T{0});
-            Vec<bool, Tile> is_sound_2 = OF_LANES(bool, true);
-            Vec<bool, Tile> live_2 = running;
-            while (true) {
-              const Vec<bool, Tile> running_2 =
-                  OF_LANES(bool, live_2[lane] && (is_sound_2[lane] && h < h_stop));
-              if (!of::any(running_2)) break;
-              const int64_t start_2 = of::any(running_2) ? start_at_h_2.get(h) : 0;
-              const int64_t stop_2 = of::any(running_2) ? stop_at_h.get(h) : 0;
-              const auto window_start_3 =
-                  of::load(window_starts_3, lanes, running_2, of::ramp(x_first, int32_t{1}));
-              const auto window_stop_3 =
-                  of::load(window_stops_3, lanes, running_2, of::ramp(x_first, int32_t{1}));
-              const Vec<int64_t, Tile> w_start =
-                  OF_LANES(int64_t, of::max(int64_t{0}, window_start_3[lane]));
-              const Vec<int64_t, Tile> w_stop = OF_LANES(int64_t, of::min(OW, window_stop_3[lane]));
-              Vec<int64_t, Tile> w = w_start;
-              Vec<T, Tile> total_3 = OF_LANES(T, T{0});
-              Vec<bool, Tile> is_sound_3 = OF_LANES(bool, true);
-              Vec<bool, Tile> live_3 = running_2;
-              while (true) {
-                const Vec<bool, Tile> running_3 =
-                    OF_LANES(bool, live_3[lane] && (is_sound_3[lane] && w[lane] < w_stop[lane]));
-                if (!of::any(running_3)) break;
-                const auto start_3 = of::load(start_at_w_2, lanes, running_3, w);
-                const auto stop_3 = of::load(stop_at_w, lanes, running_3, w);
-                point.require(OF_LANES(bool, !running_3[lane] || OD_is_not_0), fault);
-                const auto best_z = of::load(saved_best_z, lanes,
-                                             OF_LANES(bool, running_3[lane] && OD_is_not_0), n, c,
-                                             d, h, w);
-                const auto best_y = of::load(saved_best_y, lanes,
-                                             OF_LANES(bool, running_3[lane] && OD_is_not_0), n, c,
-                                             d, h, w);
-                const auto best_x = of::load(saved_best_x, lanes,
-                                             OF_LANES(bool, running_3[lane] && OD_is_not_0), n, c,
-                                             d, h, w);
-                const auto d_values_value = of::load(
-                    grad_values, lanes, OF_LANES(bool, running_3[lane] && OD_is_not_0), n, c, d, h,
-                    w);
-                Vec<T, Tile> total_4{};
-                if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
-                  const Vec<bool, Tile> z_i64_is_best_z =
-                      OF_LANES(bool, of::cast<int64_t>(z) == best_z[lane]);
-                  const Vec<bool, Tile> if_z_i64_is_best_z =
-                      OF_LANES(bool, running_3[lane] && z_i64_is_best_z[lane]);
-                  Vec<T, Tile> total_then{};
-                  if (of::any(if_z_i64_is_best_z)) {
-                    Vec<T, Tile> total_5{};
-                    if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
-                      const Vec<bool, Tile> y_i64_is_best_y =
-                          OF_LANES(bool, of::cast<int64_t>(y) == best_y[lane]);
-                      const Vec<bool, Tile> x_condition = OF_LANES(
-                          bool,
-                          of::cast<int64_t>(x[lane]) >= start_3[lane] &&
-                              of::cast<int64_t>(x[lane]) < stop_3[lane]);
-                      Vec<T, Tile> total_6 = OF_LANES(
-                          T,
-                          of::cast<int64_t>(x[lane]) == best_x[lane] ? d_values_value[lane] : T{0});
-                      total_6 = OF_LANES(T, x_condition[lane] ? total_6[lane] : T{0});
-                      total_6 = OF_LANES(T, y_i64_is_best_y[lane] ? total_6[lane] : T{0});
-                      total_5 = total_6;
-                    } else {
-                      total_5 = OF_LANES(T, T{0});
-                    }
-                    total_then = total_5;
-                  }
-                  total_4 = OF_LANES(T, z_i64_is_best_z[lane] ? total_then[lane] : T{0});
-                } else {
-                  total_4 = OF_LANES(T, T{0});
-                }
-                w = OF_LANES(int64_t, of::add(w[lane], int64_t{1}));
-                total_3 =
-                    OF_LANES(T, running_3[lane] ? total_3[lane] + total_4[lane] : total_3[lane]);
-                is_sound_3 = OF_LANES(bool, running_3[lane] ? OD_is_not_0 : is_sound_3[lane]);
-                live_3 = running_3;
-              }
-              h = of::add(h, int64_t{1});
-              total_2 =
-                  OF_LANES(T, running_2[lane] ? total_2[lane] + total_3[lane] : total_2[lane]);
-              is_sound_2 = OF_LANES(bool, running_2[lane] ? is_sound_3[lane] : is_sound_2[lane]);
-              live_2 = running_2;
-            }
-            d = of::add(d, int64_t{1});
-            total = OF_LANES(T, running[lane] ? total[lane] + total_2[lane] : total[lane]);
-            is_sound = OF_LANES(bool, running[lane] ? is_sound_2[lane] : is_sound[lane]);
-            live = running;
-          }
-          of::store(grad_self, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? T{0} + total[lane] : of::kNan<T>), n, c, z, y,
-                    of::ramp(x_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
+    if (version == 1) {
       // Vectorized along c.
       const int32_t C_i32 = of::cast<int32_t>(C);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
@@ -671,6 +548,93 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
                     OF_LANES(T, is_sound ? T{0} + total[lane] : of::kNan<T>), n,
                     of::ramp(c_first, int32_t{1}), z, y, x);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t z = point[2];
+        const int32_t y = point[3];
+        const int32_t x = point[4];
+        const int64_t window_start = window_starts.get(z);
+        const int64_t window_stop = window_stops.get(z);
+        const int64_t d_start = of::max(int64_t{0}, window_start);
+        const int64_t d_stop = of::min(OD, window_stop);
+        int64_t d = d_start;
+        T total = T{0};
+        bool is_sound = true;
+        while (is_sound && d < d_stop) {
+          const int64_t start = start_at_d_2.get(d);
+          const int64_t stop = stop_at_d.get(d);
+          const int64_t window_start_2 = window_starts_2.get(y);
+          const int64_t window_stop_2 = window_stops_2.get(y);
+          const int64_t h_start = of::max(int64_t{0}, window_start_2);
+          const int64_t h_stop = of::min(OH, window_stop_2);
+          int64_t h = h_start;
+          T total_2 = T{0};
+          bool is_sound_2 = true;
+          while (is_sound_2 && h < h_stop) {
+            const int64_t start_2 = start_at_h_2.get(h);
+            const int64_t stop_2 = stop_at_h.get(h);
+            const int64_t window_start_3 = window_starts_3.get(x);
+            const int64_t window_stop_3 = window_stops_3.get(x);
+            const int64_t w_start = of::max(int64_t{0}, window_start_3);
+            const int64_t w_stop = of::min(OW, window_stop_3);
+            int64_t w = w_start;
+            T total_3 = T{0};
+            bool is_sound_3 = true;
+            while (is_sound_3 && w < w_stop) {
+              const int64_t start_3 = start_at_w_2.get(w);
+              const int64_t stop_3 = stop_at_w.get(w);
+              point.require(OD_is_not_0, fault);
+              const int64_t best_z = OD_is_not_0 ? saved_best_z.get(n, c, d, h, w) : 0;
+              const int64_t best_y = OD_is_not_0 ? saved_best_y.get(n, c, d, h, w) : 0;
+              const int64_t best_x = OD_is_not_0 ? saved_best_x.get(n, c, d, h, w) : 0;
+              const T d_values_value = OD_is_not_0 ? grad_values.get(n, c, d, h, w) : 0;
+              T total_4{};
+              if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
+                T total_5{};
+                if (of::cast<int64_t>(z) == best_z) {
+                  T total_6{};
+                  if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
+                    T total_7{};
+                    if (of::cast<int64_t>(y) == best_y) {
+                      T total_8{};
+                      if (of::cast<int64_t>(x) >= start_3 && of::cast<int64_t>(x) < stop_3) {
+                        total_8 = of::cast<int64_t>(x) == best_x ? d_values_value : T{0};
+                      } else {
+                        total_8 = T{0};
+                      }
+                      total_7 = total_8;
+                    } else {
+                      total_7 = T{0};
+                    }
+                    total_6 = total_7;
+                  } else {
+                    total_6 = T{0};
+                  }
+                  total_5 = total_6;
+                } else {
+                  total_5 = T{0};
+                }
+                total_4 = total_5;
+              } else {
+                total_4 = T{0};
+              }
+              w = of::add(w, int64_t{1});
+              total_3 = total_3 + total_4;
+              is_sound_3 = OD_is_not_0;
+            }
+            h = of::add(h, int64_t{1});
+            total_2 = total_2 + total_3;
+            is_sound_2 = is_sound_3;
+          }
+          d = of::add(d, int64_t{1});
+          total = total + total_2;
+          is_sound = is_sound_2;
+        }
+        grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
       });
     } else if (version == of::kRows) {
       // Vectorized along w, which a team of threads shares. A second copy of the loop takes whole,

@@ -80,219 +80,18 @@ void opforge_adaptive_max_pool_derived_tangent_float(const of::Call& call) {
     const char* bad_best_z = "index {} is out of range for self_along, where D is {}";
     const char* bad_best_y = "index {} is out of range for self_along, where H is {}";
     const char* bad_best_x = "index {} is out of range for self_along, where W is {}";
-    using Tile = of::Swept<of::Tile<kT, /*cost=*/94, /*values=*/16, /*has_loop=*/true>>;
-    of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/512, /*can_fail=*/true);
-    stage.largest_team = 8;
-    stage.repeats = of::max(
-        of::shift_right(
-            of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
-                    of::floor_divide(W, OW)),
-            int64_t{9}),
-        int64_t{1});
-    stage.takes_rows = call.tensors->stride(0, 4) < 2;
+    using Tile = of::Tile<kT, /*cost=*/94, /*values=*/16, /*has_loop=*/true, /*lanes=*/4>;
+    of::Stage<5, Tile> stage(
+        call, {N, C, OD, OH, OW},
+        /*inner_length=*/of::max(of::max(of::floor_divide(D, OD), of::floor_divide(H, OH)),
+                                 of::floor_divide(W, OW)),
+        /*can_fail=*/true);
     stage.follow(values_tangent, {0, 1, 2, 3, 4});
     stage.narrow({N, 1, C, OD, OH, OW, W, D, H}, start_at_d, stop_at_d, start_at_h, stop_at_h,
                  start_at_h_2, stop_at_h_2, start_at_w, stop_at_w, start_at_w_2, stop_at_w_2, self,
                  self_along, values_tangent);
-    const int version = stage.choose({{4, false}, {1, false}, {of::kRows, true}}, /*row_stride=*/1);
-    if (version == 4) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t OW_i32 = of::cast<int32_t>(OW);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int64_t start = start_at_d.get(d);
-        const int64_t stop = stop_at_d.get(d);
-        const int64_t start_2 = start_at_h.get(h);
-        const int64_t stop_2 = stop_at_h.get(h);
-        const int64_t start_3 = start_at_h_2.get(h);
-        const int64_t stop_3 = stop_at_h_2.get(h);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto start_4 = of::load(start_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto stop_4 = of::load(stop_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto start_5 = of::load(start_at_w_2, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto stop_5 = of::load(stop_at_w_2, lanes, true, of::ramp(w_first, int32_t{1}));
-          int64_t z = start;
-          Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
-          Vec<bool, Tile> is_first = OF_LANES(bool, true);
-          Vec<int64_t, Tile> best_z = OF_LANES(int64_t, of::subtract(start, int64_t{1}));
-          Vec<int64_t, Tile> best_y = OF_LANES(int64_t, int64_t{0});
-          Vec<int64_t, Tile> best_x = OF_LANES(int64_t, int64_t{0});
-          Vec<bool, Tile> is_sound = OF_LANES(bool, true);
-          Vec<bool, Tile> live = exists;
-          while (true) {
-            const Vec<bool, Tile> running =
-                OF_LANES(bool, live[lane] && (is_sound[lane] && z < stop));
-            if (!of::any(running)) break;
-            int64_t y = start_2;
-            Vec<T, Tile> best_2 = best;
-            Vec<int64_t, Tile> best_z_2 = best_z;
-            Vec<int64_t, Tile> best_y_2 = best_y;
-            Vec<int64_t, Tile> best_x_2 = best_x;
-            Vec<bool, Tile> is_sound_2 = OF_LANES(bool, true);
-            Vec<bool, Tile> live_2 = running;
-            while (true) {
-              const Vec<bool, Tile> running_2 =
-                  OF_LANES(bool, live_2[lane] && (is_sound_2[lane] && y < stop_2));
-              if (!of::any(running_2)) break;
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !running_2[lane] ||
-                          (!(start_4[lane] < stop_4[lane]) ||
-                           (-1 < start_4[lane] && !(W < stop_4[lane])))),
-                  bad_start_value,
-                  OF_LANES(
-                      int64_t,
-                      -1 < start_4[lane] ? of::subtract(stop_4[lane], int64_t{1}) : start_4[lane]),
-                  W_i32);
-              Vec<bool, Tile> is_sound_3 = OF_LANES(
-                  bool,
-                  !(start_4[lane] < stop_4[lane]) || (-1 < start_4[lane] && !(W < stop_4[lane])));
-              Vec<int64_t, Tile> x = start_4;
-              Vec<T, Tile> best_3 = best_2;
-              Vec<bool, Tile> is_first_2 = is_first;
-              Vec<int64_t, Tile> best_z_3 = best_z_2;
-              Vec<int64_t, Tile> best_y_3 = best_y_2;
-              Vec<int64_t, Tile> best_x_3 = best_x_2;
-              Vec<bool, Tile> live_3 = running_2;
-              while (true) {
-                const Vec<bool, Tile> running_3 =
-                    OF_LANES(bool, live_3[lane] && (is_sound_3[lane] && x[lane] < stop_4[lane]));
-                if (!of::any(running_3)) break;
-                point.require(OF_LANES(bool, !running_3[lane] || (z >= 0 && z < D)), bad_z, z,
-                              D_i32);
-                bool is_sound_4 = z >= 0 && z < D;
-                point.require(
-                    OF_LANES(bool, !running_3[lane] || (!is_sound_4 || (y >= 0 && y < H))), bad_y,
-                    y, H_i32);
-                is_sound_4 = is_sound_4 && (y >= 0 && y < H);
-                const auto self_value = of::load(self, lanes,
-                                                 OF_LANES(bool, running_3[lane] && is_sound_4), n,
-                                                 c, z, y, x);
-                const Vec<int64_t, Tile> best_x_4 = OF_LANES(
-                    int64_t,
-                    (is_first_2[lane] || self_value[lane] > best_3[lane]) ||
-                        self_value[lane] != self_value[lane]
-                        ? x[lane] : best_x_3[lane]);
-                const Vec<int64_t, Tile> best_y_4 = OF_LANES(
-                    int64_t,
-                    (is_first_2[lane] || self_value[lane] > best_3[lane]) ||
-                        self_value[lane] != self_value[lane]
-                        ? y : best_y_3[lane]);
-                const Vec<int64_t, Tile> best_z_4 = OF_LANES(
-                    int64_t,
-                    (is_first_2[lane] || self_value[lane] > best_3[lane]) ||
-                        self_value[lane] != self_value[lane]
-                        ? z : best_z_3[lane]);
-                const Vec<T, Tile> best_4 = OF_LANES(
-                    T,
-                    (is_first_2[lane] || self_value[lane] > best_3[lane]) ||
-                        self_value[lane] != self_value[lane]
-                        ? self_value[lane] : best_3[lane]);
-                x = OF_LANES(int64_t, of::add(x[lane], int64_t{1}));
-                best_3 = OF_LANES(T, running_3[lane] ? best_4[lane] : best_3[lane]);
-                is_first_2 = OF_LANES(bool, !running_3[lane] && is_first_2[lane]);
-                best_z_3 = OF_LANES(int64_t, running_3[lane] ? best_z_4[lane] : best_z_3[lane]);
-                best_y_3 = OF_LANES(int64_t, running_3[lane] ? best_y_4[lane] : best_y_3[lane]);
-                best_x_3 = OF_LANES(int64_t, running_3[lane] ? best_x_4[lane] : best_x_3[lane]);
-                is_sound_3 = OF_LANES(bool, running_3[lane] ? is_sound_4 : is_sound_3[lane]);
-                live_3 = running_3;
-              }
-              y = of::add(y, int64_t{1});
-              best_2 = OF_LANES(T, running_2[lane] ? best_3[lane] : best_2[lane]);
-              is_first = OF_LANES(bool, running_2[lane] ? is_first_2[lane] : is_first[lane]);
-              best_z_2 = OF_LANES(int64_t, running_2[lane] ? best_z_3[lane] : best_z_2[lane]);
-              best_y_2 = OF_LANES(int64_t, running_2[lane] ? best_y_3[lane] : best_y_2[lane]);
-              best_x_2 = OF_LANES(int64_t, running_2[lane] ? best_x_3[lane] : best_x_2[lane]);
-              is_sound_2 = OF_LANES(bool, running_2[lane] ? is_sound_3[lane] : is_sound_2[lane]);
-              live_2 = running_2;
-            }
-            z = of::add(z, int64_t{1});
-            best = OF_LANES(T, running[lane] ? best_2[lane] : best[lane]);
-            best_z = OF_LANES(int64_t, running[lane] ? best_z_2[lane] : best_z[lane]);
-            best_y = OF_LANES(int64_t, running[lane] ? best_y_2[lane] : best_y[lane]);
-            best_x = OF_LANES(int64_t, running[lane] ? best_x_2[lane] : best_x[lane]);
-            is_sound = OF_LANES(bool, running[lane] ? is_sound_2[lane] : is_sound[lane]);
-            live = running;
-          }
-          const Vec<bool, Tile> best_z_condition =
-              OF_LANES(bool, best_z[lane] >= start && best_z[lane] < stop);
-          const Vec<bool, Tile> if_best_z_condition =
-              OF_LANES(bool, exists[lane] && best_z_condition[lane]);
-          Vec<T, Tile> d_winning_then{};
-          Vec<bool, Tile> is_sound_then{};
-          if (of::any(if_best_z_condition)) {
-            const Vec<bool, Tile> best_y_condition =
-                OF_LANES(bool, best_y[lane] >= start_3 && best_y[lane] < stop_3);
-            const Vec<bool, Tile> if_best_y_condition =
-                OF_LANES(bool, if_best_z_condition[lane] && best_y_condition[lane]);
-            Vec<T, Tile> d_winning_then_2{};
-            Vec<bool, Tile> is_sound_then_2{};
-            if (of::any(if_best_y_condition)) {
-              const Vec<bool, Tile> best_x_condition =
-                  OF_LANES(bool, best_x[lane] >= start_5[lane] && best_x[lane] < stop_5[lane]);
-              const Vec<bool, Tile> if_best_x_condition =
-                  OF_LANES(bool, if_best_y_condition[lane] && best_x_condition[lane]);
-              Vec<T, Tile> d_winning_then_3{};
-              Vec<bool, Tile> is_sound_then_3{};
-              if (of::any(if_best_x_condition)) {
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !if_best_x_condition[lane] ||
-                            (!is_sound[lane] || (best_z[lane] >= 0 && best_z[lane] < D))),
-                    bad_best_z, best_z, D_i32);
-                Vec<bool, Tile> is_sound_2 =
-                    OF_LANES(bool, is_sound[lane] && (best_z[lane] >= 0 && best_z[lane] < D));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !if_best_x_condition[lane] ||
-                            (!is_sound_2[lane] || (best_y[lane] >= 0 && best_y[lane] < H))),
-                    bad_best_y, best_y, H_i32);
-                is_sound_2 =
-                    OF_LANES(bool, is_sound_2[lane] && (best_y[lane] >= 0 && best_y[lane] < H));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !if_best_x_condition[lane] ||
-                            (!is_sound_2[lane] || (best_x[lane] >= 0 && best_x[lane] < W))),
-                    bad_best_x, best_x, W_i32);
-                is_sound_2 =
-                    OF_LANES(bool, is_sound_2[lane] && (best_x[lane] >= 0 && best_x[lane] < W));
-                const auto d_best = of::load(
-                    self_along, lanes,
-                    OF_LANES(bool, if_best_x_condition[lane] && is_sound_2[lane]), n, c, best_z,
-                    best_y, best_x);
-                d_winning_then_3 = d_best;
-                is_sound_then_3 = is_sound_2;
-              }
-              d_winning_then_2 =
-                  OF_LANES(T, best_x_condition[lane] ? d_winning_then_3[lane] : T{0});
-              is_sound_then_2 =
-                  OF_LANES(bool, best_x_condition[lane] ? is_sound_then_3[lane] : is_sound[lane]);
-            }
-            d_winning_then = OF_LANES(T, best_y_condition[lane] ? d_winning_then_2[lane] : T{0});
-            is_sound_then =
-                OF_LANES(bool, best_y_condition[lane] ? is_sound_then_2[lane] : is_sound[lane]);
-          }
-          const Vec<T, Tile> d_winning =
-              OF_LANES(T, best_z_condition[lane] ? d_winning_then[lane] : T{0});
-          is_sound = OF_LANES(bool, best_z_condition[lane] ? is_sound_then[lane] : is_sound[lane]);
-          of::store(values_tangent, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? d_winning[lane] : of::kNan<T>), n, c, d, h,
-                    of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
+    const int version = stage.choose({{1, false}, {of::kPoints, true}}, /*row_stride=*/1);
+    if (version == 1) {
       // Vectorized along c. Its lanes lie unevenly in memory.
       const int32_t C_i32 = of::cast<int32_t>(C);
       const int32_t W_i32 = of::cast<int32_t>(W);
@@ -436,12 +235,12 @@ void opforge_adaptive_max_pool_derived_tangent_float(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), d, h, w);
         }
       });
-    } else if (version == of::kRows) {
-      // Vectorized along x, which a team of threads shares.
+    } else if (version == of::kPoints) {
+      // With no lanes.
       const int32_t W_i32 = of::cast<int32_t>(W);
       const int32_t D_i32 = of::cast<int32_t>(D);
       const int32_t H_i32 = of::cast<int32_t>(H);
-      stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t d = point[2];
@@ -471,158 +270,22 @@ void opforge_adaptive_max_pool_derived_tangent_float(const of::Call& call) {
             point.require(!(start_4 < stop_4) || (-1 < start_4 && !(W < stop_4)), bad_start_value,
                           -1 < start_4 ? of::subtract(stop_4, int64_t{1}) : start_4, W_i32);
             is_sound_2 = !(start_4 < stop_4) || (-1 < start_4 && !(W < stop_4));
-            T best_2{};
-            bool is_first_2{};
-            int64_t best_z_2{};
-            int64_t best_y_2{};
-            int64_t best_x_2{};
-            bool is_sound_3{};
-            if (start_4 < stop_4) {
-              point.require(!is_sound_2 || (z >= 0 && z < D), bad_z, z, D_i32);
-              bool is_sound_4 = is_sound_2 && (z >= 0 && z < D);
-              point.require(!is_sound_4 || (y >= 0 && y < H), bad_y, y, H_i32);
-              is_sound_4 = is_sound_4 && (y >= 0 && y < H);
-              T best_3{};
-              bool is_first_3{};
-              int64_t best_z_3{};
-              int64_t best_y_3{};
-              int64_t best_x_3{};
-              bool is_sound_5{};
-              if (true) {
-                T best_4 = best;
-                bool is_first_4 = is_first;
-                int64_t best_z_4 = best_z;
-                int64_t best_y_4 = best_y;
-                int64_t best_x_4 = best_x;
-                for (
-                    const auto lanes
-                    : of::sweep</*kDescends=*/false, Tile>(point, start_4,
-                                                           is_sound_4 ? stop_4 : start_4)) {
-                  const int64_t x_first = lanes.first;
-                  const Vec<int64_t, Tile> x = OF_LANES(int64_t, lanes.index(x_first, lane));
-                  const auto self_value =
-                      of::load(self, lanes, is_sound_4, n, c, z, y, of::ramp(x_first, int64_t{1}));
-                  Vec<bool, Tile> is_first_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, bool& next_is_first) {
-                    next_is_first = false;
-                  }, of::relayed(is_first_5, is_first_4));
-                  const Vec<bool, Tile> self_value_is_not_self_value =
-                      OF_LANES(bool, self_value[lane] != self_value[lane]);
-                  Vec<T, Tile> best_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, T& next_best) {
-                    const T best_6 =
-                        (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                            self_value_is_not_self_value[lane]
-                            ? self_value[lane] : best_5[lane];
-                    next_best = best_6;
-                  }, of::relayed(best_5, best_4));
-                  Vec<bool, Tile> is_first_condition = OF_LANES(
-                      bool,
-                      (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                          self_value[lane] != self_value[lane]);
-                  Vec<int64_t, Tile> best_x_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_x) {
-                    const int64_t best_x_6 = is_first_condition[lane] ? x[lane] : best_x_5[lane];
-                    next_best_x = best_x_6;
-                  }, of::relayed(best_x_5, best_x_4));
-                  const Vec<int64_t, Tile> best_x_6 =
-                      OF_LANES(int64_t, is_first_condition[lane] ? x[lane] : best_x_5[lane]);
-                  is_first_condition = OF_LANES(
-                      bool,
-                      (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                          self_value[lane] != self_value[lane]);
-                  Vec<int64_t, Tile> best_y_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_y) {
-                    const int64_t best_y_6 = is_first_condition[lane] ? y : best_y_5[lane];
-                    next_best_y = best_y_6;
-                  }, of::relayed(best_y_5, best_y_4));
-                  const Vec<int64_t, Tile> best_y_6 =
-                      OF_LANES(int64_t, is_first_condition[lane] ? y : best_y_5[lane]);
-                  is_first_condition = OF_LANES(
-                      bool,
-                      (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                          self_value[lane] != self_value[lane]);
-                  Vec<int64_t, Tile> best_z_5;
-                  of::relay</*kDescends=*/false>(point, lanes, [&](int lane, int64_t& next_best_z) {
-                    const int64_t best_z_6 = is_first_condition[lane] ? z : best_z_5[lane];
-                    next_best_z = best_z_6;
-                  }, of::relayed(best_z_5, best_z_4));
-                  const Vec<int64_t, Tile> best_z_6 =
-                      OF_LANES(int64_t, is_first_condition[lane] ? z : best_z_5[lane]);
-                  const Vec<T, Tile> best_6 = OF_LANES(
-                      T,
-                      (is_first_5[lane] || self_value[lane] > best_5[lane]) ||
-                          self_value_is_not_self_value[lane]
-                          ? self_value[lane] : best_5[lane]);
-                  best_4 = of::last_lane(point, lanes, best_6);
-                  is_first_4 = of::last_lane(point, lanes, OF_LANES(bool, false));
-                  best_z_4 = of::last_lane(point, lanes, best_z_6);
-                  best_y_4 = of::last_lane(point, lanes, best_y_6);
-                  best_x_4 = of::last_lane(point, lanes, best_x_6);
-                }
-                best_3 = best_4;
-                is_first_3 = is_first_4;
-                best_z_3 = best_z_4;
-                best_y_3 = best_y_4;
-                best_x_3 = best_x_4;
-                is_sound_5 = is_sound_4;
-              } else {
-                int64_t x = start_4;
-                T best_4 = best;
-                bool is_first_4 = is_first;
-                int64_t best_z_4 = best_z;
-                int64_t best_y_4 = best_y;
-                int64_t best_x_4 = best_x;
-                bool is_sound_6 = is_sound_4;
-                while (is_sound_6 && x < stop_4) {
-                  point.require(z >= 0 && z < D, bad_z, z, D_i32);
-                  is_sound_6 = z >= 0 && z < D;
-                  point.require(!is_sound_6 || (y >= 0 && y < H), bad_y, y, H_i32);
-                  is_sound_6 = is_sound_6 && (y >= 0 && y < H);
-                  const T self_value = is_sound_6 ? self.get(n, c, z, y, x) : 0;
-                  best_x_4 =
-                      (is_first_4 || self_value > best_4) || self_value != self_value ? x
-                          : best_x_4;
-                  best_y_4 =
-                      (is_first_4 || self_value > best_4) || self_value != self_value ? y
-                          : best_y_4;
-                  best_z_4 =
-                      (is_first_4 || self_value > best_4) || self_value != self_value ? z
-                          : best_z_4;
-                  best_4 =
-                      (is_first_4 || self_value > best_4) || self_value != self_value ? self_value
-                          : best_4;
-                  x = of::add(x, int64_t{1});
-                  is_first_4 = false;
-                }
-                best_3 = best_4;
-                is_first_3 = is_first_4;
-                best_z_3 = best_z_4;
-                best_y_3 = best_y_4;
-                best_x_3 = best_x_4;
-                is_sound_5 = is_sound_6;
-              }
-              best_2 = best_3;
-              is_first_2 = is_first_3;
-              best_z_2 = best_z_3;
-              best_y_2 = best_y_3;
-              best_x_2 = best_x_3;
-              is_sound_3 = is_sound_5;
-            } else {
-              best_2 = best;
-              is_first_2 = is_first;
-              best_z_2 = best_z;
-              best_y_2 = best_y;
-              best_x_2 = best_x;
-              is_sound_3 = is_sound_2;
+            int64_t x = start_4;
+            while (is_sound_2 && x < stop_4) {
+              point.require(z >= 0 && z < D, bad_z, z, D_i32);
+              is_sound_2 = z >= 0 && z < D;
+              point.require(!is_sound_2 || (y >= 0 && y < H), bad_y, y, H_i32);
+              is_sound_2 = is_sound_2 && (y >= 0 && y < H);
+              const T self_value = is_sound_2 ? self.get(n, c, z, y, x) : 0;
+              best_x = (is_first || self_value > best) || self_value != self_value ? x : best_x;
+              best_y = (is_first || self_value > best) || self_value != self_value ? y : best_y;
+              best_z = (is_first || self_value > best) || self_value != self_value ? z : best_z;
+              best =
+                  (is_first || self_value > best) || self_value != self_value ? self_value : best;
+              x = of::add(x, int64_t{1});
+              is_first = false;
             }
             y = of::add(y, int64_t{1});
-            best = best_2;
-            is_first = is_first_2;
-            best_z = best_z_2;
-            best_y = best_y_2;
-            best_x = best_x_2;
-            is_sound_2 = is_sound_3;
           }
           z = of::add(z, int64_t{1});
           is_sound = is_sound_2;
@@ -661,8 +324,7 @@ void opforge_adaptive_max_pool_derived_tangent_float(const of::Call& call) {
           d_winning = T{0};
           is_sound_2 = is_sound;
         }
-        if (point.leads(true))
-            values_tangent.set(is_sound_2 ? d_winning : of::kNan<T>, n, c, d, h, w);
+        values_tangent.set(is_sound_2 ? d_winning : of::kNan<T>, n, c, d, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -121,8 +121,9 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
            PD, PH, PH, PW, PW, KD, D_plus_margin, minus_margin, KH, H_plus_margin, minus_margin_2,
            KW, W_plus_margin, minus_margin_3, divisor, W, count_2, count_4, count_6, D, H},
           grad_result, grad_self);
-      const int version = stage.choose({{7, true}, {1, true}, {of::kRows, true}},
-                                       /*row_stride=*/call.tensors->stride(7, 4));
+      const int version = stage.choose(
+          {{7, true}, {1, true}, {of::kPoints, true}, {of::kRows, true}},
+          /*row_stride=*/call.tensors->stride(7, 4));
       if (version == 7 &&
           stage.is_filled_by(
               of::shift_right(
@@ -811,6 +812,108 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
             }
           });
         });
+      } else if (version == of::kPoints) {
+        // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
+        const int32_t d_first_i32 = of::cast<int32_t>(d_first);
+        const int32_t SD_i32 = of::cast<int32_t>(SD);
+        const int32_t offset_i32 = of::cast<int32_t>(offset);
+        const int32_t h_first_i32 = of::cast<int32_t>(h_first);
+        const int32_t SH_i32 = of::cast<int32_t>(SH);
+        const int32_t offset_i32_2 = of::cast<int32_t>(offset_2);
+        const int32_t w_first_i32 = of::cast<int32_t>(w_first);
+        const int32_t SW_i32 = of::cast<int32_t>(SW);
+        const int32_t offset_i32_3 = of::cast<int32_t>(offset_3);
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t H_i32 = of::cast<int32_t>(H);
+        const int32_t W_i32 = of::cast<int32_t>(W);
+        const int32_t i_taps_i32 = of::cast<int32_t>(i_taps);
+        const int32_t j_taps_i32 = of::cast<int32_t>(j_taps);
+        const int32_t k_taps_i32 = of::cast<int32_t>(k_taps);
+        const int32_t count_i32 = of::cast<int32_t>(count_2);
+        const int32_t count_i32_2 = of::cast<int32_t>(count_4);
+        const int32_t count_i32_3 = of::cast<int32_t>(count_6);
+        const int32_t KD_i32 = of::cast<int32_t>(KD);
+        const int32_t KH_i32 = of::cast<int32_t>(KH);
+        const int32_t KW_i32 = of::cast<int32_t>(KW);
+        const int32_t PD_i32 = of::cast<int32_t>(PD);
+        const int32_t PH_i32 = of::cast<int32_t>(PH);
+        const int32_t PW_i32 = of::cast<int32_t>(PW);
+        const int32_t D_plus_margin_i32 = of::cast<int32_t>(D_plus_margin);
+        const int32_t minus_margin_i32 = of::cast<int32_t>(minus_margin);
+        const int32_t H_plus_margin_i32 = of::cast<int32_t>(H_plus_margin);
+        const int32_t minus_margin_i32_2 = of::cast<int32_t>(minus_margin_2);
+        const int32_t W_plus_margin_i32 = of::cast<int32_t>(W_plus_margin);
+        const int32_t minus_margin_i32_3 = of::cast<int32_t>(minus_margin_3);
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<8, Tile, of::kPoints>& point) {
+          point.speculate([&](auto& chain) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t i_phase = point[2];
+            const int32_t d_place = point[3];
+            const int32_t j_phase = point[4];
+            const int32_t h_place = point[5];
+            const int32_t k_phase = point[6];
+            const int32_t w_place = point[7];
+            const int32_t place = of::add(d_place, d_first_i32);
+            const int32_t element =
+                of::add(of::add(of::multiply(place, SD_i32), i_phase), offset_i32);
+            const int32_t place_2 = of::add(h_place, h_first_i32);
+            const int32_t element_2 =
+                of::add(of::add(of::multiply(place_2, SH_i32), j_phase), offset_i32_2);
+            const int32_t place_3 = of::add(w_place, w_first_i32);
+            const int32_t element_3 =
+                of::add(of::add(of::multiply(place_3, SW_i32), k_phase), offset_i32_3);
+            if (element >= 0 && element < D_i32 && (element_2 >= 0 && element_2 < H_i32) &&
+                (element_3 >= 0 && element_3 < W_i32)) {
+              T total = T{0};
+              for (int32_t i_tap = 0; i_tap < i_taps_i32; ++i_tap) {
+                const int32_t i = of::add(of::multiply(i_tap, SD_i32), i_phase);
+                const int32_t d = of::subtract(place, i_tap);
+                for (int32_t j_tap = 0; j_tap < j_taps_i32; ++j_tap) {
+                  const int32_t j = of::add(of::multiply(j_tap, SH_i32), j_phase);
+                  const int32_t h = of::subtract(place_2, j_tap);
+                  for (int32_t k_tap = 0; k_tap < k_taps_i32; ++k_tap) {
+                    const int32_t k = of::add(of::multiply(k_tap, SW_i32), k_phase);
+                    const int32_t w = of::subtract(place_3, k_tap);
+                    T total_2{};
+                    if (d >= 0 && d < count_i32 && (h >= 0 && h < count_i32_2) &&
+                        (w >= 0 && w < count_i32_3) && (i >= 0 && i < KD_i32) &&
+                        (j >= 0 && j < KH_i32) && (k >= 0 && k < KW_i32)) {
+                      const int32_t z = of::subtract(of::multiply(d, SD_i32), PD_i32);
+                      const int32_t y = of::subtract(of::multiply(h, SH_i32), PH_i32);
+                      const int32_t x = of::subtract(of::multiply(w, SW_i32), PW_i32);
+                      int64_t count_7{};
+                      if (divisor_is_0) {
+                        count_7 = of::multiply(
+                            of::multiply(
+                                of::cast<int64_t>(
+                                    of::subtract(of::min(of::add(z, KD_i32), D_plus_margin_i32),
+                                                 of::max(z, minus_margin_i32))),
+                                of::cast<int64_t>(
+                                    of::subtract(of::min(of::add(y, KH_i32), H_plus_margin_i32),
+                                                 of::max(y, minus_margin_i32_2)))),
+                            of::cast<int64_t>(
+                                of::subtract(of::min(of::add(x, KW_i32), W_plus_margin_i32),
+                                             of::max(x, minus_margin_i32_3))));
+                      } else {
+                        count_7 = divisor;
+                      }
+                      const T d_result_value = grad_result.get(n, c, d, h, w);
+                      const T d_total = chain.strong_divide(d_result_value, of::cast<T>(count_7));
+                      const bool total_3 = 0 <= element_3 && element_3 < W_i32;
+                      total_2 = total_3 ? d_total : T{0};
+                    } else {
+                      total_2 = T{0};
+                    }
+                    total = total + total_2;
+                  }
+                }
+              }
+              grad_self.set(chain.watch(T{0} + total), n, c, element, element_2, element_3);
+            }
+          });
+        });
       } else if (version == of::kRows) {
         // Vectorized along k_tap, which a team of threads shares. It runs again with the chain
         // rule's guards if it has stored a NaN.
@@ -1116,7 +1219,7 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
     {
       const auto grad_result = of::open<kT, 5>(call, 7);
       const auto grad_self = of::open<kT, 5>(call, 8);
-      using Tile = of::Tile<kT, /*cost=*/109, /*values=*/12, /*has_loop=*/true>;
+      using Tile = of::Tile<kT, /*cost=*/109, /*values=*/12, /*has_loop=*/true, /*lanes=*/8>;
       of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
       stage.follow(grad_self, {0, 1, 2, 3, 4});
       stage.narrow(
@@ -1124,7 +1227,7 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
            count_2, KD},
           source_starts, source_stops, sources, d_at_d_position_and_i_at_d_position, grad_result,
           grad_self);
-      const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+      const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
       if (version == 1) {
         // Vectorized along c.
         const int32_t C_i32 = of::cast<int32_t>(C);
@@ -1218,98 +1321,89 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
                       of::ramp(c_first, int32_t{1}), middle, index, index_2);
           }
         });
-      } else if (version == 0) {
-        // Vectorized along n.
-        const int32_t N_i32 = of::cast<int32_t>(N);
+      } else if (version == of::kPoints) {
+        // With no lanes.
         const int32_t D_i32 = of::cast<int32_t>(D);
         const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
-        stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t middle = point[2];
           const int32_t index = point[3];
           const int32_t index_2 = point[4];
           const int32_t d_start = source_starts.get(middle);
           const int32_t d_stop = source_stops.get(middle);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, T{0});
-            for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-              const int32_t d_position = sources.get(d_rank);
-              const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
-              const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
-              const int64_t tabled =
-                  d_at_d_position_and_i_at_d_position.get(int32_t{2}, d_position);
-              Vec<T, Tile> total_2{};
-              if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
-                const int32_t h_start = source_starts.get(of::add(D_i32, index));
-                const int32_t h_stop = source_stops.get(of::add(D_i32, index));
-                Vec<T, Tile> total_3 = OF_LANES(T, T{0});
-                for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-                  const int32_t h_position = sources.get(h_rank);
-                  const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
-                  const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{4}, h_position);
-                  const int64_t tabled_2 =
-                      d_at_d_position_and_i_at_d_position.get(int32_t{5}, h_position);
-                  const int64_t middle_2 =
-                      d_at_d_position_and_i_at_d_position.get(int32_t{6}, h_position);
-                  Vec<T, Tile> total_4{};
-                  if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
-                    const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, index_2));
-                    const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, index_2));
-                    Vec<T, Tile> total_5 = OF_LANES(T, T{0});
-                    for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                      const int32_t w_position = sources.get(w_rank);
-                      const int64_t w =
-                          d_at_d_position_and_i_at_d_position.get(int32_t{7}, w_position);
-                      const int64_t k =
-                          d_at_d_position_and_i_at_d_position.get(int32_t{8}, w_position);
-                      const int64_t tabled_3 =
-                          d_at_d_position_and_i_at_d_position.get(int32_t{9}, w_position);
-                      const int64_t middle_3 =
-                          d_at_d_position_and_i_at_d_position.get(int32_t{10}, w_position);
-                      Vec<T, Tile> total_6{};
-                      if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
-                        int64_t count_7{};
-                        if (divisor_is_0) {
-                          count_7 = of::multiply(of::multiply(tabled, tabled_2), tabled_3);
-                        } else {
-                          count_7 = divisor;
-                        }
-                        const auto d_result_value = of::load(grad_result, lanes, true,
-                                                             of::ramp(n_first, int32_t{1}), c, d, h,
-                                                             w);
-                        const Vec<T, Tile> d_total = OF_LANES(
-                            T, of::strong_divide(d_result_value[lane], of::cast<T>(count_7)));
-                        bool total_7{};
-                        if (0 <= middle_2 && middle_2 < H) {
-                          total_7 = 0 <= middle_3 && middle_3 < W;
-                        } else {
-                          total_7 = false;
-                        }
-                        total_6 = OF_LANES(T, total_7 ? d_total[lane] : T{0});
+          T total = T{0};
+          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+            const int32_t d_position = sources.get(d_rank);
+            const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
+            const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
+            const int64_t tabled = d_at_d_position_and_i_at_d_position.get(int32_t{2}, d_position);
+            T total_2{};
+            if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
+              const int32_t h_start = source_starts.get(of::add(D_i32, index));
+              const int32_t h_stop = source_stops.get(of::add(D_i32, index));
+              T total_3 = T{0};
+              for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+                const int32_t h_position = sources.get(h_rank);
+                const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
+                const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{4}, h_position);
+                const int64_t tabled_2 =
+                    d_at_d_position_and_i_at_d_position.get(int32_t{5}, h_position);
+                const int64_t middle_2 =
+                    d_at_d_position_and_i_at_d_position.get(int32_t{6}, h_position);
+                T total_4{};
+                if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
+                  const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, index_2));
+                  const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, index_2));
+                  T total_5 = T{0};
+                  for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                    const int32_t w_position = sources.get(w_rank);
+                    const int64_t w =
+                        d_at_d_position_and_i_at_d_position.get(int32_t{7}, w_position);
+                    const int64_t k =
+                        d_at_d_position_and_i_at_d_position.get(int32_t{8}, w_position);
+                    const int64_t tabled_3 =
+                        d_at_d_position_and_i_at_d_position.get(int32_t{9}, w_position);
+                    const int64_t middle_3 =
+                        d_at_d_position_and_i_at_d_position.get(int32_t{10}, w_position);
+                    T total_6{};
+                    if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
+                      int64_t count_7{};
+                      if (divisor_is_0) {
+                        count_7 = of::multiply(of::multiply(tabled, tabled_2), tabled_3);
                       } else {
-                        total_6 = OF_LANES(T, T{0});
+                        count_7 = divisor;
                       }
-                      total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+                      const T d_result_value = grad_result.get(n, c, d, h, w);
+                      const T d_total = of::strong_divide(d_result_value, of::cast<T>(count_7));
+                      bool total_7{};
+                      if (0 <= middle_2 && middle_2 < H) {
+                        total_7 = 0 <= middle_3 && middle_3 < W;
+                      } else {
+                        total_7 = false;
+                      }
+                      total_6 = total_7 ? d_total : T{0};
+                    } else {
+                      total_6 = T{0};
                     }
-                    total_4 = total_5;
-                  } else {
-                    total_4 = OF_LANES(T, T{0});
+                    total_5 = total_5 + total_6;
                   }
-                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                  total_4 = total_5;
+                } else {
+                  total_4 = T{0};
                 }
-                total_2 = total_3;
-              } else {
-                total_2 = OF_LANES(T, T{0});
+                total_3 = total_3 + total_4;
               }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+              total_2 = total_3;
+            } else {
+              total_2 = T{0};
             }
-            const auto old_grad_self = of::load(grad_self, lanes, true,
-                                                of::ramp(n_first, int32_t{1}), c, middle, index,
-                                                index_2);
-            of::store(grad_self, lanes, true, OF_LANES(T, old_grad_self[lane] + total[lane]),
-                      of::ramp(n_first, int32_t{1}), c, middle, index, index_2);
+            total = total + total_2;
           }
+          const T old_grad_self = grad_self.get(n, c, middle, index, index_2);
+          grad_self.set(old_grad_self + total, n, c, middle, index, index_2);
         });
       } else {
         // One point at a time, with 64-bit indices.

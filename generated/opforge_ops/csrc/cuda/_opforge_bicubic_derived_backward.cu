@@ -177,12 +177,12 @@ void opforge_bicubic_derived_backward_f32(const of::Call& call) {
   {
     const auto grad_result = of::open<kT, 4>(call, 5);
     const auto grad_self = of::open<kT, 4>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/43, /*values=*/3, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/43, /*values=*/3, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<4, Tile> stage(call, {N, C, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(grad_self, {0, 1, 2, 3});
     stage.narrow({N, 2, C, H, W, entries, entries, OW, OH}, source_starts, source_stops, sources,
                  cubic_filter_at_h_position, cubic_filter_at_w_position, grad_result, grad_self);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -236,57 +236,49 @@ void opforge_bicubic_derived_backward_f32(const of::Call& call) {
           }
         });
       });
-    } else if (version == 0) {
-      // Vectorized along n. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    } else if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t OH_i32 = of::cast<int32_t>(OH);
       const int32_t H_i32 = of::cast<int32_t>(H);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<4, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
         point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t y = point[2];
           const int32_t x = point[3];
           const int32_t h_start = source_starts.get(y);
           const int32_t h_stop = source_stops.get(y);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0f);
-            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              const int32_t h_position = sources.get(h_rank);
-              const T cubic_filter = cubic_filter_at_h_position.get(h_position);
-              const int32_t h = of::shift_right(h_position, int32_t{2});
-              Vec<T, Tile> total_2{};
-              if (h >= 0 && h < OH_i32) {
-                const int32_t w_start = source_starts.get(of::add(H_i32, x));
-                const int32_t w_stop = source_stops.get(of::add(H_i32, x));
-                Vec<T, Tile> total_3 = OF_LANES(T, 0.0f);
-                for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                  const int32_t w_position = sources.get(w_rank);
-                  const T cubic_filter_2 = cubic_filter_at_w_position.get(w_position);
-                  const int32_t w = of::shift_right(w_position, int32_t{2});
-                  Vec<T, Tile> total_4{};
-                  if (w >= 0 && w < OW_i32) {
-                    const auto d_result_value =
-                        of::load(grad_result, lanes, true, of::ramp(n_first, int32_t{1}), c, h, w);
-                    total_4 = OF_LANES(
-                        T,
-                        chain.strong_multiply(d_result_value[lane], cubic_filter * cubic_filter_2));
-                  } else {
-                    total_4 = OF_LANES(T, 0.0f);
-                  }
-                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+          T total = 0.0f;
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            const int32_t h_position = sources.get(h_rank);
+            const T cubic_filter = cubic_filter_at_h_position.get(h_position);
+            const int32_t h = of::shift_right(h_position, int32_t{2});
+            T total_2{};
+            if (h >= 0 && h < OH_i32) {
+              const int32_t w_start = source_starts.get(of::add(H_i32, x));
+              const int32_t w_stop = source_stops.get(of::add(H_i32, x));
+              T total_3 = 0.0f;
+              for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                const int32_t w_position = sources.get(w_rank);
+                const T cubic_filter_2 = cubic_filter_at_w_position.get(w_position);
+                const int32_t w = of::shift_right(w_position, int32_t{2});
+                T total_4{};
+                if (w >= 0 && w < OW_i32) {
+                  const T d_result_value = grad_result.get(n, c, h, w);
+                  total_4 = chain.strong_multiply(d_result_value, cubic_filter * cubic_filter_2);
+                } else {
+                  total_4 = 0.0f;
                 }
-                total_2 = total_3;
-              } else {
-                total_2 = OF_LANES(T, 0.0f);
+                total_3 = total_3 + total_4;
               }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+              total_2 = total_3;
+            } else {
+              total_2 = 0.0f;
             }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0f + total[lane]), lanes, true),
-                      of::ramp(n_first, int32_t{1}), c, y, x);
+            total = total + total_2;
           }
+          grad_self.set(chain.watch(0.0f + total), n, c, y, x);
         });
       });
     } else {
@@ -503,12 +495,12 @@ void opforge_bicubic_derived_backward_f64(const of::Call& call) {
   {
     const auto grad_result = of::open<kT, 4>(call, 5);
     const auto grad_self = of::open<kT, 4>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/43, /*values=*/3, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/43, /*values=*/3, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<4, Tile> stage(call, {N, C, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(grad_self, {0, 1, 2, 3});
     stage.narrow({N, 2, C, H, W, entries, entries, OW, OH}, source_starts, source_stops, sources,
                  cubic_filter_at_h_position, cubic_filter_at_w_position, grad_result, grad_self);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -562,57 +554,49 @@ void opforge_bicubic_derived_backward_f64(const of::Call& call) {
           }
         });
       });
-    } else if (version == 0) {
-      // Vectorized along n. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    } else if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t OH_i32 = of::cast<int32_t>(OH);
       const int32_t H_i32 = of::cast<int32_t>(H);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<4, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
         point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t y = point[2];
           const int32_t x = point[3];
           const int32_t h_start = source_starts.get(y);
           const int32_t h_stop = source_stops.get(y);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0);
-            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              const int32_t h_position = sources.get(h_rank);
-              const T cubic_filter = cubic_filter_at_h_position.get(h_position);
-              const int32_t h = of::shift_right(h_position, int32_t{2});
-              Vec<T, Tile> total_2{};
-              if (h >= 0 && h < OH_i32) {
-                const int32_t w_start = source_starts.get(of::add(H_i32, x));
-                const int32_t w_stop = source_stops.get(of::add(H_i32, x));
-                Vec<T, Tile> total_3 = OF_LANES(T, 0.0);
-                for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                  const int32_t w_position = sources.get(w_rank);
-                  const T cubic_filter_2 = cubic_filter_at_w_position.get(w_position);
-                  const int32_t w = of::shift_right(w_position, int32_t{2});
-                  Vec<T, Tile> total_4{};
-                  if (w >= 0 && w < OW_i32) {
-                    const auto d_result_value =
-                        of::load(grad_result, lanes, true, of::ramp(n_first, int32_t{1}), c, h, w);
-                    total_4 = OF_LANES(
-                        T,
-                        chain.strong_multiply(d_result_value[lane], cubic_filter * cubic_filter_2));
-                  } else {
-                    total_4 = OF_LANES(T, 0.0);
-                  }
-                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+          T total = 0.0;
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            const int32_t h_position = sources.get(h_rank);
+            const T cubic_filter = cubic_filter_at_h_position.get(h_position);
+            const int32_t h = of::shift_right(h_position, int32_t{2});
+            T total_2{};
+            if (h >= 0 && h < OH_i32) {
+              const int32_t w_start = source_starts.get(of::add(H_i32, x));
+              const int32_t w_stop = source_stops.get(of::add(H_i32, x));
+              T total_3 = 0.0;
+              for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                const int32_t w_position = sources.get(w_rank);
+                const T cubic_filter_2 = cubic_filter_at_w_position.get(w_position);
+                const int32_t w = of::shift_right(w_position, int32_t{2});
+                T total_4{};
+                if (w >= 0 && w < OW_i32) {
+                  const T d_result_value = grad_result.get(n, c, h, w);
+                  total_4 = chain.strong_multiply(d_result_value, cubic_filter * cubic_filter_2);
+                } else {
+                  total_4 = 0.0;
                 }
-                total_2 = total_3;
-              } else {
-                total_2 = OF_LANES(T, 0.0);
+                total_3 = total_3 + total_4;
               }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+              total_2 = total_3;
+            } else {
+              total_2 = 0.0;
             }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0 + total[lane]), lanes, true),
-                      of::ramp(n_first, int32_t{1}), c, y, x);
+            total = total + total_2;
           }
+          grad_self.set(chain.watch(0.0 + total), n, c, y, x);
         });
       });
     } else {

@@ -39,8 +39,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const char* bad_index_2 = "index {} is out of range for targets, where S is {}";
     const char* bad_label = "index {} is out of range for log_probs, where C is {}";
     const char* fault_2 = "a subscript of alpha overflows i64";
-    using Tile =
-        of::Tile<kT, /*cost=*/268, /*values=*/12, /*has_loop=*/true, /*has_one_lane=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/268, /*values=*/12, /*has_loop=*/true, /*lanes=*/1>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.repeats = alpha_size;
@@ -472,8 +471,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
     const char* bad_index_3 = "index {} is out of range for targets, where S is {}";
     const char* bad_index_4 = "index {} is out of range for d_alpha_2, where alpha_size is {}";
     using Tile =
-        of::Tile<of::kDType<T>, /*cost=*/566, /*values=*/21, /*has_loop=*/true,
-                 /*has_one_lane=*/true>;
+        of::Tile<of::kDType<T>, /*cost=*/566, /*values=*/21, /*has_loop=*/true, /*lanes=*/1>;
     of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size_2, /*can_fail=*/true);
     stage.spoil_on_fault();
     stage.repeats = alpha_size;
@@ -1334,8 +1332,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
       const char* bad_t_ = "index {} is out of range for log_probs_change, where L is {}";
       const char* bad_label = "index {} is out of range for log_probs_change, where C is {}";
       using Tile =
-          of::Tile<of::kDType<T>, /*cost=*/64, /*values=*/6, /*has_loop=*/true,
-                   /*has_one_lane=*/true>;
+          of::Tile<of::kDType<T>, /*cost=*/64, /*values=*/6, /*has_loop=*/true, /*lanes=*/1>;
       of::Stage<1, Tile> stage(call, {B}, /*inner_length=*/alpha_size, /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.has_wide_teams = true;

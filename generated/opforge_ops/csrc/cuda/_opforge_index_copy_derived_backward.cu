@@ -22,24 +22,18 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
     const bool Z_above_0 = 0 < Z;
     if (0 < E) {
       const int64_t stores = of::max(E, int64_t{0});
-      const int64_t runs = of::min(stores, N_2);
       auto keys = of::table(call, 1, stores, N_2);
-      auto order = of::table(call, 2, stores, stores);
-      auto run_starts = of::table(call, 3, runs, stores);
-      auto run_stops = of::table(call, 4, runs, stores);
-      const auto wins = of::scratch<of::boolean, 1>(call, 5, {stores});
+      const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
       const int64_t e_extent = of::max(E, int64_t{0});
-      // For each e < e_extent: writes order, keys.
+      // For each e < e_extent: writes keys.
       {
         const auto index = of::open<of::i64, 1>(call, 2);
-        using Tile = of::Tile<of::i64, /*cost=*/15, /*values=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
-        stage.follow(index, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t e = point[0];
-          order.set(e, e);
           keys.set(N_2, e);
           if (wants_source) {
             if (Z_above_0) {
@@ -51,22 +45,7 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, run_starts, run_stops, N_2);
-      const int64_t stores_minus_1 = of::subtract(stores, int64_t{1});
-      // For each rank < stores: writes wins.
-      {
-        using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/0>;
-        of::Stage<1, Tile> stage(call, {stores}, /*inner_length=*/1, /*can_fail=*/false);
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t rank = point[0];
-          const int64_t key = keys.get(rank);
-          const int64_t next_key = keys.get(of::min(of::add(rank, int64_t{1}), stores_minus_1));
-          const int64_t position = order.get(rank);
-          wins.set((rank == stores_minus_1 || key != next_key) && key < N_2, position);
-        });
-      }
+      of::flag_last(call, keys, wins, N_2);
       // For each e < E: writes result_last_e.
       {
         const auto index = of::open<of::i64, 1>(call, 2);
@@ -142,7 +121,7 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(grad_source, {0, 1, 2});
     stage.narrow({A, 1, E, Z, N_2}, index, result_last_e, d_result, grad_source);
-    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+    const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 2) {
       // Vectorized along z.
       const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -172,39 +151,26 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
           }
         }
       });
-    } else if (version == 1) {
-      // Vectorized along e. Its lanes lie unevenly in memory.
-      const int32_t E_i32 = of::cast<int32_t>(E);
+    } else if (version == of::kPoints) {
+      // With no lanes.
       const int32_t N_i32 = of::cast<int32_t>(N_2);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         const int32_t a = point[0];
+        const int32_t e = point[1];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
-          if (wants_source) {
-            const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-            point.require(
-                OF_LANES(bool,
-                         !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N_2)),
-                bad_index_value, index_value, N_i32);
-            const Vec<bool, Tile> is_sound =
-                OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N_2);
-            const auto last = of::load(result_last_e, lanes, is_sound, index_value);
-            const Vec<bool, Tile> last_is_e_i64 =
-                OF_LANES(bool, last[lane] == of::cast<int64_t>(e[lane]));
-            const Vec<bool, Tile> if_last_is_e_i64 =
-                OF_LANES(bool, exists[lane] && last_is_e_i64[lane]);
-            const auto d_result_value = of::load(
-                d_result, lanes, OF_LANES(bool, if_last_is_e_i64[lane] && is_sound[lane]), a,
-                index_value, z);
-            const Vec<T, Tile> d_source_value =
-                OF_LANES(T, last_is_e_i64[lane] ? d_result_value[lane] : T{0});
-            of::store(grad_source, lanes, true,
-                      OF_LANES(T, is_sound[lane] ? T{0} + d_source_value[lane] : of::kNan<T>), a,
-                      of::ramp(e_first, int32_t{1}), z);
+        if (wants_source) {
+          const int64_t index_value = index.get(e);
+          point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value, N_i32);
+          const bool is_sound = index_value >= 0 && index_value < N_2;
+          const int64_t last = is_sound ? result_last_e.get(index_value) : 0;
+          T d_source_value{};
+          if (last == of::cast<int64_t>(e)) {
+            const T d_result_value = is_sound ? d_result.get(a, index_value, z) : 0;
+            d_source_value = d_result_value;
+          } else {
+            d_source_value = T{0};
           }
+          grad_source.set(is_sound ? T{0} + d_source_value : of::kNan<T>, a, e, z);
         }
       });
     } else {

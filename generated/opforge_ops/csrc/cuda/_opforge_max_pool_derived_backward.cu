@@ -164,7 +164,7 @@ void opforge_max_pool_derived_backward_float(const of::Call& call) {
         {N, 1, C, D, H, W, entries, entries, D_plus_H_2, count_6, KW, count_4, KH, count_2, KD},
         source_starts, source_stops, sources, d_at_d_position_and_i_at_d_position, saved_best_i,
         saved_best_j, saved_best_k, grad_values, grad_self);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -252,93 +252,90 @@ void opforge_max_pool_derived_backward_float(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), z, y, x);
         }
       });
-    } else if (version == 0) {
-      // Vectorized along n.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    } else if (version == of::kPoints) {
+      // With no lanes.
       const int32_t D_i32 = of::cast<int32_t>(D);
       const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
       const int32_t H_i32 = of::cast<int32_t>(H);
       const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t z = point[2];
         const int32_t y = point[3];
         const int32_t x = point[4];
         const int32_t d_start = source_starts.get(z);
         const int32_t d_stop = source_stops.get(z);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-            const int32_t d_position = sources.get(d_rank);
-            const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
-            const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
-            Vec<T, Tile> total_2{};
-            if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
-              const int32_t h_start = source_starts.get(of::add(D_i32, y));
-              const int32_t h_stop = source_stops.get(of::add(D_i32, y));
-              Vec<T, Tile> total_3 = OF_LANES(T, T{0});
-              for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-                const int32_t h_position = sources.get(h_rank);
-                const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{2}, h_position);
-                const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
-                Vec<T, Tile> total_4{};
-                if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
-                  const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
-                  const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
-                  Vec<T, Tile> total_5 = OF_LANES(T, T{0});
-                  for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                    const int32_t w_position = sources.get(w_rank);
-                    const int64_t w =
-                        d_at_d_position_and_i_at_d_position.get(int32_t{4}, w_position);
-                    const int64_t k =
-                        d_at_d_position_and_i_at_d_position.get(int32_t{5}, w_position);
-                    Vec<T, Tile> total_6{};
-                    if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
-                      const auto best_i = of::load(saved_best_i, lanes, true,
-                                                   of::ramp(n_first, int32_t{1}), c, d, h, w);
-                      const Vec<int64_t, Tile> best_i_2 =
-                          OF_LANES(int64_t, of::cast<int64_t>(best_i[lane]));
-                      const auto best_j = of::load(saved_best_j, lanes, true,
-                                                   of::ramp(n_first, int32_t{1}), c, d, h, w);
-                      const Vec<int64_t, Tile> best_j_2 =
-                          OF_LANES(int64_t, of::cast<int64_t>(best_j[lane]));
-                      const auto best_k = of::load(saved_best_k, lanes, true,
-                                                   of::ramp(n_first, int32_t{1}), c, d, h, w);
-                      const Vec<int64_t, Tile> best_k_2 =
-                          OF_LANES(int64_t, of::cast<int64_t>(best_k[lane]));
-                      const auto d_values_value = of::load(grad_values, lanes, true,
-                                                           of::ramp(n_first, int32_t{1}), c, d, h,
-                                                           w);
-                      const Vec<bool, Tile> i_is_best_i = OF_LANES(bool, i == best_i_2[lane]);
-                      const Vec<bool, Tile> j_is_best_j = OF_LANES(bool, j == best_j_2[lane]);
-                      const Vec<bool, Tile> k_is_best_k = OF_LANES(bool, k == best_k_2[lane]);
-                      const bool condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
-                      Vec<T, Tile> total_7 = OF_LANES(T, condition ? d_values_value[lane] : T{0});
-                      total_7 = OF_LANES(T, k_is_best_k[lane] ? total_7[lane] : T{0});
-                      total_7 = OF_LANES(T, j_is_best_j[lane] ? total_7[lane] : T{0});
-                      total_7 = OF_LANES(T, i_is_best_i[lane] ? total_7[lane] : T{0});
-                      total_6 = total_7;
+        T total = T{0};
+        for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+          const int32_t d_position = sources.get(d_rank);
+          const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
+          const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
+          T total_2{};
+          if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
+            const int32_t h_start = source_starts.get(of::add(D_i32, y));
+            const int32_t h_stop = source_stops.get(of::add(D_i32, y));
+            T total_3 = T{0};
+            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+              const int32_t h_position = sources.get(h_rank);
+              const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{2}, h_position);
+              const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
+              T total_4{};
+              if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
+                const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
+                const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
+                T total_5 = T{0};
+                for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                  const int32_t w_position = sources.get(w_rank);
+                  const int64_t w = d_at_d_position_and_i_at_d_position.get(int32_t{4}, w_position);
+                  const int64_t k = d_at_d_position_and_i_at_d_position.get(int32_t{5}, w_position);
+                  T total_6{};
+                  if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
+                    const int32_t best_i = saved_best_i.get(n, c, d, h, w);
+                    const int64_t best_i_2 = of::cast<int64_t>(best_i);
+                    const int32_t best_j = saved_best_j.get(n, c, d, h, w);
+                    const int64_t best_j_2 = of::cast<int64_t>(best_j);
+                    const int32_t best_k = saved_best_k.get(n, c, d, h, w);
+                    const int64_t best_k_2 = of::cast<int64_t>(best_k);
+                    const T d_values_value = grad_values.get(n, c, d, h, w);
+                    T total_7{};
+                    if (i == best_i_2) {
+                      T total_8{};
+                      if (j == best_j_2) {
+                        T total_9{};
+                        if (k == best_k_2) {
+                          const bool condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+                          total_9 = condition ? d_values_value : T{0};
+                        } else {
+                          total_9 = T{0};
+                        }
+                        total_8 = total_9;
+                      } else {
+                        total_8 = T{0};
+                      }
+                      total_7 = total_8;
                     } else {
-                      total_6 = OF_LANES(T, T{0});
+                      total_7 = T{0};
                     }
-                    total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+                    total_6 = total_7;
+                  } else {
+                    total_6 = T{0};
                   }
-                  total_4 = total_5;
-                } else {
-                  total_4 = OF_LANES(T, T{0});
+                  total_5 = total_5 + total_6;
                 }
-                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                total_4 = total_5;
+              } else {
+                total_4 = T{0};
               }
-              total_2 = total_3;
-            } else {
-              total_2 = OF_LANES(T, T{0});
+              total_3 = total_3 + total_4;
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total_2 = total_3;
+          } else {
+            total_2 = T{0};
           }
-          of::store(grad_self, lanes, true, OF_LANES(T, T{0} + total[lane]),
-                    of::ramp(n_first, int32_t{1}), c, z, y, x);
+          total = total + total_2;
         }
+        grad_self.set(T{0} + total, n, c, z, y, x);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -68,7 +68,7 @@ void opforge_max_pool_derived_tangent_float(const of::Call& call) {
     const auto self = of::open<kT, 5>(call, 0);
     const auto self_along = of::open<kT, 5>(call, 6);
     const auto values_tangent = of::open<kT, 5>(call, 7);
-    using Tile = of::Tile<kT, /*cost=*/84, /*values=*/6, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/84, /*values=*/6, /*has_loop=*/true, /*lanes=*/4>;
     of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                              /*inner_length=*/of::max(of::max(KD, KH), KW), /*can_fail=*/false);
     stage.follow(self, {0, 1, 2, 3, 4});
@@ -78,150 +78,8 @@ void opforge_max_pool_derived_tangent_float(const of::Call& call) {
          of::multiply(KD, GD), SH, of::multiply(count_4, SH), PH, GH, of::multiply(KH, GH), SW,
          of::multiply(count_6, SW), PW, GW, of::multiply(KW, GW), D, H, W},
         self, self_along, values_tangent);
-    const int version = stage.choose({{4, false}, {1, false}}, /*row_stride=*/1);
-    if (version == 4) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t count_i32 = of::cast<int32_t>(count_6);
-      const int32_t KD_i32 = of::cast<int32_t>(KD);
-      const int32_t KH_i32 = of::cast<int32_t>(KH);
-      const int32_t KW_i32 = of::cast<int32_t>(KW);
-      const int32_t SD_i32 = of::cast<int32_t>(SD);
-      const int32_t PD_i32 = of::cast<int32_t>(PD);
-      const int32_t GD_i32 = of::cast<int32_t>(GD);
-      const int32_t SH_i32 = of::cast<int32_t>(SH);
-      const int32_t PH_i32 = of::cast<int32_t>(PH);
-      const int32_t GH_i32 = of::cast<int32_t>(GH);
-      const int32_t SW_i32 = of::cast<int32_t>(SW);
-      const int32_t PW_i32 = of::cast<int32_t>(PW);
-      const int32_t GW_i32 = of::cast<int32_t>(GW);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
-          Vec<T, Tile> best = OF_LANES(T, -of::kInfinity<T>);
-          Vec<bool, Tile> is_first = OF_LANES(bool, true);
-          Vec<int32_t, Tile> best_i = OF_LANES(int32_t, int32_t{-1});
-          Vec<int32_t, Tile> best_j = OF_LANES(int32_t, int32_t{0});
-          Vec<int32_t, Tile> best_k = OF_LANES(int32_t, int32_t{0});
-          for (int32_t i = 0; i < KD_i32; ++i) {
-            for (int32_t j = 0; j < KH_i32; ++j) {
-              for (int32_t k = 0; k < KW_i32; ++k) {
-                const int32_t z =
-                    of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
-                const int32_t y =
-                    of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
-                const Vec<int32_t, Tile> x = OF_LANES(
-                    int32_t,
-                    of::add(of::subtract(of::multiply(w[lane], SW_i32), PW_i32),
-                            of::multiply(k, GW_i32)));
-                const int32_t x_first = of::add(
-                    of::subtract(of::multiply(w_first, SW_i32), PW_i32), of::multiply(k, GW_i32));
-                Vec<bool, Tile> condition{};
-                if (0 <= z && z < D_i32) {
-                  condition =
-                      OF_LANES(bool, 0 <= y && y < H_i32 && (0 <= x[lane] && x[lane] < W_i32));
-                } else {
-                  condition = OF_LANES(bool, false);
-                }
-                const Vec<bool, Tile> if_condition =
-                    OF_LANES(bool, exists[lane] && condition[lane]);
-                Vec<T, Tile> best_then{};
-                Vec<int32_t, Tile> best_i_then{};
-                Vec<int32_t, Tile> best_j_then{};
-                Vec<int32_t, Tile> best_k_then{};
-                if (of::any(if_condition)) {
-                  const auto self_value =
-                      of::load(self, lanes, if_condition, n, c, z, y, of::ramp(x_first, SW_i32));
-                  best_k_then = OF_LANES(
-                      int32_t,
-                      (is_first[lane] || self_value[lane] > best[lane]) ||
-                          self_value[lane] != self_value[lane]
-                          ? k : best_k[lane]);
-                  best_j_then = OF_LANES(
-                      int32_t,
-                      (is_first[lane] || self_value[lane] > best[lane]) ||
-                          self_value[lane] != self_value[lane]
-                          ? j : best_j[lane]);
-                  best_i_then = OF_LANES(
-                      int32_t,
-                      (is_first[lane] || self_value[lane] > best[lane]) ||
-                          self_value[lane] != self_value[lane]
-                          ? i : best_i[lane]);
-                  best_then = OF_LANES(
-                      T,
-                      (is_first[lane] || self_value[lane] > best[lane]) ||
-                          self_value[lane] != self_value[lane]
-                          ? self_value[lane] : best[lane]);
-                }
-                best = OF_LANES(T, condition[lane] ? best_then[lane] : best[lane]);
-                best_i = OF_LANES(int32_t, condition[lane] ? best_i_then[lane] : best_i[lane]);
-                best_j = OF_LANES(int32_t, condition[lane] ? best_j_then[lane] : best_j[lane]);
-                best_k = OF_LANES(int32_t, condition[lane] ? best_k_then[lane] : best_k[lane]);
-                is_first = OF_LANES(bool, !condition[lane] && is_first[lane]);
-              }
-            }
-          }
-          const Vec<bool, Tile> best_i_condition =
-              OF_LANES(bool, best_i[lane] >= 0 && of::cast<int64_t>(best_i[lane]) < KD);
-          const Vec<bool, Tile> if_best_i_condition =
-              OF_LANES(bool, exists[lane] && best_i_condition[lane]);
-          Vec<T, Tile> d_winning_then{};
-          if (of::any(if_best_i_condition)) {
-            const Vec<bool, Tile> best_j_condition =
-                OF_LANES(bool, best_j[lane] >= 0 && of::cast<int64_t>(best_j[lane]) < KH);
-            const Vec<bool, Tile> if_best_j_condition =
-                OF_LANES(bool, if_best_i_condition[lane] && best_j_condition[lane]);
-            Vec<T, Tile> d_winning_then_2{};
-            if (of::any(if_best_j_condition)) {
-              const Vec<bool, Tile> best_k_condition =
-                  OF_LANES(bool, best_k[lane] >= 0 && of::cast<int64_t>(best_k[lane]) < KW);
-              const Vec<bool, Tile> if_best_k_condition =
-                  OF_LANES(bool, if_best_j_condition[lane] && best_k_condition[lane]);
-              Vec<T, Tile> d_winning_then_3{};
-              if (of::any(if_best_k_condition)) {
-                const Vec<int64_t, Tile> z = OF_LANES(
-                    int64_t,
-                    of::add(of::cast<int64_t>(of::subtract(of::multiply(d, SD_i32), PD_i32)),
-                            of::multiply(of::cast<int64_t>(best_i[lane]), GD)));
-                const Vec<int64_t, Tile> y = OF_LANES(
-                    int64_t,
-                    of::add(of::cast<int64_t>(of::subtract(of::multiply(h, SH_i32), PH_i32)),
-                            of::multiply(of::cast<int64_t>(best_j[lane]), GH)));
-                const Vec<int64_t, Tile> x = OF_LANES(
-                    int64_t,
-                    of::add(
-                        of::cast<int64_t>(of::subtract(of::multiply(w[lane], SW_i32), PW_i32)),
-                        of::multiply(of::cast<int64_t>(best_k[lane]), GW)));
-                const Vec<bool, Tile> z_condition = OF_LANES(bool, 0 <= z[lane] && z[lane] < D);
-                const Vec<bool, Tile> condition = OF_LANES(
-                    bool,
-                    z_condition[lane] &&
-                        (0 <= y[lane] && y[lane] < H && (0 <= x[lane] && x[lane] < W)));
-                const Vec<bool, Tile> if_condition =
-                    OF_LANES(bool, if_best_k_condition[lane] && condition[lane]);
-                const auto d_best = of::load(self_along, lanes, if_condition, n, c, z, y, x);
-                d_winning_then_3 = OF_LANES(T, condition[lane] ? d_best[lane] : T{0});
-              }
-              d_winning_then_2 =
-                  OF_LANES(T, best_k_condition[lane] ? d_winning_then_3[lane] : T{0});
-            }
-            d_winning_then = OF_LANES(T, best_j_condition[lane] ? d_winning_then_2[lane] : T{0});
-          }
-          const Vec<T, Tile> d_winning =
-              OF_LANES(T, best_i_condition[lane] ? d_winning_then[lane] : T{0});
-          of::store(values_tangent, lanes, true, d_winning, n, c, d, h,
-                    of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
+    const int version = stage.choose({{1, false}, {of::kPoints, true}}, /*row_stride=*/1);
+    if (version == 1) {
       // Vectorized along c. Its lanes lie unevenly in memory.
       const int32_t C_i32 = of::cast<int32_t>(C);
       const int32_t KD_i32 = of::cast<int32_t>(KD);
@@ -359,6 +217,116 @@ void opforge_max_pool_derived_tangent_float(const of::Call& call) {
           of::store(values_tangent, lanes, true, d_winning, n, of::ramp(c_first, int32_t{1}), d, h,
                     w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t KD_i32 = of::cast<int32_t>(KD);
+      const int32_t KH_i32 = of::cast<int32_t>(KH);
+      const int32_t KW_i32 = of::cast<int32_t>(KW);
+      const int32_t SD_i32 = of::cast<int32_t>(SD);
+      const int32_t PD_i32 = of::cast<int32_t>(PD);
+      const int32_t GD_i32 = of::cast<int32_t>(GD);
+      const int32_t SH_i32 = of::cast<int32_t>(SH);
+      const int32_t PH_i32 = of::cast<int32_t>(PH);
+      const int32_t GH_i32 = of::cast<int32_t>(GH);
+      const int32_t SW_i32 = of::cast<int32_t>(SW);
+      const int32_t PW_i32 = of::cast<int32_t>(PW);
+      const int32_t GW_i32 = of::cast<int32_t>(GW);
+      const int32_t D_i32 = of::cast<int32_t>(D);
+      const int32_t H_i32 = of::cast<int32_t>(H);
+      const int32_t W_i32 = of::cast<int32_t>(W);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t w = point[4];
+        T best = -of::kInfinity<T>;
+        bool is_first = true;
+        int32_t best_i = -1;
+        int32_t best_j = 0;
+        int32_t best_k = 0;
+        for (int32_t i = 0; i < KD_i32; ++i) {
+          for (int32_t j = 0; j < KH_i32; ++j) {
+            for (int32_t k = 0; k < KW_i32; ++k) {
+              const int32_t z =
+                  of::add(of::subtract(of::multiply(d, SD_i32), PD_i32), of::multiply(i, GD_i32));
+              const int32_t y =
+                  of::add(of::subtract(of::multiply(h, SH_i32), PH_i32), of::multiply(j, GH_i32));
+              const int32_t x =
+                  of::add(of::subtract(of::multiply(w, SW_i32), PW_i32), of::multiply(k, GW_i32));
+              bool condition{};
+              if (0 <= z && z < D_i32) {
+                condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+              } else {
+                condition = false;
+              }
+              T best_2{};
+              int32_t best_i_2{};
+              int32_t best_j_2{};
+              int32_t best_k_2{};
+              if (condition) {
+                const T self_value = self.get(n, c, z, y, x);
+                best_k_2 = (is_first || self_value > best) || self_value != self_value ? k : best_k;
+                best_j_2 = (is_first || self_value > best) || self_value != self_value ? j : best_j;
+                best_i_2 = (is_first || self_value > best) || self_value != self_value ? i : best_i;
+                best_2 =
+                    (is_first || self_value > best) || self_value != self_value ? self_value : best;
+              } else {
+                best_2 = best;
+                best_i_2 = best_i;
+                best_j_2 = best_j;
+                best_k_2 = best_k;
+              }
+              is_first = !condition && is_first;
+              best = best_2;
+              best_i = best_i_2;
+              best_j = best_j_2;
+              best_k = best_k_2;
+            }
+          }
+        }
+        T d_winning{};
+        if (best_i >= 0 && of::cast<int64_t>(best_i) < KD) {
+          T d_winning_2{};
+          if (best_j >= 0 && of::cast<int64_t>(best_j) < KH) {
+            T d_winning_3{};
+            if (best_k >= 0 && of::cast<int64_t>(best_k) < KW) {
+              const int64_t z = of::add(
+                  of::cast<int64_t>(of::subtract(of::multiply(d, SD_i32), PD_i32)),
+                  of::multiply(of::cast<int64_t>(best_i), GD));
+              const int64_t y = of::add(
+                  of::cast<int64_t>(of::subtract(of::multiply(h, SH_i32), PH_i32)),
+                  of::multiply(of::cast<int64_t>(best_j), GH));
+              const int64_t x = of::add(
+                  of::cast<int64_t>(of::subtract(of::multiply(w, SW_i32), PW_i32)),
+                  of::multiply(of::cast<int64_t>(best_k), GW));
+              bool condition{};
+              if (0 <= z && z < D) {
+                condition = 0 <= y && y < H && (0 <= x && x < W);
+              } else {
+                condition = false;
+              }
+              T d_term{};
+              if (condition) {
+                const T d_best = self_along.get(n, c, z, y, x);
+                d_term = d_best;
+              } else {
+                d_term = T{0};
+              }
+              d_winning_3 = d_term;
+            } else {
+              d_winning_3 = T{0};
+            }
+            d_winning_2 = d_winning_3;
+          } else {
+            d_winning_2 = T{0};
+          }
+          d_winning = d_winning_2;
+        } else {
+          d_winning = T{0};
+        }
+        values_tangent.set(d_winning, n, c, d, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -19,61 +19,75 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
     const int64_t stores = of::multiply(
         of::max(N, int64_t{0}), of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0})));
     const int64_t elements = of::multiply(of::multiply(N, C), length);
-    const int64_t runs = of::min(stores, elements);
     auto keys = of::table(call, 1, stores, elements);
-    auto order = of::table(call, 2, stores, stores);
-    auto run_starts = of::table(call, 3, runs, stores);
-    auto run_stops = of::table(call, 4, runs, stores);
-    const auto wins = of::scratch<of::boolean, 1>(call, 5, {stores});
+    const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
     const int64_t max_C_0_times_max_E_0 =
         of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0}));
     const int64_t max_E_0 = of::max(E, int64_t{0});
     const int64_t n_extent = of::max(N, int64_t{0});
     const int64_t c_extent = of::max(C, int64_t{0});
     const int64_t e_extent = of::max(E, int64_t{0});
-    // For each n < n_extent, c < c_extent, e < e_extent: writes order, keys.
+    // For each n < n_extent, c < c_extent, e < e_extent: writes keys.
     {
       const auto indices = of::open<of::i64, 3>(call, 1);
-      using Tile = of::Tile<of::i64, /*cost=*/43, /*values=*/1>;
+      using Tile = of::Tile<of::i64, /*cost=*/32, /*values=*/1>;
       of::Stage<3, Tile> stage(call, {n_extent, c_extent, e_extent}, /*inner_length=*/1,
                                /*can_fail=*/false);
-      stage.follow(indices, {0, 1, 2});
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t e = point[2];
-        order.set(
-            of::add(of::multiply(n, max_C_0_times_max_E_0), of::add(of::multiply(c, max_E_0), e)),
-            of::add(of::multiply(n, max_C_0_times_max_E_0), of::add(of::multiply(c, max_E_0), e)));
-        keys.set(
-            elements,
-            of::add(of::multiply(n, max_C_0_times_max_E_0), of::add(of::multiply(c, max_E_0), e)));
-        const int64_t indices_value = indices.get(n, c, e);
-        if (n >= 0 && n < N && (c >= 0 && c < C) &&
-            (indices_value >= 0 && indices_value < length)) {
+      stage.narrow(
+          {n_extent, 1, c_extent, e_extent, max_C_0_times_max_E_0,
+           of::multiply(n_extent, max_C_0_times_max_E_0), max_E_0, of::multiply(c_extent, max_E_0),
+           elements, C, of::multiply(n_extent, C), length, N},
+          keys, indices);
+      const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+      if (version == of::kPoints) {
+        // With no lanes.
+        const int32_t max_C_0_times_max_E_0_i32 = of::cast<int32_t>(max_C_0_times_max_E_0);
+        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+        const int32_t N_i32 = of::cast<int32_t>(N);
+        const int32_t C_i32 = of::cast<int32_t>(C);
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t e = point[2];
           keys.set(
-              of::add(of::multiply(of::add(of::multiply(n, C), c), length), indices_value),
+              elements,
+              of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
+                      of::add(of::multiply(c, max_E_0_i32), e)));
+          const int64_t indices_value = indices.get(n, c, e);
+          if (n >= 0 && n < N_i32 && (c >= 0 && c < C_i32) &&
+              (indices_value >= 0 && indices_value < length)) {
+            keys.set(
+                of::add(
+                    of::multiply(of::cast<int64_t>(of::add(of::multiply(n, C_i32), c)), length),
+                    indices_value),
+                of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
+                        of::add(of::multiply(c, max_E_0_i32), e)));
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t n = point[0];
+          const int64_t c = point[1];
+          const int64_t e = point[2];
+          keys.set(
+              elements,
               of::add(of::multiply(n, max_C_0_times_max_E_0),
                       of::add(of::multiply(c, max_E_0), e)));
-        }
-      });
+          const int64_t indices_value = indices.get(n, c, e);
+          if (n >= 0 && n < N && (c >= 0 && c < C) &&
+              (indices_value >= 0 && indices_value < length)) {
+            keys.set(
+                of::add(of::multiply(of::add(of::multiply(n, C), c), length), indices_value),
+                of::add(of::multiply(n, max_C_0_times_max_E_0),
+                        of::add(of::multiply(c, max_E_0), e)));
+          }
+        });
+      }
     }
-    of::sort_runs(call, keys, order, run_starts, run_stops, elements);
-    const int64_t stores_minus_1 = of::subtract(stores, int64_t{1});
-    // For each rank < stores: writes wins.
-    {
-      using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/0>;
-      of::Stage<1, Tile> stage(call, {stores}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t rank = point[0];
-        const int64_t key = keys.get(rank);
-        const int64_t next_key = keys.get(of::min(of::add(rank, int64_t{1}), stores_minus_1));
-        const int64_t position = order.get(rank);
-        wins.set((rank == stores_minus_1 || key != next_key) && key < elements, position);
-      });
-    }
+    of::flag_last(call, keys, wins, elements);
     const int64_t max_C_0_times_max_E_0_2 =
         of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0}));
     const int64_t max_E_0_2 = of::max(E, int64_t{0});
@@ -161,75 +175,27 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(grad_self, {0, 1, 2});
     stage.narrow({N, 1, C, E, length}, indices, result_last_e, grad_result, grad_self);
-    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
-    if (version == 2) {
-      // Vectorized along e. Its lanes lie unevenly in memory.
-      const int32_t E_i32 = of::cast<int32_t>(E);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t length_i32 = of::cast<int32_t>(length);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t e_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
-          const auto indices_value =
-              of::load(indices, lanes, true, n, c, of::ramp(e_first, int32_t{1}));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] || (indices_value[lane] >= 0 && indices_value[lane] < length)),
-              bad_indices_value, indices_value, length_i32);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, indices_value[lane] >= 0 && indices_value[lane] < length);
-          const auto last = of::load(result_last_e, lanes, is_sound, n, c, indices_value);
-          const Vec<bool, Tile> last_is_e_i64 =
-              OF_LANES(bool, last[lane] == of::cast<int64_t>(e[lane]));
-          const Vec<bool, Tile> if_last_is_e_i64 =
-              OF_LANES(bool, exists[lane] && last_is_e_i64[lane]);
-          const auto d_result_value = of::load(
-              grad_result, lanes, OF_LANES(bool, if_last_is_e_i64[lane] && is_sound[lane]), n, c,
-              indices_value);
-          const Vec<T, Tile> d_self_value =
-              OF_LANES(T, last_is_e_i64[lane] ? d_result_value[lane] : T{0});
-          of::store(grad_self, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? T{0} + d_self_value[lane] : of::kNan<T>), n, c,
-                    of::ramp(e_first, int32_t{1}));
-        }
-      });
-    } else if (version == 1) {
-      // Vectorized along c. Its lanes lie unevenly in memory.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const int32_t length_i32 = of::cast<int32_t>(length);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        const int32_t n = point[0];
         const int32_t e = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto indices_value =
-              of::load(indices, lanes, true, n, of::ramp(c_first, int32_t{1}), e);
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] || (indices_value[lane] >= 0 && indices_value[lane] < length)),
-              bad_indices_value, indices_value, length_i32);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, indices_value[lane] >= 0 && indices_value[lane] < length);
-          const auto last = of::load(result_last_e, lanes, is_sound, n,
-                                     of::ramp(c_first, int32_t{1}), indices_value);
-          const Vec<bool, Tile> last_is_e_i64 = OF_LANES(bool, last[lane] == of::cast<int64_t>(e));
-          const Vec<bool, Tile> if_last_is_e_i64 =
-              OF_LANES(bool, exists[lane] && last_is_e_i64[lane]);
-          const auto d_result_value = of::load(
-              grad_result, lanes, OF_LANES(bool, if_last_is_e_i64[lane] && is_sound[lane]), n,
-              of::ramp(c_first, int32_t{1}), indices_value);
-          const Vec<T, Tile> d_self_value =
-              OF_LANES(T, last_is_e_i64[lane] ? d_result_value[lane] : T{0});
-          of::store(grad_self, lanes, true,
-                    OF_LANES(T, is_sound[lane] ? T{0} + d_self_value[lane] : of::kNan<T>), n,
-                    of::ramp(c_first, int32_t{1}), e);
+        const int64_t indices_value = indices.get(n, c, e);
+        point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
+                      indices_value, length_i32);
+        const bool is_sound = indices_value >= 0 && indices_value < length;
+        const int64_t last = is_sound ? result_last_e.get(n, c, indices_value) : 0;
+        T d_self_value{};
+        if (last == of::cast<int64_t>(e)) {
+          const T d_result_value = is_sound ? grad_result.get(n, c, indices_value) : 0;
+          d_self_value = d_result_value;
+        } else {
+          d_self_value = T{0};
         }
+        grad_self.set(is_sound ? T{0} + d_self_value : of::kNan<T>, n, c, e);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -98,12 +98,12 @@ void opforge_pad_derived_backward_float(const of::Call& call) {
   {
     const auto grad_result = of::open<kT, 5>(call, 3);
     const auto grad_self = of::open<kT, 5>(call, 4);
-    using Tile = of::Tile<kT, /*cost=*/47, /*values=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/47, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(grad_self, {0, 1, 2, 3, 4});
     stage.narrow({N, 1, C, D, H, W, entries, entries, D_plus_H_2, OW, OH, OD}, source_starts,
                  source_stops, sources, grad_result, grad_self);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -165,66 +165,61 @@ void opforge_pad_derived_backward_float(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), z, y, x);
         }
       });
-    } else if (version == 0) {
-      // Vectorized along n.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    } else if (version == of::kPoints) {
+      // With no lanes.
       const int32_t OD_i32 = of::cast<int32_t>(OD);
       const int32_t D_i32 = of::cast<int32_t>(D);
       const int32_t OH_i32 = of::cast<int32_t>(OH);
       const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t z = point[2];
         const int32_t y = point[3];
         const int32_t x = point[4];
         const int32_t d_start = source_starts.get(z);
         const int32_t d_stop = source_stops.get(z);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-            const int32_t d_position = sources.get(d_rank);
-            Vec<T, Tile> total_2{};
-            if (d_position >= 0 && d_position < OD_i32) {
-              const int32_t h_start = source_starts.get(of::add(D_i32, y));
-              const int32_t h_stop = source_stops.get(of::add(D_i32, y));
-              Vec<T, Tile> total_3 = OF_LANES(T, T{0});
-              for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-                const int32_t h_position = sources.get(h_rank);
-                Vec<T, Tile> total_4{};
-                if (h_position >= 0 && h_position < OH_i32) {
-                  const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
-                  const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
-                  Vec<T, Tile> total_5 = OF_LANES(T, T{0});
-                  for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                    const int32_t w_position = sources.get(w_rank);
-                    Vec<T, Tile> total_6{};
-                    if (w_position >= 0 && w_position < OW_i32) {
-                      const auto d_result_value = of::load(grad_result, lanes, true,
-                                                           of::ramp(n_first, int32_t{1}), c,
-                                                           d_position, h_position, w_position);
-                      total_6 = d_result_value;
-                    } else {
-                      total_6 = OF_LANES(T, T{0});
-                    }
-                    total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+        T total = T{0};
+        for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+          const int32_t d_position = sources.get(d_rank);
+          T total_2{};
+          if (d_position >= 0 && d_position < OD_i32) {
+            const int32_t h_start = source_starts.get(of::add(D_i32, y));
+            const int32_t h_stop = source_stops.get(of::add(D_i32, y));
+            T total_3 = T{0};
+            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+              const int32_t h_position = sources.get(h_rank);
+              T total_4{};
+              if (h_position >= 0 && h_position < OH_i32) {
+                const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
+                const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
+                T total_5 = T{0};
+                for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                  const int32_t w_position = sources.get(w_rank);
+                  T total_6{};
+                  if (w_position >= 0 && w_position < OW_i32) {
+                    const T d_result_value =
+                        grad_result.get(n, c, d_position, h_position, w_position);
+                    total_6 = d_result_value;
+                  } else {
+                    total_6 = T{0};
                   }
-                  total_4 = total_5;
-                } else {
-                  total_4 = OF_LANES(T, T{0});
+                  total_5 = total_5 + total_6;
                 }
-                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                total_4 = total_5;
+              } else {
+                total_4 = T{0};
               }
-              total_2 = total_3;
-            } else {
-              total_2 = OF_LANES(T, T{0});
+              total_3 = total_3 + total_4;
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total_2 = total_3;
+          } else {
+            total_2 = T{0};
           }
-          of::store(grad_self, lanes, true, OF_LANES(T, T{0} + total[lane]),
-                    of::ramp(n_first, int32_t{1}), c, z, y, x);
+          total = total + total_2;
         }
+        grad_self.set(T{0} + total, n, c, z, y, x);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -35,44 +35,23 @@ void opforge_pixel_losses_derived_backward_float(const of::Call& call) {
     stage.spoil_on_fault();
     stage.follow(grad_self, {0, 2, 3});
     stage.narrow({N, 1, h_count, w_count, C, ignore_index}, target, grad_result, weight, grad_self);
-    const int version = stage.choose({{2, false}}, /*row_stride=*/1);
-    if (version == 2) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t C_i32 = of::cast<int32_t>(C);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         const int32_t n = point[0];
         const int32_t h = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto label = of::load(target, lanes, true, n, h, of::ramp(w_first, int32_t{1}));
-          const auto d_result_value =
-              of::load(grad_result, lanes, true, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<bool, Tile> label_is_ignore_index = OF_LANES(bool, label[lane] == ignore_index);
-          const Vec<bool, Tile> unless_label_is_ignore_index =
-              OF_LANES(bool, exists[lane] && !label_is_ignore_index[lane]);
-          if (of::any(unless_label_is_ignore_index)) {
-            point.require(
-                OF_LANES(
-                    bool,
-                    !unless_label_is_ignore_index[lane] || (label[lane] >= 0 && label[lane] < C)),
-                bad_label, label, C_i32);
-            const Vec<bool, Tile> is_sound = OF_LANES(bool, label[lane] >= 0 && label[lane] < C);
-            const auto weight_value = of::load(
-                weight, lanes, OF_LANES(bool, unless_label_is_ignore_index[lane] && is_sound[lane]),
-                label);
-            const Vec<T, Tile> d_self_value =
-                OF_LANES(T, of::strong_multiply(d_result_value[lane], -weight_value[lane]));
-            const auto old_grad_self = of::load(
-                grad_self, lanes,
-                OF_LANES(bool, unless_label_is_ignore_index[lane] && is_sound[lane]), n, label, h,
-                of::ramp(w_first, int32_t{1}));
-            of::store(grad_self, lanes,
-                      OF_LANES(bool, unless_label_is_ignore_index[lane] && is_sound[lane]),
-                      OF_LANES(T, old_grad_self[lane] + d_self_value[lane]), n, label, h,
-                      of::ramp(w_first, int32_t{1}));
-          }
+        const int32_t w = point[2];
+        const int64_t label = target.get(n, h, w);
+        const T d_result_value = grad_result.get(n, h, w);
+        if (!(label == ignore_index)) {
+          point.require(label >= 0 && label < C, bad_label, label, C_i32);
+          const bool is_sound = label >= 0 && label < C;
+          const T weight_value = is_sound ? weight.get(label) : 0;
+          const T d_self_value = of::strong_multiply(d_result_value, -weight_value);
+          const T old_grad_self = is_sound ? grad_self.get(n, label, h, w) : 0;
+          if (is_sound) grad_self.set(old_grad_self + d_self_value, n, label, h, w);
         }
       });
     } else {

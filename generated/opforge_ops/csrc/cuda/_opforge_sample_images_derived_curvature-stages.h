@@ -42,160 +42,8 @@ void opforge_sample_images_derived_curvature_float(const of::Call& call) {
     stage.follow(result_change, {0, 1, 2, 3});
     stage.narrow({N, 1, C, h_count, w_count, H, W}, positions, positions_across, positions_along,
                  input, input_across, input_along, result_change);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
-    if (version == 3) {
-      // Vectorized along w. Its lanes lie unevenly in memory. It runs again with the chain rule's
-      // guards if it has stored a NaN.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
-        point.speculate([&](auto& chain) {
-          const int32_t n = point[0];
-          const int32_t c = point[1];
-          const int32_t h = point[2];
-          for (const auto lanes : point.lanes()) {
-            const int32_t w_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto positions_value =
-                of::load(positions, lanes, true, int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
-            const auto d_positions_value = of::load(positions_across, lanes, true, int32_t{0}, n, h,
-                                                    of::ramp(w_first, int32_t{1}));
-            const auto d_positions_value_2 = of::load(positions_along, lanes, true, int32_t{0}, n,
-                                                      h, of::ramp(w_first, int32_t{1}));
-            const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, positions_value[lane]));
-            const auto positions_value_2 =
-                of::load(positions, lanes, true, int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
-            const auto d_positions_value_3 = of::load(positions_across, lanes, true, int32_t{1}, n,
-                                                      h, of::ramp(w_first, int32_t{1}));
-            const auto d_positions_value_4 = of::load(positions_along, lanes, true, int32_t{1}, n,
-                                                      h, of::ramp(w_first, int32_t{1}));
-            const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, positions_value_2[lane]));
-            const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
-            const Vec<T, Tile> positions_value_minus_low =
-                OF_LANES(T, positions_value[lane] - low[lane]);
-            const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - positions_value_minus_low[lane]);
-            const Vec<T, Tile> d_columns = OF_LANES(T, -d_positions_value[lane]);
-            const Vec<T, Tile> d_columns_2 = OF_LANES(T, -d_positions_value_2[lane]);
-            const Vec<int64_t, Tile> columns_3 =
-                OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
-            const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
-            const Vec<T, Tile> positions_value_minus_low_2 =
-                OF_LANES(T, positions_value_2[lane] - low_2[lane]);
-            const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - positions_value_minus_low_2[lane]);
-            const Vec<T, Tile> d_rows = OF_LANES(T, -d_positions_value_3[lane]);
-            const Vec<T, Tile> d_rows_2 = OF_LANES(T, -d_positions_value_4[lane]);
-            const Vec<int64_t, Tile> rows_3 =
-                OF_LANES(int64_t, of::add(of::cast<int64_t>(low_2[lane]), int64_t{1}));
-            Vec<bool, Tile> rows_condition = OF_LANES(
-                bool,
-                0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W));
-            Vec<bool, Tile> if_rows_condition =
-                OF_LANES(bool, exists[lane] && rows_condition[lane]);
-            const auto input_value = of::load(input, lanes, if_rows_condition, n, c, rows, columns);
-            const auto d_input_value =
-                of::load(input_across, lanes, if_rows_condition, n, c, rows, columns);
-            const auto d_input_value_2 =
-                of::load(input_along, lanes, if_rows_condition, n, c, rows, columns);
-            const Vec<T, Tile> pixel = OF_LANES(T, rows_condition[lane] ? input_value[lane] : T{0});
-            const Vec<T, Tile> d_pixel =
-                OF_LANES(T, rows_condition[lane] ? d_input_value_2[lane] : T{0});
-            const Vec<T, Tile> d_pixel_2 =
-                OF_LANES(T, rows_condition[lane] ? d_input_value[lane] : T{0});
-            rows_condition = OF_LANES(
-                bool,
-                0 <= rows[lane] && rows[lane] < H && (0 <= columns_3[lane] && columns_3[lane] < W));
-            if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-            const auto input_value_2 =
-                of::load(input, lanes, if_rows_condition, n, c, rows, columns_3);
-            const auto d_input_value_3 =
-                of::load(input_across, lanes, if_rows_condition, n, c, rows, columns_3);
-            const auto d_input_value_4 =
-                of::load(input_along, lanes, if_rows_condition, n, c, rows, columns_3);
-            Vec<T, Tile> pixel_2 = OF_LANES(T, rows_condition[lane] ? input_value_2[lane] : T{0});
-            const Vec<T, Tile> d_pixel_3 =
-                OF_LANES(T, rows_condition[lane] ? d_input_value_4[lane] : T{0});
-            Vec<T, Tile> d_pixel_4 =
-                OF_LANES(T, rows_condition[lane] ? d_input_value_3[lane] : T{0});
-            const Vec<T, Tile> d_total = OF_LANES(
-                T,
-                chain.strong_multiply(d_columns[lane], pixel[lane]) +
-                    chain.strong_multiply(d_pixel_2[lane], columns_2[lane]) +
-                    (chain.strong_multiply(d_positions_value[lane], pixel_2[lane]) +
-                     chain.strong_multiply(d_pixel_4[lane], positions_value_minus_low[lane])));
-            const Vec<T, Tile> d_total_2 = OF_LANES(
-                T,
-                chain.strong_multiply(d_columns_2[lane], pixel[lane]) +
-                    chain.strong_multiply(d_pixel[lane], columns_2[lane]) +
-                    (chain.strong_multiply(d_positions_value_2[lane], pixel_2[lane]) +
-                     chain.strong_multiply(d_pixel_3[lane], positions_value_minus_low[lane])));
-            const Vec<T, Tile> d_d_total = OF_LANES(
-                T,
-                chain.strong_multiply(d_pixel_2[lane], d_columns_2[lane]) +
-                    chain.strong_multiply(d_columns[lane], d_pixel[lane]) +
-                    (chain.strong_multiply(d_pixel_4[lane], d_positions_value_2[lane]) +
-                     chain.strong_multiply(d_positions_value[lane], d_pixel_3[lane])));
-            rows_condition = OF_LANES(
-                bool,
-                0 <= rows_3[lane] && rows_3[lane] < H && (0 <= columns[lane] && columns[lane] < W));
-            if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-            const auto input_value_3 =
-                of::load(input, lanes, if_rows_condition, n, c, rows_3, columns);
-            const auto d_input_value_5 =
-                of::load(input_across, lanes, if_rows_condition, n, c, rows_3, columns);
-            const auto d_input_value_6 =
-                of::load(input_along, lanes, if_rows_condition, n, c, rows_3, columns);
-            pixel_2 = OF_LANES(T, rows_condition[lane] ? input_value_3[lane] : T{0});
-            d_pixel_4 = OF_LANES(T, rows_condition[lane] ? d_input_value_6[lane] : T{0});
-            const Vec<T, Tile> d_pixel_5 =
-                OF_LANES(T, rows_condition[lane] ? d_input_value_5[lane] : T{0});
-            rows_condition = OF_LANES(
-                bool,
-                0 <= rows_3[lane] && rows_3[lane] < H &&
-                    (0 <= columns_3[lane] && columns_3[lane] < W));
-            if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-            const auto input_value_4 =
-                of::load(input, lanes, if_rows_condition, n, c, rows_3, columns_3);
-            const auto d_input_value_7 =
-                of::load(input_across, lanes, if_rows_condition, n, c, rows_3, columns_3);
-            const auto d_input_value_8 =
-                of::load(input_along, lanes, if_rows_condition, n, c, rows_3, columns_3);
-            const Vec<T, Tile> pixel_3 =
-                OF_LANES(T, rows_condition[lane] ? input_value_4[lane] : T{0});
-            const Vec<T, Tile> d_pixel_6 =
-                OF_LANES(T, rows_condition[lane] ? d_input_value_8[lane] : T{0});
-            const Vec<T, Tile> d_pixel_7 =
-                OF_LANES(T, rows_condition[lane] ? d_input_value_7[lane] : T{0});
-            const Vec<T, Tile> d_total_3 = OF_LANES(
-                T,
-                chain.strong_multiply(d_columns[lane], pixel_2[lane]) +
-                    chain.strong_multiply(d_pixel_5[lane], columns_2[lane]) +
-                    (chain.strong_multiply(d_positions_value[lane], pixel_3[lane]) +
-                     chain.strong_multiply(d_pixel_7[lane], positions_value_minus_low[lane])));
-            const Vec<T, Tile> d_total_4 = OF_LANES(
-                T,
-                chain.strong_multiply(d_columns_2[lane], pixel_2[lane]) +
-                    chain.strong_multiply(d_pixel_4[lane], columns_2[lane]) +
-                    (chain.strong_multiply(d_positions_value_2[lane], pixel_3[lane]) +
-                     chain.strong_multiply(d_pixel_6[lane], positions_value_minus_low[lane])));
-            Vec<T, Tile> d_d_total_2 = OF_LANES(
-                T,
-                chain.strong_multiply(d_pixel_5[lane], d_columns_2[lane]) +
-                    chain.strong_multiply(d_columns[lane], d_pixel_4[lane]) +
-                    (chain.strong_multiply(d_pixel_7[lane], d_positions_value_2[lane]) +
-                     chain.strong_multiply(d_positions_value[lane], d_pixel_6[lane])));
-            d_d_total_2 = OF_LANES(
-                T,
-                chain.strong_multiply(d_total[lane], d_rows_2[lane]) +
-                    (chain.strong_multiply(d_d_total[lane], rows_2[lane]) +
-                     chain.strong_multiply(d_rows[lane], d_total_2[lane])) +
-                    (chain.strong_multiply(d_total_3[lane], d_positions_value_4[lane]) +
-                     (chain.strong_multiply(d_d_total_2[lane], positions_value_minus_low_2[lane]) +
-                      chain.strong_multiply(d_positions_value_3[lane], d_total_4[lane]))));
-            of::store(result_change, lanes, true, chain.watch(d_d_total_2, lanes, true), n, c, h,
-                      of::ramp(w_first, int32_t{1}));
-          }
-        });
-      });
-    } else if (version == 1) {
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
+    if (version == 1) {
       // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t C_i32 = of::cast<int32_t>(C);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
@@ -345,6 +193,134 @@ void opforge_sample_images_derived_curvature_float(const of::Call& call) {
             of::store(result_change, lanes, true, chain.watch(d_d_total_2, lanes, true), n,
                       of::ramp(c_first, int32_t{1}), h, w);
           }
+        });
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t h = point[2];
+          const int32_t w = point[3];
+          const T positions_value = positions.get(int32_t{0}, n, h, w);
+          const T d_positions_value = positions_across.get(int32_t{0}, n, h, w);
+          const T d_positions_value_2 = positions_along.get(int32_t{0}, n, h, w);
+          const T low = OF_LIBM(floor, positions_value);
+          const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+          const T d_positions_value_3 = positions_across.get(int32_t{1}, n, h, w);
+          const T d_positions_value_4 = positions_along.get(int32_t{1}, n, h, w);
+          const T low_2 = OF_LIBM(floor, positions_value_2);
+          const int64_t columns = of::cast<int64_t>(low);
+          const T positions_value_minus_low = positions_value - low;
+          const T columns_2 = T{1} - positions_value_minus_low;
+          const T d_columns = -d_positions_value;
+          const T d_columns_2 = -d_positions_value_2;
+          const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+          const int64_t rows = of::cast<int64_t>(low_2);
+          const T positions_value_minus_low_2 = positions_value_2 - low_2;
+          const T rows_2 = T{1} - positions_value_minus_low_2;
+          const T d_rows = -d_positions_value_3;
+          const T d_rows_2 = -d_positions_value_4;
+          const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+          T pixel{};
+          T d_pixel{};
+          T d_pixel_2{};
+          if (0 <= rows && rows < H && (0 <= columns && columns < W)) {
+            const T input_value = input.get(n, c, rows, columns);
+            const T d_input_value = input_across.get(n, c, rows, columns);
+            const T d_input_value_2 = input_along.get(n, c, rows, columns);
+            pixel = input_value;
+            d_pixel = d_input_value_2;
+            d_pixel_2 = d_input_value;
+          } else {
+            pixel = T{0};
+            d_pixel = T{0};
+            d_pixel_2 = T{0};
+          }
+          T pixel_2{};
+          T d_pixel_3{};
+          T d_pixel_4{};
+          if (0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W)) {
+            const T input_value = input.get(n, c, rows, columns_3);
+            const T d_input_value = input_across.get(n, c, rows, columns_3);
+            const T d_input_value_2 = input_along.get(n, c, rows, columns_3);
+            pixel_2 = input_value;
+            d_pixel_3 = d_input_value_2;
+            d_pixel_4 = d_input_value;
+          } else {
+            pixel_2 = T{0};
+            d_pixel_3 = T{0};
+            d_pixel_4 = T{0};
+          }
+          const T d_total =
+              chain.strong_multiply(d_columns, pixel) +
+                  chain.strong_multiply(d_pixel_2, columns_2) +
+                  (chain.strong_multiply(d_positions_value, pixel_2) +
+                   chain.strong_multiply(d_pixel_4, positions_value_minus_low));
+          const T d_total_2 =
+              chain.strong_multiply(d_columns_2, pixel) +
+                  chain.strong_multiply(d_pixel, columns_2) +
+                  (chain.strong_multiply(d_positions_value_2, pixel_2) +
+                   chain.strong_multiply(d_pixel_3, positions_value_minus_low));
+          const T d_d_total =
+              chain.strong_multiply(d_pixel_2, d_columns_2) +
+                  chain.strong_multiply(d_columns, d_pixel) +
+                  (chain.strong_multiply(d_pixel_4, d_positions_value_2) +
+                   chain.strong_multiply(d_positions_value, d_pixel_3));
+          T pixel_3{};
+          T d_pixel_5{};
+          T d_pixel_6{};
+          if (0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W)) {
+            const T input_value = input.get(n, c, rows_3, columns);
+            const T d_input_value = input_across.get(n, c, rows_3, columns);
+            const T d_input_value_2 = input_along.get(n, c, rows_3, columns);
+            pixel_3 = input_value;
+            d_pixel_5 = d_input_value_2;
+            d_pixel_6 = d_input_value;
+          } else {
+            pixel_3 = T{0};
+            d_pixel_5 = T{0};
+            d_pixel_6 = T{0};
+          }
+          T pixel_4{};
+          T d_pixel_7{};
+          T d_pixel_8{};
+          if (0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W)) {
+            const T input_value = input.get(n, c, rows_3, columns_3);
+            const T d_input_value = input_across.get(n, c, rows_3, columns_3);
+            const T d_input_value_2 = input_along.get(n, c, rows_3, columns_3);
+            pixel_4 = input_value;
+            d_pixel_7 = d_input_value_2;
+            d_pixel_8 = d_input_value;
+          } else {
+            pixel_4 = T{0};
+            d_pixel_7 = T{0};
+            d_pixel_8 = T{0};
+          }
+          const T d_total_3 =
+              chain.strong_multiply(d_columns, pixel_3) +
+                  chain.strong_multiply(d_pixel_6, columns_2) +
+                  (chain.strong_multiply(d_positions_value, pixel_4) +
+                   chain.strong_multiply(d_pixel_8, positions_value_minus_low));
+          const T d_total_4 =
+              chain.strong_multiply(d_columns_2, pixel_3) +
+                  chain.strong_multiply(d_pixel_5, columns_2) +
+                  (chain.strong_multiply(d_positions_value_2, pixel_4) +
+                   chain.strong_multiply(d_pixel_7, positions_value_minus_low));
+          T d_d_total_2 =
+              chain.strong_multiply(d_pixel_6, d_columns_2) +
+                  chain.strong_multiply(d_columns, d_pixel_5) +
+                  (chain.strong_multiply(d_pixel_8, d_positions_value_2) +
+                   chain.strong_multiply(d_positions_value, d_pixel_7));
+          d_d_total_2 =
+              chain.strong_multiply(d_total, d_rows_2) +
+                  (chain.strong_multiply(d_d_total, rows_2) +
+                   chain.strong_multiply(d_rows, d_total_2)) +
+                  (chain.strong_multiply(d_total_3, d_positions_value_4) +
+                   (chain.strong_multiply(d_d_total_2, positions_value_minus_low_2) +
+                    chain.strong_multiply(d_positions_value_3, d_total_4)));
+          result_change.set(chain.watch(d_d_total_2), n, c, h, w);
         });
       });
     } else {

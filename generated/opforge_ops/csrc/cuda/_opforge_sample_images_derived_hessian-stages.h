@@ -53,60 +53,127 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
       // keys.
       {
         const auto positions = of::open<of::kDType<T>, 4>(call, 1);
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/53, /*values=*/2>;
+        using Tile = of::Tile<of::i64, /*cost=*/53, /*values=*/2>;
         of::Stage<5, Tile> stage(call, {n_key_extent, h_extent, w_extent, 2, 2}, /*inner_length=*/1,
                                  /*can_fail=*/false);
-        stage.follow(positions, {1, 2, 3, -1, -1});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-          const int64_t n_key = point[0];
-          const int64_t h = point[1];
-          const int64_t w = point[2];
-          const int64_t tap = point[3];
-          const int64_t tap_2 = point[4];
-          const int64_t position = of::add(
-              of::multiply(
-                  of::add(
-                      of::multiply(
-                          of::add(
-                              of::multiply(of::add(of::multiply(n_key, max_OH_0), h), max_OW_0), w),
-                          int64_t{2}),
-                      tap),
-                  int64_t{2}),
-              tap_2);
-          order.set(position, position);
-          keys.set(elements, position);
-          if (n_row_count_above_0) {
-            if (C_above_0) {
-              const T positions_value = positions.get(int64_t{0}, n_key, h, w);
-              const T low = OF_LIBM(floor, positions_value);
-              const T positions_value_2 = positions.get(int64_t{1}, n_key, h, w);
-              const T low_2 = OF_LIBM(floor, positions_value_2);
-              const int64_t columns = of::cast<int64_t>(low);
-              int64_t columns_2 = of::add(of::cast<int64_t>(low), int64_t{1});
-              const int64_t rows = of::cast<int64_t>(low_2);
-              int64_t rows_2 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-              rows_2 = tap == 0 ? rows_2 : rows;
-              const bool tapped = 0 <= rows_2;
-              bool tapped_2 = rows_2 < H;
-              tapped_2 = tapped && tapped_2;
-              columns_2 = tap_2 == 0 ? columns_2 : columns;
-              const bool tapped_3 = 0 <= columns_2;
-              bool tapped_4 = columns_2 < W;
-              tapped_4 = tapped_3 && tapped_4;
-              tapped_4 = tapped_2 && tapped_4;
-              if (tapped_4) {
-                if (rows_2 >= 0 && rows_2 < H && (columns_2 >= 0 && columns_2 < W_2)) {
-                  keys.set(
-                      of::add(of::multiply(of::add(of::multiply(n_key, H), rows_2), W_2),
-                              columns_2),
-                      position);
+        stage.narrow(
+            {n_key_extent, 3, h_extent, w_extent, max_OH_0, of::multiply(n_key_extent, max_OH_0),
+             max_OW_0, elements, H, W, of::multiply(n_key_extent, H), W_2},
+            order, keys, positions);
+        const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+        if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t max_OH_0_i32 = of::cast<int32_t>(max_OH_0);
+          const int32_t H_i32 = of::cast<int32_t>(H);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+            const int32_t n_key = point[0];
+            const int32_t h = point[1];
+            const int32_t w = point[2];
+            const int32_t tap = point[3];
+            const int32_t tap_2 = point[4];
+            const int64_t position = of::add(
+                of::multiply(
+                    of::add(
+                        of::multiply(
+                            of::add(
+                                of::multiply(
+                                    of::cast<int64_t>(
+                                        of::add(of::multiply(n_key, max_OH_0_i32), h)),
+                                    max_OW_0),
+                                of::cast<int64_t>(w)),
+                            int64_t{2}),
+                        of::cast<int64_t>(tap)),
+                    int64_t{2}),
+                of::cast<int64_t>(tap_2));
+            order.set(position, position);
+            keys.set(elements, position);
+            if (n_row_count_above_0) {
+              if (C_above_0) {
+                const T positions_value = positions.get(int32_t{0}, n_key, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n_key, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const int64_t columns = of::cast<int64_t>(low);
+                int64_t columns_2 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                int64_t rows_2 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                rows_2 = tap == 0 ? rows_2 : rows;
+                const bool tapped = 0 <= rows_2;
+                bool tapped_2 = rows_2 < H;
+                tapped_2 = tapped && tapped_2;
+                columns_2 = tap_2 == 0 ? columns_2 : columns;
+                const bool tapped_3 = 0 <= columns_2;
+                bool tapped_4 = columns_2 < W;
+                tapped_4 = tapped_3 && tapped_4;
+                tapped_4 = tapped_2 && tapped_4;
+                if (tapped_4) {
+                  if (rows_2 >= 0 && rows_2 < H && (columns_2 >= 0 && columns_2 < W_2)) {
+                    keys.set(
+                        of::add(
+                            of::multiply(
+                                of::add(of::cast<int64_t>(of::multiply(n_key, H_i32)), rows_2),
+                                W_2),
+                            columns_2),
+                        position);
+                  }
                 }
               }
             }
-          }
-        });
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
+            const int64_t n_key = point[0];
+            const int64_t h = point[1];
+            const int64_t w = point[2];
+            const int64_t tap = point[3];
+            const int64_t tap_2 = point[4];
+            const int64_t position = of::add(
+                of::multiply(
+                    of::add(
+                        of::multiply(
+                            of::add(
+                                of::multiply(of::add(of::multiply(n_key, max_OH_0), h), max_OW_0),
+                                w),
+                            int64_t{2}),
+                        tap),
+                    int64_t{2}),
+                tap_2);
+            order.set(position, position);
+            keys.set(elements, position);
+            if (n_row_count_above_0) {
+              if (C_above_0) {
+                const T positions_value = positions.get(int64_t{0}, n_key, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int64_t{1}, n_key, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const int64_t columns = of::cast<int64_t>(low);
+                int64_t columns_2 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                int64_t rows_2 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                rows_2 = tap == 0 ? rows_2 : rows;
+                const bool tapped = 0 <= rows_2;
+                bool tapped_2 = rows_2 < H;
+                tapped_2 = tapped && tapped_2;
+                columns_2 = tap_2 == 0 ? columns_2 : columns;
+                const bool tapped_3 = 0 <= columns_2;
+                bool tapped_4 = columns_2 < W;
+                tapped_4 = tapped_3 && tapped_4;
+                tapped_4 = tapped_2 && tapped_4;
+                if (tapped_4) {
+                  if (rows_2 >= 0 && rows_2 < H && (columns_2 >= 0 && columns_2 < W_2)) {
+                    keys.set(
+                        of::add(of::multiply(of::add(of::multiply(n_key, H), rows_2), W_2),
+                                columns_2),
+                        position);
+                  }
+                }
+              }
+            }
+          });
+        }
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, elements);
       const int64_t levels = of::levels(terms);
@@ -122,7 +189,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
           const auto positions = of::open<of::kDType<T>, 4>(call, 1);
           const auto positions_along = of::open<of::kDType<T>, 4>(call, 5);
           const auto grad_result = of::open<kT, 4>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/173, /*values=*/5, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/173, /*values=*/5, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
                                    /*can_fail=*/false);
           stage.follow(grad_result, {3, 0, 1});
@@ -130,7 +197,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
               {block_extent, of::multiply(int64_t{31}, block_extent), 65, n_row_count, C, elements,
                terms, OW, OH},
               keys, order, positions, positions_along, grad_result, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along c. It runs again with the chain rule's guards if it has stored a
             // NaN.
@@ -199,6 +266,68 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                     of::store(block_sums, lanes, true, chain.watch(total, lanes, true), block,
                               n_row, of::ramp(c_first, int32_t{1}));
                   }
+                }
+              });
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
+            const int32_t elements_i32 = of::cast<int32_t>(elements);
+            const int32_t OW_i32 = of::cast<int32_t>(OW);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              point.speculate([&](auto& chain) {
+                const int32_t block = point[0];
+                const int32_t n_row = point[1];
+                const int32_t c = point[2];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                if (key == last_key && key < elements_i32) {
+                  T total = T{0};
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t tap = of::rest(position, int32_t{2});
+                    const int32_t tap_2 = of::rest(of::times(position, int32_t{2}), int32_t{2});
+                    const int32_t w =
+                        of::rest(of::times(of::times(position, int32_t{2}), int32_t{2}), OW_i32);
+                    const int32_t h = of::rest(
+                        of::times(of::times(of::times(position, int32_t{2}), int32_t{2}), OW_i32),
+                        OH_i32);
+                    const int32_t n_key = of::times(
+                        of::times(of::times(of::times(position, int32_t{2}), int32_t{2}), OW_i32),
+                        OH_i32);
+                    const int32_t n = of::add(n_key, n_row);
+                    const T positions_value = positions.get(int32_t{0}, n_key, h, w);
+                    const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
+                    const T low = OF_LIBM(floor, positions_value);
+                    const T positions_value_2 = positions.get(int32_t{1}, n_key, h, w);
+                    const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
+                    const T low_2 = OF_LIBM(floor, positions_value_2);
+                    const T positions_value_minus_low = positions_value - low;
+                    const T d_columns = -d_positions_value;
+                    const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                    const T d_rows = -d_positions_value_2;
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    T d_positions_value_3 = tap_2 == 0 ? d_positions_value_2 : d_rows;
+                    const T d_d_total = chain.strong_multiply(d_positions_value_3, d_result_value);
+                    T positions_value_3 = tap == 0 ? positions_value : T{1};
+                    T low_3 = tap == 0 ? low : positions_value_minus_low;
+                    T positions_value_minus_low_3 = positions_value_3 - low_3;
+                    const T tapped = chain.strong_multiply(d_d_total, positions_value_minus_low_3);
+                    d_positions_value_3 = tap == 0 ? d_positions_value : d_columns;
+                    positions_value_3 = tap_2 == 0 ? positions_value_2 : T{1};
+                    low_3 = tap_2 == 0 ? low_2 : positions_value_minus_low_2;
+                    positions_value_minus_low_3 = positions_value_3 - low_3;
+                    const T d_total =
+                        chain.strong_multiply(d_result_value, positions_value_minus_low_3);
+                    const T tapped_2 = chain.strong_multiply(d_positions_value_3, d_total);
+                    const T d_d_pixel = tapped + tapped_2;
+                    total = total + d_d_pixel;
+                  }
+                  block_sums.set(chain.watch(total), block, n_row, c);
                 }
               });
             });
@@ -305,7 +434,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
         const auto positions_along = of::open<of::kDType<T>, 4>(call, 5);
         const auto grad_result = of::open<kT, 4>(call, 3);
         const auto input_change = of::open<kT, 4>(call, 8);
-        using Tile = of::Tile<kT, /*cost=*/253, /*values=*/6, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/253, /*values=*/6, /*has_loop=*/true, /*lanes=*/8>;
         of::Stage<3, Tile> stage(call, {runs, n_row_count, C}, /*inner_length=*/1,
                                  /*can_fail=*/false);
         stage.follow(grad_result, {3, 0, 1});
@@ -315,7 +444,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
              levels, of::multiply(int64_t{4}, levels), W_2, H},
             run_starts, run_stops, keys, order, positions, positions_along, grad_result, block_sums,
             input_change);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+        const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along c.
           const int32_t C_i32 = of::cast<int32_t>(C);
@@ -429,6 +558,109 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                           of::ramp(c_first, int32_t{1}), of::rest(of::times(key, W_i32), H_i32),
                           of::rest(key, W_i32));
               }
+            }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t OW_i32 = of::cast<int32_t>(OW);
+          const int32_t OH_i32 = of::cast<int32_t>(OH);
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          const int32_t W_i32 = of::cast<int32_t>(W_2);
+          const int32_t H_i32 = of::cast<int32_t>(H);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t run = point[0];
+            const int32_t n_row = point[1];
+            const int32_t c = point[2];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int32_t key = keys.get(run_start);
+              const int32_t aligned =
+                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+              const int32_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                       aligned),
+                          int32_t{0})
+                      : int32_t{0};
+              T total = T{0};
+              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                const int32_t position = order.get(item);
+                const int32_t tap = of::rest(position, int32_t{2});
+                const int32_t tap_2 = of::rest(of::times(position, int32_t{2}), int32_t{2});
+                const int32_t w =
+                    of::rest(of::times(of::times(position, int32_t{2}), int32_t{2}), OW_i32);
+                const int32_t h = of::rest(
+                    of::times(of::times(of::times(position, int32_t{2}), int32_t{2}), OW_i32),
+                    OH_i32);
+                const int32_t n_key = of::times(
+                    of::times(of::times(of::times(position, int32_t{2}), int32_t{2}), OW_i32),
+                    OH_i32);
+                const int32_t n = of::add(n_key, n_row);
+                const T positions_value = positions.get(int32_t{0}, n_key, h, w);
+                const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n_key, h, w);
+                const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const T positions_value_minus_low = positions_value - low;
+                const T d_columns = -d_positions_value;
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const T d_rows = -d_positions_value_2;
+                const T d_result_value = grad_result.get(n, c, h, w);
+                T d_positions_value_3 = tap_2 == 0 ? d_positions_value_2 : d_rows;
+                const T d_d_total = of::strong_multiply(d_positions_value_3, d_result_value);
+                T positions_value_3 = tap == 0 ? positions_value : T{1};
+                T low_3 = tap == 0 ? low : positions_value_minus_low;
+                T positions_value_minus_low_3 = positions_value_3 - low_3;
+                const T tapped = of::strong_multiply(d_d_total, positions_value_minus_low_3);
+                d_positions_value_3 = tap == 0 ? d_positions_value : d_columns;
+                positions_value_3 = tap_2 == 0 ? positions_value_2 : T{1};
+                low_3 = tap_2 == 0 ? low_2 : positions_value_minus_low_2;
+                positions_value_minus_low_3 = positions_value_3 - low_3;
+                const T d_total = of::strong_multiply(d_result_value, positions_value_minus_low_3);
+                const T tapped_2 = of::strong_multiply(d_positions_value_3, d_total);
+                const T d_d_pixel = tapped + tapped_2;
+                total = total + d_d_pixel;
+              }
+              T total_2 = T{0};
+              for (int32_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                   ++level) {
+                const int32_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                const int32_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                const int32_t aligned_2 =
+                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                const int32_t covered_2 =
+                    of::add(level, int32_t{1}) < levels_i32
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                aligned_2),
+                            int32_t{0})
+                        : int32_t{0};
+                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::cast<int64_t>(item),
+                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                      n_row, c);
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const T old_input_change = input_change.get(
+                  of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
+                  of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
+              input_change.set(old_input_change + (total + total_2),
+                               of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
+                               of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
             }
           });
         } else {
@@ -624,212 +856,168 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
             positions_change_sum_parts_2, positions_change_sum_whole, positions_change_sum_whole_2,
             positions_change);
         const int version = stage.choose(
-            {{3, false}, {of::kRows, true}},
+            {{of::kPoints, true}, {of::kRows, true}},
             /*row_stride=*/of::max(
                 of::max(call.tensors->stride(0, 1), call.tensors->stride(4, 1)),
                 call.tensors->stride(3, 1)));
-        if (version == 3) {
-          // Vectorized along w. Its lanes lie unevenly in memory.
-          const int32_t w_count_i32 = of::cast<int32_t>(w_count);
+        if (version == of::kPoints) {
+          // With no lanes.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_share_i32 = of::cast<int32_t>(c_share);
           const int32_t max_C_0_i32 = of::cast<int32_t>(max_C_0);
-          stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
             const int32_t chunk = point[0];
             const int32_t n = point[1];
             const int32_t h = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t w_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              if (wants_positions) {
-                const auto positions_value = of::load(positions, lanes, true, int32_t{0}, n, h,
-                                                      of::ramp(w_first, int32_t{1}));
-                const auto d_positions_value = of::load(positions_along, lanes, true, int32_t{0}, n,
-                                                        h, of::ramp(w_first, int32_t{1}));
-                const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, positions_value[lane]));
-                const auto positions_value_2 = of::load(positions, lanes, true, int32_t{1}, n, h,
-                                                        of::ramp(w_first, int32_t{1}));
-                const auto d_positions_value_2 = of::load(positions_along, lanes, true, int32_t{1},
-                                                          n, h, of::ramp(w_first, int32_t{1}));
-                const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, positions_value_2[lane]));
-                const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
-                const Vec<T, Tile> positions_value_minus_low =
-                    OF_LANES(T, positions_value[lane] - low[lane]);
-                const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - positions_value_minus_low[lane]);
-                const Vec<T, Tile> d_columns = OF_LANES(T, -d_positions_value[lane]);
-                const Vec<int64_t, Tile> columns_3 =
-                    OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
-                const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
-                const Vec<T, Tile> positions_value_minus_low_2 =
-                    OF_LANES(T, positions_value_2[lane] - low_2[lane]);
-                const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - positions_value_minus_low_2[lane]);
-                const Vec<T, Tile> d_rows = OF_LANES(T, -d_positions_value_2[lane]);
-                const Vec<int64_t, Tile> rows_3 =
-                    OF_LANES(int64_t, of::add(of::cast<int64_t>(low_2[lane]), int64_t{1}));
-                const Vec<bool, Tile> rows_condition = OF_LANES(
-                    bool,
-                    0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W));
-                const Vec<bool, Tile> rows_condition_2 = OF_LANES(
-                    bool,
-                    0 <= rows[lane] && rows[lane] < H &&
-                        (0 <= columns_3[lane] && columns_3[lane] < W));
-                const Vec<bool, Tile> rows_condition_3 = OF_LANES(
-                    bool,
-                    0 <= rows_3[lane] && rows_3[lane] < H &&
-                        (0 <= columns[lane] && columns[lane] < W));
-                const Vec<bool, Tile> rows_condition_4 = OF_LANES(
-                    bool,
-                    0 <= rows_3[lane] && rows_3[lane] < H &&
-                        (0 <= columns_3[lane] && columns_3[lane] < W));
-                Vec<T, Tile> own_positions_change_sum = OF_LANES(T, T{0});
-                Vec<T, Tile> own_positions_change_sum_2 = OF_LANES(T, T{0});
-                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                  const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
-                  const int32_t c_stop =
-                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
-                  Vec<T, Tile> part_positions_change_sum = OF_LANES(T, T{0});
-                  Vec<T, Tile> part_positions_change_sum_2 = OF_LANES(T, T{0});
-                  for (int32_t c = c_start; c < c_stop; ++c) {
-                    Vec<bool, Tile> if_rows_condition =
-                        OF_LANES(bool, exists[lane] && rows_condition[lane]);
-                    const auto input_value =
-                        of::load(input, lanes, if_rows_condition, n, c, rows, columns);
-                    const auto d_input_value =
-                        of::load(input_along, lanes, if_rows_condition, n, c, rows, columns);
-                    const Vec<T, Tile> pixel =
-                        OF_LANES(T, rows_condition[lane] ? input_value[lane] : T{0});
-                    const Vec<T, Tile> d_pixel =
-                        OF_LANES(T, rows_condition[lane] ? d_input_value[lane] : T{0});
-                    if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition_2[lane]);
-                    const auto input_value_2 =
-                        of::load(input, lanes, if_rows_condition, n, c, rows, columns_3);
-                    const auto d_input_value_2 =
-                        of::load(input_along, lanes, if_rows_condition, n, c, rows, columns_3);
-                    const Vec<T, Tile> pixel_2 =
-                        OF_LANES(T, rows_condition_2[lane] ? input_value_2[lane] : T{0});
-                    const Vec<T, Tile> d_pixel_2 =
-                        OF_LANES(T, rows_condition_2[lane] ? d_input_value_2[lane] : T{0});
-                    const Vec<T, Tile> d_total = OF_LANES(
-                        T,
-                        of::strong_multiply(d_columns[lane], pixel[lane]) +
-                            of::strong_multiply(d_pixel[lane], columns_2[lane]) +
-                            (of::strong_multiply(d_positions_value[lane], pixel_2[lane]) +
-                             of::strong_multiply(d_pixel_2[lane],
-                                                 positions_value_minus_low[lane])));
-                    if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition_3[lane]);
-                    const auto input_value_3 =
-                        of::load(input, lanes, if_rows_condition, n, c, rows_3, columns);
-                    const auto d_input_value_3 =
-                        of::load(input_along, lanes, if_rows_condition, n, c, rows_3, columns);
-                    const Vec<T, Tile> pixel_3 =
-                        OF_LANES(T, rows_condition_3[lane] ? input_value_3[lane] : T{0});
-                    const Vec<T, Tile> d_pixel_3 =
-                        OF_LANES(T, rows_condition_3[lane] ? d_input_value_3[lane] : T{0});
-                    if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition_4[lane]);
-                    const auto input_value_4 =
-                        of::load(input, lanes, if_rows_condition, n, c, rows_3, columns_3);
-                    const auto d_input_value_4 =
-                        of::load(input_along, lanes, if_rows_condition, n, c, rows_3, columns_3);
-                    const Vec<T, Tile> pixel_4 =
-                        OF_LANES(T, rows_condition_4[lane] ? input_value_4[lane] : T{0});
-                    const Vec<T, Tile> d_pixel_4 =
-                        OF_LANES(T, rows_condition_4[lane] ? d_input_value_4[lane] : T{0});
-                    const Vec<T, Tile> d_total_2 = OF_LANES(
-                        T,
-                        of::strong_multiply(d_columns[lane], pixel_3[lane]) +
-                            of::strong_multiply(d_pixel_3[lane], columns_2[lane]) +
-                            (of::strong_multiply(d_positions_value[lane], pixel_4[lane]) +
-                             of::strong_multiply(d_pixel_4[lane],
-                                                 positions_value_minus_low[lane])));
-                    const auto d_result_value =
-                        of::load(grad_result, lanes, true, n, c, h, of::ramp(w_first, int32_t{1}));
-                    const Vec<T, Tile> d_total_3 = OF_LANES(
-                        T,
-                        of::strong_multiply(d_result_value[lane],
-                                            positions_value_minus_low_2[lane]));
-                    const Vec<T, Tile> d_d_total = OF_LANES(
-                        T, of::strong_multiply(d_positions_value_2[lane], d_result_value[lane]));
-                    const Vec<T, Tile> d_total_4 =
-                        OF_LANES(T, of::strong_multiply(d_result_value[lane], rows_2[lane]));
-                    const Vec<T, Tile> d_d_total_2 =
-                        OF_LANES(T, of::strong_multiply(d_rows[lane], d_result_value[lane]));
-                    const Vec<T, Tile> d_d_rows =
-                        OF_LANES(T, of::strong_multiply(d_total[lane], d_result_value[lane]));
-                    const Vec<T, Tile> d_d_columns = OF_LANES(
-                        T,
-                        of::strong_multiply(d_d_total[lane], pixel_3[lane]) +
-                            of::strong_multiply(d_pixel_3[lane], d_total_3[lane]) +
-                            (of::strong_multiply(d_d_total_2[lane], pixel[lane]) +
-                             of::strong_multiply(d_pixel[lane], d_total_4[lane])));
-                    const Vec<T, Tile> d_d_total_sum = OF_LANES(
-                        T,
-                        of::strong_multiply(d_d_total[lane], pixel_4[lane]) +
-                            of::strong_multiply(d_pixel_4[lane], d_total_3[lane]) +
-                            (of::strong_multiply(d_d_total_2[lane], pixel_2[lane]) +
-                             of::strong_multiply(d_pixel_2[lane], d_total_4[lane])));
-                    part_positions_change_sum = OF_LANES(
-                        T,
-                        part_positions_change_sum[lane] +
-                            (of::strong_multiply(d_total_2[lane], d_result_value[lane]) -
-                             d_d_rows[lane]));
-                    part_positions_change_sum_2 = OF_LANES(
-                        T,
-                        part_positions_change_sum_2[lane] +
-                            (d_d_total_sum[lane] - d_d_columns[lane]));
-                  }
-                  own_positions_change_sum =
-                      OF_LANES(T, own_positions_change_sum[lane] + part_positions_change_sum[lane]);
-                  own_positions_change_sum_2 = OF_LANES(
-                      T, own_positions_change_sum_2[lane] + part_positions_change_sum_2[lane]);
-                }
-                if (phase_is_0) {
-                  of::store(positions_change_sum_parts, lanes, true, own_positions_change_sum, n, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
-                  of::store(positions_change_sum_parts_2, lanes, true, own_positions_change_sum_2,
-                            n, h, of::ramp(w_first, int32_t{1}), chunk);
-                }
-                if (phase_above_0) {
-                  Vec<T, Tile> positions_change_sum{};
-                  Vec<T, Tile> positions_change_sum_2{};
-                  if (is_spread) {
-                    const auto positions_change_sum_whole_value = of::load(
-                        positions_change_sum_whole, lanes, true, int32_t{0}, n, h,
-                        of::ramp(w_first, int32_t{1}));
-                    const auto positions_change_sum_whole_value_2 = of::load(
-                        positions_change_sum_whole_2, lanes, true, int32_t{0}, n, h,
-                        of::ramp(w_first, int32_t{1}));
-                    positions_change_sum = positions_change_sum_whole_value;
-                    positions_change_sum_2 = positions_change_sum_whole_value_2;
+            const int32_t w = point[3];
+            if (wants_positions) {
+              const T positions_value = positions.get(int32_t{0}, n, h, w);
+              const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
+              const T low = OF_LIBM(floor, positions_value);
+              const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+              const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
+              const T low_2 = OF_LIBM(floor, positions_value_2);
+              const int64_t columns = of::cast<int64_t>(low);
+              const T positions_value_minus_low = positions_value - low;
+              const T columns_2 = T{1} - positions_value_minus_low;
+              const T d_columns = -d_positions_value;
+              const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+              const int64_t rows = of::cast<int64_t>(low_2);
+              const T positions_value_minus_low_2 = positions_value_2 - low_2;
+              const T rows_2 = T{1} - positions_value_minus_low_2;
+              const T d_rows = -d_positions_value_2;
+              const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+              const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
+              const bool rows_condition_2 =
+                  0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+              const bool rows_condition_3 =
+                  0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+              const bool rows_condition_4 =
+                  0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+              T own_positions_change_sum = T{0};
+              T own_positions_change_sum_2 = T{0};
+              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
+                const int32_t c_stop =
+                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
+                T part_positions_change_sum = T{0};
+                T part_positions_change_sum_2 = T{0};
+                for (int32_t c = c_start; c < c_stop; ++c) {
+                  T pixel{};
+                  T d_pixel{};
+                  if (rows_condition) {
+                    const T input_value = input.get(n, c, rows, columns);
+                    const T d_input_value = input_along.get(n, c, rows, columns);
+                    pixel = input_value;
+                    d_pixel = d_input_value;
                   } else {
-                    positions_change_sum = own_positions_change_sum;
-                    positions_change_sum_2 = own_positions_change_sum_2;
+                    pixel = T{0};
+                    d_pixel = T{0};
                   }
-                  if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{1}, n, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(
-                        positions_change, lanes, true,
-                        OF_LANES(T, old_positions_change[lane] + positions_change_sum[lane]),
-                        int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
+                  T pixel_2{};
+                  T d_pixel_2{};
+                  if (rows_condition_2) {
+                    const T input_value = input.get(n, c, rows, columns_3);
+                    const T d_input_value = input_along.get(n, c, rows, columns_3);
+                    pixel_2 = input_value;
+                    d_pixel_2 = d_input_value;
+                  } else {
+                    pixel_2 = T{0};
+                    d_pixel_2 = T{0};
                   }
-                  if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{0}, n, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(
-                        positions_change, lanes, true,
-                        OF_LANES(T, old_positions_change[lane] + positions_change_sum_2[lane]),
-                        int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
+                  const T d_total =
+                      of::strong_multiply(d_columns, pixel) +
+                          of::strong_multiply(d_pixel, columns_2) +
+                          (of::strong_multiply(d_positions_value, pixel_2) +
+                           of::strong_multiply(d_pixel_2, positions_value_minus_low));
+                  T pixel_3{};
+                  T d_pixel_3{};
+                  if (rows_condition_3) {
+                    const T input_value = input.get(n, c, rows_3, columns);
+                    const T d_input_value = input_along.get(n, c, rows_3, columns);
+                    pixel_3 = input_value;
+                    d_pixel_3 = d_input_value;
+                  } else {
+                    pixel_3 = T{0};
+                    d_pixel_3 = T{0};
                   }
+                  T pixel_4{};
+                  T d_pixel_4{};
+                  if (rows_condition_4) {
+                    const T input_value = input.get(n, c, rows_3, columns_3);
+                    const T d_input_value = input_along.get(n, c, rows_3, columns_3);
+                    pixel_4 = input_value;
+                    d_pixel_4 = d_input_value;
+                  } else {
+                    pixel_4 = T{0};
+                    d_pixel_4 = T{0};
+                  }
+                  const T d_total_2 =
+                      of::strong_multiply(d_columns, pixel_3) +
+                          of::strong_multiply(d_pixel_3, columns_2) +
+                          (of::strong_multiply(d_positions_value, pixel_4) +
+                           of::strong_multiply(d_pixel_4, positions_value_minus_low));
+                  const T d_result_value = grad_result.get(n, c, h, w);
+                  const T d_total_3 =
+                      of::strong_multiply(d_result_value, positions_value_minus_low_2);
+                  const T d_d_total = of::strong_multiply(d_positions_value_2, d_result_value);
+                  const T d_total_4 = of::strong_multiply(d_result_value, rows_2);
+                  const T d_d_total_2 = of::strong_multiply(d_rows, d_result_value);
+                  const T d_d_rows = of::strong_multiply(d_total, d_result_value);
+                  const T d_d_columns =
+                      of::strong_multiply(d_d_total, pixel_3) +
+                          of::strong_multiply(d_pixel_3, d_total_3) +
+                          (of::strong_multiply(d_d_total_2, pixel) +
+                           of::strong_multiply(d_pixel, d_total_4));
+                  const T d_d_total_sum =
+                      of::strong_multiply(d_d_total, pixel_4) +
+                          of::strong_multiply(d_pixel_4, d_total_3) +
+                          (of::strong_multiply(d_d_total_2, pixel_2) +
+                           of::strong_multiply(d_pixel_2, d_total_4));
+                  part_positions_change_sum =
+                      part_positions_change_sum +
+                          (of::strong_multiply(d_total_2, d_result_value) - d_d_rows);
+                  part_positions_change_sum_2 =
+                      part_positions_change_sum_2 + (d_d_total_sum - d_d_columns);
                 }
-              } else {
-                if (phase_is_0) {
-                  of::store(positions_change_sum_parts, lanes, true, OF_LANES(T, T{0}), n, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
-                  of::store(positions_change_sum_parts_2, lanes, true, OF_LANES(T, T{0}), n, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
+                own_positions_change_sum = own_positions_change_sum + part_positions_change_sum;
+                own_positions_change_sum_2 =
+                    own_positions_change_sum_2 + part_positions_change_sum_2;
+              }
+              if (phase_is_0) {
+                positions_change_sum_parts.set(own_positions_change_sum, n, h, w, chunk);
+                positions_change_sum_parts_2.set(own_positions_change_sum_2, n, h, w, chunk);
+              }
+              if (phase_above_0) {
+                T positions_change_sum{};
+                T positions_change_sum_2{};
+                if (is_spread) {
+                  const T positions_change_sum_whole_value =
+                      positions_change_sum_whole.get(int32_t{0}, n, h, w);
+                  const T positions_change_sum_whole_value_2 =
+                      positions_change_sum_whole_2.get(int32_t{0}, n, h, w);
+                  positions_change_sum = positions_change_sum_whole_value;
+                  positions_change_sum_2 = positions_change_sum_whole_value_2;
+                } else {
+                  positions_change_sum = own_positions_change_sum;
+                  positions_change_sum_2 = own_positions_change_sum_2;
                 }
+                if (phase_is_1 && chunk == 0) {
+                  const T old_positions_change = positions_change.get(int32_t{1}, n, h, w);
+                  positions_change.set(old_positions_change + positions_change_sum, int32_t{1}, n,
+                                       h, w);
+                }
+                if (phase_is_1 && chunk == 0) {
+                  const T old_positions_change = positions_change.get(int32_t{0}, n, h, w);
+                  positions_change.set(old_positions_change + positions_change_sum_2, int32_t{0}, n,
+                                       h, w);
+                }
+              }
+            } else {
+              if (phase_is_0) {
+                positions_change_sum_parts.set(T{0}, n, h, w, chunk);
+                positions_change_sum_parts_2.set(T{0}, n, h, w, chunk);
               }
             }
           });

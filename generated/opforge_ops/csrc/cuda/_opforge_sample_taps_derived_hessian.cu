@@ -51,46 +51,100 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
       // keys.
       {
         const auto pixels = of::open<of::kDType<T>, 5>(call, 1);
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/44, /*values=*/2>;
+        using Tile = of::Tile<of::i64, /*cost=*/44, /*values=*/2>;
         of::Stage<5, Tile> stage(call, {n_key_extent, h_extent, w_extent, 4, 4}, /*inner_length=*/1,
                                  /*can_fail=*/false);
-        stage.follow(pixels, {2, 3, 4, 1, -1});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-          const int64_t n_key = point[0];
-          const int64_t h = point[1];
-          const int64_t w = point[2];
-          const int64_t i_back = point[3];
-          const int64_t j = point[4];
-          const int64_t position = of::add(
-              of::multiply(
-                  of::add(
-                      of::multiply(
-                          of::add(
-                              of::multiply(of::add(of::multiply(n_key, max_OH_0), h), max_OW_0), w),
-                          int64_t{4}),
-                      i_back),
-                  int64_t{4}),
-              j);
-          order.set(position, position);
-          keys.set(elements, position);
-          if (n_row_count_above_0) {
-            if (C_above_0) {
-              const int64_t i = of::subtract(int64_t{3}, i_back);
-              const T pixels_value = pixels.get(int64_t{1}, i, n_key, h, w);
-              const T pixels_value_2 = pixels.get(int64_t{0}, j, n_key, h, w);
-              const int64_t y = of::cast<int64_t>(pixels_value);
-              const int64_t x = of::cast<int64_t>(pixels_value_2);
-              if (0 <= y && y < H && (0 <= x && x < W)) {
-                if (y >= 0 && y < H && (x >= 0 && x < W_2)) {
-                  keys.set(of::add(of::multiply(of::add(of::multiply(n_key, H), y), W_2), x),
-                           position);
+        stage.narrow(
+            {n_key_extent, 8, h_extent, w_extent, max_OH_0, of::multiply(n_key_extent, max_OH_0),
+             max_OW_0, elements, H, of::multiply(n_key_extent, H), W_2, W},
+            order, keys, pixels);
+        const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+        if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t max_OH_0_i32 = of::cast<int32_t>(max_OH_0);
+          const int32_t H_i32 = of::cast<int32_t>(H);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+            const int32_t n_key = point[0];
+            const int32_t h = point[1];
+            const int32_t w = point[2];
+            const int32_t i_back = point[3];
+            const int32_t j = point[4];
+            const int64_t position = of::add(
+                of::multiply(
+                    of::add(
+                        of::multiply(
+                            of::add(
+                                of::multiply(
+                                    of::cast<int64_t>(
+                                        of::add(of::multiply(n_key, max_OH_0_i32), h)),
+                                    max_OW_0),
+                                of::cast<int64_t>(w)),
+                            int64_t{4}),
+                        of::cast<int64_t>(i_back)),
+                    int64_t{4}),
+                of::cast<int64_t>(j));
+            order.set(position, position);
+            keys.set(elements, position);
+            if (n_row_count_above_0) {
+              if (C_above_0) {
+                const int32_t i = of::subtract(int32_t{3}, i_back);
+                const T pixels_value = pixels.get(int32_t{1}, i, n_key, h, w);
+                const T pixels_value_2 = pixels.get(int32_t{0}, j, n_key, h, w);
+                const int64_t y = of::cast<int64_t>(pixels_value);
+                const int64_t x = of::cast<int64_t>(pixels_value_2);
+                if (0 <= y && y < H && (0 <= x && x < W)) {
+                  if (y >= 0 && y < H && (x >= 0 && x < W_2)) {
+                    keys.set(
+                        of::add(
+                            of::multiply(
+                                of::add(of::cast<int64_t>(of::multiply(n_key, H_i32)), y), W_2),
+                            x),
+                        position);
+                  }
                 }
               }
             }
-          }
-        });
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
+            const int64_t n_key = point[0];
+            const int64_t h = point[1];
+            const int64_t w = point[2];
+            const int64_t i_back = point[3];
+            const int64_t j = point[4];
+            const int64_t position = of::add(
+                of::multiply(
+                    of::add(
+                        of::multiply(
+                            of::add(
+                                of::multiply(of::add(of::multiply(n_key, max_OH_0), h), max_OW_0),
+                                w),
+                            int64_t{4}),
+                        i_back),
+                    int64_t{4}),
+                j);
+            order.set(position, position);
+            keys.set(elements, position);
+            if (n_row_count_above_0) {
+              if (C_above_0) {
+                const int64_t i = of::subtract(int64_t{3}, i_back);
+                const T pixels_value = pixels.get(int64_t{1}, i, n_key, h, w);
+                const T pixels_value_2 = pixels.get(int64_t{0}, j, n_key, h, w);
+                const int64_t y = of::cast<int64_t>(pixels_value);
+                const int64_t x = of::cast<int64_t>(pixels_value_2);
+                if (0 <= y && y < H && (0 <= x && x < W)) {
+                  if (y >= 0 && y < H && (x >= 0 && x < W_2)) {
+                    keys.set(of::add(of::multiply(of::add(of::multiply(n_key, H), y), W_2), x),
+                             position);
+                  }
+                }
+              }
+            }
+          });
+        }
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, elements);
       const int64_t levels = of::levels(terms);
@@ -106,7 +160,7 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
           const auto grad_result = of::open<kT, 4>(call, 3);
           const auto weights = of::open<of::kDType<T>, 5>(call, 2);
           const auto weights_along = of::open<of::kDType<T>, 5>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/153, /*values=*/5, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/153, /*values=*/5, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
                                    /*can_fail=*/false);
           stage.follow(grad_result, {3, 0, 1});
@@ -114,7 +168,7 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
               {block_extent, of::multiply(int64_t{31}, block_extent), 65, n_row_count, C, elements,
                terms, OW, OH},
               keys, order, grad_result, weights, weights_along, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along c. It runs again with the chain rule's guards if it has stored a
             // NaN.
@@ -166,6 +220,53 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
                     of::store(block_sums, lanes, true, chain.watch(total, lanes, true), block,
                               n_row, of::ramp(c_first, int32_t{1}));
                   }
+                }
+              });
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
+            const int32_t elements_i32 = of::cast<int32_t>(elements);
+            const int32_t OW_i32 = of::cast<int32_t>(OW);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              point.speculate([&](auto& chain) {
+                const int32_t block = point[0];
+                const int32_t n_row = point[1];
+                const int32_t c = point[2];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                if (key == last_key && key < elements_i32) {
+                  T total = T{0};
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t j = of::rest(position, int32_t{4});
+                    const int32_t i_back = of::rest(of::times(position, int32_t{4}), int32_t{4});
+                    const int32_t w =
+                        of::rest(of::times(of::times(position, int32_t{4}), int32_t{4}), OW_i32);
+                    const int32_t h = of::rest(
+                        of::times(of::times(of::times(position, int32_t{4}), int32_t{4}), OW_i32),
+                        OH_i32);
+                    const int32_t n_key = of::times(
+                        of::times(of::times(of::times(position, int32_t{4}), int32_t{4}), OW_i32),
+                        OH_i32);
+                    const int32_t n = of::add(n_key, n_row);
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    const int32_t i = of::subtract(int32_t{3}, i_back);
+                    const T weights_value = weights.get(int32_t{1}, i, n, h, w);
+                    const T d_weights_value = weights_along.get(int32_t{1}, i, n, h, w);
+                    const T weights_value_2 = weights.get(int32_t{0}, j, n, h, w);
+                    const T d_weights_value_2 = weights_along.get(int32_t{0}, j, n, h, w);
+                    const T d_d_input_value = chain.strong_multiply(
+                        chain.strong_multiply(d_weights_value, weights_value_2) +
+                            chain.strong_multiply(d_weights_value_2, weights_value),
+                        d_result_value);
+                    total = total + d_d_input_value;
+                  }
+                  block_sums.set(chain.watch(total), block, n_row, c);
                 }
               });
             });
@@ -257,7 +358,7 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
         const auto weights = of::open<of::kDType<T>, 5>(call, 2);
         const auto weights_along = of::open<of::kDType<T>, 5>(call, 5);
         const auto input_change = of::open<kT, 4>(call, 8);
-        using Tile = of::Tile<kT, /*cost=*/233, /*values=*/6, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/233, /*values=*/6, /*has_loop=*/true, /*lanes=*/8>;
         of::Stage<3, Tile> stage(call, {runs, n_row_count, C}, /*inner_length=*/1,
                                  /*can_fail=*/false);
         stage.follow(grad_result, {3, 0, 1});
@@ -267,7 +368,7 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
              levels, of::multiply(int64_t{4}, levels), W_2, H},
             run_starts, run_stops, keys, order, grad_result, weights, weights_along, block_sums,
             input_change);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+        const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along c.
           const int32_t C_i32 = of::cast<int32_t>(C);
@@ -365,6 +466,95 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
                           of::ramp(c_first, int32_t{1}), of::rest(of::times(key, W_i32), H_i32),
                           of::rest(key, W_i32));
               }
+            }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t OW_i32 = of::cast<int32_t>(OW);
+          const int32_t OH_i32 = of::cast<int32_t>(OH);
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          const int32_t W_i32 = of::cast<int32_t>(W_2);
+          const int32_t H_i32 = of::cast<int32_t>(H);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t run = point[0];
+            const int32_t n_row = point[1];
+            const int32_t c = point[2];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int32_t key = keys.get(run_start);
+              const int32_t aligned =
+                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+              const int32_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                       aligned),
+                          int32_t{0})
+                      : int32_t{0};
+              T total = T{0};
+              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                const int32_t position = order.get(item);
+                const int32_t j = of::rest(position, int32_t{4});
+                const int32_t i_back = of::rest(of::times(position, int32_t{4}), int32_t{4});
+                const int32_t w =
+                    of::rest(of::times(of::times(position, int32_t{4}), int32_t{4}), OW_i32);
+                const int32_t h = of::rest(
+                    of::times(of::times(of::times(position, int32_t{4}), int32_t{4}), OW_i32),
+                    OH_i32);
+                const int32_t n_key = of::times(
+                    of::times(of::times(of::times(position, int32_t{4}), int32_t{4}), OW_i32),
+                    OH_i32);
+                const int32_t n = of::add(n_key, n_row);
+                const T d_result_value = grad_result.get(n, c, h, w);
+                const int32_t i = of::subtract(int32_t{3}, i_back);
+                const T weights_value = weights.get(int32_t{1}, i, n, h, w);
+                const T d_weights_value = weights_along.get(int32_t{1}, i, n, h, w);
+                const T weights_value_2 = weights.get(int32_t{0}, j, n, h, w);
+                const T d_weights_value_2 = weights_along.get(int32_t{0}, j, n, h, w);
+                const T d_d_input_value = of::strong_multiply(
+                    of::strong_multiply(d_weights_value, weights_value_2) +
+                        of::strong_multiply(d_weights_value_2, weights_value),
+                    d_result_value);
+                total = total + d_d_input_value;
+              }
+              T total_2 = T{0};
+              for (int32_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                   ++level) {
+                const int32_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                const int32_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                const int32_t aligned_2 =
+                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                const int32_t covered_2 =
+                    of::add(level, int32_t{1}) < levels_i32
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                aligned_2),
+                            int32_t{0})
+                        : int32_t{0};
+                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::cast<int64_t>(item),
+                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                      n_row, c);
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const T old_input_change = input_change.get(
+                  of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
+                  of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
+              input_change.set(old_input_change + (total + total_2),
+                               of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
+                               of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
             }
           });
         } else {
@@ -573,13 +763,12 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
             grad_result, weights, weights_along, pixels, input, input_along, total_parts,
             total_whole, total_parts_2, total_whole_2, weights_change);
         const int version = stage.choose(
-            {{4, false}, {of::kRows, true}},
+            {{of::kPoints, true}, {of::kRows, true}},
             /*row_stride=*/of::max(
                 of::max(call.tensors->stride(3, 1), call.tensors->stride(0, 1)),
                 call.tensors->stride(4, 1)));
-        if (version == 4) {
-          // Vectorized along w. Its lanes lie unevenly in memory.
-          const int32_t w_count_i32 = of::cast<int32_t>(w_count);
+        if (version == of::kPoints) {
+          // With no lanes.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_chunks_i32 = of::cast<int32_t>(c_chunks);
           const int32_t i_back_share_i32 = of::cast<int32_t>(i_back_share);
@@ -589,185 +778,145 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
           const int32_t is_spread_value_i32_2 = of::cast<int32_t>(is_spread_value_2);
           const int32_t c_share_i32_2 = of::cast<int32_t>(c_share_2);
           const int32_t wants_weights_value_i32 = of::cast<int32_t>(wants_weights_value);
-          stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
             const int32_t chunk = point[0];
             const int32_t j = point[1];
             const int32_t n = point[2];
             const int32_t h = point[3];
-            for (const auto lanes : point.lanes()) {
-              const int32_t w_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              Vec<T, Tile> own_total = OF_LANES(T, T{0});
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                int32_t i_back_chunk{};
-                int32_t c_chunk{};
-                if (chunks_above_1) {
-                  i_back_chunk = of::floor_divide(part, c_chunks_i32);
-                  c_chunk = of::floor_modulo(part, c_chunks_i32);
-                } else {
-                  i_back_chunk = 0;
-                  c_chunk = 0;
-                }
-                const int32_t i_back_start =
-                    of::chunk_start(i_back_chunk, i_back_share_i32, int32_t{4});
-                const int32_t i_back_stop = of::chunk_start(of::add(i_back_chunk, int32_t{1}),
-                                                            i_back_share_i32, int32_t{4});
-                const int32_t c_start = of::chunk_start(c_chunk, c_share_i32, max_C_0_i32);
-                const int32_t c_stop =
-                    of::chunk_start(of::add(c_chunk, int32_t{1}), c_share_i32, max_C_0_i32);
-                Vec<T, Tile> part_total = OF_LANES(T, T{0});
-                for (int32_t c = c_start; c < c_stop; ++c) {
-                  const auto d_result_value =
-                      of::load(grad_result, lanes, true, n, c, h, of::ramp(w_first, int32_t{1}));
-                  Vec<T, Tile> total = part_total;
-                  for (int32_t i_back = i_back_start; i_back < i_back_stop; ++i_back) {
-                    const int32_t i_2 = of::subtract(int32_t{3}, i_back);
-                    Vec<T, Tile> weights_value{};
-                    Vec<T, Tile> d_weights_value{};
-                    if (wants_weights) {
-                      const auto weights_value_2 = of::load(weights, lanes, true, int32_t{1}, i_2,
-                                                            n, h, of::ramp(w_first, int32_t{1}));
-                      const auto d_weights_value_2 = of::load(weights_along, lanes, true,
-                                                              int32_t{1}, i_2, n, h,
-                                                              of::ramp(w_first, int32_t{1}));
-                      weights_value = weights_value_2;
-                      d_weights_value = d_weights_value_2;
-                    } else {
-                      weights_value = OF_LANES(T, T{0});
-                      d_weights_value = OF_LANES(T, T{0});
-                    }
-                    Vec<T, Tile> total_2{};
-                    if (wants_weights) {
-                      const auto pixels_value = of::load(pixels, lanes, true, int32_t{1}, i_2, n, h,
-                                                         of::ramp(w_first, int32_t{1}));
-                      const auto pixels_value_2 = of::load(pixels, lanes, true, int32_t{0}, j, n, h,
-                                                           of::ramp(w_first, int32_t{1}));
-                      const Vec<int64_t, Tile> y =
-                          OF_LANES(int64_t, of::cast<int64_t>(pixels_value[lane]));
-                      const Vec<int64_t, Tile> x =
-                          OF_LANES(int64_t, of::cast<int64_t>(pixels_value_2[lane]));
-                      const Vec<bool, Tile> y_condition = OF_LANES(
-                          bool, 0 <= y[lane] && y[lane] < H && (0 <= x[lane] && x[lane] < W));
-                      const Vec<bool, Tile> if_y_condition =
-                          OF_LANES(bool, exists[lane] && y_condition[lane]);
-                      const auto input_value = of::load(input, lanes, if_y_condition, n, c, y, x);
-                      const auto d_input_value =
-                          of::load(input_along, lanes, if_y_condition, n, c, y, x);
-                      Vec<T, Tile> d_d_weights_value = OF_LANES(
-                          T,
-                          of::strong_multiply(
-                              of::strong_multiply(d_input_value[lane], d_result_value[lane]),
-                              weights_value[lane]) +
-                              of::strong_multiply(
-                                  d_weights_value[lane],
-                                  of::strong_multiply(d_result_value[lane], input_value[lane])));
-                      d_d_weights_value =
-                          OF_LANES(T, y_condition[lane] ? d_d_weights_value[lane] : T{0});
-                      total_2 = d_d_weights_value;
-                    } else {
-                      total_2 = OF_LANES(T, T{0});
-                    }
-                    total = OF_LANES(T, total[lane] + total_2[lane]);
-                  }
-                  part_total = total;
-                }
-                own_total = OF_LANES(T, own_total[lane] + part_total[lane]);
+            const int32_t w = point[4];
+            T own_total = T{0};
+            for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+              int32_t i_back_chunk{};
+              int32_t c_chunk{};
+              if (chunks_above_1) {
+                i_back_chunk = of::floor_divide(part, c_chunks_i32);
+                c_chunk = of::floor_modulo(part, c_chunks_i32);
+              } else {
+                i_back_chunk = 0;
+                c_chunk = 0;
               }
-              if (phase_is_0) {
-                of::store(total_parts, lanes, true, own_total, j, n, h,
-                          of::ramp(w_first, int32_t{1}), chunk);
-              }
-              if (phase_above_0) {
-                Vec<T, Tile> total{};
-                if (is_spread) {
-                  const auto total_whole_value = of::load(total_whole, lanes, true, int32_t{0}, j,
-                                                          n, h, of::ramp(w_first, int32_t{1}));
-                  total = total_whole_value;
-                } else {
-                  total = own_total;
-                }
-                const int32_t i_back = of::subtract(i_i32, j);
-                Vec<T, Tile> own_total_2 = OF_LANES(T, T{0});
-                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
-                  const int32_t c_start = of::chunk_start(part, c_share_i32_2, max_C_0_i32);
-                  const int32_t c_stop =
-                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32_2, max_C_0_i32);
-                  Vec<T, Tile> part_total = OF_LANES(T, T{0});
-                  for (int32_t c = c_start; c < c_stop; ++c) {
-                    const auto d_result_value =
-                        of::load(grad_result, lanes, true, n, c, h, of::ramp(w_first, int32_t{1}));
-                    const int32_t i_2 = of::subtract(int32_t{3}, i_back);
-                    Vec<T, Tile> d_d_weights_value = OF_LANES(T, T{0});
-                    for (int32_t j_2 = 0; j_2 < wants_weights_value_i32; ++j_2) {
-                      const auto pixels_value = of::load(pixels, lanes, true, int32_t{1}, i_2, n, h,
-                                                         of::ramp(w_first, int32_t{1}));
-                      const auto pixels_value_2 = of::load(pixels, lanes, true, int32_t{0}, j_2, n,
-                                                           h, of::ramp(w_first, int32_t{1}));
-                      const Vec<int64_t, Tile> y =
-                          OF_LANES(int64_t, of::cast<int64_t>(pixels_value[lane]));
-                      const Vec<int64_t, Tile> x =
-                          OF_LANES(int64_t, of::cast<int64_t>(pixels_value_2[lane]));
-                      const auto weights_value = of::load(weights, lanes, true, int32_t{0}, j_2, n,
-                                                          h, of::ramp(w_first, int32_t{1}));
-                      const auto d_weights_value = of::load(weights_along, lanes, true, int32_t{0},
-                                                            j_2, n, h,
-                                                            of::ramp(w_first, int32_t{1}));
-                      const Vec<bool, Tile> y_condition = OF_LANES(
-                          bool, 0 <= y[lane] && y[lane] < H && (0 <= x[lane] && x[lane] < W));
-                      const Vec<bool, Tile> if_y_condition =
-                          OF_LANES(bool, exists[lane] && y_condition[lane]);
-                      const auto input_value = of::load(input, lanes, if_y_condition, n, c, y, x);
-                      const auto d_input_value =
-                          of::load(input_along, lanes, if_y_condition, n, c, y, x);
-                      Vec<T, Tile> d_d_weights_value_2 = OF_LANES(
-                          T,
-                          of::strong_multiply(
-                              of::strong_multiply(d_input_value[lane], d_result_value[lane]),
-                              weights_value[lane]) +
-                              of::strong_multiply(
-                                  d_weights_value[lane],
-                                  of::strong_multiply(d_result_value[lane], input_value[lane])));
-                      d_d_weights_value_2 =
-                          OF_LANES(T, y_condition[lane] ? d_d_weights_value_2[lane] : T{0});
-                      d_d_weights_value =
-                          OF_LANES(T, d_d_weights_value[lane] + d_d_weights_value_2[lane]);
-                    }
-                    const Vec<T, Tile> total_2 =
-                        OF_LANES(T, wants_weights ? d_d_weights_value[lane] : T{0});
-                    part_total = OF_LANES(T, part_total[lane] + total_2[lane]);
-                  }
-                  own_total_2 = OF_LANES(T, own_total_2[lane] + part_total[lane]);
-                }
-                if (phase_is_1) {
-                  of::store(total_parts_2, lanes, true, own_total_2, j, n, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
-                }
-                if (phase_above_1) {
-                  Vec<T, Tile> total_2{};
-                  if (is_spread) {
-                    const auto total_whole_value = of::load(total_whole_2, lanes, true, int32_t{0},
-                                                            j, n, h, of::ramp(w_first, int32_t{1}));
-                    total_2 = total_whole_value;
+              const int32_t i_back_start =
+                  of::chunk_start(i_back_chunk, i_back_share_i32, int32_t{4});
+              const int32_t i_back_stop =
+                  of::chunk_start(of::add(i_back_chunk, int32_t{1}), i_back_share_i32, int32_t{4});
+              const int32_t c_start = of::chunk_start(c_chunk, c_share_i32, max_C_0_i32);
+              const int32_t c_stop =
+                  of::chunk_start(of::add(c_chunk, int32_t{1}), c_share_i32, max_C_0_i32);
+              T part_total = T{0};
+              for (int32_t c = c_start; c < c_stop; ++c) {
+                const T d_result_value = grad_result.get(n, c, h, w);
+                T total = part_total;
+                for (int32_t i_back = i_back_start; i_back < i_back_stop; ++i_back) {
+                  const int32_t i_2 = of::subtract(int32_t{3}, i_back);
+                  T weights_value{};
+                  T d_weights_value{};
+                  if (wants_weights) {
+                    const T weights_value_2 = weights.get(int32_t{1}, i_2, n, h, w);
+                    const T d_weights_value_2 = weights_along.get(int32_t{1}, i_2, n, h, w);
+                    weights_value = weights_value_2;
+                    d_weights_value = d_weights_value_2;
                   } else {
-                    total_2 = own_total_2;
+                    weights_value = T{0};
+                    d_weights_value = T{0};
                   }
-                  if (phase_is_2 && chunk == 0) {
-                    const auto old_weights_change = of::load(weights_change, lanes, true,
-                                                             int32_t{0}, j, n, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(weights_change, lanes, true,
-                              OF_LANES(T, old_weights_change[lane] + total[lane]), int32_t{0}, j, n,
-                              h, of::ramp(w_first, int32_t{1}));
-                  }
-                  if (size_above_1) {
-                    if (phase_is_2 && chunk == 0) {
-                      const auto old_weights_change = of::load(weights_change, lanes, true,
-                                                               int32_t{1}, j, n, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                      of::store(weights_change, lanes, true,
-                                OF_LANES(T, old_weights_change[lane] + total_2[lane]), int32_t{1},
-                                j, n, h, of::ramp(w_first, int32_t{1}));
+                  T total_2{};
+                  if (wants_weights) {
+                    const T pixels_value = pixels.get(int32_t{1}, i_2, n, h, w);
+                    const T pixels_value_2 = pixels.get(int32_t{0}, j, n, h, w);
+                    const int64_t y = of::cast<int64_t>(pixels_value);
+                    const int64_t x = of::cast<int64_t>(pixels_value_2);
+                    T d_d_weights_value{};
+                    if (0 <= y && y < H && (0 <= x && x < W)) {
+                      const T input_value = input.get(n, c, y, x);
+                      const T d_input_value = input_along.get(n, c, y, x);
+                      d_d_weights_value =
+                          of::strong_multiply(of::strong_multiply(d_input_value, d_result_value),
+                                              weights_value) +
+                              of::strong_multiply(
+                                  d_weights_value,
+                                  of::strong_multiply(d_result_value, input_value));
+                    } else {
+                      d_d_weights_value = T{0};
                     }
+                    total_2 = d_d_weights_value;
+                  } else {
+                    total_2 = T{0};
+                  }
+                  total = total + total_2;
+                }
+                part_total = total;
+              }
+              own_total = own_total + part_total;
+            }
+            if (phase_is_0) {
+              total_parts.set(own_total, j, n, h, w, chunk);
+            }
+            if (phase_above_0) {
+              T total{};
+              if (is_spread) {
+                const T total_whole_value = total_whole.get(int32_t{0}, j, n, h, w);
+                total = total_whole_value;
+              } else {
+                total = own_total;
+              }
+              const int32_t i_back = of::subtract(i_i32, j);
+              T own_total_2 = T{0};
+              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32_2); ++part) {
+                const int32_t c_start = of::chunk_start(part, c_share_i32_2, max_C_0_i32);
+                const int32_t c_stop =
+                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32_2, max_C_0_i32);
+                T part_total = T{0};
+                for (int32_t c = c_start; c < c_stop; ++c) {
+                  const T d_result_value = grad_result.get(n, c, h, w);
+                  const int32_t i_2 = of::subtract(int32_t{3}, i_back);
+                  T d_d_weights_value = T{0};
+                  for (int32_t j_2 = 0; j_2 < wants_weights_value_i32; ++j_2) {
+                    const T pixels_value = pixels.get(int32_t{1}, i_2, n, h, w);
+                    const T pixels_value_2 = pixels.get(int32_t{0}, j_2, n, h, w);
+                    const int64_t y = of::cast<int64_t>(pixels_value);
+                    const int64_t x = of::cast<int64_t>(pixels_value_2);
+                    const T weights_value = weights.get(int32_t{0}, j_2, n, h, w);
+                    const T d_weights_value = weights_along.get(int32_t{0}, j_2, n, h, w);
+                    T d_d_weights_value_2{};
+                    if (0 <= y && y < H && (0 <= x && x < W)) {
+                      const T input_value = input.get(n, c, y, x);
+                      const T d_input_value = input_along.get(n, c, y, x);
+                      d_d_weights_value_2 =
+                          of::strong_multiply(of::strong_multiply(d_input_value, d_result_value),
+                                              weights_value) +
+                              of::strong_multiply(
+                                  d_weights_value,
+                                  of::strong_multiply(d_result_value, input_value));
+                    } else {
+                      d_d_weights_value_2 = T{0};
+                    }
+                    d_d_weights_value = d_d_weights_value + d_d_weights_value_2;
+                  }
+                  const T total_2 = wants_weights ? d_d_weights_value : T{0};
+                  part_total = part_total + total_2;
+                }
+                own_total_2 = own_total_2 + part_total;
+              }
+              if (phase_is_1) {
+                total_parts_2.set(own_total_2, j, n, h, w, chunk);
+              }
+              if (phase_above_1) {
+                T total_2{};
+                if (is_spread) {
+                  const T total_whole_value = total_whole_2.get(int32_t{0}, j, n, h, w);
+                  total_2 = total_whole_value;
+                } else {
+                  total_2 = own_total_2;
+                }
+                if (phase_is_2 && chunk == 0) {
+                  const T old_weights_change = weights_change.get(int32_t{0}, j, n, h, w);
+                  weights_change.set(old_weights_change + total, int32_t{0}, j, n, h, w);
+                }
+                if (size_above_1) {
+                  if (phase_is_2 && chunk == 0) {
+                    const T old_weights_change = weights_change.get(int32_t{1}, j, n, h, w);
+                    weights_change.set(old_weights_change + total_2, int32_t{1}, j, n, h, w);
                   }
                 }
               }

@@ -39,66 +39,8 @@ void opforge_sample_taps_derived_tangent_float(const of::Call& call) {
     stage.follow(result_tangent, {0, 1, 2, 3});
     stage.narrow({N, 5, C, h_count, w_count, H, W}, weights, weights_along, pixels, input,
                  input_along, result_tangent);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
-    if (version == 3) {
-      // Vectorized along w. Its lanes lie unevenly in memory. It runs again with the chain rule's
-      // guards if it has stored a NaN.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
-        point.speculate([&](auto& chain) {
-          const int32_t n = point[0];
-          const int32_t c = point[1];
-          const int32_t h = point[2];
-          for (const auto lanes : point.lanes()) {
-            const int32_t w_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            Vec<T, Tile> d_total = OF_LANES(T, T{0});
-            for (int32_t i = 0; i < 4; ++i) {
-              const auto weights_value = of::load(weights, lanes, true, int32_t{1}, i, n, h,
-                                                  of::ramp(w_first, int32_t{1}));
-              const auto d_weights_value = of::load(weights_along, lanes, true, int32_t{1}, i, n, h,
-                                                    of::ramp(w_first, int32_t{1}));
-              for (int32_t j = 0; j < 4; ++j) {
-                const auto pixels_value = of::load(pixels, lanes, true, int32_t{1}, i, n, h,
-                                                   of::ramp(w_first, int32_t{1}));
-                const auto pixels_value_2 = of::load(pixels, lanes, true, int32_t{0}, j, n, h,
-                                                     of::ramp(w_first, int32_t{1}));
-                const Vec<int64_t, Tile> y =
-                    OF_LANES(int64_t, of::cast<int64_t>(pixels_value[lane]));
-                const Vec<int64_t, Tile> x =
-                    OF_LANES(int64_t, of::cast<int64_t>(pixels_value_2[lane]));
-                const auto weights_value_2 = of::load(weights, lanes, true, int32_t{0}, j, n, h,
-                                                      of::ramp(w_first, int32_t{1}));
-                const auto d_weights_value_2 = of::load(weights_along, lanes, true, int32_t{0}, j,
-                                                        n, h, of::ramp(w_first, int32_t{1}));
-                const Vec<bool, Tile> y_condition =
-                    OF_LANES(bool, 0 <= y[lane] && y[lane] < H && (0 <= x[lane] && x[lane] < W));
-                const Vec<bool, Tile> if_y_condition =
-                    OF_LANES(bool, exists[lane] && y_condition[lane]);
-                Vec<T, Tile> d_total_then{};
-                if (of::any(if_y_condition)) {
-                  const auto input_value = of::load(input, lanes, if_y_condition, n, c, y, x);
-                  const auto d_input_value =
-                      of::load(input_along, lanes, if_y_condition, n, c, y, x);
-                  const Vec<T, Tile> d_weights_value_sum = OF_LANES(
-                      T,
-                      chain.strong_multiply(
-                          chain.strong_multiply(d_weights_value[lane], weights_value_2[lane]) +
-                              chain.strong_multiply(d_weights_value_2[lane], weights_value[lane]),
-                          input_value[lane]) +
-                          chain.strong_multiply(d_input_value[lane],
-                                                weights_value[lane] * weights_value_2[lane]));
-                  d_total_then = OF_LANES(T, d_total[lane] + d_weights_value_sum[lane]);
-                }
-                d_total = OF_LANES(T, y_condition[lane] ? d_total_then[lane] : d_total[lane]);
-              }
-            }
-            of::store(result_tangent, lanes, true, chain.watch(d_total, lanes, true), n, c, h,
-                      of::ramp(w_first, int32_t{1}));
-          }
-        });
-      });
-    } else if (version == 1) {
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
+    if (version == 1) {
       // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t C_i32 = of::cast<int32_t>(C);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
@@ -143,6 +85,45 @@ void opforge_sample_taps_derived_tangent_float(const of::Call& call) {
             of::store(result_tangent, lanes, true, chain.watch(d_total, lanes, true), n,
                       of::ramp(c_first, int32_t{1}), h, w);
           }
+        });
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t h = point[2];
+          const int32_t w = point[3];
+          T d_total = T{0};
+          for (int32_t i = 0; i < 4; ++i) {
+            const T weights_value = weights.get(int32_t{1}, i, n, h, w);
+            const T d_weights_value = weights_along.get(int32_t{1}, i, n, h, w);
+            for (int32_t j = 0; j < 4; ++j) {
+              const T pixels_value = pixels.get(int32_t{1}, i, n, h, w);
+              const T pixels_value_2 = pixels.get(int32_t{0}, j, n, h, w);
+              const int64_t y = of::cast<int64_t>(pixels_value);
+              const int64_t x = of::cast<int64_t>(pixels_value_2);
+              const T weights_value_2 = weights.get(int32_t{0}, j, n, h, w);
+              const T d_weights_value_2 = weights_along.get(int32_t{0}, j, n, h, w);
+              T d_total_2{};
+              if (0 <= y && y < H && (0 <= x && x < W)) {
+                const T input_value = input.get(n, c, y, x);
+                const T d_input_value = input_along.get(n, c, y, x);
+                const T d_weights_value_sum =
+                    chain.strong_multiply(
+                        chain.strong_multiply(d_weights_value, weights_value_2) +
+                            chain.strong_multiply(d_weights_value_2, weights_value),
+                        input_value) +
+                        chain.strong_multiply(d_input_value, weights_value * weights_value_2);
+                d_total_2 = d_total + d_weights_value_sum;
+              } else {
+                d_total_2 = d_total;
+              }
+              d_total = d_total_2;
+            }
+          }
+          result_tangent.set(chain.watch(d_total), n, c, h, w);
         });
       });
     } else {

@@ -106,196 +106,405 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
         const char* bad_planes = "index {} is out of range for grad_input, where D is {}";
         const char* bad_rows = "index {} is out of range for grad_input, where H is {}";
         const char* bad_columns = "index {} is out of range for grad_input, where W is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/223, /*values=*/3>;
+        using Tile = of::Tile<of::i64, /*cost=*/223, /*values=*/3>;
         of::Stage<7, Tile> stage(call, {n_key_extent, d_extent, h_extent, w_extent, 2, 2, 2},
                                  /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(positions, {1, 2, 3, 4, -1, -1, -1});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<7, Tile, of::kScalar>& point) {
-          const int64_t n_key = point[0];
-          const int64_t d = point[1];
-          const int64_t h = point[2];
-          const int64_t w = point[3];
-          const int64_t tap = point[4];
-          const int64_t tap_2 = point[5];
-          const int64_t tap_3 = point[6];
-          const int64_t position = of::add(
-              of::multiply(
-                  of::add(
-                      of::multiply(
-                          of::add(
-                              of::multiply(
-                                  of::add(
-                                      of::multiply(
-                                          of::add(
+        stage.narrow(
+            {n_key_extent, 21, d_extent, h_extent, w_extent, max_OD_0,
+             of::multiply(n_key_extent, max_OD_0), max_OH_0, max_OW_0, elements, D, H, W, W_2,
+             of::multiply(n_key_extent, D)},
+            order, keys, positions, positions_value_minus_low_listed,
+            positions_value_minus_low_listed_2, positions_value_minus_low_listed_3);
+        const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+        if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t max_OD_0_i32 = of::cast<int32_t>(max_OD_0);
+          const int32_t D_i32 = of::cast<int32_t>(D);
+          const int32_t H_i32 = of::cast<int32_t>(H);
+          const int32_t W_i32 = of::cast<int32_t>(W_2);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<7, Tile, of::kPoints>& point) {
+            const int32_t n_key = point[0];
+            const int32_t d = point[1];
+            const int32_t h = point[2];
+            const int32_t w = point[3];
+            const int32_t tap = point[4];
+            const int32_t tap_2 = point[5];
+            const int32_t tap_3 = point[6];
+            const int64_t position = of::add(
+                of::multiply(
+                    of::add(
+                        of::multiply(
+                            of::add(
+                                of::multiply(
+                                    of::add(
+                                        of::multiply(
+                                            of::add(
+                                                of::multiply(
+                                                    of::cast<int64_t>(
+                                                        of::add(
+                                                            of::multiply(n_key, max_OD_0_i32), d)),
+                                                    max_OH_0),
+                                                of::cast<int64_t>(h)),
+                                            max_OW_0),
+                                        of::cast<int64_t>(w)),
+                                    int64_t{2}),
+                                of::cast<int64_t>(tap)),
+                            int64_t{2}),
+                        of::cast<int64_t>(tap_2)),
+                    int64_t{2}),
+                of::cast<int64_t>(tap_3));
+            order.set(position, position);
+            keys.set(elements, position);
+            if (n_row_count_above_0) {
+              if (C_above_0) {
+                const T positions_value = positions.get(int32_t{0}, n_key, d, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n_key, d, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const T positions_value_3 = positions.get(int32_t{2}, n_key, d, h, w);
+                const T low_3 = OF_LIBM(floor, positions_value_3);
+                const int64_t columns = of::cast<int64_t>(low);
+                const T positions_value_minus_low = positions_value - low;
+                const int64_t columns_2 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const int64_t rows_2 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                const int64_t planes = of::cast<int64_t>(low_3);
+                const T positions_value_minus_low_3 = positions_value_3 - low_3;
+                const int64_t planes_2 = of::add(of::cast<int64_t>(low_3), int64_t{1});
+                bool voxel{};
+                if (0 <= planes && planes < D) {
+                  voxel = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                } else {
+                  voxel = false;
+                }
+                bool voxel_2{};
+                if (0 <= planes && planes < D) {
+                  voxel_2 = 0 <= rows && rows < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_2 = false;
+                }
+                bool voxel_3{};
+                if (0 <= planes && planes < D) {
+                  voxel_3 = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
+                } else {
+                  voxel_3 = false;
+                }
+                bool voxel_4{};
+                if (0 <= planes && planes < D) {
+                  voxel_4 = 0 <= rows_2 && rows_2 < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_4 = false;
+                }
+                bool voxel_5{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_5 = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                } else {
+                  voxel_5 = false;
+                }
+                bool voxel_6{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_6 = 0 <= rows && rows < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_6 = false;
+                }
+                bool voxel_7{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_7 = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
+                } else {
+                  voxel_7 = false;
+                }
+                bool voxel_8{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_8 = 0 <= rows_2 && rows_2 < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_8 = false;
+                }
+                voxel_8 =
+                    of::add(
+                        of::multiply(of::add(of::multiply(tap, int32_t{2}), tap_2), int32_t{2}),
+                        tap_3) ==
+                        0
+                        ? voxel_8
+                        : (of::add(
+                               of::multiply(of::add(of::multiply(tap, int32_t{2}), tap_2),
+                                            int32_t{2}),
+                               tap_3) ==
+                               1
+                           ? voxel_7
+                           : (of::add(
+                                  of::multiply(of::add(of::multiply(tap, int32_t{2}), tap_2),
+                                               int32_t{2}),
+                                  tap_3) ==
+                                  2
+                              ? voxel_6
+                              : (of::add(
+                                     of::multiply(of::add(of::multiply(tap, int32_t{2}), tap_2),
+                                                  int32_t{2}),
+                                     tap_3) ==
+                                     3
+                                 ? voxel_5
+                                 : (of::add(
+                                        of::multiply(
+                                            of::add(of::multiply(tap, int32_t{2}), tap_2),
+                                            int32_t{2}),
+                                        tap_3) ==
+                                        4
+                                    ? voxel_4
+                                    : (of::add(
+                                           of::multiply(
+                                               of::add(of::multiply(tap, int32_t{2}), tap_2),
+                                               int32_t{2}),
+                                           tap_3) ==
+                                           5
+                                       ? voxel_3
+                                       : (of::add(
                                               of::multiply(
-                                                  of::add(of::multiply(n_key, max_OD_0), d),
-                                                  max_OH_0),
-                                              h),
-                                          max_OW_0),
-                                      w),
-                                  int64_t{2}),
-                              tap),
-                          int64_t{2}),
-                      tap_2),
-                  int64_t{2}),
-              tap_3);
-          order.set(position, position);
-          keys.set(elements, position);
-          if (n_row_count_above_0) {
-            if (C_above_0) {
-              const T positions_value = positions.get(int64_t{0}, n_key, d, h, w);
-              const T low = OF_LIBM(floor, positions_value);
-              const T positions_value_2 = positions.get(int64_t{1}, n_key, d, h, w);
-              const T low_2 = OF_LIBM(floor, positions_value_2);
-              const T positions_value_3 = positions.get(int64_t{2}, n_key, d, h, w);
-              const T low_3 = OF_LIBM(floor, positions_value_3);
-              const int64_t columns = of::cast<int64_t>(low);
-              const T positions_value_minus_low = positions_value - low;
-              const int64_t columns_2 = of::add(of::cast<int64_t>(low), int64_t{1});
-              const int64_t rows = of::cast<int64_t>(low_2);
-              const T positions_value_minus_low_2 = positions_value_2 - low_2;
-              const int64_t rows_2 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-              const int64_t planes = of::cast<int64_t>(low_3);
-              const T positions_value_minus_low_3 = positions_value_3 - low_3;
-              const int64_t planes_2 = of::add(of::cast<int64_t>(low_3), int64_t{1});
-              bool voxel{};
-              if (0 <= planes && planes < D) {
-                voxel = 0 <= rows && rows < H && (0 <= columns && columns < W);
-              } else {
-                voxel = false;
-              }
-              bool voxel_2{};
-              if (0 <= planes && planes < D) {
-                voxel_2 = 0 <= rows && rows < H && (0 <= columns_2 && columns_2 < W);
-              } else {
-                voxel_2 = false;
-              }
-              bool voxel_3{};
-              if (0 <= planes && planes < D) {
-                voxel_3 = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
-              } else {
-                voxel_3 = false;
-              }
-              bool voxel_4{};
-              if (0 <= planes && planes < D) {
-                voxel_4 = 0 <= rows_2 && rows_2 < H && (0 <= columns_2 && columns_2 < W);
-              } else {
-                voxel_4 = false;
-              }
-              bool voxel_5{};
-              if (0 <= planes_2 && planes_2 < D) {
-                voxel_5 = 0 <= rows && rows < H && (0 <= columns && columns < W);
-              } else {
-                voxel_5 = false;
-              }
-              bool voxel_6{};
-              if (0 <= planes_2 && planes_2 < D) {
-                voxel_6 = 0 <= rows && rows < H && (0 <= columns_2 && columns_2 < W);
-              } else {
-                voxel_6 = false;
-              }
-              bool voxel_7{};
-              if (0 <= planes_2 && planes_2 < D) {
-                voxel_7 = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
-              } else {
-                voxel_7 = false;
-              }
-              bool voxel_8{};
-              if (0 <= planes_2 && planes_2 < D) {
-                voxel_8 = 0 <= rows_2 && rows_2 < H && (0 <= columns_2 && columns_2 < W);
-              } else {
-                voxel_8 = false;
-              }
-              voxel_8 =
-                  of::add(
-                      of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2), int64_t{2}),
-                      tap_3) ==
-                      0
-                      ? voxel_8
-                      : (of::add(
-                             of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
-                                          int64_t{2}),
-                             tap_3) ==
-                             1
-                         ? voxel_7
-                         : (of::add(
-                                of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
-                                             int64_t{2}),
-                                tap_3) ==
-                                2
-                            ? voxel_6
-                            : (of::add(
-                                   of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
-                                                int64_t{2}),
-                                   tap_3) ==
-                                   3
-                               ? voxel_5
-                               : (of::add(
-                                      of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
-                                                   int64_t{2}),
-                                      tap_3) ==
-                                      4
-                                  ? voxel_4
-                                  : (of::add(
-                                         of::multiply(
-                                             of::add(of::multiply(tap, int64_t{2}), tap_2),
-                                             int64_t{2}),
-                                         tap_3) ==
-                                         5
-                                     ? voxel_3
-                                     : (of::add(
-                                            of::multiply(
-                                                of::add(of::multiply(tap, int64_t{2}), tap_2),
-                                                int64_t{2}),
-                                            tap_3) ==
-                                            6
-                                        ? voxel_2 : voxel))))));
-              if (voxel_8) {
-                const int64_t planes_3 = tap == 0 ? planes_2 : planes;
-                const int64_t rows_3 = tap_2 == 0 ? rows_2 : rows;
-                const int64_t columns_3 = tap_3 == 0 ? columns_2 : columns;
-                T positions_value_4 = tap == 0 ? positions_value_3 : T{1};
-                T low_4 = tap == 0 ? low_3 : positions_value_minus_low_3;
-                const T positions_value_minus_low_4 = positions_value_4 - low_4;
-                positions_value_4 = tap_2 == 0 ? positions_value_2 : T{1};
-                low_4 = tap_2 == 0 ? low_2 : positions_value_minus_low_2;
-                const T positions_value_minus_low_5 = positions_value_4 - low_4;
-                positions_value_4 = tap_3 == 0 ? positions_value : T{1};
-                low_4 = tap_3 == 0 ? low : positions_value_minus_low;
-                const T positions_value_minus_low_6 = positions_value_4 - low_4;
-                point.require(planes_3 >= 0 && planes_3 < D, bad_planes, planes_3, D);
-                bool is_sound = planes_3 >= 0 && planes_3 < D;
-                point.require(!is_sound || (rows_3 >= 0 && rows_3 < H), bad_rows, rows_3, H);
-                is_sound = is_sound && (rows_3 >= 0 && rows_3 < H);
-                point.require(!is_sound || (columns_3 >= 0 && columns_3 < W_2), bad_columns,
-                              columns_3, W_2);
-                is_sound = is_sound && (columns_3 >= 0 && columns_3 < W_2);
-                if (planes_3 >= 0 && planes_3 < D && (rows_3 >= 0 && rows_3 < H) &&
-                    (columns_3 >= 0 && columns_3 < W_2)) {
-                  if (is_sound)
-                      keys.set(
-                          of::add(
-                              of::multiply(
-                                  of::add(
-                                      of::multiply(of::add(of::multiply(n_key, D), planes_3), H),
-                                      rows_3),
-                                  W_2),
-                              columns_3),
-                          position);
-                  if (is_sound)
-                      positions_value_minus_low_listed.set(positions_value_minus_low_4, position);
-                  if (is_sound)
-                      positions_value_minus_low_listed_2.set(positions_value_minus_low_5, position);
-                  if (is_sound)
-                      positions_value_minus_low_listed_3.set(positions_value_minus_low_6, position);
+                                                  of::add(of::multiply(tap, int32_t{2}), tap_2),
+                                                  int32_t{2}),
+                                              tap_3) ==
+                                              6
+                                          ? voxel_2 : voxel))))));
+                if (voxel_8) {
+                  const int64_t planes_3 = tap == 0 ? planes_2 : planes;
+                  const int64_t rows_3 = tap_2 == 0 ? rows_2 : rows;
+                  const int64_t columns_3 = tap_3 == 0 ? columns_2 : columns;
+                  T positions_value_4 = tap == 0 ? positions_value_3 : T{1};
+                  T low_4 = tap == 0 ? low_3 : positions_value_minus_low_3;
+                  const T positions_value_minus_low_4 = positions_value_4 - low_4;
+                  positions_value_4 = tap_2 == 0 ? positions_value_2 : T{1};
+                  low_4 = tap_2 == 0 ? low_2 : positions_value_minus_low_2;
+                  const T positions_value_minus_low_5 = positions_value_4 - low_4;
+                  positions_value_4 = tap_3 == 0 ? positions_value : T{1};
+                  low_4 = tap_3 == 0 ? low : positions_value_minus_low;
+                  const T positions_value_minus_low_6 = positions_value_4 - low_4;
+                  point.require(planes_3 >= 0 && planes_3 < D, bad_planes, planes_3, D_i32);
+                  bool is_sound = planes_3 >= 0 && planes_3 < D;
+                  point.require(!is_sound || (rows_3 >= 0 && rows_3 < H), bad_rows, rows_3, H_i32);
+                  is_sound = is_sound && (rows_3 >= 0 && rows_3 < H);
+                  point.require(!is_sound || (columns_3 >= 0 && columns_3 < W_2), bad_columns,
+                                columns_3, W_i32);
+                  is_sound = is_sound && (columns_3 >= 0 && columns_3 < W_2);
+                  if (planes_3 >= 0 && planes_3 < D && (rows_3 >= 0 && rows_3 < H) &&
+                      (columns_3 >= 0 && columns_3 < W_2)) {
+                    if (is_sound)
+                        keys.set(
+                            of::add(
+                                of::multiply(
+                                    of::add(
+                                        of::multiply(
+                                            of::add(of::cast<int64_t>(of::multiply(n_key, D_i32)),
+                                                    planes_3),
+                                            H),
+                                        rows_3),
+                                    W_2),
+                                columns_3),
+                            position);
+                    if (is_sound)
+                        positions_value_minus_low_listed.set(positions_value_minus_low_4, position);
+                    if (is_sound)
+                        positions_value_minus_low_listed_2.set(positions_value_minus_low_5,
+                                                               position);
+                    if (is_sound)
+                        positions_value_minus_low_listed_3.set(positions_value_minus_low_6,
+                                                               position);
+                  }
                 }
               }
             }
-          }
-        });
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<7, Tile, of::kScalar>& point) {
+            const int64_t n_key = point[0];
+            const int64_t d = point[1];
+            const int64_t h = point[2];
+            const int64_t w = point[3];
+            const int64_t tap = point[4];
+            const int64_t tap_2 = point[5];
+            const int64_t tap_3 = point[6];
+            const int64_t position = of::add(
+                of::multiply(
+                    of::add(
+                        of::multiply(
+                            of::add(
+                                of::multiply(
+                                    of::add(
+                                        of::multiply(
+                                            of::add(
+                                                of::multiply(
+                                                    of::add(of::multiply(n_key, max_OD_0), d),
+                                                    max_OH_0),
+                                                h),
+                                            max_OW_0),
+                                        w),
+                                    int64_t{2}),
+                                tap),
+                            int64_t{2}),
+                        tap_2),
+                    int64_t{2}),
+                tap_3);
+            order.set(position, position);
+            keys.set(elements, position);
+            if (n_row_count_above_0) {
+              if (C_above_0) {
+                const T positions_value = positions.get(int64_t{0}, n_key, d, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int64_t{1}, n_key, d, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const T positions_value_3 = positions.get(int64_t{2}, n_key, d, h, w);
+                const T low_3 = OF_LIBM(floor, positions_value_3);
+                const int64_t columns = of::cast<int64_t>(low);
+                const T positions_value_minus_low = positions_value - low;
+                const int64_t columns_2 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const int64_t rows_2 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                const int64_t planes = of::cast<int64_t>(low_3);
+                const T positions_value_minus_low_3 = positions_value_3 - low_3;
+                const int64_t planes_2 = of::add(of::cast<int64_t>(low_3), int64_t{1});
+                bool voxel{};
+                if (0 <= planes && planes < D) {
+                  voxel = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                } else {
+                  voxel = false;
+                }
+                bool voxel_2{};
+                if (0 <= planes && planes < D) {
+                  voxel_2 = 0 <= rows && rows < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_2 = false;
+                }
+                bool voxel_3{};
+                if (0 <= planes && planes < D) {
+                  voxel_3 = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
+                } else {
+                  voxel_3 = false;
+                }
+                bool voxel_4{};
+                if (0 <= planes && planes < D) {
+                  voxel_4 = 0 <= rows_2 && rows_2 < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_4 = false;
+                }
+                bool voxel_5{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_5 = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                } else {
+                  voxel_5 = false;
+                }
+                bool voxel_6{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_6 = 0 <= rows && rows < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_6 = false;
+                }
+                bool voxel_7{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_7 = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
+                } else {
+                  voxel_7 = false;
+                }
+                bool voxel_8{};
+                if (0 <= planes_2 && planes_2 < D) {
+                  voxel_8 = 0 <= rows_2 && rows_2 < H && (0 <= columns_2 && columns_2 < W);
+                } else {
+                  voxel_8 = false;
+                }
+                voxel_8 =
+                    of::add(
+                        of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2), int64_t{2}),
+                        tap_3) ==
+                        0
+                        ? voxel_8
+                        : (of::add(
+                               of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
+                                            int64_t{2}),
+                               tap_3) ==
+                               1
+                           ? voxel_7
+                           : (of::add(
+                                  of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
+                                               int64_t{2}),
+                                  tap_3) ==
+                                  2
+                              ? voxel_6
+                              : (of::add(
+                                     of::multiply(of::add(of::multiply(tap, int64_t{2}), tap_2),
+                                                  int64_t{2}),
+                                     tap_3) ==
+                                     3
+                                 ? voxel_5
+                                 : (of::add(
+                                        of::multiply(
+                                            of::add(of::multiply(tap, int64_t{2}), tap_2),
+                                            int64_t{2}),
+                                        tap_3) ==
+                                        4
+                                    ? voxel_4
+                                    : (of::add(
+                                           of::multiply(
+                                               of::add(of::multiply(tap, int64_t{2}), tap_2),
+                                               int64_t{2}),
+                                           tap_3) ==
+                                           5
+                                       ? voxel_3
+                                       : (of::add(
+                                              of::multiply(
+                                                  of::add(of::multiply(tap, int64_t{2}), tap_2),
+                                                  int64_t{2}),
+                                              tap_3) ==
+                                              6
+                                          ? voxel_2 : voxel))))));
+                if (voxel_8) {
+                  const int64_t planes_3 = tap == 0 ? planes_2 : planes;
+                  const int64_t rows_3 = tap_2 == 0 ? rows_2 : rows;
+                  const int64_t columns_3 = tap_3 == 0 ? columns_2 : columns;
+                  T positions_value_4 = tap == 0 ? positions_value_3 : T{1};
+                  T low_4 = tap == 0 ? low_3 : positions_value_minus_low_3;
+                  const T positions_value_minus_low_4 = positions_value_4 - low_4;
+                  positions_value_4 = tap_2 == 0 ? positions_value_2 : T{1};
+                  low_4 = tap_2 == 0 ? low_2 : positions_value_minus_low_2;
+                  const T positions_value_minus_low_5 = positions_value_4 - low_4;
+                  positions_value_4 = tap_3 == 0 ? positions_value : T{1};
+                  low_4 = tap_3 == 0 ? low : positions_value_minus_low;
+                  const T positions_value_minus_low_6 = positions_value_4 - low_4;
+                  point.require(planes_3 >= 0 && planes_3 < D, bad_planes, planes_3, D);
+                  bool is_sound = planes_3 >= 0 && planes_3 < D;
+                  point.require(!is_sound || (rows_3 >= 0 && rows_3 < H), bad_rows, rows_3, H);
+                  is_sound = is_sound && (rows_3 >= 0 && rows_3 < H);
+                  point.require(!is_sound || (columns_3 >= 0 && columns_3 < W_2), bad_columns,
+                                columns_3, W_2);
+                  is_sound = is_sound && (columns_3 >= 0 && columns_3 < W_2);
+                  if (planes_3 >= 0 && planes_3 < D && (rows_3 >= 0 && rows_3 < H) &&
+                      (columns_3 >= 0 && columns_3 < W_2)) {
+                    if (is_sound)
+                        keys.set(
+                            of::add(
+                                of::multiply(
+                                    of::add(
+                                        of::multiply(of::add(of::multiply(n_key, D), planes_3), H),
+                                        rows_3),
+                                    W_2),
+                                columns_3),
+                            position);
+                    if (is_sound)
+                        positions_value_minus_low_listed.set(positions_value_minus_low_4, position);
+                    if (is_sound)
+                        positions_value_minus_low_listed_2.set(positions_value_minus_low_5,
+                                                               position);
+                    if (is_sound)
+                        positions_value_minus_low_listed_3.set(positions_value_minus_low_6,
+                                                               position);
+                  }
+                }
+              }
+            }
+          });
+        }
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, elements);
       const int64_t levels = of::levels(terms);
@@ -309,7 +518,7 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
         // block_sums.
         {
           const auto grad_result = of::open<kT, 5>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/204, /*values=*/4, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/204, /*values=*/4, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
                                    /*can_fail=*/false);
           stage.follow(grad_result, {4, 0, 1});
@@ -318,7 +527,7 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
                terms, OW, OH, OD},
               keys, order, positions_value_minus_low_listed, positions_value_minus_low_listed_2,
               positions_value_minus_low_listed_3, grad_result, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along c.
             const int32_t C_i32 = of::cast<int32_t>(C);
@@ -385,6 +594,66 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
                   of::store(block_sums, lanes, true, total, block, n_row,
                             of::ramp(c_first, int32_t{1}));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t elements_i32 = of::cast<int32_t>(elements);
+            const int32_t OW_i32 = of::cast<int32_t>(OW);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            const int32_t OD_i32 = of::cast<int32_t>(OD);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t block = point[0];
+              const int32_t n_row = point[1];
+              const int32_t c = point[2];
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t key = keys.get(block_start);
+              const int32_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              if (key == last_key && key < elements_i32) {
+                T total = T{0};
+                for (int32_t item = 0; item < 32; ++item) {
+                  const int32_t position = order.get(of::add(block_start, item));
+                  const int32_t w = of::rest(
+                      of::times(of::times(of::times(position, int32_t{2}), int32_t{2}), int32_t{2}),
+                      OW_i32);
+                  const int32_t h = of::rest(
+                      of::times(
+                          of::times(of::times(of::times(position, int32_t{2}), int32_t{2}),
+                                    int32_t{2}),
+                          OW_i32),
+                      OH_i32);
+                  const int32_t d = of::rest(
+                      of::times(
+                          of::times(
+                              of::times(of::times(of::times(position, int32_t{2}), int32_t{2}),
+                                        int32_t{2}),
+                              OW_i32),
+                          OH_i32),
+                      OD_i32);
+                  const int32_t n_key = of::times(
+                      of::times(
+                          of::times(
+                              of::times(of::times(of::times(position, int32_t{2}), int32_t{2}),
+                                        int32_t{2}),
+                              OW_i32),
+                          OH_i32),
+                      OD_i32);
+                  const T positions_value_minus_low =
+                      positions_value_minus_low_listed.get(position);
+                  const T positions_value_minus_low_2 =
+                      positions_value_minus_low_listed_2.get(position);
+                  const T positions_value_minus_low_3 =
+                      positions_value_minus_low_listed_3.get(position);
+                  const int32_t n = of::add(n_key, n_row);
+                  const T d_result_value = grad_result.get(n, c, d, h, w);
+                  T d_total = of::strong_multiply(d_result_value, positions_value_minus_low);
+                  d_total = of::strong_multiply(d_total, positions_value_minus_low_2);
+                  const T d_voxel = of::strong_multiply(d_total, positions_value_minus_low_3);
+                  total = total + d_voxel;
+                }
+                block_sums.set(total, block, n_row, c);
               }
             });
           } else {
@@ -490,7 +759,7 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
       {
         const auto grad_result = of::open<kT, 5>(call, 3);
         const auto grad_input = of::open<kT, 5>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/316, /*values=*/5, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/316, /*values=*/5, /*has_loop=*/true, /*lanes=*/8>;
         of::Stage<3, Tile> stage(call, {runs, n_row_count, C}, /*inner_length=*/1,
                                  /*can_fail=*/false);
         stage.follow(grad_result, {4, 0, 1});
@@ -501,7 +770,7 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
             run_starts, run_stops, keys, order, positions_value_minus_low_listed,
             positions_value_minus_low_listed_2, positions_value_minus_low_listed_3, grad_result,
             block_sums, grad_input);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+        const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along c.
           const int32_t C_i32 = of::cast<int32_t>(C);
@@ -620,6 +889,114 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
                     of::rest(of::times(of::times(key, W_i32), H_i32), D_i32),
                     of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
               }
+            }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t OW_i32 = of::cast<int32_t>(OW);
+          const int32_t OH_i32 = of::cast<int32_t>(OH);
+          const int32_t OD_i32 = of::cast<int32_t>(OD);
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          const int32_t W_i32 = of::cast<int32_t>(W_2);
+          const int32_t H_i32 = of::cast<int32_t>(H);
+          const int32_t D_i32 = of::cast<int32_t>(D);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t run = point[0];
+            const int32_t n_row = point[1];
+            const int32_t c = point[2];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int32_t key = keys.get(run_start);
+              const int32_t aligned =
+                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+              const int32_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                       aligned),
+                          int32_t{0})
+                      : int32_t{0};
+              T total = T{0};
+              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                const int32_t position = order.get(item);
+                const int32_t w = of::rest(
+                    of::times(of::times(of::times(position, int32_t{2}), int32_t{2}), int32_t{2}),
+                    OW_i32);
+                const int32_t h = of::rest(
+                    of::times(
+                        of::times(of::times(of::times(position, int32_t{2}), int32_t{2}),
+                                  int32_t{2}),
+                        OW_i32),
+                    OH_i32);
+                const int32_t d = of::rest(
+                    of::times(
+                        of::times(
+                            of::times(of::times(of::times(position, int32_t{2}), int32_t{2}),
+                                      int32_t{2}),
+                            OW_i32),
+                        OH_i32),
+                    OD_i32);
+                const int32_t n_key = of::times(
+                    of::times(
+                        of::times(
+                            of::times(of::times(of::times(position, int32_t{2}), int32_t{2}),
+                                      int32_t{2}),
+                            OW_i32),
+                        OH_i32),
+                    OD_i32);
+                const T positions_value_minus_low = positions_value_minus_low_listed.get(position);
+                const T positions_value_minus_low_2 =
+                    positions_value_minus_low_listed_2.get(position);
+                const T positions_value_minus_low_3 =
+                    positions_value_minus_low_listed_3.get(position);
+                const int32_t n = of::add(n_key, n_row);
+                const T d_result_value = grad_result.get(n, c, d, h, w);
+                T d_total = of::strong_multiply(d_result_value, positions_value_minus_low);
+                d_total = of::strong_multiply(d_total, positions_value_minus_low_2);
+                const T d_voxel = of::strong_multiply(d_total, positions_value_minus_low_3);
+                total = total + d_voxel;
+              }
+              T total_2 = T{0};
+              for (int32_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                   ++level) {
+                const int32_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                const int32_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                const int32_t aligned_2 =
+                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                const int32_t covered_2 =
+                    of::add(level, int32_t{1}) < levels_i32
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                aligned_2),
+                            int32_t{0})
+                        : int32_t{0};
+                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::cast<int64_t>(item),
+                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                      n_row, c);
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const T old_grad_input = grad_input.get(
+                  of::add(of::times(of::times(of::times(key, W_i32), H_i32), D_i32), n_row), c,
+                  of::rest(of::times(of::times(key, W_i32), H_i32), D_i32),
+                  of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
+              grad_input.set(
+                  old_grad_input + (total + total_2),
+                  of::add(of::times(of::times(of::times(key, W_i32), H_i32), D_i32), n_row), c,
+                  of::rest(of::times(of::times(key, W_i32), H_i32), D_i32),
+                  of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
             }
           });
         } else {
@@ -826,292 +1203,247 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
             grad_positions_sum_parts_3, grad_positions_sum_whole, grad_positions_sum_whole_2,
             grad_positions_sum_whole_3, grad_positions);
         const int version = stage.choose(
-            {{4, false}, {of::kRows, true}},
+            {{of::kPoints, true}, {of::kRows, true}},
             /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(3, 1)));
-        if (version == 4) {
-          // Vectorized along w. Its lanes lie unevenly in memory.
-          const int32_t w_count_i32 = of::cast<int32_t>(w_count);
+        if (version == of::kPoints) {
+          // With no lanes.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_share_i32 = of::cast<int32_t>(c_share);
           const int32_t max_C_0_i32 = of::cast<int32_t>(max_C_0);
-          stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
             const int32_t chunk = point[0];
             const int32_t n = point[1];
             const int32_t d = point[2];
             const int32_t h = point[3];
-            for (const auto lanes : point.lanes()) {
-              const int32_t w_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              if (wants_positions) {
-                const auto positions_value = of::load(positions, lanes, true, int32_t{0}, n, d, h,
-                                                      of::ramp(w_first, int32_t{1}));
-                const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, positions_value[lane]));
-                const auto positions_value_2 = of::load(positions, lanes, true, int32_t{1}, n, d, h,
-                                                        of::ramp(w_first, int32_t{1}));
-                const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, positions_value_2[lane]));
-                const auto positions_value_3 = of::load(positions, lanes, true, int32_t{2}, n, d, h,
-                                                        of::ramp(w_first, int32_t{1}));
-                const Vec<T, Tile> low_3 = OF_LANES(T, OF_LIBM(floor, positions_value_3[lane]));
-                const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
-                const Vec<T, Tile> positions_value_minus_low =
-                    OF_LANES(T, positions_value[lane] - low[lane]);
-                const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - positions_value_minus_low[lane]);
-                const Vec<int64_t, Tile> columns_3 =
-                    OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
-                const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
-                const Vec<T, Tile> positions_value_minus_low_2 =
-                    OF_LANES(T, positions_value_2[lane] - low_2[lane]);
-                const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - positions_value_minus_low_2[lane]);
-                const Vec<int64_t, Tile> rows_3 =
-                    OF_LANES(int64_t, of::add(of::cast<int64_t>(low_2[lane]), int64_t{1}));
-                const Vec<int64_t, Tile> planes = OF_LANES(int64_t, of::cast<int64_t>(low_3[lane]));
-                const Vec<T, Tile> positions_value_minus_low_3 =
-                    OF_LANES(T, positions_value_3[lane] - low_3[lane]);
-                const Vec<T, Tile> planes_2 = OF_LANES(T, T{1} - positions_value_minus_low_3[lane]);
-                const Vec<int64_t, Tile> planes_3 =
-                    OF_LANES(int64_t, of::add(of::cast<int64_t>(low_3[lane]), int64_t{1}));
-                Vec<bool, Tile> planes_condition =
-                    OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-                const Vec<bool, Tile> voxel = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows[lane] && rows[lane] < H &&
-                         (0 <= columns[lane] && columns[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-                const Vec<bool, Tile> voxel_2 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows[lane] && rows[lane] < H &&
-                         (0 <= columns_3[lane] && columns_3[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-                const Vec<bool, Tile> voxel_3 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows_3[lane] && rows_3[lane] < H &&
-                         (0 <= columns[lane] && columns[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-                const Vec<bool, Tile> voxel_4 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows_3[lane] && rows_3[lane] < H &&
-                         (0 <= columns_3[lane] && columns_3[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-                const Vec<bool, Tile> voxel_5 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows[lane] && rows[lane] < H &&
-                         (0 <= columns[lane] && columns[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-                const Vec<bool, Tile> voxel_6 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows[lane] && rows[lane] < H &&
-                         (0 <= columns_3[lane] && columns_3[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-                const Vec<bool, Tile> voxel_7 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows_3[lane] && rows_3[lane] < H &&
-                         (0 <= columns[lane] && columns[lane] < W)));
-                planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-                const Vec<bool, Tile> voxel_8 = OF_LANES(
-                    bool,
-                    planes_condition[lane] &&
-                        (0 <= rows_3[lane] && rows_3[lane] < H &&
-                         (0 <= columns_3[lane] && columns_3[lane] < W)));
-                Vec<T, Tile> own_grad_positions_sum = OF_LANES(T, T{0});
-                Vec<T, Tile> own_grad_positions_sum_2 = OF_LANES(T, T{0});
-                Vec<T, Tile> own_grad_positions_sum_3 = OF_LANES(T, T{0});
-                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                  const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
-                  const int32_t c_stop =
-                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
-                  Vec<T, Tile> part_grad_positions_sum = OF_LANES(T, T{0});
-                  Vec<T, Tile> part_grad_positions_sum_2 = OF_LANES(T, T{0});
-                  Vec<T, Tile> part_grad_positions_sum_3 = OF_LANES(T, T{0});
-                  for (int32_t c = c_start; c < c_stop; ++c) {
-                    Vec<bool, Tile> if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-                    const auto input_value =
-                        of::load(input, lanes, if_voxel, n, c, planes, rows, columns);
-                    const Vec<T, Tile> voxel_9 =
-                        OF_LANES(T, voxel[lane] ? input_value[lane] : T{0});
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_2[lane]);
-                    const auto input_value_2 =
-                        of::load(input, lanes, if_voxel, n, c, planes, rows, columns_3);
-                    const Vec<T, Tile> voxel_10 =
-                        OF_LANES(T, voxel_2[lane] ? input_value_2[lane] : T{0});
-                    const Vec<T, Tile> total = OF_LANES(
-                        T,
-                        columns_2[lane] * voxel_9[lane] +
-                            positions_value_minus_low[lane] * voxel_10[lane]);
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_3[lane]);
-                    const auto input_value_3 =
-                        of::load(input, lanes, if_voxel, n, c, planes, rows_3, columns);
-                    const Vec<T, Tile> voxel_11 =
-                        OF_LANES(T, voxel_3[lane] ? input_value_3[lane] : T{0});
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_4[lane]);
-                    const auto input_value_4 =
-                        of::load(input, lanes, if_voxel, n, c, planes, rows_3, columns_3);
-                    const Vec<T, Tile> voxel_12 =
-                        OF_LANES(T, voxel_4[lane] ? input_value_4[lane] : T{0});
-                    const Vec<T, Tile> total_2 = OF_LANES(
-                        T,
-                        columns_2[lane] * voxel_11[lane] +
-                            positions_value_minus_low[lane] * voxel_12[lane]);
-                    const Vec<T, Tile> total_3 = OF_LANES(
-                        T,
-                        rows_2[lane] * total[lane] +
-                            positions_value_minus_low_2[lane] * total_2[lane]);
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_5[lane]);
-                    const auto input_value_5 =
-                        of::load(input, lanes, if_voxel, n, c, planes_3, rows, columns);
-                    const Vec<T, Tile> voxel_13 =
-                        OF_LANES(T, voxel_5[lane] ? input_value_5[lane] : T{0});
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_6[lane]);
-                    const auto input_value_6 =
-                        of::load(input, lanes, if_voxel, n, c, planes_3, rows, columns_3);
-                    const Vec<T, Tile> voxel_14 =
-                        OF_LANES(T, voxel_6[lane] ? input_value_6[lane] : T{0});
-                    const Vec<T, Tile> total_4 = OF_LANES(
-                        T,
-                        columns_2[lane] * voxel_13[lane] +
-                            positions_value_minus_low[lane] * voxel_14[lane]);
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_7[lane]);
-                    const auto input_value_7 =
-                        of::load(input, lanes, if_voxel, n, c, planes_3, rows_3, columns);
-                    const Vec<T, Tile> voxel_15 =
-                        OF_LANES(T, voxel_7[lane] ? input_value_7[lane] : T{0});
-                    if_voxel = OF_LANES(bool, exists[lane] && voxel_8[lane]);
-                    const auto input_value_8 =
-                        of::load(input, lanes, if_voxel, n, c, planes_3, rows_3, columns_3);
-                    const Vec<T, Tile> voxel_16 =
-                        OF_LANES(T, voxel_8[lane] ? input_value_8[lane] : T{0});
-                    const Vec<T, Tile> total_5 = OF_LANES(
-                        T,
-                        columns_2[lane] * voxel_15[lane] +
-                            positions_value_minus_low[lane] * voxel_16[lane]);
-                    const Vec<T, Tile> total_6 = OF_LANES(
-                        T,
-                        rows_2[lane] * total_4[lane] +
-                            positions_value_minus_low_2[lane] * total_5[lane]);
-                    const auto d_result_value = of::load(grad_result, lanes, true, n, c, d, h,
-                                                         of::ramp(w_first, int32_t{1}));
-                    const Vec<T, Tile> d_total = OF_LANES(
-                        T,
-                        of::strong_multiply(d_result_value[lane],
-                                            positions_value_minus_low_3[lane]));
-                    const Vec<T, Tile> d_total_2 = OF_LANES(
-                        T, of::strong_multiply(d_total[lane], positions_value_minus_low_2[lane]));
-                    const Vec<T, Tile> d_total_3 =
-                        OF_LANES(T, of::strong_multiply(d_total[lane], rows_2[lane]));
-                    const Vec<T, Tile> d_total_4 =
-                        OF_LANES(T, of::strong_multiply(d_result_value[lane], planes_2[lane]));
-                    const Vec<T, Tile> d_total_5 = OF_LANES(
-                        T, of::strong_multiply(d_total_4[lane], positions_value_minus_low_2[lane]));
-                    const Vec<T, Tile> d_total_6 =
-                        OF_LANES(T, of::strong_multiply(d_total_4[lane], rows_2[lane]));
-                    const Vec<T, Tile> d_planes =
-                        OF_LANES(T, of::strong_multiply(d_result_value[lane], total_3[lane]));
-                    const Vec<T, Tile> d_rows = OF_LANES(
-                        T,
-                        of::strong_multiply(d_total[lane], total_4[lane]) +
-                            of::strong_multiply(d_total_4[lane], total[lane]));
-                    const Vec<T, Tile> d_columns = OF_LANES(
-                        T,
-                        of::strong_multiply(d_total_2[lane], voxel_15[lane]) +
-                            of::strong_multiply(d_total_3[lane], voxel_13[lane]) +
-                            of::strong_multiply(d_total_5[lane], voxel_11[lane]) +
-                            of::strong_multiply(d_total_6[lane], voxel_9[lane]));
-                    const Vec<T, Tile> d_total_difference = OF_LANES(
-                        T,
-                        of::strong_multiply(d_total_2[lane], voxel_16[lane]) +
-                            of::strong_multiply(d_total_3[lane], voxel_14[lane]) +
-                            of::strong_multiply(d_total_5[lane], voxel_12[lane]) +
-                            of::strong_multiply(d_total_6[lane], voxel_10[lane]) - d_columns[lane]);
-                    part_grad_positions_sum = OF_LANES(
-                        T,
-                        part_grad_positions_sum[lane] +
-                            (of::strong_multiply(d_result_value[lane], total_6[lane]) -
-                             d_planes[lane]));
-                    part_grad_positions_sum_2 = OF_LANES(
-                        T,
-                        part_grad_positions_sum_2[lane] +
-                            (of::strong_multiply(d_total[lane], total_5[lane]) +
-                             of::strong_multiply(d_total_4[lane], total_2[lane]) - d_rows[lane]));
-                    part_grad_positions_sum_3 =
-                        OF_LANES(T, part_grad_positions_sum_3[lane] + d_total_difference[lane]);
-                  }
-                  own_grad_positions_sum =
-                      OF_LANES(T, own_grad_positions_sum[lane] + part_grad_positions_sum[lane]);
-                  own_grad_positions_sum_2 =
-                      OF_LANES(T, own_grad_positions_sum_2[lane] + part_grad_positions_sum_2[lane]);
-                  own_grad_positions_sum_3 =
-                      OF_LANES(T, own_grad_positions_sum_3[lane] + part_grad_positions_sum_3[lane]);
-                }
-                if (phase_is_0) {
-                  of::store(grad_positions_sum_parts, lanes, true, own_grad_positions_sum, n, d, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
-                  of::store(grad_positions_sum_parts_2, lanes, true, own_grad_positions_sum_2, n, d,
-                            h, of::ramp(w_first, int32_t{1}), chunk);
-                  of::store(grad_positions_sum_parts_3, lanes, true, own_grad_positions_sum_3, n, d,
-                            h, of::ramp(w_first, int32_t{1}), chunk);
-                }
-                if (phase_above_0) {
-                  Vec<T, Tile> grad_positions_sum{};
-                  Vec<T, Tile> grad_positions_sum_2{};
-                  Vec<T, Tile> grad_positions_sum_3{};
-                  if (is_spread) {
-                    const auto grad_positions_sum_whole_value = of::load(
-                        grad_positions_sum_whole, lanes, true, int32_t{0}, n, d, h,
-                        of::ramp(w_first, int32_t{1}));
-                    const auto grad_positions_sum_whole_value_2 = of::load(
-                        grad_positions_sum_whole_2, lanes, true, int32_t{0}, n, d, h,
-                        of::ramp(w_first, int32_t{1}));
-                    const auto grad_positions_sum_whole_value_3 = of::load(
-                        grad_positions_sum_whole_3, lanes, true, int32_t{0}, n, d, h,
-                        of::ramp(w_first, int32_t{1}));
-                    grad_positions_sum = grad_positions_sum_whole_value;
-                    grad_positions_sum_2 = grad_positions_sum_whole_value_2;
-                    grad_positions_sum_3 = grad_positions_sum_whole_value_3;
-                  } else {
-                    grad_positions_sum = own_grad_positions_sum;
-                    grad_positions_sum_2 = own_grad_positions_sum_2;
-                    grad_positions_sum_3 = own_grad_positions_sum_3;
-                  }
-                  if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions = of::load(grad_positions, lanes, true,
-                                                             int32_t{2}, n, d, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(grad_positions, lanes, true,
-                              OF_LANES(T, old_grad_positions[lane] + grad_positions_sum[lane]),
-                              int32_t{2}, n, d, h, of::ramp(w_first, int32_t{1}));
-                  }
-                  if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions = of::load(grad_positions, lanes, true,
-                                                             int32_t{1}, n, d, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(grad_positions, lanes, true,
-                              OF_LANES(T, old_grad_positions[lane] + grad_positions_sum_2[lane]),
-                              int32_t{1}, n, d, h, of::ramp(w_first, int32_t{1}));
-                  }
-                  if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions = of::load(grad_positions, lanes, true,
-                                                             int32_t{0}, n, d, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(grad_positions, lanes, true,
-                              OF_LANES(T, old_grad_positions[lane] + grad_positions_sum_3[lane]),
-                              int32_t{0}, n, d, h, of::ramp(w_first, int32_t{1}));
-                  }
-                }
+            const int32_t w = point[4];
+            if (wants_positions) {
+              const T positions_value = positions.get(int32_t{0}, n, d, h, w);
+              const T low = OF_LIBM(floor, positions_value);
+              const T positions_value_2 = positions.get(int32_t{1}, n, d, h, w);
+              const T low_2 = OF_LIBM(floor, positions_value_2);
+              const T positions_value_3 = positions.get(int32_t{2}, n, d, h, w);
+              const T low_3 = OF_LIBM(floor, positions_value_3);
+              const int64_t columns = of::cast<int64_t>(low);
+              const T positions_value_minus_low = positions_value - low;
+              const T columns_2 = T{1} - positions_value_minus_low;
+              const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+              const int64_t rows = of::cast<int64_t>(low_2);
+              const T positions_value_minus_low_2 = positions_value_2 - low_2;
+              const T rows_2 = T{1} - positions_value_minus_low_2;
+              const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+              const int64_t planes = of::cast<int64_t>(low_3);
+              const T positions_value_minus_low_3 = positions_value_3 - low_3;
+              const T planes_2 = T{1} - positions_value_minus_low_3;
+              const int64_t planes_3 = of::add(of::cast<int64_t>(low_3), int64_t{1});
+              bool planes_condition = 0 <= planes && planes < D;
+              bool voxel{};
+              if (planes_condition) {
+                voxel = 0 <= rows && rows < H && (0 <= columns && columns < W);
               } else {
-                if (phase_is_0) {
-                  of::store(grad_positions_sum_parts, lanes, true, OF_LANES(T, T{0}), n, d, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
-                  of::store(grad_positions_sum_parts_2, lanes, true, OF_LANES(T, T{0}), n, d, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
-                  of::store(grad_positions_sum_parts_3, lanes, true, OF_LANES(T, T{0}), n, d, h,
-                            of::ramp(w_first, int32_t{1}), chunk);
+                voxel = false;
+              }
+              planes_condition = 0 <= planes && planes < D;
+              bool voxel_2{};
+              if (planes_condition) {
+                voxel_2 = 0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+              } else {
+                voxel_2 = false;
+              }
+              planes_condition = 0 <= planes && planes < D;
+              bool voxel_3{};
+              if (planes_condition) {
+                voxel_3 = 0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+              } else {
+                voxel_3 = false;
+              }
+              planes_condition = 0 <= planes && planes < D;
+              bool voxel_4{};
+              if (planes_condition) {
+                voxel_4 = 0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+              } else {
+                voxel_4 = false;
+              }
+              planes_condition = 0 <= planes_3 && planes_3 < D;
+              bool voxel_5{};
+              if (planes_condition) {
+                voxel_5 = 0 <= rows && rows < H && (0 <= columns && columns < W);
+              } else {
+                voxel_5 = false;
+              }
+              planes_condition = 0 <= planes_3 && planes_3 < D;
+              bool voxel_6{};
+              if (planes_condition) {
+                voxel_6 = 0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+              } else {
+                voxel_6 = false;
+              }
+              planes_condition = 0 <= planes_3 && planes_3 < D;
+              bool voxel_7{};
+              if (planes_condition) {
+                voxel_7 = 0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+              } else {
+                voxel_7 = false;
+              }
+              planes_condition = 0 <= planes_3 && planes_3 < D;
+              bool voxel_8{};
+              if (planes_condition) {
+                voxel_8 = 0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+              } else {
+                voxel_8 = false;
+              }
+              T own_grad_positions_sum = T{0};
+              T own_grad_positions_sum_2 = T{0};
+              T own_grad_positions_sum_3 = T{0};
+              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
+                const int32_t c_stop =
+                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
+                T part_grad_positions_sum = T{0};
+                T part_grad_positions_sum_2 = T{0};
+                T part_grad_positions_sum_3 = T{0};
+                for (int32_t c = c_start; c < c_stop; ++c) {
+                  T voxel_9{};
+                  if (voxel) {
+                    const T input_value = input.get(n, c, planes, rows, columns);
+                    voxel_9 = input_value;
+                  } else {
+                    voxel_9 = T{0};
+                  }
+                  T voxel_10{};
+                  if (voxel_2) {
+                    const T input_value = input.get(n, c, planes, rows, columns_3);
+                    voxel_10 = input_value;
+                  } else {
+                    voxel_10 = T{0};
+                  }
+                  const T total = columns_2 * voxel_9 + positions_value_minus_low * voxel_10;
+                  T voxel_11{};
+                  if (voxel_3) {
+                    const T input_value = input.get(n, c, planes, rows_3, columns);
+                    voxel_11 = input_value;
+                  } else {
+                    voxel_11 = T{0};
+                  }
+                  T voxel_12{};
+                  if (voxel_4) {
+                    const T input_value = input.get(n, c, planes, rows_3, columns_3);
+                    voxel_12 = input_value;
+                  } else {
+                    voxel_12 = T{0};
+                  }
+                  const T total_2 = columns_2 * voxel_11 + positions_value_minus_low * voxel_12;
+                  const T total_3 = rows_2 * total + positions_value_minus_low_2 * total_2;
+                  T voxel_13{};
+                  if (voxel_5) {
+                    const T input_value = input.get(n, c, planes_3, rows, columns);
+                    voxel_13 = input_value;
+                  } else {
+                    voxel_13 = T{0};
+                  }
+                  T voxel_14{};
+                  if (voxel_6) {
+                    const T input_value = input.get(n, c, planes_3, rows, columns_3);
+                    voxel_14 = input_value;
+                  } else {
+                    voxel_14 = T{0};
+                  }
+                  const T total_4 = columns_2 * voxel_13 + positions_value_minus_low * voxel_14;
+                  T voxel_15{};
+                  if (voxel_7) {
+                    const T input_value = input.get(n, c, planes_3, rows_3, columns);
+                    voxel_15 = input_value;
+                  } else {
+                    voxel_15 = T{0};
+                  }
+                  T voxel_16{};
+                  if (voxel_8) {
+                    const T input_value = input.get(n, c, planes_3, rows_3, columns_3);
+                    voxel_16 = input_value;
+                  } else {
+                    voxel_16 = T{0};
+                  }
+                  const T total_5 = columns_2 * voxel_15 + positions_value_minus_low * voxel_16;
+                  const T total_6 = rows_2 * total_4 + positions_value_minus_low_2 * total_5;
+                  const T d_result_value = grad_result.get(n, c, d, h, w);
+                  const T d_total =
+                      of::strong_multiply(d_result_value, positions_value_minus_low_3);
+                  const T d_total_2 = of::strong_multiply(d_total, positions_value_minus_low_2);
+                  const T d_total_3 = of::strong_multiply(d_total, rows_2);
+                  const T d_total_4 = of::strong_multiply(d_result_value, planes_2);
+                  const T d_total_5 = of::strong_multiply(d_total_4, positions_value_minus_low_2);
+                  const T d_total_6 = of::strong_multiply(d_total_4, rows_2);
+                  const T d_planes = of::strong_multiply(d_result_value, total_3);
+                  const T d_rows =
+                      of::strong_multiply(d_total, total_4) + of::strong_multiply(d_total_4, total);
+                  const T d_columns =
+                      of::strong_multiply(d_total_2, voxel_15) +
+                          of::strong_multiply(d_total_3, voxel_13) +
+                          of::strong_multiply(d_total_5, voxel_11) +
+                          of::strong_multiply(d_total_6, voxel_9);
+                  const T d_total_difference =
+                      of::strong_multiply(d_total_2, voxel_16) +
+                          of::strong_multiply(d_total_3, voxel_14) +
+                          of::strong_multiply(d_total_5, voxel_12) +
+                          of::strong_multiply(d_total_6, voxel_10) - d_columns;
+                  part_grad_positions_sum =
+                      part_grad_positions_sum +
+                          (of::strong_multiply(d_result_value, total_6) - d_planes);
+                  part_grad_positions_sum_2 =
+                      part_grad_positions_sum_2 +
+                          (of::strong_multiply(d_total, total_5) +
+                           of::strong_multiply(d_total_4, total_2) - d_rows);
+                  part_grad_positions_sum_3 = part_grad_positions_sum_3 + d_total_difference;
                 }
+                own_grad_positions_sum = own_grad_positions_sum + part_grad_positions_sum;
+                own_grad_positions_sum_2 = own_grad_positions_sum_2 + part_grad_positions_sum_2;
+                own_grad_positions_sum_3 = own_grad_positions_sum_3 + part_grad_positions_sum_3;
+              }
+              if (phase_is_0) {
+                grad_positions_sum_parts.set(own_grad_positions_sum, n, d, h, w, chunk);
+                grad_positions_sum_parts_2.set(own_grad_positions_sum_2, n, d, h, w, chunk);
+                grad_positions_sum_parts_3.set(own_grad_positions_sum_3, n, d, h, w, chunk);
+              }
+              if (phase_above_0) {
+                T grad_positions_sum{};
+                T grad_positions_sum_2{};
+                T grad_positions_sum_3{};
+                if (is_spread) {
+                  const T grad_positions_sum_whole_value =
+                      grad_positions_sum_whole.get(int32_t{0}, n, d, h, w);
+                  const T grad_positions_sum_whole_value_2 =
+                      grad_positions_sum_whole_2.get(int32_t{0}, n, d, h, w);
+                  const T grad_positions_sum_whole_value_3 =
+                      grad_positions_sum_whole_3.get(int32_t{0}, n, d, h, w);
+                  grad_positions_sum = grad_positions_sum_whole_value;
+                  grad_positions_sum_2 = grad_positions_sum_whole_value_2;
+                  grad_positions_sum_3 = grad_positions_sum_whole_value_3;
+                } else {
+                  grad_positions_sum = own_grad_positions_sum;
+                  grad_positions_sum_2 = own_grad_positions_sum_2;
+                  grad_positions_sum_3 = own_grad_positions_sum_3;
+                }
+                if (phase_is_1 && chunk == 0) {
+                  const T old_grad_positions = grad_positions.get(int32_t{2}, n, d, h, w);
+                  grad_positions.set(old_grad_positions + grad_positions_sum, int32_t{2}, n, d, h,
+                                     w);
+                }
+                if (phase_is_1 && chunk == 0) {
+                  const T old_grad_positions = grad_positions.get(int32_t{1}, n, d, h, w);
+                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int32_t{1}, n, d, h,
+                                     w);
+                }
+                if (phase_is_1 && chunk == 0) {
+                  const T old_grad_positions = grad_positions.get(int32_t{0}, n, d, h, w);
+                  grad_positions.set(old_grad_positions + grad_positions_sum_3, int32_t{0}, n, d, h,
+                                     w);
+                }
+              }
+            } else {
+              if (phase_is_0) {
+                grad_positions_sum_parts.set(T{0}, n, d, h, w, chunk);
+                grad_positions_sum_parts_2.set(T{0}, n, d, h, w, chunk);
+                grad_positions_sum_parts_3.set(T{0}, n, d, h, w, chunk);
               }
             }
           });
@@ -1951,54 +2283,117 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
         // keys.
         {
           const auto positions = of::open<of::kDType<T>, 5>(call, 1);
-          using Tile = of::Tile<of::kDType<T>, /*cost=*/57, /*values=*/3>;
+          using Tile = of::Tile<of::i64, /*cost=*/57, /*values=*/3>;
           of::Stage<4, Tile> stage(call, {n_key_extent, d_extent, h_extent, w_extent},
                                    /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(positions, {1, 2, 3, 4});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
-            const int64_t n_key = point[0];
-            const int64_t d = point[1];
-            const int64_t h = point[2];
-            const int64_t w = point[3];
-            const int64_t position = of::add(
-                of::multiply(
-                    of::add(of::multiply(of::add(of::multiply(n_key, max_OD_0), d), max_OH_0), h),
-                    max_OW_0),
-                w);
-            order.set(position, position);
-            keys.set(elements_2, position);
-            if (n_row_count_above_0) {
-              if (C_above_0) {
-                const T positions_value = positions.get(int64_t{0}, n_key, d, h, w);
-                const T positions_value_2 = positions.get(int64_t{1}, n_key, d, h, w);
-                const T positions_value_3 = positions.get(int64_t{2}, n_key, d, h, w);
-                const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
-                const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
-                const int64_t planes = of::cast<int64_t>(OF_LIBM(rint, positions_value_3));
-                bool voxel{};
-                if (0 <= planes && planes < D) {
-                  voxel = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
-                } else {
-                  voxel = false;
-                }
-                if (voxel) {
-                  if (planes >= 0 && planes < D && (rows_2 >= 0 && rows_2 < H) &&
-                      (columns >= 0 && columns < W_2)) {
-                    keys.set(
-                        of::add(
-                            of::multiply(
-                                of::add(of::multiply(of::add(of::multiply(n_key, D), planes), H),
-                                        rows_2),
-                                W_2),
-                            columns),
-                        position);
+          stage.narrow(
+              {n_key_extent, 2, d_extent, h_extent, w_extent, max_OD_0,
+               of::multiply(n_key_extent, max_OD_0), max_OH_0, max_OW_0, elements_2, D, H, W,
+               of::multiply(n_key_extent, D), W_2},
+              order, keys, positions);
+          const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+          if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t max_OD_0_i32 = of::cast<int32_t>(max_OD_0);
+            const int32_t D_i32 = of::cast<int32_t>(D);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+              const int32_t n_key = point[0];
+              const int32_t d = point[1];
+              const int32_t h = point[2];
+              const int32_t w = point[3];
+              const int64_t position = of::add(
+                  of::multiply(
+                      of::add(
+                          of::multiply(
+                              of::cast<int64_t>(of::add(of::multiply(n_key, max_OD_0_i32), d)),
+                              max_OH_0),
+                          of::cast<int64_t>(h)),
+                      max_OW_0),
+                  of::cast<int64_t>(w));
+              order.set(position, position);
+              keys.set(elements_2, position);
+              if (n_row_count_above_0) {
+                if (C_above_0) {
+                  const T positions_value = positions.get(int32_t{0}, n_key, d, h, w);
+                  const T positions_value_2 = positions.get(int32_t{1}, n_key, d, h, w);
+                  const T positions_value_3 = positions.get(int32_t{2}, n_key, d, h, w);
+                  const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+                  const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
+                  const int64_t planes = of::cast<int64_t>(OF_LIBM(rint, positions_value_3));
+                  bool voxel{};
+                  if (0 <= planes && planes < D) {
+                    voxel = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
+                  } else {
+                    voxel = false;
+                  }
+                  if (voxel) {
+                    if (planes >= 0 && planes < D && (rows_2 >= 0 && rows_2 < H) &&
+                        (columns >= 0 && columns < W_2)) {
+                      keys.set(
+                          of::add(
+                              of::multiply(
+                                  of::add(
+                                      of::multiply(
+                                          of::add(of::cast<int64_t>(of::multiply(n_key, D_i32)),
+                                                  planes),
+                                          H),
+                                      rows_2),
+                                  W_2),
+                              columns),
+                          position);
+                    }
                   }
                 }
               }
-            }
-          });
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
+              const int64_t n_key = point[0];
+              const int64_t d = point[1];
+              const int64_t h = point[2];
+              const int64_t w = point[3];
+              const int64_t position = of::add(
+                  of::multiply(
+                      of::add(of::multiply(of::add(of::multiply(n_key, max_OD_0), d), max_OH_0), h),
+                      max_OW_0),
+                  w);
+              order.set(position, position);
+              keys.set(elements_2, position);
+              if (n_row_count_above_0) {
+                if (C_above_0) {
+                  const T positions_value = positions.get(int64_t{0}, n_key, d, h, w);
+                  const T positions_value_2 = positions.get(int64_t{1}, n_key, d, h, w);
+                  const T positions_value_3 = positions.get(int64_t{2}, n_key, d, h, w);
+                  const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+                  const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
+                  const int64_t planes = of::cast<int64_t>(OF_LIBM(rint, positions_value_3));
+                  bool voxel{};
+                  if (0 <= planes && planes < D) {
+                    voxel = 0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W);
+                  } else {
+                    voxel = false;
+                  }
+                  if (voxel) {
+                    if (planes >= 0 && planes < D && (rows_2 >= 0 && rows_2 < H) &&
+                        (columns >= 0 && columns < W_2)) {
+                      keys.set(
+                          of::add(
+                              of::multiply(
+                                  of::add(
+                                      of::multiply(of::add(of::multiply(n_key, D), planes), H),
+                                      rows_2),
+                                  W_2),
+                              columns),
+                          position);
+                    }
+                  }
+                }
+              }
+            });
+          }
         }
         of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
         const int64_t levels = of::levels(terms);
@@ -2012,7 +2407,7 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
           // block_sums.
           {
             const auto grad_result = of::open<kT, 5>(call, 3);
-            using Tile = of::Tile<kT, /*cost=*/96, /*values=*/1, /*has_loop=*/true>;
+            using Tile = of::Tile<kT, /*cost=*/96, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
             of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
                                      /*can_fail=*/false);
             stage.follow(grad_result, {4, 0, 1});
@@ -2020,7 +2415,7 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
                 {block_extent, of::multiply(int64_t{31}, block_extent), 65, n_row_count, C,
                  elements_2, terms, OW, OH, OD},
                 keys, order, grad_result, block_sums);
-            const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
             if (version == 2) {
               // Vectorized along c.
               const int32_t C_i32 = of::cast<int32_t>(C);
@@ -2056,6 +2451,39 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
                     of::store(block_sums, lanes, true, total, block, n_row,
                               of::ramp(c_first, int32_t{1}));
                   }
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+              const int32_t OW_i32 = of::cast<int32_t>(OW);
+              const int32_t OH_i32 = of::cast<int32_t>(OH);
+              const int32_t OD_i32 = of::cast<int32_t>(OD);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t block = point[0];
+                const int32_t n_row = point[1];
+                const int32_t c = point[2];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                if (key == last_key && key < elements_i32) {
+                  T total = T{0};
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t w = of::rest(position, OW_i32);
+                    const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
+                    const int32_t d =
+                        of::rest(of::times(of::times(position, OW_i32), OH_i32), OD_i32);
+                    const int32_t n_key =
+                        of::times(of::times(of::times(position, OW_i32), OH_i32), OD_i32);
+                    const int32_t n = of::add(n_key, n_row);
+                    const T d_result_value = grad_result.get(n, c, d, h, w);
+                    total = total + d_result_value;
+                  }
+                  block_sums.set(total, block, n_row, c);
                 }
               });
             } else {
@@ -2132,7 +2560,7 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
         {
           const auto grad_result = of::open<kT, 5>(call, 3);
           const auto grad_input = of::open<kT, 5>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/208, /*values=*/2, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/208, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {runs, n_row_count, C}, /*inner_length=*/1,
                                    /*can_fail=*/false);
           stage.follow(grad_result, {4, 0, 1});
@@ -2141,7 +2569,7 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
               {runs, 125, n_row_count, C, terms, of::multiply(int64_t{5}, terms), elements_2, OW,
                OH, OD, levels, of::multiply(int64_t{4}, levels), W_2, H, D},
               run_starts, run_stops, keys, order, grad_result, block_sums, grad_input);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along c.
             const int32_t C_i32 = of::cast<int32_t>(C);
@@ -2230,6 +2658,87 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
                       of::rest(of::times(of::times(key, W_i32), H_i32), D_i32),
                       of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t OW_i32 = of::cast<int32_t>(OW);
+            const int32_t OH_i32 = of::cast<int32_t>(OH);
+            const int32_t OD_i32 = of::cast<int32_t>(OD);
+            const int32_t levels_i32 = of::cast<int32_t>(levels);
+            const int32_t W_i32 = of::cast<int32_t>(W_2);
+            const int32_t H_i32 = of::cast<int32_t>(H);
+            const int32_t D_i32 = of::cast<int32_t>(D);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t run = point[0];
+              const int32_t n_row = point[1];
+              const int32_t c = point[2];
+              const int32_t run_start = run_starts.get(run);
+              const int32_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                const int32_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
+                            int32_t{0})
+                        : int32_t{0};
+                T total = T{0};
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                  const int32_t position = order.get(item);
+                  const int32_t w = of::rest(position, OW_i32);
+                  const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
+                  const int32_t d =
+                      of::rest(of::times(of::times(position, OW_i32), OH_i32), OD_i32);
+                  const int32_t n_key =
+                      of::times(of::times(of::times(position, OW_i32), OH_i32), OD_i32);
+                  const int32_t n = of::add(n_key, n_row);
+                  const T d_result_value = grad_result.get(n, c, d, h, w);
+                  total = total + d_result_value;
+                }
+                T total_2 = T{0};
+                for (int32_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                     ++level) {
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                  const int32_t covered_2 =
+                      of::add(level, int32_t{1}) < levels_i32
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
+                              int32_t{0})
+                          : int32_t{0};
+                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::cast<int64_t>(item),
+                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                        n_row, c);
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const T old_grad_input = grad_input.get(
+                    of::add(of::times(of::times(of::times(key, W_i32), H_i32), D_i32), n_row), c,
+                    of::rest(of::times(of::times(key, W_i32), H_i32), D_i32),
+                    of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
+                grad_input.set(
+                    old_grad_input + (total + total_2),
+                    of::add(of::times(of::times(of::times(key, W_i32), H_i32), D_i32), n_row), c,
+                    of::rest(of::times(of::times(key, W_i32), H_i32), D_i32),
+                    of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
               }
             });
           } else {

@@ -55,46 +55,24 @@ void opforge_total_pixel_loss_derived_backward_float(const of::Call& call) {
     stage.spoil_on_fault();
     stage.follow(grad_self, {0, 2, 3});
     stage.narrow({N, 1, h_count, w_count, C, ignore_index}, d_total, target, weight, grad_self);
-    const int version = stage.choose({{2, false}}, /*row_stride=*/1);
-    if (version == 2) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t C_i32 = of::cast<int32_t>(C);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         const int32_t n = point[0];
         const int32_t h = point[1];
+        const int32_t w = point[2];
         const T d_total_2 = d_total.get();
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto target_value =
-              of::load(target, lanes, true, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<bool, Tile> target_value_condition =
-              OF_LANES(bool, target_value[lane] != ignore_index);
-          const Vec<bool, Tile> if_target_value_condition =
-              OF_LANES(bool, exists[lane] && target_value_condition[lane]);
-          if (of::any(if_target_value_condition)) {
-            point.require(
-                OF_LANES(
-                    bool,
-                    !if_target_value_condition[lane] ||
-                        (target_value[lane] >= 0 && target_value[lane] < C)),
-                bad_target_value, target_value, C_i32);
-            const Vec<bool, Tile> is_sound =
-                OF_LANES(bool, target_value[lane] >= 0 && target_value[lane] < C);
-            const auto weight_value = of::load(
-                weight, lanes, OF_LANES(bool, if_target_value_condition[lane] && is_sound[lane]),
-                target_value);
-            const Vec<T, Tile> d_self_value =
-                OF_LANES(T, of::strong_multiply(d_total_2, -weight_value[lane]));
-            const auto old_grad_self = of::load(
-                grad_self, lanes, OF_LANES(bool, if_target_value_condition[lane] && is_sound[lane]),
-                n, target_value, h, of::ramp(w_first, int32_t{1}));
-            of::store(grad_self, lanes,
-                      OF_LANES(bool, if_target_value_condition[lane] && is_sound[lane]),
-                      OF_LANES(T, old_grad_self[lane] + d_self_value[lane]), n, target_value, h,
-                      of::ramp(w_first, int32_t{1}));
-          }
+        const int64_t target_value = target.get(n, h, w);
+        if (target_value != ignore_index) {
+          point.require(target_value >= 0 && target_value < C, bad_target_value, target_value,
+                        C_i32);
+          const bool is_sound = target_value >= 0 && target_value < C;
+          const T weight_value = is_sound ? weight.get(target_value) : 0;
+          const T d_self_value = of::strong_multiply(d_total_2, -weight_value);
+          const T old_grad_self = is_sound ? grad_self.get(n, target_value, h, w) : 0;
+          if (is_sound) grad_self.set(old_grad_self + d_self_value, n, target_value, h, w);
         }
       });
     } else {

@@ -33,45 +33,28 @@ void pixel_losses_float(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N, h_count, w_count}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N, 1, h_count, w_count, C, ignore_index}, target, weight, self, result);
-    const int version = stage.choose({{2, false}}, /*row_stride=*/1);
-    if (version == 2) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t C_i32 = of::cast<int32_t>(C);
-      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         const int32_t n = point[0];
         const int32_t h = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto label = of::load(target, lanes, true, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<bool, Tile> label_is_ignore_index = OF_LANES(bool, label[lane] == ignore_index);
-          const Vec<bool, Tile> unless_label_is_ignore_index =
-              OF_LANES(bool, exists[lane] && !label_is_ignore_index[lane]);
-          Vec<T, Tile> else_{};
-          Vec<bool, Tile> is_sound_else{};
-          if (of::any(unless_label_is_ignore_index)) {
-            point.require(
-                OF_LANES(
-                    bool,
-                    !unless_label_is_ignore_index[lane] || (label[lane] >= 0 && label[lane] < C)),
-                bad_label, label, C_i32);
-            is_sound_else = OF_LANES(bool, label[lane] >= 0 && label[lane] < C);
-            const auto weight_value = of::load(
-                weight, lanes,
-                OF_LANES(bool, unless_label_is_ignore_index[lane] && is_sound_else[lane]), label);
-            const auto self_value = of::load(
-                self, lanes,
-                OF_LANES(bool, unless_label_is_ignore_index[lane] && is_sound_else[lane]), n, label,
-                h, of::ramp(w_first, int32_t{1}));
-            else_ = OF_LANES(T, -weight_value[lane] * self_value[lane]);
-          }
-          const Vec<T, Tile> value = OF_LANES(T, label_is_ignore_index[lane] ? T{0} : else_[lane]);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, label_is_ignore_index[lane] || is_sound_else[lane]);
-          of::store(result, lanes, true, OF_LANES(T, is_sound[lane] ? value[lane] : of::kNan<T>), n,
-                    h, of::ramp(w_first, int32_t{1}));
+        const int32_t w = point[2];
+        const int64_t label = target.get(n, h, w);
+        T value{};
+        bool is_sound{};
+        if (label == ignore_index) {
+          value = T{0};
+          is_sound = true;
+        } else {
+          point.require(label >= 0 && label < C, bad_label, label, C_i32);
+          is_sound = label >= 0 && label < C;
+          const T weight_value = is_sound ? weight.get(label) : 0;
+          const T self_value = is_sound ? self.get(n, label, h, w) : 0;
+          value = -weight_value * self_value;
         }
+        result.set(is_sound ? value : of::kNan<T>, n, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

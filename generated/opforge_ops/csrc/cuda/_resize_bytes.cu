@@ -131,149 +131,111 @@ void resize_bytes_u8(const of::Call& call) {
     stage.follow(weights, {0});
     stage.narrow({OH, 1, K, start, stop, H_minus_1}, start_at_h_and_stop_at_h, past_at_h, weights,
                  starts);
-    const int version = stage.choose({{0, false}}, /*row_stride=*/1);
-    if (version == 0) {
-      // Vectorized along h. Its lanes lie unevenly in memory.
-      const int32_t OH_i32 = of::cast<int32_t>(OH);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes.
       const int32_t K_i32 = of::cast<int32_t>(K);
       const int32_t start_i32 = of::cast<int32_t>(start);
       const int32_t stop_i32 = of::cast<int32_t>(stop);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t h_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> h = OF_LANES(int32_t, lanes.index(h_first, lane));
-          const auto start_2 = of::load(start_at_h_and_stop_at_h, lanes, true, int32_t{0},
-                                        of::ramp(h_first, int32_t{1}));
-          const auto stop_2 = of::load(start_at_h_and_stop_at_h, lanes, true, int32_t{1},
-                                       of::ramp(h_first, int32_t{1}));
-          const auto stop_3 = of::load(start_at_h_and_stop_at_h, lanes, true, int32_t{2},
-                                       of::ramp(h_first, int32_t{1}));
-          const auto past = of::load(past_at_h, lanes, true, of::ramp(h_first, int32_t{1}));
-          const auto pixel = of::load(start_at_h_and_stop_at_h, lanes, true, int32_t{3},
-                                      of::ramp(h_first, int32_t{1}));
-          const auto start_3 = of::load(start_at_h_and_stop_at_h, lanes, true, int32_t{4},
-                                        of::ramp(h_first, int32_t{1}));
-          const auto start_4 = of::load(start_at_h_and_stop_at_h, lanes, true, int32_t{5},
-                                        of::ramp(h_first, int32_t{1}));
-          Vec<bool, Tile> is_sound{};
-          if (antialias) {
-            Vec<int64_t, Tile> y = start_2;
-            Vec<double, Tile> mass = OF_LANES(double, 0.0);
-            Vec<bool, Tile> live = exists;
-            while (true) {
-              const Vec<bool, Tile> running = OF_LANES(bool, live[lane] && y[lane] < stop_2[lane]);
-              if (!of::any(running)) break;
-              const Vec<double, Tile> offset = OF_LANES(
-                  double,
-                  (of::cast<double>(y[lane]) - resize_step * (of::cast<double>(h[lane]) + 0.5) +
-                   0.5) *
-                      inverse_max_resize_step_1);
-              Vec<double, Tile> resize_filter{};
-              if (is_cubic) {
-                const Vec<double, Tile> t = OF_LANES(double, of::abs(offset[lane]));
-                const Vec<bool, Tile> t_at_most_1 = OF_LANES(bool, t[lane] <= 1.0);
-                const Vec<bool, Tile> t_below_2 = OF_LANES(bool, t[lane] < 2.0);
-                Vec<double, Tile> cubic_filter = OF_LANES(
-                    double,
-                    t_below_2[lane] ? -0.5 * (t[lane] - 1.0) * (t[lane] - 2.0) * (t[lane] - 2.0)
-                        : 0.0);
-                cubic_filter = OF_LANES(
-                    double,
-                    t_at_most_1[lane] ? (1.5 * t[lane] - 2.5) * t[lane] * t[lane] + 1.0
-                        : cubic_filter[lane]);
-                resize_filter = cubic_filter;
+      stage.template run<of::kPoints>([=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+        const int32_t h = point[0];
+        const int64_t start_2 = start_at_h_and_stop_at_h.get(int32_t{0}, h);
+        const int64_t stop_2 = start_at_h_and_stop_at_h.get(int32_t{1}, h);
+        const int64_t stop_3 = start_at_h_and_stop_at_h.get(int32_t{2}, h);
+        const double past = past_at_h.get(h);
+        const int64_t pixel = start_at_h_and_stop_at_h.get(int32_t{3}, h);
+        const int64_t start_3 = start_at_h_and_stop_at_h.get(int32_t{4}, h);
+        const int64_t start_4 = start_at_h_and_stop_at_h.get(int32_t{5}, h);
+        bool is_sound{};
+        if (antialias) {
+          double mass = 0.0;
+          for (int64_t y = start_2; y < stop_2; ++y) {
+            const double offset =
+                (of::cast<double>(y) - resize_step * (of::cast<double>(h) + 0.5) + 0.5) *
+                    inverse_max_resize_step_1;
+            double resize_filter{};
+            if (is_cubic) {
+              const double t = of::abs(offset);
+              double cubic_filter{};
+              if (t <= 1.0) {
+                cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
               } else {
-                resize_filter = OF_LANES(double, of::max(1.0 - of::abs(offset[lane]), 0.0));
+                double cubic_filter_2{};
+                if (t < 2.0) {
+                  cubic_filter_2 = -0.5 * (t - 1.0) * (t - 2.0) * (t - 2.0);
+                } else {
+                  cubic_filter_2 = 0.0;
+                }
+                cubic_filter = cubic_filter_2;
               }
-              y = OF_LANES(int64_t, of::add(y[lane], int64_t{1}));
-              mass =
-                  OF_LANES(double, running[lane] ? mass[lane] + resize_filter[lane] : mass[lane]);
-              live = running;
+              resize_filter = cubic_filter;
+            } else {
+              resize_filter = of::max(1.0 - of::abs(offset), 0.0);
             }
-            point.require(
-                OF_LANES(bool, !exists[lane] || (!(0 < stop_3[lane]) || !(K < stop_3[lane]))),
-                bad_index, OF_LANES(int64_t, of::subtract(stop_3[lane], int64_t{1})), K_i32);
-            is_sound = OF_LANES(bool, !(0 < stop_3[lane]) || !(K < stop_3[lane]));
-            int64_t k = 0;
-            Vec<bool, Tile> live_2 = exists;
-            while (true) {
-              const Vec<bool, Tile> running =
-                  OF_LANES(bool, live_2[lane] && k < (is_sound[lane] ? stop_3[lane] : int64_t{0}));
-              if (!of::any(running)) break;
-              const Vec<int64_t, Tile> source = OF_LANES(int64_t, of::add(start_2[lane], k));
-              const Vec<double, Tile> offset = OF_LANES(
-                  double,
-                  (of::cast<double>(source[lane]) -
-                   resize_step * (of::cast<double>(h[lane]) + 0.5) + 0.5) *
-                      inverse_max_resize_step_1);
-              Vec<double, Tile> resize_filter{};
-              if (is_cubic) {
-                const Vec<double, Tile> t = OF_LANES(double, of::abs(offset[lane]));
-                const Vec<bool, Tile> t_at_most_1 = OF_LANES(bool, t[lane] <= 1.0);
-                const Vec<bool, Tile> t_below_2 = OF_LANES(bool, t[lane] < 2.0);
-                Vec<double, Tile> cubic_filter = OF_LANES(
-                    double,
-                    t_below_2[lane] ? -0.5 * (t[lane] - 1.0) * (t[lane] - 2.0) * (t[lane] - 2.0)
-                        : 0.0);
-                cubic_filter = OF_LANES(
-                    double,
-                    t_at_most_1[lane] ? (1.5 * t[lane] - 2.5) * t[lane] * t[lane] + 1.0
-                        : cubic_filter[lane]);
-                resize_filter = cubic_filter;
-              } else {
-                resize_filter = OF_LANES(double, of::max(1.0 - of::abs(offset[lane]), 0.0));
-              }
-              of::store(
-                  weights, lanes, OF_LANES(bool, running[lane] && is_sound[lane]),
-                  OF_LANES(double, resize_filter[lane] / (mass[lane] != 0.0 ? mass[lane] : 1.0)),
-                  of::ramp(h_first, int32_t{1}), k);
-              k = of::add(k, int64_t{1});
-              live_2 = running;
-            }
-          } else {
-            for (int32_t tap = start_i32; tap < stop_i32; ++tap) {
-              const Vec<double, Tile> offset = OF_LANES(double, of::cast<double>(tap) - past[lane]);
-              Vec<double, Tile> resize_filter{};
-              if (is_cubic) {
-                const Vec<double, Tile> t = OF_LANES(double, of::abs(offset[lane]));
-                const Vec<bool, Tile> t_at_most_1 = OF_LANES(bool, t[lane] <= 1.0);
-                const Vec<bool, Tile> t_below_2 = OF_LANES(bool, t[lane] < 2.0);
-                Vec<double, Tile> cubic_filter = OF_LANES(
-                    double,
-                    t_below_2[lane] ? -0.75 * (t[lane] - 1.0) * (t[lane] - 2.0) * (t[lane] - 2.0)
-                        : 0.0);
-                cubic_filter = OF_LANES(
-                    double,
-                    t_at_most_1[lane] ? (1.25 * t[lane] - 2.25) * t[lane] * t[lane] + 1.0
-                        : cubic_filter[lane]);
-                resize_filter = cubic_filter;
-              } else {
-                resize_filter = OF_LANES(double, of::max(1.0 - of::abs(offset[lane]), 0.0));
-              }
-              const Vec<int64_t, Tile> index = OF_LANES(
-                  int64_t,
-                  of::subtract(
-                      of::min(of::max(of::add(pixel[lane], of::cast<int64_t>(tap)), int64_t{0}),
-                              H_minus_1),
-                      start_3[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || (index[lane] >= 0 && index[lane] < K)), bad_index,
-                  index, K_i32);
-              const Vec<bool, Tile> is_sound_2 =
-                  OF_LANES(bool, index[lane] >= 0 && index[lane] < K);
-              const auto old_weights =
-                  of::load(weights, lanes, is_sound_2, of::ramp(h_first, int32_t{1}), index);
-              of::store(weights, lanes, is_sound_2,
-                        OF_LANES(double, old_weights[lane] + resize_filter[lane]),
-                        of::ramp(h_first, int32_t{1}), index);
-            }
-            is_sound = OF_LANES(bool, true);
+            mass = mass + resize_filter;
           }
-          of::store(starts, lanes, true,
-                    OF_LANES(int64_t, is_sound[lane] ? start_4[lane] : int64_t{0}),
-                    of::ramp(h_first, int32_t{1}));
+          point.require(!(0 < stop_3) || !(K < stop_3), bad_index, of::subtract(stop_3, int64_t{1}),
+                        K_i32);
+          is_sound = !(0 < stop_3) || !(K < stop_3);
+          for (int64_t k = 0; k < (is_sound ? stop_3 : int64_t{0}); ++k) {
+            const int64_t source = of::add(start_2, k);
+            const double offset =
+                (of::cast<double>(source) - resize_step * (of::cast<double>(h) + 0.5) + 0.5) *
+                    inverse_max_resize_step_1;
+            double resize_filter{};
+            if (is_cubic) {
+              const double t = of::abs(offset);
+              double cubic_filter{};
+              if (t <= 1.0) {
+                cubic_filter = (1.5 * t - 2.5) * t * t + 1.0;
+              } else {
+                double cubic_filter_2{};
+                if (t < 2.0) {
+                  cubic_filter_2 = -0.5 * (t - 1.0) * (t - 2.0) * (t - 2.0);
+                } else {
+                  cubic_filter_2 = 0.0;
+                }
+                cubic_filter = cubic_filter_2;
+              }
+              resize_filter = cubic_filter;
+            } else {
+              resize_filter = of::max(1.0 - of::abs(offset), 0.0);
+            }
+            if (is_sound) weights.set(resize_filter / (mass != 0.0 ? mass : 1.0), h, k);
+          }
+        } else {
+          for (int32_t tap = start_i32; tap < stop_i32; ++tap) {
+            const double offset = of::cast<double>(tap) - past;
+            double resize_filter{};
+            if (is_cubic) {
+              const double t = of::abs(offset);
+              double cubic_filter{};
+              if (t <= 1.0) {
+                cubic_filter = (1.25 * t - 2.25) * t * t + 1.0;
+              } else {
+                double cubic_filter_2{};
+                if (t < 2.0) {
+                  cubic_filter_2 = -0.75 * (t - 1.0) * (t - 2.0) * (t - 2.0);
+                } else {
+                  cubic_filter_2 = 0.0;
+                }
+                cubic_filter = cubic_filter_2;
+              }
+              resize_filter = cubic_filter;
+            } else {
+              resize_filter = of::max(1.0 - of::abs(offset), 0.0);
+            }
+            const int64_t index = of::subtract(
+                of::min(of::max(of::add(pixel, of::cast<int64_t>(tap)), int64_t{0}), H_minus_1),
+                start_3);
+            point.require(index >= 0 && index < K, bad_index, index, K_i32);
+            const bool is_sound_2 = index >= 0 && index < K;
+            const double old_weights = is_sound_2 ? weights.get(h, index) : 0;
+            if (is_sound_2) weights.set(old_weights + resize_filter, h, index);
+          }
+          is_sound = true;
         }
+        starts.set(is_sound ? start_4 : int64_t{0}, h);
       });
     } else {
       // One point at a time, with 64-bit indices.
@@ -665,12 +627,12 @@ void resize_bytes_u8(const of::Call& call) {
     const auto result = of::open<of::u8, 4>(call, 6);
     const char* fault = "a subscript of self overflows i64";
     const char* bad_index = "index {} is out of range for self, where H is {}";
-    using Tile = of::Tile<of::u8, /*cost=*/35, /*values=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<of::u8, /*cost=*/35, /*values=*/4, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<4, Tile> stage(call, {N, C, OH, W}, /*inner_length=*/K, /*can_fail=*/true);
     stage.follow(self, {0, 1, 2, 3});
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N, 1, C, OH, W, K, H_minus_1_2, H}, bits, fixed, starts, self, result);
-    const int version = stage.choose({{3, true}, {1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{3, true}, {1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 3) {
       // Vectorized along w.
       const int32_t W_i32 = of::cast<int32_t>(W);
@@ -770,6 +732,42 @@ void resize_bytes_u8(const of::Call& call) {
                       : uint8_t{0}),
               n, of::ramp(c_first, int32_t{1}), h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      const int32_t K_i32 = of::cast<int32_t>(K);
+      const int32_t H_i32 = of::cast<int32_t>(H);
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t w = point[3];
+        const int64_t bits_2 = bits.get();
+        int32_t total =
+            of::cast<int32_t>(of::shift_left(int64_t{1}, of::subtract(bits_2, int64_t{1})));
+        bool is_sound = true;
+        for (int32_t k = 0; k < K_i32; ++k) {
+          const int32_t fixed_value = is_sound ? fixed.get(h, k) : 0;
+          const int64_t starts_value = is_sound ? starts.get(h) : 0;
+          const int64_t index = of::min(of::add(starts_value, of::cast<int64_t>(k)), H_minus_1_2);
+          point.require(
+              !is_sound || (of::add(starts_value, of::cast<int64_t>(k)) < starts_value) != (k >= 0),
+              fault);
+          is_sound =
+              is_sound && (of::add(starts_value, of::cast<int64_t>(k)) < starts_value) != (k >= 0);
+          point.require(!is_sound || (index >= 0 && index < H), bad_index, index, H_i32);
+          is_sound = is_sound && (index >= 0 && index < H);
+          const uint8_t self_value = is_sound ? self.get(n, c, index, w) : 0;
+          total = of::add(total, of::multiply(fixed_value, of::cast<int32_t>(self_value)));
+        }
+        result.set(
+            is_sound
+                ? of::cast<uint8_t>(
+                    of::min(
+                        of::max(of::shift_right(total, of::cast<int32_t>(bits_2)), int32_t{0}),
+                        int32_t{255}))
+                : uint8_t{0},
+            n, c, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -32,7 +32,7 @@ void sample_images_float(const of::Call& call) {
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N, 1, C, h_count, w_count, H, W}, positions, input, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1 && stage.largest_span <= INT32_MAX && stage.has_packets(input, 1, 1)) {
       // Vectorized along c.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -91,68 +91,6 @@ void sample_images_float(const of::Call& call) {
           Vec<T, Tile> total_2 = OF_LANES(T, columns_2 * pixel_3[lane] + columns_4 * pixel_4[lane]);
           total_2 = OF_LANES(T, rows_2 * total[lane] + rows_4 * total_2[lane]);
           of::store(result, lanes, true, total_2, n, of::ramp(c_first, int32_t{1}), h, w);
-        }
-      });
-    } else if (version == 3) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t h = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto positions_value =
-              of::load(positions, lanes, true, int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, positions_value[lane]));
-          const auto positions_value_2 =
-              of::load(positions, lanes, true, int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
-          const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, positions_value_2[lane]));
-          const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
-          const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - (positions_value[lane] - low[lane]));
-          const Vec<int64_t, Tile> columns_3 =
-              OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
-          const Vec<T, Tile> columns_4 = OF_LANES(T, positions_value[lane] - low[lane]);
-          const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
-          const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - (positions_value_2[lane] - low_2[lane]));
-          const Vec<int64_t, Tile> rows_3 =
-              OF_LANES(int64_t, of::add(of::cast<int64_t>(low_2[lane]), int64_t{1}));
-          const Vec<T, Tile> rows_4 = OF_LANES(T, positions_value_2[lane] - low_2[lane]);
-          Vec<bool, Tile> rows_condition = OF_LANES(
-              bool, 0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W));
-          Vec<bool, Tile> if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-          const auto input_value = of::load(input, lanes, if_rows_condition, n, c, rows, columns);
-          const Vec<T, Tile> pixel = OF_LANES(T, rows_condition[lane] ? input_value[lane] : T{0});
-          rows_condition = OF_LANES(
-              bool,
-              0 <= rows[lane] && rows[lane] < H && (0 <= columns_3[lane] && columns_3[lane] < W));
-          if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-          const auto input_value_2 =
-              of::load(input, lanes, if_rows_condition, n, c, rows, columns_3);
-          Vec<T, Tile> pixel_2 = OF_LANES(T, rows_condition[lane] ? input_value_2[lane] : T{0});
-          const Vec<T, Tile> total =
-              OF_LANES(T, columns_2[lane] * pixel[lane] + columns_4[lane] * pixel_2[lane]);
-          rows_condition = OF_LANES(
-              bool,
-              0 <= rows_3[lane] && rows_3[lane] < H && (0 <= columns[lane] && columns[lane] < W));
-          if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-          const auto input_value_3 =
-              of::load(input, lanes, if_rows_condition, n, c, rows_3, columns);
-          pixel_2 = OF_LANES(T, rows_condition[lane] ? input_value_3[lane] : T{0});
-          rows_condition = OF_LANES(
-              bool,
-              0 <= rows_3[lane] && rows_3[lane] < H &&
-                  (0 <= columns_3[lane] && columns_3[lane] < W));
-          if_rows_condition = OF_LANES(bool, exists[lane] && rows_condition[lane]);
-          const auto input_value_4 =
-              of::load(input, lanes, if_rows_condition, n, c, rows_3, columns_3);
-          const Vec<T, Tile> pixel_3 =
-              OF_LANES(T, rows_condition[lane] ? input_value_4[lane] : T{0});
-          Vec<T, Tile> total_2 =
-              OF_LANES(T, columns_2[lane] * pixel_2[lane] + columns_4[lane] * pixel_3[lane]);
-          total_2 = OF_LANES(T, rows_2[lane] * total[lane] + rows_4[lane] * total_2[lane]);
-          of::store(result, lanes, true, total_2, n, c, h, of::ramp(w_first, int32_t{1}));
         }
       });
     } else if (version == 1) {
@@ -214,6 +152,58 @@ void sample_images_float(const of::Call& call) {
           total_2 = OF_LANES(T, rows_2 * total[lane] + rows_4 * total_2[lane]);
           of::store(result, lanes, true, total_2, n, of::ramp(c_first, int32_t{1}), h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t w = point[3];
+        const T positions_value = positions.get(int32_t{0}, n, h, w);
+        const T low = OF_LIBM(floor, positions_value);
+        const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+        const T low_2 = OF_LIBM(floor, positions_value_2);
+        const int64_t columns = of::cast<int64_t>(low);
+        const T columns_2 = T{1} - (positions_value - low);
+        const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+        const T columns_4 = positions_value - low;
+        const int64_t rows = of::cast<int64_t>(low_2);
+        const T rows_2 = T{1} - (positions_value_2 - low_2);
+        const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+        const T rows_4 = positions_value_2 - low_2;
+        T pixel{};
+        if (0 <= rows && rows < H && (0 <= columns && columns < W)) {
+          const T input_value = input.get(n, c, rows, columns);
+          pixel = input_value;
+        } else {
+          pixel = T{0};
+        }
+        T pixel_2{};
+        if (0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W)) {
+          const T input_value = input.get(n, c, rows, columns_3);
+          pixel_2 = input_value;
+        } else {
+          pixel_2 = T{0};
+        }
+        const T total = columns_2 * pixel + columns_4 * pixel_2;
+        T pixel_3{};
+        if (0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W)) {
+          const T input_value = input.get(n, c, rows_3, columns);
+          pixel_3 = input_value;
+        } else {
+          pixel_3 = T{0};
+        }
+        T pixel_4{};
+        if (0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W)) {
+          const T input_value = input.get(n, c, rows_3, columns_3);
+          pixel_4 = input_value;
+        } else {
+          pixel_4 = T{0};
+        }
+        T total_2 = columns_2 * pixel_3 + columns_4 * pixel_4;
+        total_2 = rows_2 * total + rows_4 * total_2;
+        result.set(total_2, n, c, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -35,7 +35,7 @@ void sample_taps_float(const of::Call& call) {
     stage.follow(input, {0, 1, -1, -1});
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N, 5, C, h_count, w_count, H, W}, pixels, weights, input, result);
-    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1 && stage.largest_span <= INT32_MAX && stage.has_packets(input, 1, 1)) {
       // Vectorized along c.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -66,47 +66,6 @@ void sample_taps_float(const of::Call& call) {
             }
           }
           of::store(result, lanes, true, total, n, of::ramp(c_first, int32_t{1}), h, w);
-        }
-      });
-    } else if (version == 3) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t h = point[2];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t i = 0; i < 4; ++i) {
-            for (int32_t j = 0; j < 4; ++j) {
-              const auto pixels_value =
-                  of::load(pixels, lanes, true, int32_t{1}, i, n, h, of::ramp(w_first, int32_t{1}));
-              const auto pixels_value_2 =
-                  of::load(pixels, lanes, true, int32_t{0}, j, n, h, of::ramp(w_first, int32_t{1}));
-              const Vec<int64_t, Tile> y = OF_LANES(int64_t, of::cast<int64_t>(pixels_value[lane]));
-              const Vec<int64_t, Tile> x =
-                  OF_LANES(int64_t, of::cast<int64_t>(pixels_value_2[lane]));
-              const Vec<bool, Tile> y_condition =
-                  OF_LANES(bool, 0 <= y[lane] && y[lane] < H && (0 <= x[lane] && x[lane] < W));
-              const Vec<bool, Tile> if_y_condition =
-                  OF_LANES(bool, exists[lane] && y_condition[lane]);
-              Vec<T, Tile> total_then{};
-              if (of::any(if_y_condition)) {
-                const auto weights_value = of::load(weights, lanes, if_y_condition, int32_t{1}, i,
-                                                    n, h, of::ramp(w_first, int32_t{1}));
-                const auto weights_value_2 = of::load(weights, lanes, if_y_condition, int32_t{0}, j,
-                                                      n, h, of::ramp(w_first, int32_t{1}));
-                const auto input_value = of::load(input, lanes, if_y_condition, n, c, y, x);
-                total_then = OF_LANES(
-                    T,
-                    total[lane] + weights_value[lane] * weights_value_2[lane] * input_value[lane]);
-              }
-              total = OF_LANES(T, y_condition[lane] ? total_then[lane] : total[lane]);
-            }
-          }
-          of::store(result, lanes, true, total, n, c, h, of::ramp(w_first, int32_t{1}));
         }
       });
     } else if (version == 1) {
@@ -141,6 +100,34 @@ void sample_taps_float(const of::Call& call) {
           }
           of::store(result, lanes, true, total, n, of::ramp(c_first, int32_t{1}), h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      stage.template run<of::kPoints>([=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t w = point[3];
+        T total = T{0};
+        for (int32_t i = 0; i < 4; ++i) {
+          for (int32_t j = 0; j < 4; ++j) {
+            const T pixels_value = pixels.get(int32_t{1}, i, n, h, w);
+            const T pixels_value_2 = pixels.get(int32_t{0}, j, n, h, w);
+            const int64_t y = of::cast<int64_t>(pixels_value);
+            const int64_t x = of::cast<int64_t>(pixels_value_2);
+            T total_2{};
+            if (0 <= y && y < H && (0 <= x && x < W)) {
+              const T weights_value = weights.get(int32_t{1}, i, n, h, w);
+              const T weights_value_2 = weights.get(int32_t{0}, j, n, h, w);
+              const T input_value = input.get(n, c, y, x);
+              total_2 = total + weights_value * weights_value_2 * input_value;
+            } else {
+              total_2 = total;
+            }
+            total = total_2;
+          }
+        }
+        result.set(total, n, c, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -41,7 +41,7 @@ void sample_volumes_float(const of::Call& call) {
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow({N, 2, C, d_count, h_count, w_count, D, H, W}, positions, input, result);
-    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1 && stage.largest_span <= INT32_MAX && stage.has_packets(input, 1, 1)) {
       // Vectorized along c.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -169,132 +169,6 @@ void sample_volumes_float(const of::Call& call) {
           total_4 = OF_LANES(T, rows_2 * total_3[lane] + rows_4 * total_4[lane]);
           total_4 = OF_LANES(T, planes_2 * total_2[lane] + planes_4 * total_4[lane]);
           of::store(result, lanes, true, total_4, n, of::ramp(c_first, int32_t{1}), d, h, w);
-        }
-      });
-    } else if (version == 4) {
-      // Vectorized along w. Its lanes lie unevenly in memory.
-      const int32_t w_count_i32 = of::cast<int32_t>(w_count);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto positions_value =
-              of::load(positions, lanes, true, int32_t{0}, n, d, h, of::ramp(w_first, int32_t{1}));
-          const Vec<T, Tile> low = OF_LANES(T, OF_LIBM(floor, positions_value[lane]));
-          const auto positions_value_2 =
-              of::load(positions, lanes, true, int32_t{1}, n, d, h, of::ramp(w_first, int32_t{1}));
-          const Vec<T, Tile> low_2 = OF_LANES(T, OF_LIBM(floor, positions_value_2[lane]));
-          const auto positions_value_3 =
-              of::load(positions, lanes, true, int32_t{2}, n, d, h, of::ramp(w_first, int32_t{1}));
-          const Vec<T, Tile> low_3 = OF_LANES(T, OF_LIBM(floor, positions_value_3[lane]));
-          const Vec<int64_t, Tile> columns = OF_LANES(int64_t, of::cast<int64_t>(low[lane]));
-          const Vec<T, Tile> columns_2 = OF_LANES(T, T{1} - (positions_value[lane] - low[lane]));
-          const Vec<int64_t, Tile> columns_3 =
-              OF_LANES(int64_t, of::add(of::cast<int64_t>(low[lane]), int64_t{1}));
-          const Vec<T, Tile> columns_4 = OF_LANES(T, positions_value[lane] - low[lane]);
-          const Vec<int64_t, Tile> rows = OF_LANES(int64_t, of::cast<int64_t>(low_2[lane]));
-          const Vec<T, Tile> rows_2 = OF_LANES(T, T{1} - (positions_value_2[lane] - low_2[lane]));
-          const Vec<int64_t, Tile> rows_3 =
-              OF_LANES(int64_t, of::add(of::cast<int64_t>(low_2[lane]), int64_t{1}));
-          const Vec<T, Tile> rows_4 = OF_LANES(T, positions_value_2[lane] - low_2[lane]);
-          const Vec<int64_t, Tile> planes = OF_LANES(int64_t, of::cast<int64_t>(low_3[lane]));
-          const Vec<T, Tile> planes_2 = OF_LANES(T, T{1} - (positions_value_3[lane] - low_3[lane]));
-          const Vec<int64_t, Tile> planes_3 =
-              OF_LANES(int64_t, of::add(of::cast<int64_t>(low_3[lane]), int64_t{1}));
-          const Vec<T, Tile> planes_4 = OF_LANES(T, positions_value_3[lane] - low_3[lane]);
-          Vec<bool, Tile> planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-          Vec<bool, Tile> voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W)));
-          Vec<bool, Tile> if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value = of::load(input, lanes, if_voxel, n, c, planes, rows, columns);
-          const Vec<T, Tile> voxel_2 = OF_LANES(T, voxel[lane] ? input_value[lane] : T{0});
-          planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows[lane] && rows[lane] < H &&
-                   (0 <= columns_3[lane] && columns_3[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_2 =
-              of::load(input, lanes, if_voxel, n, c, planes, rows, columns_3);
-          Vec<T, Tile> voxel_3 = OF_LANES(T, voxel[lane] ? input_value_2[lane] : T{0});
-          const Vec<T, Tile> total =
-              OF_LANES(T, columns_2[lane] * voxel_2[lane] + columns_4[lane] * voxel_3[lane]);
-          planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows_3[lane] && rows_3[lane] < H &&
-                   (0 <= columns[lane] && columns[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_3 =
-              of::load(input, lanes, if_voxel, n, c, planes, rows_3, columns);
-          voxel_3 = OF_LANES(T, voxel[lane] ? input_value_3[lane] : T{0});
-          planes_condition = OF_LANES(bool, 0 <= planes[lane] && planes[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows_3[lane] && rows_3[lane] < H &&
-                   (0 <= columns_3[lane] && columns_3[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_4 =
-              of::load(input, lanes, if_voxel, n, c, planes, rows_3, columns_3);
-          Vec<T, Tile> voxel_4 = OF_LANES(T, voxel[lane] ? input_value_4[lane] : T{0});
-          Vec<T, Tile> total_2 =
-              OF_LANES(T, columns_2[lane] * voxel_3[lane] + columns_4[lane] * voxel_4[lane]);
-          total_2 = OF_LANES(T, rows_2[lane] * total[lane] + rows_4[lane] * total_2[lane]);
-          planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows[lane] && rows[lane] < H && (0 <= columns[lane] && columns[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_5 =
-              of::load(input, lanes, if_voxel, n, c, planes_3, rows, columns);
-          voxel_4 = OF_LANES(T, voxel[lane] ? input_value_5[lane] : T{0});
-          planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows[lane] && rows[lane] < H &&
-                   (0 <= columns_3[lane] && columns_3[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_6 =
-              of::load(input, lanes, if_voxel, n, c, planes_3, rows, columns_3);
-          Vec<T, Tile> voxel_5 = OF_LANES(T, voxel[lane] ? input_value_6[lane] : T{0});
-          const Vec<T, Tile> total_3 =
-              OF_LANES(T, columns_2[lane] * voxel_4[lane] + columns_4[lane] * voxel_5[lane]);
-          planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows_3[lane] && rows_3[lane] < H &&
-                   (0 <= columns[lane] && columns[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_7 =
-              of::load(input, lanes, if_voxel, n, c, planes_3, rows_3, columns);
-          voxel_5 = OF_LANES(T, voxel[lane] ? input_value_7[lane] : T{0});
-          planes_condition = OF_LANES(bool, 0 <= planes_3[lane] && planes_3[lane] < D);
-          voxel = OF_LANES(
-              bool,
-              planes_condition[lane] &&
-                  (0 <= rows_3[lane] && rows_3[lane] < H &&
-                   (0 <= columns_3[lane] && columns_3[lane] < W)));
-          if_voxel = OF_LANES(bool, exists[lane] && voxel[lane]);
-          const auto input_value_8 =
-              of::load(input, lanes, if_voxel, n, c, planes_3, rows_3, columns_3);
-          const Vec<T, Tile> voxel_6 = OF_LANES(T, voxel[lane] ? input_value_8[lane] : T{0});
-          Vec<T, Tile> total_4 =
-              OF_LANES(T, columns_2[lane] * voxel_5[lane] + columns_4[lane] * voxel_6[lane]);
-          total_4 = OF_LANES(T, rows_2[lane] * total_3[lane] + rows_4[lane] * total_4[lane]);
-          total_4 = OF_LANES(T, planes_2[lane] * total_2[lane] + planes_4[lane] * total_4[lane]);
-          of::store(result, lanes, true, total_4, n, c, d, h, of::ramp(w_first, int32_t{1}));
         }
       });
     } else if (version == 1) {
@@ -450,6 +324,145 @@ void sample_volumes_float(const of::Call& call) {
           total_4 = OF_LANES(T, planes_2 * total_2[lane] + planes_4 * total_4[lane]);
           of::store(result, lanes, true, total_4, n, of::ramp(c_first, int32_t{1}), d, h, w);
         }
+      });
+    } else if (version == of::kPoints) {
+      // With no lanes.
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t w = point[4];
+        const T positions_value = positions.get(int32_t{0}, n, d, h, w);
+        const T low = OF_LIBM(floor, positions_value);
+        const T positions_value_2 = positions.get(int32_t{1}, n, d, h, w);
+        const T low_2 = OF_LIBM(floor, positions_value_2);
+        const T positions_value_3 = positions.get(int32_t{2}, n, d, h, w);
+        const T low_3 = OF_LIBM(floor, positions_value_3);
+        const int64_t columns = of::cast<int64_t>(low);
+        const T columns_2 = T{1} - (positions_value - low);
+        const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+        const T columns_4 = positions_value - low;
+        const int64_t rows = of::cast<int64_t>(low_2);
+        const T rows_2 = T{1} - (positions_value_2 - low_2);
+        const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+        const T rows_4 = positions_value_2 - low_2;
+        const int64_t planes = of::cast<int64_t>(low_3);
+        const T planes_2 = T{1} - (positions_value_3 - low_3);
+        const int64_t planes_3 = of::add(of::cast<int64_t>(low_3), int64_t{1});
+        const T planes_4 = positions_value_3 - low_3;
+        bool voxel{};
+        if (0 <= planes && planes < D) {
+          voxel = 0 <= rows && rows < H && (0 <= columns && columns < W);
+        } else {
+          voxel = false;
+        }
+        T voxel_2{};
+        if (voxel) {
+          const T input_value = input.get(n, c, planes, rows, columns);
+          voxel_2 = input_value;
+        } else {
+          voxel_2 = T{0};
+        }
+        bool voxel_3{};
+        if (0 <= planes && planes < D) {
+          voxel_3 = 0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+        } else {
+          voxel_3 = false;
+        }
+        T voxel_4{};
+        if (voxel_3) {
+          const T input_value = input.get(n, c, planes, rows, columns_3);
+          voxel_4 = input_value;
+        } else {
+          voxel_4 = T{0};
+        }
+        const T total = columns_2 * voxel_2 + columns_4 * voxel_4;
+        bool voxel_5{};
+        if (0 <= planes && planes < D) {
+          voxel_5 = 0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+        } else {
+          voxel_5 = false;
+        }
+        T voxel_6{};
+        if (voxel_5) {
+          const T input_value = input.get(n, c, planes, rows_3, columns);
+          voxel_6 = input_value;
+        } else {
+          voxel_6 = T{0};
+        }
+        bool voxel_7{};
+        if (0 <= planes && planes < D) {
+          voxel_7 = 0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+        } else {
+          voxel_7 = false;
+        }
+        T voxel_8{};
+        if (voxel_7) {
+          const T input_value = input.get(n, c, planes, rows_3, columns_3);
+          voxel_8 = input_value;
+        } else {
+          voxel_8 = T{0};
+        }
+        T total_2 = columns_2 * voxel_6 + columns_4 * voxel_8;
+        total_2 = rows_2 * total + rows_4 * total_2;
+        bool voxel_9{};
+        if (0 <= planes_3 && planes_3 < D) {
+          voxel_9 = 0 <= rows && rows < H && (0 <= columns && columns < W);
+        } else {
+          voxel_9 = false;
+        }
+        T voxel_10{};
+        if (voxel_9) {
+          const T input_value = input.get(n, c, planes_3, rows, columns);
+          voxel_10 = input_value;
+        } else {
+          voxel_10 = T{0};
+        }
+        bool voxel_11{};
+        if (0 <= planes_3 && planes_3 < D) {
+          voxel_11 = 0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+        } else {
+          voxel_11 = false;
+        }
+        T voxel_12{};
+        if (voxel_11) {
+          const T input_value = input.get(n, c, planes_3, rows, columns_3);
+          voxel_12 = input_value;
+        } else {
+          voxel_12 = T{0};
+        }
+        const T total_3 = columns_2 * voxel_10 + columns_4 * voxel_12;
+        bool voxel_13{};
+        if (0 <= planes_3 && planes_3 < D) {
+          voxel_13 = 0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+        } else {
+          voxel_13 = false;
+        }
+        T voxel_14{};
+        if (voxel_13) {
+          const T input_value = input.get(n, c, planes_3, rows_3, columns);
+          voxel_14 = input_value;
+        } else {
+          voxel_14 = T{0};
+        }
+        bool voxel_15{};
+        if (0 <= planes_3 && planes_3 < D) {
+          voxel_15 = 0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+        } else {
+          voxel_15 = false;
+        }
+        T voxel_16{};
+        if (voxel_15) {
+          const T input_value = input.get(n, c, planes_3, rows_3, columns_3);
+          voxel_16 = input_value;
+        } else {
+          voxel_16 = T{0};
+        }
+        T total_4 = columns_2 * voxel_14 + columns_4 * voxel_16;
+        total_4 = rows_2 * total_3 + rows_4 * total_4;
+        total_4 = planes_2 * total_2 + planes_4 * total_4;
+        result.set(total_4, n, c, d, h, w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -216,32 +216,71 @@ void scatter_reduce_float(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(index, {0, 1, 2});
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a_key = point[0];
-          const int64_t e = point[1];
-          const int64_t z_key = point[2];
-          const int64_t position = of::add(
-              of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
-          order.set(position, position);
-          keys.set(elements_2, position);
-          if (a_row_count_above_0) {
-            if (z_row_count_above_0) {
-              const int64_t at_ = index.get(a_key, e, z_key);
-              point.require(at_ >= 0 && at_ < N, bad_at, at_, N);
-              const bool is_sound = at_ >= 0 && at_ < N;
-              if (at_ >= 0 && at_ < N) {
-                if (is_sound)
-                    keys.set(
-                        of::add(of::multiply(of::add(of::multiply(a_key, N), at_), z_key_count),
-                                z_key),
-                        position);
+        stage.narrow(
+            {a_key_extent, 1, e_extent, z_key_extent, max_E_0, of::multiply(a_key_extent, max_E_0),
+             max_z_key_count_0, elements_2, N, of::multiply(a_key_extent, N), z_key_count},
+            order, keys, index);
+        const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+        if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a_key = point[0];
+            const int32_t e = point[1];
+            const int32_t z_key = point[2];
+            const int64_t position = of::add(
+                of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
+                             max_z_key_count_0),
+                of::cast<int64_t>(z_key));
+            order.set(position, position);
+            keys.set(elements_2, position);
+            if (a_row_count_above_0) {
+              if (z_row_count_above_0) {
+                const int64_t at_ = index.get(a_key, e, z_key);
+                point.require(at_ >= 0 && at_ < N, bad_at, at_, N_i32);
+                const bool is_sound = at_ >= 0 && at_ < N;
+                if (at_ >= 0 && at_ < N) {
+                  if (is_sound)
+                      keys.set(
+                          of::add(
+                              of::multiply(
+                                  of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)), at_),
+                                  z_key_count),
+                              of::cast<int64_t>(z_key)),
+                          position);
+                }
               }
             }
-          }
-        });
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a_key = point[0];
+            const int64_t e = point[1];
+            const int64_t z_key = point[2];
+            const int64_t position = of::add(
+                of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
+            order.set(position, position);
+            keys.set(elements_2, position);
+            if (a_row_count_above_0) {
+              if (z_row_count_above_0) {
+                const int64_t at_ = index.get(a_key, e, z_key);
+                point.require(at_ >= 0 && at_ < N, bad_at, at_, N);
+                const bool is_sound = at_ >= 0 && at_ < N;
+                if (at_ >= 0 && at_ < N) {
+                  if (is_sound)
+                      keys.set(
+                          of::add(of::multiply(of::add(of::multiply(a_key, N), at_), z_key_count),
+                                  z_key),
+                          position);
+                }
+              }
+            }
+          });
+        }
       }
       of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
       const int64_t levels = of::levels(terms);
@@ -255,7 +294,7 @@ void scatter_reduce_float(const of::Call& call) {
         // writes block_sums.
         {
           const auto src = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
                                    /*inner_length=*/1, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
@@ -263,7 +302,7 @@ void scatter_reduce_float(const of::Call& call) {
               {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count, z_row_count,
                elements_2, terms, z_key_count, E},
               keys, order, src, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z_row.
             const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
@@ -295,6 +334,35 @@ void scatter_reduce_float(const of::Call& call) {
                   of::store(block_sums, lanes, true, total, block, a_row,
                             of::ramp(z_row_first, int32_t{1}));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t block = point[0];
+              const int32_t a_row = point[1];
+              const int32_t z_row = point[2];
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t key = keys.get(block_start);
+              const int32_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              if (key == last_key && key < elements_i32) {
+                T total = T{1};
+                for (int32_t item = 0; item < 32; ++item) {
+                  const int32_t position = order.get(of::add(block_start, item));
+                  const int32_t z_key = of::rest(position, z_key_count_i32);
+                  const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                  const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                  const int32_t z = of::add(z_key, z_row);
+                  const int32_t a = of::add(a_key, a_row);
+                  const T src_value = src.get(a, e, z);
+                  total = total * src_value;
+                }
+                block_sums.set(total, block, a_row, z_row);
               }
             });
           } else {
@@ -370,7 +438,7 @@ void scatter_reduce_float(const of::Call& call) {
       {
         const auto src = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 7);
-        using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
         of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
                                  /*can_fail=*/false);
         stage.follow(src, {1, 0, 2});
@@ -379,7 +447,7 @@ void scatter_reduce_float(const of::Call& call) {
             {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
              elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
             run_starts, run_stops, keys, order, src, block_sums, result);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+        const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z_row.
           const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
@@ -460,6 +528,81 @@ void scatter_reduce_float(const of::Call& call) {
                     of::rest(of::times(key, z_key_count_i32), N_i32),
                     of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
               }
+            }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t run = point[0];
+            const int32_t a_row = point[1];
+            const int32_t z_row = point[2];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int32_t key = keys.get(run_start);
+              const int32_t aligned =
+                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+              const int32_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                       aligned),
+                          int32_t{0})
+                      : int32_t{0};
+              T total = T{1};
+              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                const int32_t position = order.get(item);
+                const int32_t z_key = of::rest(position, z_key_count_i32);
+                const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                const int32_t z = of::add(z_key, z_row);
+                const int32_t a = of::add(a_key, a_row);
+                const T src_value = src.get(a, e, z);
+                total = total * src_value;
+              }
+              T total_2 = T{1};
+              for (int32_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                   ++level) {
+                const int32_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                const int32_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                const int32_t aligned_2 =
+                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                const int32_t covered_2 =
+                    of::add(level, int32_t{1}) < levels_i32
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                aligned_2),
+                            int32_t{0})
+                        : int32_t{0};
+                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::cast<int64_t>(item),
+                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                      a_row, z_row);
+                  total_2 = total_2 * block_sum;
+                }
+              }
+              const T old_result = result.get(
+                  of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                  of::rest(of::times(key, z_key_count_i32), N_i32),
+                  of::add(of::rest(key, z_key_count_i32), z_row));
+              result.set(old_result * (total * total_2),
+                         of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                         of::rest(of::times(key, z_key_count_i32), N_i32),
+                         of::add(of::rest(key, z_key_count_i32), z_row));
             }
           });
         } else {
@@ -731,7 +874,8 @@ void scatter_reduce_float_2(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, index, src, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -770,6 +914,20 @@ void scatter_reduce_float_2(const of::Call& call) {
               const Vec<bool, Tile> is_sound = OF_LANES(bool, at_[lane] >= 0 && at_[lane] < N);
               of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a, at_, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const int64_t at_ = index.get(a, e, z);
+            const T src_value = src.get(a, e, z);
+            point.require(at_ >= 0 && at_ < N, bad_at, at_, N_i32);
+            const bool is_sound = at_ >= 0 && at_ < N;
+            if (is_sound) of::atomic(result, of::Largest()).set(src_value, a, at_, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -984,7 +1142,8 @@ void scatter_reduce_float_3(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, index, src, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1023,6 +1182,20 @@ void scatter_reduce_float_3(const of::Call& call) {
               const Vec<bool, Tile> is_sound = OF_LANES(bool, at_[lane] >= 0 && at_[lane] < N);
               of::store(of::atomic(result, of::Smallest()), lanes, is_sound, src_value, a, at_, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const int64_t at_ = index.get(a, e, z);
+            const T src_value = src.get(a, e, z);
+            point.require(at_ >= 0 && at_ < N, bad_at, at_, N_i32);
+            const bool is_sound = at_ >= 0 && at_ < N;
+            if (is_sound) of::atomic(result, of::Smallest()).set(src_value, a, at_, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1233,7 +1406,8 @@ void scatter_reduce_i64(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, index, src, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1272,6 +1446,20 @@ void scatter_reduce_i64(const of::Call& call) {
               const Vec<bool, Tile> is_sound = OF_LANES(bool, at_[lane] >= 0 && at_[lane] < N);
               of::store(of::atomic(result, of::Product()), lanes, is_sound, src_value, a, at_, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const int64_t at_ = index.get(a, e, z);
+            const int64_t src_value = src.get(a, e, z);
+            point.require(at_ >= 0 && at_ < N, bad_at, at_, N_i32);
+            const bool is_sound = at_ >= 0 && at_ < N;
+            if (is_sound) of::atomic(result, of::Product()).set(src_value, a, at_, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1483,7 +1671,8 @@ void scatter_reduce_i64_2(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, index, src, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1522,6 +1711,20 @@ void scatter_reduce_i64_2(const of::Call& call) {
               const Vec<bool, Tile> is_sound = OF_LANES(bool, at_[lane] >= 0 && at_[lane] < N);
               of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a, at_, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const int64_t at_ = index.get(a, e, z);
+            const int64_t src_value = src.get(a, e, z);
+            point.require(at_ >= 0 && at_ < N, bad_at, at_, N_i32);
+            const bool is_sound = at_ >= 0 && at_ < N;
+            if (is_sound) of::atomic(result, of::Largest()).set(src_value, a, at_, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1733,7 +1936,8 @@ void scatter_reduce_i64_3(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, index, src, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1772,6 +1976,20 @@ void scatter_reduce_i64_3(const of::Call& call) {
               const Vec<bool, Tile> is_sound = OF_LANES(bool, at_[lane] >= 0 && at_[lane] < N);
               of::store(of::atomic(result, of::Smallest()), lanes, is_sound, src_value, a, at_, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const int64_t at_ = index.get(a, e, z);
+            const int64_t src_value = src.get(a, e, z);
+            point.require(at_ >= 0 && at_ < N, bad_at, at_, N_i32);
+            const bool is_sound = at_ >= 0 && at_ < N;
+            if (is_sound) of::atomic(result, of::Smallest()).set(src_value, a, at_, z);
           });
         } else {
           // One point at a time, with 64-bit indices.

@@ -138,71 +138,32 @@ void upsample_linear1d_derived_backward_f32(const of::Call& call) {
     stage.follow(grad_self, {0, 1, 2});
     stage.narrow({N, 1, C, W, entries, entries, OW}, source_starts, source_stops, sources,
                  past_at_w_position, grad_result, grad_self);
-    const int version = stage.choose({{0, true}, {1, true}}, /*row_stride=*/1);
-    if (version == 0) {
-      // Vectorized along n. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t x = point[2];
           const int32_t w_start = source_starts.get(x);
           const int32_t w_stop = source_stops.get(x);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0f);
-            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              const int32_t w_position = sources.get(w_rank);
-              const T past = past_at_w_position.get(w_position);
-              const int32_t w = of::shift_right(w_position, int32_t{1});
-              Vec<T, Tile> total_2{};
-              if (w >= 0 && w < OW_i32) {
-                const auto d_result_value =
-                    of::load(grad_result, lanes, true, of::ramp(n_first, int32_t{1}), c, w);
-                total_2 = OF_LANES(T, chain.strong_multiply(d_result_value[lane], past));
-              } else {
-                total_2 = OF_LANES(T, 0.0f);
-              }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+          T total = 0.0f;
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            const int32_t w_position = sources.get(w_rank);
+            const T past = past_at_w_position.get(w_position);
+            const int32_t w = of::shift_right(w_position, int32_t{1});
+            T total_2{};
+            if (w >= 0 && w < OW_i32) {
+              const T d_result_value = grad_result.get(n, c, w);
+              total_2 = chain.strong_multiply(d_result_value, past);
+            } else {
+              total_2 = 0.0f;
             }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0f + total[lane]), lanes, true),
-                      of::ramp(n_first, int32_t{1}), c, x);
+            total = total + total_2;
           }
-        });
-      });
-    } else if (version == 1) {
-      // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        point.speculate([&](auto& chain) {
-          const int32_t n = point[0];
-          const int32_t x = point[2];
-          const int32_t w_start = source_starts.get(x);
-          const int32_t w_stop = source_stops.get(x);
-          for (const auto lanes : point.lanes()) {
-            const int32_t c_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0f);
-            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              const int32_t w_position = sources.get(w_rank);
-              const T past = past_at_w_position.get(w_position);
-              const int32_t w = of::shift_right(w_position, int32_t{1});
-              Vec<T, Tile> total_2{};
-              if (w >= 0 && w < OW_i32) {
-                const auto d_result_value =
-                    of::load(grad_result, lanes, true, n, of::ramp(c_first, int32_t{1}), w);
-                total_2 = OF_LANES(T, chain.strong_multiply(d_result_value[lane], past));
-              } else {
-                total_2 = OF_LANES(T, 0.0f);
-              }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
-            }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0f + total[lane]), lanes, true), n,
-                      of::ramp(c_first, int32_t{1}), x);
-          }
+          grad_self.set(chain.watch(0.0f + total), n, c, x);
         });
       });
     } else {
@@ -365,71 +326,32 @@ void upsample_linear1d_derived_backward_f64(const of::Call& call) {
     stage.follow(grad_self, {0, 1, 2});
     stage.narrow({N, 1, C, W, entries, entries, OW}, source_starts, source_stops, sources,
                  past_at_w_position, grad_result, grad_self);
-    const int version = stage.choose({{0, true}, {1, true}}, /*row_stride=*/1);
-    if (version == 0) {
-      // Vectorized along n. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+    if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
         point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t x = point[2];
           const int32_t w_start = source_starts.get(x);
           const int32_t w_stop = source_stops.get(x);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0);
-            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              const int32_t w_position = sources.get(w_rank);
-              const T past = past_at_w_position.get(w_position);
-              const int32_t w = of::shift_right(w_position, int32_t{1});
-              Vec<T, Tile> total_2{};
-              if (w >= 0 && w < OW_i32) {
-                const auto d_result_value =
-                    of::load(grad_result, lanes, true, of::ramp(n_first, int32_t{1}), c, w);
-                total_2 = OF_LANES(T, chain.strong_multiply(d_result_value[lane], past));
-              } else {
-                total_2 = OF_LANES(T, 0.0);
-              }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+          T total = 0.0;
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            const int32_t w_position = sources.get(w_rank);
+            const T past = past_at_w_position.get(w_position);
+            const int32_t w = of::shift_right(w_position, int32_t{1});
+            T total_2{};
+            if (w >= 0 && w < OW_i32) {
+              const T d_result_value = grad_result.get(n, c, w);
+              total_2 = chain.strong_multiply(d_result_value, past);
+            } else {
+              total_2 = 0.0;
             }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0 + total[lane]), lanes, true),
-                      of::ramp(n_first, int32_t{1}), c, x);
+            total = total + total_2;
           }
-        });
-      });
-    } else if (version == 1) {
-      // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-        point.speculate([&](auto& chain) {
-          const int32_t n = point[0];
-          const int32_t x = point[2];
-          const int32_t w_start = source_starts.get(x);
-          const int32_t w_stop = source_stops.get(x);
-          for (const auto lanes : point.lanes()) {
-            const int32_t c_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0);
-            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-              const int32_t w_position = sources.get(w_rank);
-              const T past = past_at_w_position.get(w_position);
-              const int32_t w = of::shift_right(w_position, int32_t{1});
-              Vec<T, Tile> total_2{};
-              if (w >= 0 && w < OW_i32) {
-                const auto d_result_value =
-                    of::load(grad_result, lanes, true, n, of::ramp(c_first, int32_t{1}), w);
-                total_2 = OF_LANES(T, chain.strong_multiply(d_result_value[lane], past));
-              } else {
-                total_2 = OF_LANES(T, 0.0);
-              }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
-            }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0 + total[lane]), lanes, true), n,
-                      of::ramp(c_first, int32_t{1}), x);
-          }
+          grad_self.set(chain.watch(0.0 + total), n, c, x);
         });
       });
     } else {

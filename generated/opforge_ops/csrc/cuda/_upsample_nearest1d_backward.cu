@@ -61,7 +61,7 @@ void upsample_nearest1d_backward_float(const of::Call& call) {
         {N, 2, C, W, of::max(OW, int64_t{0}), of::max(OW, int64_t{0}), W_plus_1,
          of::subtract(of::max(OW, int64_t{0}), int64_t{1}), OW},
         w_starts, w_order, grad_output, result);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c.
       const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
@@ -98,41 +98,36 @@ void upsample_nearest1d_backward_float(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), from_w);
         }
       });
-    } else if (version == 0) {
-      // Vectorized along n.
+    } else if (version == of::kPoints) {
+      // With no lanes.
       const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
-      const int32_t N_i32 = of::cast<int32_t>(N);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t from_w = point[2];
         const int32_t w_start = w_starts.get(from_w);
         const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_i32);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-            int32_t w_position{};
-            if (w_is_shuffled == 0) {
-              w_position = w_rank;
-            } else {
-              const int32_t w_order_value = w_order.get(w_rank);
-              w_position = w_order_value;
-            }
-            Vec<T, Tile> total_2{};
-            if (w_position >= 0 && w_position < OW_i32) {
-              const auto grad_output_value =
-                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_position);
-              total_2 = grad_output_value;
-            } else {
-              total_2 = OF_LANES(T, T{0});
-            }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+        T total = T{0};
+        for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+          int32_t w_position{};
+          if (w_is_shuffled == 0) {
+            w_position = w_rank;
+          } else {
+            const int32_t w_order_value = w_order.get(w_rank);
+            w_position = w_order_value;
           }
-          of::store(result, lanes, true, OF_LANES(T, T{0} + total[lane]),
-                    of::ramp(n_first, int32_t{1}), c, from_w);
+          T total_2{};
+          if (w_position >= 0 && w_position < OW_i32) {
+            const T grad_output_value = grad_output.get(n, c, w_position);
+            total_2 = grad_output_value;
+          } else {
+            total_2 = T{0};
+          }
+          total = total + total_2;
         }
+        result.set(T{0} + total, n, c, from_w);
       });
     } else {
       // One point at a time, with 64-bit indices.

@@ -123,7 +123,7 @@ void upsample_nearest3d_backward_float(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/58, /*values=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/58, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow(
@@ -133,7 +133,7 @@ void upsample_nearest3d_backward_float(const of::Call& call) {
          of::subtract(of::max(OH, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW, int64_t{0}), int64_t{1}), OW, OH, OD},
         w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c.
       const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
@@ -213,16 +213,16 @@ void upsample_nearest3d_backward_float(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
         }
       });
-    } else if (version == 0) {
-      // Vectorized along n.
+    } else if (version == of::kPoints) {
+      // With no lanes.
       const int32_t W_plus_1_i32 = of::cast<int32_t>(W_plus_1);
       const int32_t H_plus_1_i32 = of::cast<int32_t>(H_plus_1);
       const int32_t D_plus_1_i32 = of::cast<int32_t>(D_plus_1);
-      const int32_t N_i32 = of::cast<int32_t>(N);
       const int32_t OD_i32 = of::cast<int32_t>(OD);
       const int32_t OH_i32 = of::cast<int32_t>(OH);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+        const int32_t n = point[0];
         const int32_t c = point[1];
         const int32_t from_d = point[2];
         const int32_t from_h = point[3];
@@ -236,61 +236,56 @@ void upsample_nearest3d_backward_float(const of::Call& call) {
         const int32_t d_start = d_starts.get(from_d);
         const int32_t d_stop = d_starts.get(of::add(from_d, int32_t{1}));
         const int32_t d_is_shuffled = d_starts.get(D_plus_1_i32);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
-          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-            int32_t d_position{};
-            if (d_is_shuffled == 0) {
-              d_position = d_rank;
+        T total = T{0};
+        for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+          int32_t d_position{};
+          if (d_is_shuffled == 0) {
+            d_position = d_rank;
+          } else {
+            const int32_t d_order_value = d_order.get(d_rank);
+            d_position = d_order_value;
+          }
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
+            if (h_is_shuffled == 0) {
+              h_position = h_rank;
             } else {
-              const int32_t d_order_value = d_order.get(d_rank);
-              d_position = d_order_value;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
-            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              int32_t h_position{};
-              if (h_is_shuffled == 0) {
-                h_position = h_rank;
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
+              if (w_is_shuffled == 0) {
+                w_position = w_rank;
               } else {
-                const int32_t h_order_value = h_order.get(h_rank);
-                h_position = h_order_value;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
-              for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                int32_t w_position{};
-                if (w_is_shuffled == 0) {
-                  w_position = w_rank;
-                } else {
-                  const int32_t w_order_value = w_order.get(w_rank);
-                  w_position = w_order_value;
-                }
-                Vec<T, Tile> total_2{};
-                if (d_position >= 0 && d_position < OD_i32) {
-                  Vec<T, Tile> total_3{};
-                  if (h_position >= 0 && h_position < OH_i32) {
-                    Vec<T, Tile> total_4{};
-                    if (w_position >= 0 && w_position < OW_i32) {
-                      const auto grad_output_value = of::load(grad_output, lanes, true,
-                                                              of::ramp(n_first, int32_t{1}), c,
-                                                              d_position, h_position, w_position);
-                      total_4 = grad_output_value;
-                    } else {
-                      total_4 = OF_LANES(T, T{0});
-                    }
-                    total_3 = total_4;
+              T total_2{};
+              if (d_position >= 0 && d_position < OD_i32) {
+                T total_3{};
+                if (h_position >= 0 && h_position < OH_i32) {
+                  T total_4{};
+                  if (w_position >= 0 && w_position < OW_i32) {
+                    const T grad_output_value =
+                        grad_output.get(n, c, d_position, h_position, w_position);
+                    total_4 = grad_output_value;
                   } else {
-                    total_3 = OF_LANES(T, T{0});
+                    total_4 = T{0};
                   }
-                  total_2 = total_3;
+                  total_3 = total_4;
                 } else {
-                  total_2 = OF_LANES(T, T{0});
+                  total_3 = T{0};
                 }
-                total = OF_LANES(T, total[lane] + total_2[lane]);
+                total_2 = total_3;
+              } else {
+                total_2 = T{0};
               }
+              total = total + total_2;
             }
           }
-          of::store(result, lanes, true, OF_LANES(T, T{0} + total[lane]),
-                    of::ramp(n_first, int32_t{1}), c, from_d, from_h, from_w);
         }
+        result.set(T{0} + total, n, c, from_d, from_h, from_w);
       });
     } else {
       // One point at a time, with 64-bit indices.

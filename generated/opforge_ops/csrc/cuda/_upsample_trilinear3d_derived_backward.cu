@@ -315,13 +315,13 @@ void upsample_trilinear3d_derived_backward_f32(const of::Call& call) {
   {
     const auto grad_result = of::open<kT, 5>(call, 6);
     const auto grad_self = of::open<kT, 5>(call, 7);
-    using Tile = of::Tile<kT, /*cost=*/62, /*values=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/62, /*values=*/4, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(grad_self, {0, 1, 2, 3, 4});
     stage.narrow({N, 1, C, D, H, W, entries, entries, D_plus_H_2, OW, OH, OD}, source_starts,
                  source_stops, sources, past_at_d_position, past_at_h_position, past_at_w_position,
                  grad_result, grad_self);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -395,77 +395,69 @@ void upsample_trilinear3d_derived_backward_f32(const of::Call& call) {
           }
         });
       });
-    } else if (version == 0) {
-      // Vectorized along n. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    } else if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t OD_i32 = of::cast<int32_t>(OD);
       const int32_t D_i32 = of::cast<int32_t>(D);
       const int32_t OH_i32 = of::cast<int32_t>(OH);
       const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
         point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t planes = point[2];
           const int32_t rows = point[3];
           const int32_t columns = point[4];
           const int32_t d_start = source_starts.get(planes);
           const int32_t d_stop = source_stops.get(planes);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0f);
-            for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-              const int32_t d_position = sources.get(d_rank);
-              const T past = past_at_d_position.get(d_position);
-              const int32_t d = of::shift_right(d_position, int32_t{1});
-              Vec<T, Tile> total_2{};
-              if (d >= 0 && d < OD_i32) {
-                const int32_t h_start = source_starts.get(of::add(D_i32, rows));
-                const int32_t h_stop = source_stops.get(of::add(D_i32, rows));
-                Vec<T, Tile> total_3 = OF_LANES(T, 0.0f);
-                for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-                  const int32_t h_position = sources.get(h_rank);
-                  const T past_2 = past_at_h_position.get(h_position);
-                  const int32_t h = of::shift_right(h_position, int32_t{1});
-                  Vec<T, Tile> total_4{};
-                  if (h >= 0 && h < OH_i32) {
-                    const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, columns));
-                    const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, columns));
-                    Vec<T, Tile> total_5 = OF_LANES(T, 0.0f);
-                    for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                      const int32_t w_position = sources.get(w_rank);
-                      const T past_3 = past_at_w_position.get(w_position);
-                      const int32_t w = of::shift_right(w_position, int32_t{1});
-                      Vec<T, Tile> total_6{};
-                      if (w >= 0 && w < OW_i32) {
-                        const auto d_result_value = of::load(grad_result, lanes, true,
-                                                             of::ramp(n_first, int32_t{1}), c, d, h,
-                                                             w);
-                        Vec<T, Tile> d_total =
-                            OF_LANES(T, chain.strong_multiply(d_result_value[lane], past));
-                        d_total = OF_LANES(T, chain.strong_multiply(d_total[lane], past_2));
-                        total_6 = OF_LANES(T, chain.strong_multiply(d_total[lane], past_3));
-                      } else {
-                        total_6 = OF_LANES(T, 0.0f);
-                      }
-                      total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+          T total = 0.0f;
+          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+            const int32_t d_position = sources.get(d_rank);
+            const T past = past_at_d_position.get(d_position);
+            const int32_t d = of::shift_right(d_position, int32_t{1});
+            T total_2{};
+            if (d >= 0 && d < OD_i32) {
+              const int32_t h_start = source_starts.get(of::add(D_i32, rows));
+              const int32_t h_stop = source_stops.get(of::add(D_i32, rows));
+              T total_3 = 0.0f;
+              for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+                const int32_t h_position = sources.get(h_rank);
+                const T past_2 = past_at_h_position.get(h_position);
+                const int32_t h = of::shift_right(h_position, int32_t{1});
+                T total_4{};
+                if (h >= 0 && h < OH_i32) {
+                  const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, columns));
+                  const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, columns));
+                  T total_5 = 0.0f;
+                  for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                    const int32_t w_position = sources.get(w_rank);
+                    const T past_3 = past_at_w_position.get(w_position);
+                    const int32_t w = of::shift_right(w_position, int32_t{1});
+                    T total_6{};
+                    if (w >= 0 && w < OW_i32) {
+                      const T d_result_value = grad_result.get(n, c, d, h, w);
+                      T d_total = chain.strong_multiply(d_result_value, past);
+                      d_total = chain.strong_multiply(d_total, past_2);
+                      total_6 = chain.strong_multiply(d_total, past_3);
+                    } else {
+                      total_6 = 0.0f;
                     }
-                    total_4 = total_5;
-                  } else {
-                    total_4 = OF_LANES(T, 0.0f);
+                    total_5 = total_5 + total_6;
                   }
-                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                  total_4 = total_5;
+                } else {
+                  total_4 = 0.0f;
                 }
-                total_2 = total_3;
-              } else {
-                total_2 = OF_LANES(T, 0.0f);
+                total_3 = total_3 + total_4;
               }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+              total_2 = total_3;
+            } else {
+              total_2 = 0.0f;
             }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0f + total[lane]), lanes, true),
-                      of::ramp(n_first, int32_t{1}), c, planes, rows, columns);
+            total = total + total_2;
           }
+          grad_self.set(chain.watch(0.0f + total), n, c, planes, rows, columns);
         });
       });
     } else {
@@ -839,13 +831,13 @@ void upsample_trilinear3d_derived_backward_f64(const of::Call& call) {
   {
     const auto grad_result = of::open<kT, 5>(call, 6);
     const auto grad_self = of::open<kT, 5>(call, 7);
-    using Tile = of::Tile<kT, /*cost=*/62, /*values=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/62, /*values=*/4, /*has_loop=*/true, /*lanes=*/8>;
     of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
     stage.follow(grad_self, {0, 1, 2, 3, 4});
     stage.narrow({N, 1, C, D, H, W, entries, entries, D_plus_H_2, OW, OH, OD}, source_starts,
                  source_stops, sources, past_at_d_position, past_at_h_position, past_at_w_position,
                  grad_result, grad_self);
-    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/1);
+    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
     if (version == 1) {
       // Vectorized along c. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t C_i32 = of::cast<int32_t>(C);
@@ -919,77 +911,69 @@ void upsample_trilinear3d_derived_backward_f64(const of::Call& call) {
           }
         });
       });
-    } else if (version == 0) {
-      // Vectorized along n. It runs again with the chain rule's guards if it has stored a NaN.
-      const int32_t N_i32 = of::cast<int32_t>(N);
+    } else if (version == of::kPoints) {
+      // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
       const int32_t OD_i32 = of::cast<int32_t>(OD);
       const int32_t D_i32 = of::cast<int32_t>(D);
       const int32_t OH_i32 = of::cast<int32_t>(OH);
       const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
       const int32_t OW_i32 = of::cast<int32_t>(OW);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
+      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
         point.speculate([&](auto& chain) {
+          const int32_t n = point[0];
           const int32_t c = point[1];
           const int32_t planes = point[2];
           const int32_t rows = point[3];
           const int32_t columns = point[4];
           const int32_t d_start = source_starts.get(planes);
           const int32_t d_stop = source_stops.get(planes);
-          for (const auto lanes : point.lanes()) {
-            const int32_t n_first = lanes.first;
-            Vec<T, Tile> total = OF_LANES(T, 0.0);
-            for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-              const int32_t d_position = sources.get(d_rank);
-              const T past = past_at_d_position.get(d_position);
-              const int32_t d = of::shift_right(d_position, int32_t{1});
-              Vec<T, Tile> total_2{};
-              if (d >= 0 && d < OD_i32) {
-                const int32_t h_start = source_starts.get(of::add(D_i32, rows));
-                const int32_t h_stop = source_stops.get(of::add(D_i32, rows));
-                Vec<T, Tile> total_3 = OF_LANES(T, 0.0);
-                for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-                  const int32_t h_position = sources.get(h_rank);
-                  const T past_2 = past_at_h_position.get(h_position);
-                  const int32_t h = of::shift_right(h_position, int32_t{1});
-                  Vec<T, Tile> total_4{};
-                  if (h >= 0 && h < OH_i32) {
-                    const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, columns));
-                    const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, columns));
-                    Vec<T, Tile> total_5 = OF_LANES(T, 0.0);
-                    for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                      const int32_t w_position = sources.get(w_rank);
-                      const T past_3 = past_at_w_position.get(w_position);
-                      const int32_t w = of::shift_right(w_position, int32_t{1});
-                      Vec<T, Tile> total_6{};
-                      if (w >= 0 && w < OW_i32) {
-                        const auto d_result_value = of::load(grad_result, lanes, true,
-                                                             of::ramp(n_first, int32_t{1}), c, d, h,
-                                                             w);
-                        Vec<T, Tile> d_total =
-                            OF_LANES(T, chain.strong_multiply(d_result_value[lane], past));
-                        d_total = OF_LANES(T, chain.strong_multiply(d_total[lane], past_2));
-                        total_6 = OF_LANES(T, chain.strong_multiply(d_total[lane], past_3));
-                      } else {
-                        total_6 = OF_LANES(T, 0.0);
-                      }
-                      total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+          T total = 0.0;
+          for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+            const int32_t d_position = sources.get(d_rank);
+            const T past = past_at_d_position.get(d_position);
+            const int32_t d = of::shift_right(d_position, int32_t{1});
+            T total_2{};
+            if (d >= 0 && d < OD_i32) {
+              const int32_t h_start = source_starts.get(of::add(D_i32, rows));
+              const int32_t h_stop = source_stops.get(of::add(D_i32, rows));
+              T total_3 = 0.0;
+              for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+                const int32_t h_position = sources.get(h_rank);
+                const T past_2 = past_at_h_position.get(h_position);
+                const int32_t h = of::shift_right(h_position, int32_t{1});
+                T total_4{};
+                if (h >= 0 && h < OH_i32) {
+                  const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, columns));
+                  const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, columns));
+                  T total_5 = 0.0;
+                  for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                    const int32_t w_position = sources.get(w_rank);
+                    const T past_3 = past_at_w_position.get(w_position);
+                    const int32_t w = of::shift_right(w_position, int32_t{1});
+                    T total_6{};
+                    if (w >= 0 && w < OW_i32) {
+                      const T d_result_value = grad_result.get(n, c, d, h, w);
+                      T d_total = chain.strong_multiply(d_result_value, past);
+                      d_total = chain.strong_multiply(d_total, past_2);
+                      total_6 = chain.strong_multiply(d_total, past_3);
+                    } else {
+                      total_6 = 0.0;
                     }
-                    total_4 = total_5;
-                  } else {
-                    total_4 = OF_LANES(T, 0.0);
+                    total_5 = total_5 + total_6;
                   }
-                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                  total_4 = total_5;
+                } else {
+                  total_4 = 0.0;
                 }
-                total_2 = total_3;
-              } else {
-                total_2 = OF_LANES(T, 0.0);
+                total_3 = total_3 + total_4;
               }
-              total = OF_LANES(T, total[lane] + total_2[lane]);
+              total_2 = total_3;
+            } else {
+              total_2 = 0.0;
             }
-            of::store(grad_self, lanes, true,
-                      chain.watch(OF_LANES(T, 0.0 + total[lane]), lanes, true),
-                      of::ramp(n_first, int32_t{1}), c, planes, rows, columns);
+            total = total + total_2;
           }
+          grad_self.set(chain.watch(0.0 + total), n, c, planes, rows, columns);
         });
       });
     } else {

@@ -120,11 +120,10 @@ void index_add_float(const of::Call& call) {
       {
         const auto index = of::open<kI, 1>(call, 2);
         const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0});
         // One point at a time, with 64-bit indices.
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -160,7 +159,7 @@ void index_add_float(const of::Call& call) {
           stage.narrow(
               {block_extent, of::multiply(int64_t{31}, block_extent), 65, A, Z, N, terms}, keys,
               order, source, block_sums);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z.
             const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -185,6 +184,28 @@ void index_add_float(const of::Call& call) {
                   of::store(block_sums, lanes, true, total, block, a,
                             of::ramp(z_first, int32_t{1}));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t block = point[0];
+              const int32_t a = point[1];
+              const int32_t z = point[2];
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t key = keys.get(block_start);
+              const int32_t last_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              if (key == last_key && key < N_i32) {
+                T total = T{0};
+                for (int32_t item = 0; item < 32; ++item) {
+                  const int32_t position = order.get(of::add(block_start, item));
+                  const T source_value = source.get(a, position, z);
+                  total = total + alpha * source_value;
+                }
+                block_sums.set(total, block, a, z);
               }
             });
           } else {
@@ -253,7 +274,7 @@ void index_add_float(const of::Call& call) {
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
         of::Stage<3, Tile> stage(call, {runs, A, Z}, /*inner_length=*/1, /*can_fail=*/false);
         stage.follow(source, {1, 0, 2});
         stage.follow(result, {1, 0, 2});
@@ -261,7 +282,7 @@ void index_add_float(const of::Call& call) {
             {runs, 125, A, Z, terms, of::multiply(int64_t{5}, terms), N, levels,
              of::multiply(int64_t{4}, levels)},
             run_starts, run_stops, keys, order, source, block_sums, result);
-        const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+        const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -328,6 +349,67 @@ void index_add_float(const of::Call& call) {
                           OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
                           of::ramp(z_first, int32_t{1}));
               }
+            }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t levels_i32 = of::cast<int32_t>(levels);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t run = point[0];
+            const int32_t a = point[1];
+            const int32_t z = point[2];
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int32_t key = keys.get(run_start);
+              const int32_t aligned =
+                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+              const int32_t covered =
+                  levels_above_0
+                      ? of::max(
+                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                       aligned),
+                          int32_t{0})
+                      : int32_t{0};
+              T total = T{0};
+              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                const int32_t position = order.get(item);
+                const T source_value = source.get(a, position, z);
+                total = total + alpha * source_value;
+              }
+              T total_2 = T{0};
+              for (int32_t level = 0;
+                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                   ++level) {
+                const int32_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
+                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                const int32_t blocks_stop =
+                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                const int32_t aligned_2 =
+                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                const int32_t covered_2 =
+                    of::add(level, int32_t{1}) < levels_i32
+                        ? of::max(
+                            of::subtract(
+                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                aligned_2),
+                            int32_t{0})
+                        : int32_t{0};
+                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                     ++step) {
+                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::cast<int64_t>(item),
+                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                      a, z);
+                  total_2 = total_2 + block_sum;
+                }
+              }
+              const T old_result = result.get(a, key, z);
+              result.set(old_result + (total + total_2), a, key, z);
             }
           });
         } else {
@@ -507,7 +589,8 @@ void index_add_bool(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, true}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z.
           const int32_t N_i32 = of::cast<int32_t>(N);
@@ -550,6 +633,22 @@ void index_add_bool(const of::Call& call) {
               of::store(of::atomic(result, of::Largest()), lanes, is_sound,
                         OF_LANES(bool, source_value[lane] && alpha_is_not_0), a, index_value, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const bool source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                of::atomic(result, of::Largest())
+                    .set(source_value && alpha_is_not_0, a, index_value, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -685,7 +784,8 @@ void index_add_u8(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, true}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z.
           const int32_t N_i32 = of::cast<int32_t>(N);
@@ -729,6 +829,22 @@ void index_add_u8(const of::Call& call) {
                         OF_LANES(uint8_t, of::multiply(factor, source_value[lane])), a, index_value,
                         z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const uint8_t source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(factor, source_value), a, index_value, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -865,7 +981,8 @@ void index_add_int(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, true}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z.
           const int32_t N_i32 = of::cast<int32_t>(N);
@@ -908,6 +1025,22 @@ void index_add_int(const of::Call& call) {
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
                         OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(alpha, source_value), a, index_value, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1043,7 +1176,8 @@ void index_add_i64(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N, alpha}, source, index, result);
-        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, true}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z.
           const int32_t N_i32 = of::cast<int32_t>(N);
@@ -1087,6 +1221,22 @@ void index_add_i64(const of::Call& call) {
                         OF_LANES(int64_t, of::multiply(alpha, source_value[lane])), a, index_value,
                         z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const int64_t source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(alpha, source_value), a, index_value, z);
           });
         } else {
           // One point at a time, with 64-bit indices.

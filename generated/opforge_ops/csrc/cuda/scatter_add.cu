@@ -40,7 +40,7 @@ void scatter_add_f32(const of::Call& call) {
                of::multiply(
                    of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
                    of::max(z_key_count, int64_t{0})),
-               int64_t{2}) >=
+               int64_t{4}) >=
                of::multiply(of::multiply(a_key_count, N), z_key_count)) &&
           of::multiply(of::multiply(of::multiply(a_key_count, N), z_key_count), int64_t{8}) >=
               of::multiply(of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
@@ -162,7 +162,7 @@ void scatter_add_f32(const of::Call& call) {
           stage.follow(result_peaks, {0, 1, 2});
           stage.space_lanes();
           stage.narrow({A, 1, E, Z, N}, src, index, result_peaks);
-          const int version = stage.choose({{2, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z. Its lanes lie unevenly in memory.
             const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -187,6 +187,22 @@ void scatter_add_f32(const of::Call& call) {
                           OF_LANES(T, of::abs(src_value[lane])), a, index_value,
                           of::ramp(z_first, int32_t{1}));
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t a = point[0];
+              const int32_t e = point[1];
+              const int32_t z = point[2];
+              const T src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
+              const bool is_sound = index_value >= 0 && index_value < N;
+              if (is_sound)
+                  of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -217,7 +233,7 @@ void scatter_add_f32(const of::Call& call) {
           stage.follow(result_sums, {0, 1, 2});
           stage.space_lanes();
           stage.narrow({A, 1, E, Z, N}, src, index, result_peaks, result_sums);
-          const int version = stage.choose({{2, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z. Its lanes lie unevenly in memory.
             const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -256,6 +272,32 @@ void scatter_add_f32(const of::Call& call) {
                             : of::cast<int64_t>(rounded[lane])),
                     a, index_value, of::ramp(z_first, int32_t{1}));
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t a = point[0];
+              const int32_t e = point[1];
+              const int32_t z = point[2];
+              const T src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
+              const bool is_sound = index_value >= 0 && index_value < N;
+              const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+              const T scaled = src_value / of::binade(peak) * 1073741800.0f;
+              const T rounded = ::rintf(scaled);
+              if (is_sound)
+                  of::atomic(result_sums, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (src_value == of::kInfinity<float> ? int64_t{1}
+                                 : (src_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          a, index_value, z);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -369,39 +411,82 @@ void scatter_add_f32(const of::Call& call) {
         {
           const auto index = of::open<kI, 3>(call, 2);
           const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
+          using Tile = of::Tile<of::i64, /*cost=*/26, /*values=*/1>;
           of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                    /*can_fail=*/true);
           stage.spoil_on_fault();
           stage.keeps_target = call.is_in_place;
-          stage.follow(index, {0, 1, 2});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a_key = point[0];
-            const int64_t e = point[1];
-            const int64_t z_key = point[2];
-            const int64_t position = of::add(
-                of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
-            order.set(position, position);
-            keys.set(elements_2, position);
-            if (a_row_count_above_0) {
-              if (z_row_count_above_0) {
-                const int64_t index_value = index.get(a_key, e, z_key);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-                const bool is_sound = index_value >= 0 && index_value < N;
-                if (index_value >= 0 && index_value < N) {
-                  if (is_sound)
-                      keys.set(
-                          of::add(
-                              of::multiply(of::add(of::multiply(a_key, N), index_value),
-                                           z_key_count),
-                              z_key),
-                          position);
+          stage.narrow(
+              {a_key_extent, 1, e_extent, z_key_extent, max_E_0,
+               of::multiply(a_key_extent, max_E_0), max_z_key_count_0, elements_2, N,
+               of::multiply(a_key_extent, N), z_key_count},
+              order, keys, index);
+          const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+          if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t a_key = point[0];
+              const int32_t e = point[1];
+              const int32_t z_key = point[2];
+              const int64_t position = of::add(
+                  of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
+                               max_z_key_count_0),
+                  of::cast<int64_t>(z_key));
+              order.set(position, position);
+              keys.set(elements_2, position);
+              if (a_row_count_above_0) {
+                if (z_row_count_above_0) {
+                  const int64_t index_value = index.get(a_key, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N_i32);
+                  const bool is_sound = index_value >= 0 && index_value < N;
+                  if (index_value >= 0 && index_value < N) {
+                    if (is_sound)
+                        keys.set(
+                            of::add(
+                                of::multiply(
+                                    of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)),
+                                            index_value),
+                                    z_key_count),
+                                of::cast<int64_t>(z_key)),
+                            position);
+                  }
                 }
               }
-            }
-          });
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a_key = point[0];
+              const int64_t e = point[1];
+              const int64_t z_key = point[2];
+              const int64_t position = of::add(
+                  of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
+              order.set(position, position);
+              keys.set(elements_2, position);
+              if (a_row_count_above_0) {
+                if (z_row_count_above_0) {
+                  const int64_t index_value = index.get(a_key, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  const bool is_sound = index_value >= 0 && index_value < N;
+                  if (index_value >= 0 && index_value < N) {
+                    if (is_sound)
+                        keys.set(
+                            of::add(
+                                of::multiply(of::add(of::multiply(a_key, N), index_value),
+                                             z_key_count),
+                                z_key),
+                            position);
+                  }
+                }
+              }
+            });
+          }
         }
         of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
         const int64_t levels = of::levels(terms);
@@ -415,7 +500,7 @@ void scatter_add_f32(const of::Call& call) {
           // item; writes block_sums.
           {
             const auto src = of::open<kT, 3>(call, 5);
-            using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
+            using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
             of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
                                      /*inner_length=*/1, /*can_fail=*/false);
             stage.follow(src, {1, 0, 2});
@@ -423,7 +508,7 @@ void scatter_add_f32(const of::Call& call) {
                 {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count,
                  z_row_count, elements_2, terms, z_key_count, E},
                 keys, order, src, block_sums);
-            const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
             if (version == 2) {
               // Vectorized along z_row.
               const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
@@ -456,6 +541,36 @@ void scatter_add_f32(const of::Call& call) {
                     of::store(block_sums, lanes, true, total, block, a_row,
                               of::ramp(z_row_first, int32_t{1}));
                   }
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+              const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t block = point[0];
+                const int32_t a_row = point[1];
+                const int32_t z_row = point[2];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                if (key == last_key && key < elements_i32) {
+                  T total = 0.0f;
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t z_key = of::rest(position, z_key_count_i32);
+                    const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                    const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                    const int32_t z = of::add(z_key, z_row);
+                    const int32_t a = of::add(a_key, a_row);
+                    const T src_value = src.get(a, e, z);
+                    total = total + src_value;
+                  }
+                  block_sums.set(total, block, a_row, z_row);
                 }
               });
             } else {
@@ -532,7 +647,7 @@ void scatter_add_f32(const of::Call& call) {
         {
           const auto src = of::open<kT, 3>(call, 5);
           const auto result = of::open<kT, 3>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
                                    /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
@@ -541,7 +656,7 @@ void scatter_add_f32(const of::Call& call) {
               {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
                elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
               run_starts, run_stops, keys, order, src, block_sums, result);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z_row.
             const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
@@ -623,6 +738,81 @@ void scatter_add_f32(const of::Call& call) {
                       of::rest(of::times(key, z_key_count_i32), N_i32),
                       of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t levels_i32 = of::cast<int32_t>(levels);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t run = point[0];
+              const int32_t a_row = point[1];
+              const int32_t z_row = point[2];
+              const int32_t run_start = run_starts.get(run);
+              const int32_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                const int32_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
+                            int32_t{0})
+                        : int32_t{0};
+                T total = 0.0f;
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                  const int32_t position = order.get(item);
+                  const int32_t z_key = of::rest(position, z_key_count_i32);
+                  const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                  const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                  const int32_t z = of::add(z_key, z_row);
+                  const int32_t a = of::add(a_key, a_row);
+                  const T src_value = src.get(a, e, z);
+                  total = total + src_value;
+                }
+                T total_2 = 0.0f;
+                for (int32_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                     ++level) {
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                  const int32_t covered_2 =
+                      of::add(level, int32_t{1}) < levels_i32
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
+                              int32_t{0})
+                          : int32_t{0};
+                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::cast<int64_t>(item),
+                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                        a_row, z_row);
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const T old_result = result.get(
+                    of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                    of::rest(of::times(key, z_key_count_i32), N_i32),
+                    of::add(of::rest(key, z_key_count_i32), z_row));
+                result.set(old_result + (total + total_2),
+                           of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                           of::rest(of::times(key, z_key_count_i32), N_i32),
+                           of::add(of::rest(key, z_key_count_i32), z_row));
               }
             });
           } else {
@@ -828,7 +1018,8 @@ void scatter_add_bool(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, src, index, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -876,6 +1067,20 @@ void scatter_add_bool(const of::Call& call) {
               of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a,
                         index_value, z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const bool src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound) of::atomic(result, of::Largest()).set(src_value, a, index_value, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1024,7 +1229,8 @@ void scatter_add_int(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A, 1, E, Z, N}, src, index, result);
-        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
+        const int version =
+            stage.choose({{2, false}, {1, false}, {of::kPoints, true}}, /*row_stride=*/1);
         if (version == 2) {
           // Vectorized along z. Its lanes lie unevenly in memory.
           const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1072,6 +1278,20 @@ void scatter_add_int(const of::Call& call) {
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
                         z);
             }
+          });
+        } else if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int32_t z = point[2];
+            const T src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1126,7 +1346,7 @@ void scatter_add_f64(const of::Call& call) {
                of::multiply(
                    of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
                    of::max(z_key_count, int64_t{0})),
-               int64_t{2}) >=
+               int64_t{4}) >=
                of::multiply(of::multiply(a_key_count, N), z_key_count)) &&
           of::multiply(of::multiply(of::multiply(a_key_count, N), z_key_count), int64_t{8}) >=
               of::multiply(of::multiply(of::max(a_key_count, int64_t{0}), of::max(E, int64_t{0})),
@@ -1250,7 +1470,7 @@ void scatter_add_f64(const of::Call& call) {
           stage.follow(result_peaks, {0, 1, 2});
           stage.space_lanes();
           stage.narrow({A, 1, E, Z, N}, src, index, result_peaks);
-          const int version = stage.choose({{2, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z. Its lanes lie unevenly in memory.
             const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1275,6 +1495,22 @@ void scatter_add_f64(const of::Call& call) {
                           OF_LANES(T, of::abs(src_value[lane])), a, index_value,
                           of::ramp(z_first, int32_t{1}));
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t a = point[0];
+              const int32_t e = point[1];
+              const int32_t z = point[2];
+              const T src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
+              const bool is_sound = index_value >= 0 && index_value < N;
+              if (is_sound)
+                  of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -1305,7 +1541,7 @@ void scatter_add_f64(const of::Call& call) {
           stage.follow(result_high, {0, 1, 2});
           stage.space_lanes();
           stage.narrow({A, 1, E, Z, N}, src, index, result_peaks, result_high, result_low);
-          const int version = stage.choose({{2, false}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z. Its lanes lie unevenly in memory.
             const int32_t Z_i32 = of::cast<int32_t>(Z);
@@ -1358,6 +1594,43 @@ void scatter_add_f64(const of::Call& call) {
                             : of::cast<int64_t>(rounded_2[lane])),
                     a, index_value, of::ramp(z_first, int32_t{1}));
               }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t a = point[0];
+              const int32_t e = point[1];
+              const int32_t z = point[2];
+              const T src_value = src.get(a, e, z);
+              const int64_t index_value = index.get(a, e, z);
+              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                            N_i32);
+              const bool is_sound = index_value >= 0 && index_value < N;
+              const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+              T scaled = src_value / of::binade(peak) * 1073741824.0;
+              T rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_high, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (src_value == of::kInfinity<double> ? int64_t{1}
+                                 : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          a, index_value, z);
+              scaled = (scaled - rounded) * 1073741824.0;
+              rounded = ::rint(scaled);
+              if (is_sound)
+                  of::atomic(result_low, of::Sum())
+                      .set(
+                          of::is_inf(peak)
+                              ? (src_value == of::kInfinity<double> ? int64_t{1}
+                                 : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded),
+                          a, index_value, z);
             });
           } else {
             // One point at a time, with 64-bit indices.
@@ -1488,39 +1761,82 @@ void scatter_add_f64(const of::Call& call) {
         {
           const auto index = of::open<kI, 3>(call, 2);
           const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
+          using Tile = of::Tile<of::i64, /*cost=*/26, /*values=*/1>;
           of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
                                    /*can_fail=*/true);
           stage.spoil_on_fault();
           stage.keeps_target = call.is_in_place;
-          stage.follow(index, {0, 1, 2});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a_key = point[0];
-            const int64_t e = point[1];
-            const int64_t z_key = point[2];
-            const int64_t position = of::add(
-                of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
-            order.set(position, position);
-            keys.set(elements_2, position);
-            if (a_row_count_above_0) {
-              if (z_row_count_above_0) {
-                const int64_t index_value = index.get(a_key, e, z_key);
-                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-                const bool is_sound = index_value >= 0 && index_value < N;
-                if (index_value >= 0 && index_value < N) {
-                  if (is_sound)
-                      keys.set(
-                          of::add(
-                              of::multiply(of::add(of::multiply(a_key, N), index_value),
-                                           z_key_count),
-                              z_key),
-                          position);
+          stage.narrow(
+              {a_key_extent, 1, e_extent, z_key_extent, max_E_0,
+               of::multiply(a_key_extent, max_E_0), max_z_key_count_0, elements_2, N,
+               of::multiply(a_key_extent, N), z_key_count},
+              order, keys, index);
+          const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+          if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t a_key = point[0];
+              const int32_t e = point[1];
+              const int32_t z_key = point[2];
+              const int64_t position = of::add(
+                  of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
+                               max_z_key_count_0),
+                  of::cast<int64_t>(z_key));
+              order.set(position, position);
+              keys.set(elements_2, position);
+              if (a_row_count_above_0) {
+                if (z_row_count_above_0) {
+                  const int64_t index_value = index.get(a_key, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N_i32);
+                  const bool is_sound = index_value >= 0 && index_value < N;
+                  if (index_value >= 0 && index_value < N) {
+                    if (is_sound)
+                        keys.set(
+                            of::add(
+                                of::multiply(
+                                    of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)),
+                                            index_value),
+                                    z_key_count),
+                                of::cast<int64_t>(z_key)),
+                            position);
+                  }
                 }
               }
-            }
-          });
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a_key = point[0];
+              const int64_t e = point[1];
+              const int64_t z_key = point[2];
+              const int64_t position = of::add(
+                  of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
+              order.set(position, position);
+              keys.set(elements_2, position);
+              if (a_row_count_above_0) {
+                if (z_row_count_above_0) {
+                  const int64_t index_value = index.get(a_key, e, z_key);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  const bool is_sound = index_value >= 0 && index_value < N;
+                  if (index_value >= 0 && index_value < N) {
+                    if (is_sound)
+                        keys.set(
+                            of::add(
+                                of::multiply(of::add(of::multiply(a_key, N), index_value),
+                                             z_key_count),
+                                z_key),
+                            position);
+                  }
+                }
+              }
+            });
+          }
         }
         of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
         const int64_t levels = of::levels(terms);
@@ -1534,7 +1850,7 @@ void scatter_add_f64(const of::Call& call) {
           // item; writes block_sums.
           {
             const auto src = of::open<kT, 3>(call, 5);
-            using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
+            using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
             of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
                                      /*inner_length=*/1, /*can_fail=*/false);
             stage.follow(src, {1, 0, 2});
@@ -1542,7 +1858,7 @@ void scatter_add_f64(const of::Call& call) {
                 {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count,
                  z_row_count, elements_2, terms, z_key_count, E},
                 keys, order, src, block_sums);
-            const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
             if (version == 2) {
               // Vectorized along z_row.
               const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
@@ -1575,6 +1891,36 @@ void scatter_add_f64(const of::Call& call) {
                     of::store(block_sums, lanes, true, total, block, a_row,
                               of::ramp(z_row_first, int32_t{1}));
                   }
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+              const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t block = point[0];
+                const int32_t a_row = point[1];
+                const int32_t z_row = point[2];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                if (key == last_key && key < elements_i32) {
+                  T total = 0.0;
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t z_key = of::rest(position, z_key_count_i32);
+                    const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                    const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                    const int32_t z = of::add(z_key, z_row);
+                    const int32_t a = of::add(a_key, a_row);
+                    const T src_value = src.get(a, e, z);
+                    total = total + src_value;
+                  }
+                  block_sums.set(total, block, a_row, z_row);
                 }
               });
             } else {
@@ -1651,7 +1997,7 @@ void scatter_add_f64(const of::Call& call) {
         {
           const auto src = of::open<kT, 3>(call, 5);
           const auto result = of::open<kT, 3>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
           of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
                                    /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
@@ -1660,7 +2006,7 @@ void scatter_add_f64(const of::Call& call) {
               {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
                elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
               run_starts, run_stops, keys, order, src, block_sums, result);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
+          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
           if (version == 2) {
             // Vectorized along z_row.
             const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
@@ -1742,6 +2088,81 @@ void scatter_add_f64(const of::Call& call) {
                       of::rest(of::times(key, z_key_count_i32), N_i32),
                       of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
                 }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t levels_i32 = of::cast<int32_t>(levels);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+              const int32_t run = point[0];
+              const int32_t a_row = point[1];
+              const int32_t z_row = point[2];
+              const int32_t run_start = run_starts.get(run);
+              const int32_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                const int32_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
+                            int32_t{0})
+                        : int32_t{0};
+                T total = 0.0;
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                  const int32_t position = order.get(item);
+                  const int32_t z_key = of::rest(position, z_key_count_i32);
+                  const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                  const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                  const int32_t z = of::add(z_key, z_row);
+                  const int32_t a = of::add(a_key, a_row);
+                  const T src_value = src.get(a, e, z);
+                  total = total + src_value;
+                }
+                T total_2 = 0.0;
+                for (int32_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                     ++level) {
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                  const int32_t covered_2 =
+                      of::add(level, int32_t{1}) < levels_i32
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
+                              int32_t{0})
+                          : int32_t{0};
+                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::cast<int64_t>(item),
+                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                        a_row, z_row);
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const T old_result = result.get(
+                    of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                    of::rest(of::times(key, z_key_count_i32), N_i32),
+                    of::add(of::rest(key, z_key_count_i32), z_row));
+                result.set(old_result + (total + total_2),
+                           of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                           of::rest(of::times(key, z_key_count_i32), N_i32),
+                           of::add(of::rest(key, z_key_count_i32), z_row));
               }
             });
           } else {
