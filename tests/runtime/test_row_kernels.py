@@ -7,7 +7,7 @@ import torch
 
 from opforge.testing.checks.repeats import threads
 from support import row_cases as cases
-from support.projects import assert_identical, load_on_demand, ops_of
+from support.projects import assert_identical, load_large, ops_of
 from support.simulator import load_simulated
 
 # Around what a team or a stack keeps, with and without a short last vector.
@@ -17,7 +17,7 @@ LENGTHS = [5, 8, 264, 1001, 4096, 4104, 8192, 16384, 16385, 70_000]
 @pytest.fixture(params=["compiled", "simulated"])
 def rows(request, device):
     if request.param == "compiled":
-        return load_on_demand("rows")
+        return load_large("rows")
     if device != "cpu":
         pytest.skip("the simulator takes CPU tensors")
     return load_simulated("rows")
@@ -77,6 +77,6 @@ def test_a_row_has_the_same_bits_wherever_it_starts(rows, device, name):
 
 
 def test_masses_meet_in_one_order_whoever_adds_them():
-    softmax, x = load_on_demand("rows").softmax, 3 * torch.randn(16, 70_000)
+    softmax, x = load_large("rows").softmax, 3 * torch.randn(16, 70_000)
     with threads(3):
         assert_identical(softmax(x[1:2]), softmax(x)[1:2])

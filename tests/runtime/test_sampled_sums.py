@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from support.projects import assert_identical, load_on_demand
+from support.projects import assert_identical, load_large
 from support.simulator import load_simulated
 
 
 @pytest.fixture
 def ops():
-    return load_on_demand("resampling")
+    return load_large("resampling")
 
 
 def whole(*shape):

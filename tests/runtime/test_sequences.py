@@ -5,7 +5,7 @@ import torch
 
 from opforge.testing.checks.repeats import threads
 from support import sequence_cases as cases
-from support.projects import assert_identical, load_on_demand, ops_of
+from support.projects import assert_identical, load_large, ops_of
 from support.simulator import load_simulated
 
 OPS = ops_of("sequences")
@@ -14,7 +14,7 @@ DIFFERENTIATED = {"recurrence", "oscillator", "state_space"}
 
 @pytest.fixture(scope="module")
 def compiled():
-    return load_on_demand("sequences")
+    return load_large("sequences")
 
 
 @pytest.fixture(scope="module")

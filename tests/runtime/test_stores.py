@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from support.projects import assert_identical, load_library
+from support.simulator import load_simulated
 
-# Targets, stores and row length: long runs, few repeats, and many keys.
-SIZES = [(3, 70, 1), (5000, 90, 3), (700, 5000, 67), (1, 1, 1), (4, 0, 2)]
+# Targets, stores and row length: long runs, keys that a GPU hashes, and many keys.
+SIZES = [(3, 70, 1), (5000, 500, 3), (700, 5000, 67), (1, 1, 1), (4, 0, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +27,7 @@ def offsets_of(count, segments):
     return torch.cat([torch.tensor([0]), inner, torch.tensor([count])])
 
 
-@pytest.mark.parametrize(("size", "count", "width"), SIZES)
-@pytest.mark.parametrize("threads", [1, 3])
-def test_rows_of_two_tensors(stores, device, set_threads, threads, size, count, width):
-    set_threads(threads)
+def check_rows_of_two_tensors(stores, device, size, count, width):
     caches = torch.randn(2, size, 2, width).bfloat16()
     rows = torch.randn(2, count, 2, width).bfloat16()
     slots = torch.randint(-1, size, (count,))
@@ -38,6 +36,21 @@ def test_rows_of_two_tensors(stores, device, set_threads, threads, size, count, 
         if slot >= 0:
             caches[:, slot] = rows[:, n]
     assert_identical(torch.stack(actual), caches)
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_of_two_tensors(stores, device, set_threads, threads, sizes):
+    set_threads(threads)
+    check_rows_of_two_tensors(stores, device, *sizes)
+
+
+@pytest.mark.parametrize("has_wide_slots", ["0", "1"])
+def test_the_same_on_the_simulator(monkeypatch, has_wide_slots):
+    monkeypatch.setenv("OPFORGE_CUDA_FORCE_64BIT", has_wide_slots)
+    for size, count, width in SIZES:
+        simulated = load_simulated("stores")
+        check_rows_of_two_tensors(simulated, "cpu", size, count, min(width, 5))
 
 
 @pytest.mark.parametrize(("size", "count", "width"), SIZES)

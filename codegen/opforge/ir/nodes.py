@@ -11,9 +11,9 @@ Note [The shape of the IR]
 
 Note [Versions of a stage]
   A stage's `body` says what each point does. The last passes compile it into `versions`
-  (scalar, vectorized along an axis, vectorized over rows), of which the launcher picks
-  one at each call. Only those are printed. The visitors enter the body and not the
-  versions, so a pass that works on versions goes through `map_versions`.
+  (see `VersionKind`), of which the launcher picks one at each call. Only those are
+  printed. The visitors enter the body and not the versions, so a pass that works on
+  versions goes through `map_versions`.
 """
 
 from __future__ import annotations
