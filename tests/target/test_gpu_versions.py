@@ -25,8 +25,8 @@ BODIES = {
     ),
     "sampled positions": (
         "at = i64(floor(y[n, i, j] * W))\n"
-        "result[n, c, i, j] = sum("
-        "x[n, c, i, at + k] * exp(y[n, i, j] * k) for k in range(2) if 0 <= at + k < W)",
+        "result[n, c, i, j] = sum(x[n, c, i, at + k] * exp(y[n, i, j] * k)"
+        " for k in range(2) if 0 <= at + k < W)",
         ["c"],
         True,
     ),

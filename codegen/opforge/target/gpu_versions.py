@@ -69,11 +69,11 @@ def _often_has_no_lanes(stage: ir.Stage) -> bool:
 
 
 def drop_unfit_versions(stage: ir.Stage) -> list[ir.Statement]:
+    """And their tiles, but for those that have no lanes."""
     assert stage.schedule
-    tiled = {version.axis for version in stage.versions if version.is_tile}
-    kept = (
-        v for v in stage.versions if v.axis is None or v.axis in tiled or _is_fit(v)
-    )
+    plain = (v for v in stage.versions if v.axis is not None and not v.is_tile)
+    unfit = {version.axis for version in plain if not _is_fit(version)}
+    kept = (version for version in stage.versions if version.axis not in unfit)
     stage = replace(stage, versions=tuple(kept))
     is_serial = not stage.indices and not stage.schedule.row_loops and has_loop(stage)
     # Where terms collide, `strategy` has said why they are taken in order.
