@@ -6,9 +6,10 @@ import random
 import pytest
 
 from opforge import ir
+from opforge.ir.kernel_interpreter import Array
 from support.diagnostics import diagnostics
 from support.gradients import assert_differentiates, derived_ops
-from support.kernels import kernel_op, planned
+from support.kernels import assert_agrees, kernel_op, planned
 from support.scan_kernels import arguments_from, compare_with_python, in_rows, op_of
 
 SPECIAL = (-math.inf, -math.inf, -math.inf, math.inf, math.nan, 1.0)
@@ -123,3 +124,20 @@ def test_an_op_may_have_the_name_of_the_built_in_that_it_calls(tmp_path):
 def test_a_mistake_is_located(tmp_path, call, cause):
     [(_, _, underlined, message)] = diagnostics(tmp_path, op_of(in_rows(FIRST + call)))
     assert underlined == call and cause in message
+
+
+def test_a_condition_that_every_term_shares_takes_no_loop_on_the_host(tmp_path):
+    body = """
+        x: T[N]
+        result: T[()]
+        result[()] = max((x[n] for n in range(N) if k > 0), default=-7)
+    """
+    ops = kernel_op(body, "f(Tensor x, int k) -> Tensor")
+    program, plan, _ = planned(tmp_path, ops)
+    for launches in plan.launches.values():
+        loops = (s for s in launches.host.statements if isinstance(s, ir.For))
+        assert all(ir.contains(ir.Stage, loop) for loop in loops)
+    for terms, k, expected in ([3, 5], 1, 5), ([3, 5], 0, -7), ([], 1, -7):
+        arguments = [Array.of((len(terms),), terms), k]
+        found = assert_agrees(program, plan, arguments, random.Random(0))
+        assert found["result"].flat() == [expected]

@@ -115,7 +115,7 @@ def test_values_agree_in_every_dtype_that_torch_takes(device, name):
 
 def gradients(name, call, device):
     def track(tensor):
-        return tensor.detach().requires_grad_(tensor.is_floating_point())
+        return tensor.detach().to(device).requires_grad_(tensor.is_floating_point())
 
     (arguments, keywords), generator = call, torch.Generator().manual_seed(0)
     arguments = on_tensors(track, arguments)

@@ -38,7 +38,7 @@ def outcome(name, arguments, device):
         return None
     if leaves:
         y = results[0]
-        seed = torch.arange(y.numel(), device=device).view(y.shape).cos().to(y.dtype)
+        seed = torch.arange(y.numel()).view(y.shape).cos().to(y)
         results += torch.autograd.grad(y, leaves, seed, materialize_grads=True)
     return [each.detach().cpu() for each in results]
 

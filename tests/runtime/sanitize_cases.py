@@ -92,10 +92,10 @@ def run_replaced(library, device):
         return x.to(device).requires_grad_(x.is_floating_point())
 
     logits = moved(torch.randn(9, 3, 5))
+    calls = [("ctc_loss", logits, torch.arange(1, 5), [9, 4, 7], [3, 0, 1])]
+    for family, seed in itertools.product(drawn_calls.FAMILIES, range(20)):
+        calls.append(family(drawn_calls.Draw(seed)))
     with library.override(strict=True):
-        calls = [("ctc_loss", logits, torch.arange(1, 5), [9, 4, 7], [3, 0, 1])]
-        for family, seed in itertools.product(drawn_calls.FAMILIES, range(20)):
-            calls.append(family(drawn_calls.Draw(seed)))
         for name, *arguments in calls:
             given = tree_map_only(torch.Tensor, moved, arguments)
             with contextlib.suppress(RuntimeError, IndexError):  # Some are refused.

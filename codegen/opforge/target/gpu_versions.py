@@ -14,6 +14,7 @@ from itertools import islice
 from opforge import ir
 from opforge.analysis.accesses import has_loop, loads, sites, stores
 from opforge.analysis.cost import block_cost
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.uniformity import Uniformity
 from opforge.ir import VersionKind
 from opforge.ir.lanes import is_ramp, is_vector_loop
@@ -70,12 +71,13 @@ def _often_has_no_lanes(stage: ir.Stage) -> bool:
 
 def drop_unfit_versions(stage: ir.Stage) -> list[ir.Statement]:
     """And their tiles, but for those that have no lanes."""
-    assert stage.schedule
+    schedule = stage.schedule
+    assert schedule
     plain = (v for v in stage.versions if v.axis is not None and not v.is_tile)
     unfit = {version.axis for version in plain if not _is_fit(version)}
     kept = (version for version in stage.versions if version.axis not in unfit)
     stage = replace(stage, versions=tuple(kept))
-    is_serial = not stage.indices and not stage.schedule.row_loops and has_loop(stage)
+    is_serial = not stage.indices and not schedule.row_loops and has_loop(stage)
     # Where terms collide, `strategy` has said why they are taken in order.
     is_slow = is_serial and not any(s.collides for s in stores(stage))
     remark(describe_versions(stage, "lanes"), _ONE_THREAD if is_slow else None)
@@ -125,10 +127,12 @@ def _diverges(version: ir.Version) -> bool:
     varies, body = Uniformity(version.body, ()).varies, version.body.statements
     ends = [end for loop in ir.find(ir.For, *body) for end in (loop.start, loop.stop)]
     ends += (loop.test.yields[0] for loop in ir.find(ir.Loop, *body))
-    masked = 0
+    flow, masked = Dataflow(*body), 0
     for site in sites(*body):
         if isinstance(site.access, ir.Load) and any(map(varies, site.conditions)):
-            depth = sum(not is_vector_loop(loop) for loop in site.loops)
+            walking = flow.sources(*site.access.subscripts)
+            inner = (s for s in site.loops if not is_vector_loop(s))
+            depth = sum(type(s) is not ir.For or s.index in walking for s in inner)
             moving = filter(varies, site.access.subscripts)
             is_tap = depth < 2 and all(map(_is_unit_ramp, moving))
             masked += 0 if is_tap else 1 + depth

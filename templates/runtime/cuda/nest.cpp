@@ -107,6 +107,8 @@ int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_
   Nest judged = nest;
   judged.largest_span = 0;  // Even a gather's offsets are 64-bit here.
   CostWeights weights = kWeights;
+  // Lanes share the index arithmetic of a loop, which makes up for rows that are not aligned.
+  if (nest.has_loop) weights.points = 0.26;
   // Few points leave the device idle unless each has a team, even one that gathers.
   if (nest.points() < kManyThreads / 2) weights.gathered_row = weights.row;
   if (nest.has_wide_teams && !nest.takes_rows && nest.points() < kManyThreads / 32)

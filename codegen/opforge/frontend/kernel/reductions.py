@@ -207,6 +207,18 @@ def _is_integer(value: Value) -> bool:
     return sequences.constant_integer(value) is not None
 
 
+def _is_one_flag(
+    loops: Sequence[ir.Range], statements: list[ir.Statement], terms: _Terms
+) -> bool:
+    """Whether every iteration computes the same bool, which is safe to do with none."""
+    block = ir.Block.of(*statements, yields=terms)
+    return (
+        [term.type for term in terms] == [DType.bool]
+        and all(isinstance(each, ir.Let | ir.If) for each in ir.walk(block))
+        and {loop.index for loop in loops}.isdisjoint(ir.free_variables(block))
+    )
+
+
 @dataclass(frozen=True)
 class _Reduction:
     """Each method returns the combined terms, or None where there can be none."""
@@ -257,6 +269,9 @@ class _Reduction:
                 return None
             if terms == (ir.TRUE,) and self.combine is builtins.MAX:
                 return (ir.has_iterations(loops),)
+            if self.combine is builtins.MAX and _is_one_flag(loops, statements, terms):
+                frame.builder.statements += statements
+                return (ir.has_iterations(loops) & terms[0],)
             for loop in reversed(loops):
                 reduction, terms = self._loop(loop, statements, terms)
                 statements = [reduction]

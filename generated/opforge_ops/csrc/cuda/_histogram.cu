@@ -15,15 +15,11 @@ void histogram_float(const of::Call& call) {
   const int64_t A = call.tensors->size(0, 0);
   of::fill(call, {/*result*/ 4, of::i64}, int64_t{0});
   const bool is_open = call[2].as<T>() == call[3].as<T>() && A > 0;
-  bool has_terms = false;
-  bool has_terms_2 = false;
-  for (int64_t a = 0; a < A; ++a) {
-    has_terms = of::max(has_terms, is_open);
-    has_terms_2 = of::max(has_terms_2, is_open);
-  }
   const auto start = of::scratch<of::kDType<T>, 0>(call, 1, {});
   const auto stop = of::scratch<of::kDType<T>, 0>(call, 2, {});
+  const bool A_above_0_and_term = 0 < A && is_open;
   const T low = call[2].as<T>();
+  const bool A_above_0_and_term_2 = 0 < A && is_open;
   const T high = call[3].as<T>();
   const int64_t terms = of::max(A, int64_t{0});
   const bool is_row = A >= 8;
@@ -150,8 +146,8 @@ void histogram_float(const of::Call& call) {
               smallest = own_smallest;
               largest = own_largest;
             }
-            const T least = has_terms ? smallest : low;
-            const T most = has_terms_2 ? largest : high;
+            const T least = A_above_0_and_term ? smallest : low;
+            const T most = A_above_0_and_term_2 ? largest : high;
             const T margin = least == most ? T{1} : T{0};
             const T margin_2 = least == most ? T{1} : T{0};
             const T start_2 = least - margin;
@@ -218,8 +214,8 @@ void histogram_float(const of::Call& call) {
               smallest = own_smallest;
               largest = own_largest;
             }
-            const T least = has_terms ? smallest : low;
-            const T most = has_terms_2 ? largest : high;
+            const T least = A_above_0_and_term ? smallest : low;
+            const T most = A_above_0_and_term_2 ? largest : high;
             const T margin = least == most ? T{1} : T{0};
             const T margin_2 = least == most ? T{1} : T{0};
             const T start_2 = least - margin;
