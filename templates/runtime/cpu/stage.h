@@ -142,14 +142,22 @@ class Stage : public Nest {
     const Body body = *static_cast<const Body*>(erased);
     Point<kAxes, T, kVersion> point{walk.op};
     if constexpr (kVersion >= 0) point.stretch = walk.stretch, point.extent = walk.extent;
+    // A walk mostly runs along this axis. A loop in which no other moves lets the compiler hoist
+    // what the others decide, which is most of a short row's work.
+    constexpr int kInner = std::max(kAxes - 1 - (kVersion == kAxes - 1), 0);
+    const bool is_along = walk.moving > 0 && walk.digits[0].axis == kInner;
+    const int64_t stride = is_along ? walk.digits[0].step : 0;
     while (steps > 0) {
       OF_REPEAT(axis, kAxes, point.at[axis] = walk.at[axis]);
       const Walk::Leg leg = walk.advance(steps);
       steps -= leg.runs * leg.length;
       for (int64_t run = leg.runs; run > 0; --run) {
-        for (int64_t step = leg.length; step > 0; --step) {
-          body(point);
-          OF_REPEAT(axis, kAxes, point.at[axis] += walk.steps[axis]);
+        for (int64_t step = is_along ? 1 : leg.length; step > 0; --step) {
+          for (int64_t left = is_along ? leg.length : 1; left > 0; --left) {
+            body(point);
+            point.at[kInner] += stride;
+          }
+          if (!is_along) OF_REPEAT(axis, kAxes, point.at[axis] += walk.steps[axis]);
         }
         OF_REPEAT(axis, kAxes, point.at[axis] += walk.carries[axis]);
       }

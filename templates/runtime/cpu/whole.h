@@ -25,11 +25,6 @@ struct WholeLanes : Lanes<Index, T> {
   OF_INLINE Vec<bool, T> mask() const { return true; }
 };
 
-template <class... Subscripts>
-constexpr bool kIsDense =
-    ((std::is_same_v<Dense<int32_t>, Subscripts> || std::is_same_v<Dense<int64_t>, Subscripts>) ||
-     ...);
-
 template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
   requires kIsDense<Subscripts...>
 OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, WholeLanes<Index, T> lanes,

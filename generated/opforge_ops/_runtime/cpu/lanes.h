@@ -109,6 +109,13 @@ OF_INLINE Vec<int64_t, T> widened(Vec<U, T> integers) {
   return integers.template convert<int64_t>();
 }
 
+// Rows that are shorter than a vector take so many instructions that few loads are in flight.
+template <class... Subscripts, DType kType, int kRank>
+OF_INLINE void prefetch_short_rows(const View<kType, kRank>& view, int64_t offset) {
+  if constexpr (kIsDense<Subscripts...> && !kHasLead<Subscripts...>)
+    prefetch_line(view.data, offset + kAhead<kType>);
+}
+
 // A lane that `where` rules out gets any value, and reads nothing outside the tensor.
 template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
 OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index, T> lanes,
@@ -130,6 +137,7 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
     // With one load at the end, the value never passes through the stack on the quick path.
     Stored<kType> staged[kLanes<T>];
     const Stored<kType>* source = view.data + place.offset;
+    prefetch_short_rows<Subscripts...>(view, place.offset);
     if (uint64_t(place.offset) >= (place.step == 1 ? starts : 0)) [[unlikely]] {
       using Elements = Vec<Stored<kType>, T>;
       if (kHasMaskedMoves && place.step == 1)
@@ -164,6 +172,7 @@ OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Wher
     prefetch<T>(view.data, place.offset + (kHasLead<Subscripts...> ? place.lead : kAhead<kType>));
     return store_dense<kType>(value, view.data + place.offset);
   }
+  prefetch_short_rows<Subscripts...>(view, place.offset);
   Stored<kType> staged[kLanes<T>];
   store_dense<kType>(value, staged);
   if constexpr (kHasMaskedMoves) {

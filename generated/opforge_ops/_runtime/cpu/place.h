@@ -136,15 +136,24 @@ template <class... Subscripts>
 constexpr bool kScatters = (!std::is_same_v<LaneOf<Subscripts>, Subscripts> || ...);
 
 template <class... Subscripts>
+constexpr bool kIsDense =
+    ((std::is_same_v<Dense<int32_t>, Subscripts> || std::is_same_v<Dense<int64_t>, Subscripts>) ||
+     ...);
+
+template <class... Subscripts>
 constexpr bool kHasLead =
     ((std::is_same_v<Key, Subscripts> || std::is_same_v<Cursor, Subscripts>) || ...);
 
 // A wrong guess may point anywhere, which a prefetch allows and a pointer does not.
+template <class Element>
+OF_INLINE void prefetch_line(const Element* data, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + offset * sizeof(Element)));
+}
+
 template <class T, class Element>
 OF_INLINE void prefetch(const Element* data, int64_t offset) {
-  constexpr int kLine = 64, kLines = (kLanes<T> * sizeof(Element) + kLine - 1) / kLine;
-  const uintptr_t first = uintptr_t(data) + offset * sizeof(Element);
-  OF_REPEAT(i, kLines, __builtin_prefetch(reinterpret_cast<void*>(first + i * kLine)));
+  constexpr int kLine = 64 / sizeof(Element);
+  OF_REPEAT(i, (kLanes<T> + kLine - 1) / kLine, prefetch_line(data, offset + i * kLine));
 }
 
 // The lanes of an access that take part. A mask has no lane past the end of the loop.
