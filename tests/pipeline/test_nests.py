@@ -238,3 +238,14 @@ def test_a_gain_is_summed_without_a_pass_of_its_own():
         return any(load.buffer.name == "x" for load in ir.find(ir.Load, stage))
 
     assert sum(map(reads_images, stages_of("_instance_norm_derived_backward"))) == 1
+
+
+def test_one_strided_operand_does_not_cost_a_lattice_its_cpu_rows(tmp_path):
+    """The backward's rows run along `p`, down a column of `move`."""
+    ops = derived_ops(tmp_path, ops_of("nests")["chain"])
+    [plan] = ops.backward.plans.values()
+    schedules = (stage.schedule for stage in plan.launches[Target.SIMD].stages)
+    [stride] = (each.row_stride for each in schedules if each.has_barriers)
+    reads = (e for e in ir.subexpressions(stride) if isinstance(e, ir.Read))
+    assert "move_stride" in {read.name for read in reads}
+    assert stride.builtin.name == "min"

@@ -45,7 +45,8 @@ def choose_schedule(
 ) -> ir.Schedule:
     """`free_layouts` names the tensors that may well be channels-last.
 
-    Only a schedule with barriers depends on the target.
+    Only a schedule with barriers depends on the target. A GPU gives its rows to teams
+    whatever their strides, and a CPU judges them by the densest tensor that they walk.
     """
     traffic = _Traffic(stage)
     guides = traffic.guides()
@@ -69,6 +70,9 @@ def choose_schedule(
     channels = (channel(traffic.flow, stage, a.subscripts) for a in accesses(stage))
     axes += islice(filter(None, channels), 1)
     axes += traffic.image_channels(rows)
+    row_stride = largest(stride(*pair) for r in rows for pair in traffic.walked(r))
+    if waits and rows and target is Target.SIMD:
+        row_stride = traffic.nearest_stride(rows)
     schedule = ir.Schedule(
         guides,
         tuple(dict.fromkeys(axes)),
@@ -76,7 +80,7 @@ def choose_schedule(
         is_shareable=is_shareable,
         has_barriers=waits and bool(rows),
         inner_length=largest(map(traffic.length, rows or ir.find(ir.For, stage))),
-        row_stride=largest(stride(*pair) for r in rows for pair in traffic.walked(r)),
+        row_stride=row_stride,
         repeats=largest(traffic.repeats(rows)),
     )
     return replace(schedule, takes_rows=_takes_rows(traffic, schedule, rows))
@@ -95,9 +99,7 @@ def _takes_rows(
     length = schedule.inner_length
     takes = length >= _SHORT_ROW
     if schedule.has_barriers:
-        walked = dict.fromkeys(pair for loop in rows for pair in traffic.walked(loop))
-        nearest = reduce(ir.minimum, (stride(*pair) for pair in walked))
-        return takes & (nearest < _SHORT_ROW)
+        return takes & (traffic.nearest_stride(rows) < _SHORT_ROW)
     if not schedule.vector_axes:
         return takes
     for extent in traffic.sliding_extents(rows, schedule.vector_axes):
@@ -125,13 +127,18 @@ class _Traffic:
         ]
 
     def guides(self) -> tuple[ir.LayoutGuide, ...]:
-        def volume(access: ir.Access) -> tuple[int, bool, bool]:
+        written: list[ir.Access] = [a for a in self._data if isinstance(a, ir.Store)]
+        # Where a stage fills only tables, lanes should run along their last axes.
+        tables = [] if written or self._stage.schedule else stores(self._stage)
+        ends = {at for store in tables for at in store.subscripts[-1:]}
+
+        def volume(access: ir.Access) -> tuple[int, bool, bool, bool]:
             """Indices would give their values' lanes twice the width."""
             used = self.flow.sources(*access.subscripts) & self.flow.ranges.keys()
             has_values = access.buffer.type is not DType.i64
-            return len(used), has_values, isinstance(access, ir.Store)
+            is_store = isinstance(access, ir.Store)
+            return len(used), has_values, is_store, not used.isdisjoint(ends)
 
-        written: list[ir.Access] = [a for a in self._data if isinstance(a, ir.Store)]
         leading = [max(some, key=volume) for some in (self._data, written) if some]
         return tuple(map(self._guide, dict.fromkeys(leading)))
 
@@ -170,6 +177,10 @@ class _Traffic:
                 for var in flow.sources(subscript)
             )
         ]
+
+    def nearest_stride(self, rows: list[ir.For]) -> ir.Expr:
+        walked = dict.fromkeys(pair for loop in rows for pair in self.walked(loop))
+        return reduce(ir.minimum, (stride(*pair) for pair in walked))
 
     def rows(self, block: ir.Block, prefers_grids: bool = False) -> Iterator[ir.For]:
         """In each nest of parallel loops, the one that walks nearest to a last axis.

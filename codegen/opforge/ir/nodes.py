@@ -425,7 +425,7 @@ class Schedule:
     inner_length: Expr = ONE
     """The trip count of its longest inner loop, or an estimate."""
     row_stride: Expr = ONE
-    """The largest stride along which its row loops walk."""
+    """The largest stride along which its row loops walk. See `choose_schedule`."""
     repeats: Expr = ONE
     """How often each point runs those loops."""
     index_bound: tuple[Expr, ...] = ()

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from opforge import ir
 from opforge.analysis.accesses import has_loop, loaded_buffers, stored_buffers
+from opforge.analysis.cost import block_cost
 from opforge.analysis.dataflow import Dataflow
-from opforge.loops.materialize import Table, follows_one_index
+from opforge.loops.materialize import WORTH_STORING, Table, follows_one_index
 from opforge.opt.cse import rename_definitions
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
@@ -59,11 +60,18 @@ class Terms:
     def _recomputes(
         self, statement: ir.Statement, around: list[ir.Range], loops: list[ir.Range]
     ) -> bool:
-        """Not what the stage overwrites, nor a loop that several terms would repeat."""
+        """Not what the stage overwrites, nor much that several terms would repeat."""
         is_sized = all(self.flow.is_fixed(loop.index) for loop in around)
-        is_slow = has_loop(statement) and around != loops and is_sized
+        is_slow = has_loop(statement) or self._refines_spill(statement, around)
+        is_slow = is_slow and around != loops and is_sized
         is_slow = is_slow and not follows_one_index(self.flow, statement)
         return not is_slow and self._written.isdisjoint(loaded_buffers(statement))
+
+    def _refines_spill(self, statement: ir.Statement, around: list[ir.Range]) -> bool:
+        """Whether it is a costly function of a spilled value, and no more numerous."""
+        used = self.flow.sources(*ir.free_variables(statement))
+        is_costly = block_cost(ir.Block.of(statement)) >= WORTH_STORING
+        return is_costly and any((var, len(around)) in self._tables for var in used)
 
     def _reload(self, statement: ir.Statement, around: list[ir.Range]) -> list[ir.Load]:
         """Loads what a statement defines, which for a loop is what it carries."""

@@ -45,7 +45,7 @@ void ctc_loss_float(const of::Call& call) {
                  alpha, targets, log_probs, result);
     const int version = stage.choose(
         {{0, false}, {of::kRows, false}},
-        /*row_stride=*/of::max(call.tensors->stride(1, 1), call.tensors->stride(7, 2)));
+        /*row_stride=*/of::min(call.tensors->stride(1, 1), call.tensors->stride(7, 2)));
     if (version == 0) {
       // Vectorized along b. Its lanes lie unevenly in memory.
       const int32_t B_i32 = of::cast<int32_t>(B);

@@ -53,9 +53,9 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                  saved_alpha, grad_result, grad_log_probs, d_alpha, targets, d_alpha_2, d_alpha_3);
     const int version = stage.choose(
         {{0, false}, {of::kRows, false}},
-        /*row_stride=*/of::max(
-            of::max(
-                of::max(of::max(call.tensors->stride(1, 1), call.tensors->stride(7, 2)),
+        /*row_stride=*/of::min(
+            of::min(
+                of::min(of::min(call.tensors->stride(1, 1), call.tensors->stride(7, 2)),
                         call.tensors->stride(9, 2)),
                 call.tensors->stride(10, 2)),
             call.tensors->stride(11, 2)));
@@ -701,8 +701,8 @@ void opforge_ctc_loss_derived_backward_float(const of::Call& call) {
                  targets, d_alpha, d_alpha_2, d_alpha_3, grad_log_probs);
     const int version = stage.choose(
         {{0, false}, {of::kRows, true}},
-        /*row_stride=*/of::max(
-            of::max(of::max(call.tensors->stride(9, 1), call.tensors->stride(10, 1)),
+        /*row_stride=*/of::min(
+            of::min(of::min(call.tensors->stride(9, 1), call.tensors->stride(10, 1)),
                     call.tensors->stride(11, 1)),
             call.tensors->stride(8, 0)));
     if (version == 0) {

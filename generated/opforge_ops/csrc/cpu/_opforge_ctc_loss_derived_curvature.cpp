@@ -53,9 +53,9 @@ void opforge_ctc_loss_derived_curvature_float(const of::Call& call) {
                  log_probs_along, result_change);
     const int version = stage.choose(
         {{of::kRows, false}},
-        /*row_stride=*/of::max(
-            of::max(
-                of::max(of::max(call.tensors->stride(1, 1), call.tensors->stride(9, 2)),
+        /*row_stride=*/of::min(
+            of::min(
+                of::min(of::min(call.tensors->stride(1, 1), call.tensors->stride(9, 2)),
                         call.tensors->stride(10, 2)),
                 call.tensors->stride(11, 2)),
             call.tensors->stride(12, 2)));

@@ -47,7 +47,7 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                  alpha, d_alpha, targets, log_probs, log_probs_along);
     const int version = stage.choose(
         {{of::kRows, false}},
-        /*row_stride=*/of::max(of::max(call.tensors->stride(1, 1), call.tensors->stride(9, 2)),
+        /*row_stride=*/of::min(of::min(call.tensors->stride(1, 1), call.tensors->stride(9, 2)),
                                call.tensors->stride(10, 2)));
     if (version == of::kRows) {
       // Vectorized along s. Its lanes lie unevenly in memory.
@@ -346,14 +346,14 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                  d_alpha_2_2, d_alpha_3, d_d_alpha_2, d_d_alpha_3);
     const int version = stage.choose(
         {{of::kRows, false}},
-        /*row_stride=*/of::max(
-            of::max(
-                of::max(
-                    of::max(
-                        of::max(
-                            of::max(
-                                of::max(
-                                    of::max(call.tensors->stride(1, 1), call.tensors->stride(9, 2)),
+        /*row_stride=*/of::min(
+            of::min(
+                of::min(
+                    of::min(
+                        of::min(
+                            of::min(
+                                of::min(
+                                    of::min(call.tensors->stride(1, 1), call.tensors->stride(9, 2)),
                                     call.tensors->stride(10, 2)),
                                 call.tensors->stride(11, 2)),
                             call.tensors->stride(12, 2)),
@@ -944,8 +944,8 @@ void opforge_ctc_loss_derived_hessian_float(const of::Call& call) {
                  targets, d_d_alpha, d_d_alpha_2, d_d_alpha_3, log_probs_change);
     const int version = stage.choose(
         {{of::kRows, true}},
-        /*row_stride=*/of::max(
-            of::max(of::max(call.tensors->stride(14, 1), call.tensors->stride(15, 1)),
+        /*row_stride=*/of::min(
+            of::min(of::min(call.tensors->stride(14, 1), call.tensors->stride(15, 1)),
                     call.tensors->stride(16, 1)),
             call.tensors->stride(8, 0)));
     if (version == of::kRows) {

@@ -48,7 +48,7 @@ void opforge_ctc_loss_derived_tangent_float(const of::Call& call) {
                  alpha, d_alpha, targets, log_probs, log_probs_along, result_tangent);
     const int version = stage.choose(
         {{of::kRows, false}},
-        /*row_stride=*/of::max(of::max(call.tensors->stride(1, 1), call.tensors->stride(8, 2)),
+        /*row_stride=*/of::min(of::min(call.tensors->stride(1, 1), call.tensors->stride(8, 2)),
                                call.tensors->stride(9, 2)));
     if (version == of::kRows) {
       // Vectorized along s. Its lanes lie unevenly in memory.
