@@ -74,7 +74,7 @@ from opforge.target.fault_tolerance import InitialState, tolerate_faults
 from opforge.target.gpu_versions import drop_unfit_versions, vectorize_axes_on_gpu
 from opforge.target.hoist_draws import hoist_draws
 from opforge.target.kept_rows import keep_rows, rereads_rows, version_kept_rows
-from opforge.target.launch_info import describe_launch
+from opforge.target.launch_info import count_nested_loops, describe_launch
 from opforge.target.lower_reductions import lower_reductions
 from opforge.target.narrow_indices import bound_indices, narrow_indices
 from opforge.target.narrow_winners import narrow_winners
@@ -282,6 +282,7 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.on_stages(prefetch_next_rows, Target.SIMD)
     if not has_upcasts:
         host.on_versions(_VECTORIZED, mark_raw_copies)
+    host.on_stages(count_nested_loops)
     host.on_stages(describe_launch, target=Target.SIMD)
 
 

@@ -142,6 +142,7 @@ void bicubic_f32(const of::Call& call) {
     const auto result = of::open<kT, 4>(call, 5);
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N, C, OH, OW}, /*inner_length=*/4, /*cost=*/29);
+    stage.repeats = 4;
     stage.follow(self, {0, 1, 2, 3});
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(
@@ -403,6 +404,7 @@ void bicubic_f64(const of::Call& call) {
     const auto result = of::open<kT, 4>(call, 5);
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N, C, OH, OW}, /*inner_length=*/4, /*cost=*/29);
+    stage.repeats = 4;
     stage.follow(self, {0, 1, 2, 3});
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(

@@ -51,6 +51,12 @@ void fractional_max_pool_float(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW},
                              /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/79);
+    stage.repeats = of::max(
+        of::floor_divide(
+            of::multiply(of::multiply(of::max(KD, int64_t{0}), of::max(KH, int64_t{0})),
+                         of::max(KW, int64_t{0})),
+            of::max(of::max(of::max(KD, KH), KW), int64_t{1})),
+        int64_t{1});
     stage.follow(self, {0, 1, -1, -1, -1});
     stage.follow(values, {0, 1, 2, 3, 4});
     stage.narrow(

@@ -76,6 +76,12 @@ void max_pool_float(const of::Call& call) {
       using Tile = of::Tile<kT>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                                /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/53);
+      stage.repeats = of::max(
+          of::floor_divide(
+              of::multiply(of::multiply(of::max(KD, int64_t{0}), of::max(KH, int64_t{0})),
+                           of::max(KW, int64_t{0})),
+              of::max(of::max(of::max(KD, KH), KW), int64_t{1})),
+          int64_t{1});
       stage.follow(self, {0, 1, 2, 3, 4});
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
@@ -576,6 +582,12 @@ void max_pool_float(const of::Call& call) {
       using Tile = of::Tile<kT>;
       of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                                /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/41);
+      stage.repeats = of::max(
+          of::floor_divide(
+              of::multiply(of::multiply(of::max(KD, int64_t{0}), of::max(KH, int64_t{0})),
+                           of::max(KW, int64_t{0})),
+              of::max(of::max(of::max(KD, KH), KW), int64_t{1})),
+          int64_t{1});
       stage.follow(self, {0, 1, 2, 3, 4});
       stage.follow(values, {0, 1, 2, 3, 4});
       stage.narrow(
@@ -1278,6 +1290,12 @@ void max_pool_i64(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6},
                              /*inner_length=*/of::max(of::max(KD, KH), KW), /*cost=*/41);
+    stage.repeats = of::max(
+        of::floor_divide(
+            of::multiply(of::multiply(of::max(KD, int64_t{0}), of::max(KH, int64_t{0})),
+                         of::max(KW, int64_t{0})),
+            of::max(of::max(of::max(KD, KH), KW), int64_t{1})),
+        int64_t{1});
     stage.follow(self, {0, 1, 2, 3, 4});
     stage.follow(values, {0, 1, 2, 3, 4});
     stage.narrow(

@@ -1755,6 +1755,24 @@ void opforge_avg_pool_derived_backward_float(const of::Call& call) {
               /*inner_length=*/of::max(
                   of::max(of::max(of::max(of::max(count_2, count_4), count_6), KD), KH), KW),
               /*cost=*/50);
+          stage.repeats = of::max(
+              of::floor_divide(
+                  of::multiply(
+                      of::multiply(
+                          of::multiply(
+                              of::multiply(
+                                  of::multiply(of::max(count_2, int64_t{0}),
+                                               of::max(count_4, int64_t{0})),
+                                  of::max(count_6, int64_t{0})),
+                              of::max(KD, int64_t{0})),
+                          of::max(KH, int64_t{0})),
+                      of::max(KW, int64_t{0})),
+                  of::max(
+                      of::max(
+                          of::max(of::max(of::max(of::max(count_2, count_4), count_6), KD), KH),
+                          KW),
+                      int64_t{1})),
+              int64_t{1});
           stage.follow(grad_self, {0, 1});
           stage.adds_in_order = true;
           stage.narrow(

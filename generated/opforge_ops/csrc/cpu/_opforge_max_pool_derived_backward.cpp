@@ -349,6 +349,13 @@ void opforge_max_pool_derived_backward_float(const of::Call& call) {
       of::Stage<2, Tile> stage(call, {N, C},
                                /*inner_length=*/of::max(of::max(count_2, count_4), count_6),
                                /*cost=*/49);
+      stage.repeats = of::max(
+          of::floor_divide(
+              of::multiply(
+                  of::multiply(of::max(count_2, int64_t{0}), of::max(count_4, int64_t{0})),
+                  of::max(count_6, int64_t{0})),
+              of::max(of::max(of::max(count_2, count_4), count_6), int64_t{1})),
+          int64_t{1});
       stage.follow(grad_self, {0, 1});
       stage.adds_in_order = true;
       stage.narrow(

@@ -30,6 +30,10 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
         const auto grad_input = of::open<of::kDType<T>, 4>(call, 6);
         using Tile = of::Tile<of::kDType<T>>;
         of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/of::max(OH, OW), /*cost=*/67);
+        stage.repeats = of::max(
+            of::floor_divide(of::multiply(of::max(OH, int64_t{0}), of::max(OW, int64_t{0})),
+                             of::max(of::max(OH, OW), int64_t{1})),
+            int64_t{1});
         stage.follow(grad_input, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 1, C, OH, OW, H, W}, positions, grad_result, grad_input);
@@ -871,6 +875,10 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
         const auto grad_input = of::open<of::kDType<T>, 4>(call, 6);
         using Tile = of::Tile<of::kDType<T>>;
         of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/of::max(OH, OW), /*cost=*/23);
+        stage.repeats = of::max(
+            of::floor_divide(of::multiply(of::max(OH, int64_t{0}), of::max(OW, int64_t{0})),
+                             of::max(of::max(OH, OW), int64_t{1})),
+            int64_t{1});
         stage.follow(grad_input, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 1, C, OH, OW, H, W}, positions, grad_result, grad_input);

@@ -34,6 +34,10 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
         const auto input_change = of::open<of::kDType<T>, 4>(call, 8);
         using Tile = of::Tile<of::kDType<T>>;
         of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/of::max(OH, OW), /*cost=*/85);
+        stage.repeats = of::max(
+            of::floor_divide(of::multiply(of::max(OH, int64_t{0}), of::max(OW, int64_t{0})),
+                             of::max(of::max(OH, OW), int64_t{1})),
+            int64_t{1});
         stage.follow(input_change, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 1, C, OH, OW, H, W}, positions, positions_along, grad_result,

@@ -34,6 +34,14 @@ void opforge_sample_taps_derived_backward_float(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {N, C},
                                  /*inner_length=*/of::max(of::max(OH, OW), int64_t{4}),
                                  /*cost=*/30);
+        stage.repeats = of::max(
+            of::floor_divide(
+                of::multiply(
+                    of::multiply(of::multiply(of::max(OH, int64_t{0}), of::max(OW, int64_t{0})),
+                                 int64_t{4}),
+                    int64_t{4}),
+                of::max(of::max(of::max(OH, OW), int64_t{4}), int64_t{1})),
+            int64_t{1});
         stage.follow(grad_input, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 8, C, OH, OW, H, W}, grad_result, weights, pixels, grad_input);

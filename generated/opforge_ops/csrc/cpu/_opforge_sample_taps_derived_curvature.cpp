@@ -37,6 +37,7 @@ void opforge_sample_taps_derived_curvature_float(const of::Call& call) {
     const auto result_change = of::open<kT, 4>(call, 7);
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/4, /*cost=*/60);
+    stage.repeats = 4;
     stage.follow(input, {0, 1, -1, -1});
     stage.follow(result_change, {0, 1, 2, 3});
     stage.narrow({N, 5, C, h_count, w_count, H, W}, weights, weights_across, weights_along, pixels,

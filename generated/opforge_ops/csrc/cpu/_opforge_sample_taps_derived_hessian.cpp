@@ -35,6 +35,14 @@ void opforge_sample_taps_derived_hessian_float(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {N, C},
                                  /*inner_length=*/of::max(of::max(OH, OW), int64_t{4}),
                                  /*cost=*/38);
+        stage.repeats = of::max(
+            of::floor_divide(
+                of::multiply(
+                    of::multiply(of::multiply(of::max(OH, int64_t{0}), of::max(OW, int64_t{0})),
+                                 int64_t{4}),
+                    int64_t{4}),
+                of::max(of::max(of::max(OH, OW), int64_t{4}), int64_t{1})),
+            int64_t{1});
         stage.follow(input_change, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 8, C, OH, OW, H, W}, grad_result, weights, weights_along, pixels,

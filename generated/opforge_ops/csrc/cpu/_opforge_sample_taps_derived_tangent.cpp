@@ -34,6 +34,7 @@ void opforge_sample_taps_derived_tangent_float(const of::Call& call) {
     const auto result_tangent = of::open<kT, 4>(call, 5);
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/4, /*cost=*/44);
+    stage.repeats = 4;
     stage.follow(input, {0, 1, -1, -1});
     stage.follow(result_tangent, {0, 1, 2, 3});
     stage.narrow({N, 5, C, h_count, w_count, H, W}, weights, weights_along, pixels, input,

@@ -33,6 +33,12 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>>;
         of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/of::max(of::max(OD, OH), OW),
                                  /*cost=*/148);
+        stage.repeats = of::max(
+            of::floor_divide(
+                of::multiply(of::multiply(of::max(OD, int64_t{0}), of::max(OH, int64_t{0})),
+                             of::max(OW, int64_t{0})),
+                of::max(of::max(of::max(OD, OH), OW), int64_t{1})),
+            int64_t{1});
         stage.follow(grad_input, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 2, C, OD, OH, OW, D, H, W}, positions, grad_result, grad_input);
@@ -1585,6 +1591,12 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>>;
         of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/of::max(of::max(OD, OH), OW),
                                  /*cost=*/31);
+        stage.repeats = of::max(
+            of::floor_divide(
+                of::multiply(of::multiply(of::max(OD, int64_t{0}), of::max(OH, int64_t{0})),
+                             of::max(OW, int64_t{0})),
+                of::max(of::max(of::max(OD, OH), OW), int64_t{1})),
+            int64_t{1});
         stage.follow(grad_input, {0, 1});
         stage.adds_in_order = true;
         stage.narrow({N, 2, C, OD, OH, OW, D, H, W}, positions, grad_result, grad_input);

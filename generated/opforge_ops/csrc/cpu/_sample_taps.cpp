@@ -31,6 +31,7 @@ void sample_taps_float(const of::Call& call) {
     const auto result = of::open<kT, 4>(call, 3);
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N, C, h_count, w_count}, /*inner_length=*/4, /*cost=*/30);
+    stage.repeats = 4;
     stage.follow(input, {0, 1, -1, -1});
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N, 5, C, h_count, w_count, H, W}, pixels, weights, input, result);
