@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CPP := $(shell find templates/runtime tests/support -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo build test quick lint format benchmark compare
+.PHONY: demo build test quick lint style current format benchmark compare
 
 # The first import compiles the glue, and each kernel waits for its first call.
 demo: $(VENV)/installed
@@ -14,18 +14,22 @@ build: $(VENV)/installed
 
 # It does not regenerate, so that a stale generated/ fails a test instead of being mended.
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 # The generator's tests, which compile nothing.
 quick: $(VENV)/installed
 	$(BIN)/pytest -m "not compiled" --ignore tests/library --ignore tests/runtime
 
-lint: $(VENV)/installed
+lint: style current
+
+style: $(VENV)/installed
 	$(BIN)/black --check --quiet .
 	$(BIN)/ruff check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+current: $(VENV)/installed
 	$(BIN)/opforge generate --check
 
 format: $(VENV)/installed

@@ -120,11 +120,25 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is left out without one")
 
 
+def group_by_file(items):
+    """Two workers in one file would each wait while the other compiles its kernels.
+
+    The files that compile go first, so that short ones fill the time at the end.
+    """
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    slow = {item.path for item in items if item.get_closest_marker("compiled")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):
             item.add_marker(pytest.mark.compiled)
+    if not torch.cuda.is_available():
+        group_by_file(items)
     yield  # To -k and -m.
     if not torch.cuda.is_available():
         left_out = [item for item in items if item.get_closest_marker("gpu")]
