@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,12 @@ from opforge.ir import builtins, trip_counts
 def product(factors: Iterable[ir.Expr]) -> ir.Expr:
     first: ir.Expr = ir.ONE
     return math.prod(factors, start=first)
+
+
+def largest(counts: Iterable[ir.Expr]) -> ir.Expr:
+    """Their maximum, in which a repeated one stands once. With none, it is 1."""
+    distinct = {ir.structural_key(count): count for count in counts}
+    return functools.reduce(ir.maximum, distinct.values()) if distinct else ir.ONE
 
 
 def ceil_divide(count: ir.Expr, by: ir.Expr) -> ir.Expr:

@@ -427,7 +427,7 @@ class Schedule:
     row_stride: Expr = ONE
     """The largest stride along which its row loops walk. See `choose_schedule`."""
     repeats: Expr = ONE
-    """How often each point runs those loops."""
+    """A point's iterations, in multiples of `inner_length`."""
     index_bound: tuple[Expr, ...] = ()
     """Values whose magnitudes add up to a bound on every index that is narrowed."""
 

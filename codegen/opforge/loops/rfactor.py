@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import repeat
 
 from opforge import ir
@@ -116,12 +115,7 @@ def _iterations(loop: ir.For, flow: Dataflow) -> ir.Expr:
     if not flow.is_fixed(loop.index):
         return ir.ONE
     inner = (_iterations(each, flow) for each in _outermost(loop.body))
-    return ir.trip_count(loop) * _largest(inner)
-
-
-def _largest(values: Iterable[ir.Expr]) -> ir.Expr:
-    distinct = {ir.structural_key(value): value for value in values}
-    return reduce(ir.maximum, distinct.values()) if distinct else ir.ONE
+    return ir.trip_count(loop) * ir.largest(inner)
 
 
 @dataclass
@@ -142,7 +136,7 @@ class _Phases:
         self.host = host = ir.Builder()
         measured, schedule = self.reductions or list(self.nests), self.schedule
         self.work = host.bind(
-            _largest(_iterations(loop, self.flow) for loop in measured), "terms"
+            ir.largest(_iterations(loop, self.flow) for loop in measured), "terms"
         )
         is_row = schedule.takes_rows or (schedule.row_stride < 2)
         self.is_row = host.bind(is_row if schedule.row_loops else ir.FALSE, "is_row")
@@ -162,7 +156,9 @@ class _Phases:
         is_shared = not any(used >= set(self.stage.indices) for used in own)
         is_row = ir.cast(self.is_row, length.type)
         wanted = ir.Call(CHUNKS, (self.work, length, is_row, ir.integer(is_shared)))
-        most = _largest(ir.product(map(ir.trip_count, self.nests[s])) for s in measured)
+        most = ir.largest(
+            ir.product(map(ir.trip_count, self.nests[s])) for s in measured
+        )
         chunks = host.bind(ir.minimum(wanted, ir.maximum(most, 1)), "chunks")
         points = host.bind(ir.product(self.stage.extents), "points")
         must = (chunks > _FEW) & (points <= ir.integer(_MAX_PARTS) // chunks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 from opforge import ir
 from opforge.analysis.accesses import can_fail, has_loop, stores
@@ -52,6 +51,5 @@ def count_nested_loops(stage: ir.Stage) -> list[ir.Statement]:
             counts += [ir.product(known)] if len(known) > 1 else []
     if not counts:
         return [stage]
-    most = reduce(ir.maximum, {ir.structural_key(n): n for n in counts}.values())
-    repeats = ir.maximum(most // ir.maximum(schedule.inner_length, 1), 1)
+    repeats = ir.maximum(ir.largest(counts) // ir.maximum(schedule.inner_length, 1), 1)
     return [replace(stage, schedule=replace(schedule, repeats=repeats))]

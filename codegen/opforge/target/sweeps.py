@@ -16,7 +16,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
 
 from opforge import ir
 from opforge.analysis.accesses import accesses, stores
@@ -183,7 +182,7 @@ def _with_sweeps(
     anatomies = list(filter(None, map(dissect, sweeps)))
     assumed = ir.integer(_ASSUMED_LENGTH)
     lengths = (ir.trip_count(s) if flow.is_fixed(s.index) else assumed for s in sweeps)
-    length = reduce(ir.maximum, {ir.structural_key(n): n for n in lengths}.values())
+    length = ir.largest(lengths)
     walked = dict.fromkeys(pair for loop in sweeps for pair in _dense_axes(loop))
     takes_rows = ir.every(stride(*pair) < 2 for pair in walked)
     if all(flow.is_fixed(loop.index) for loop in sweeps):

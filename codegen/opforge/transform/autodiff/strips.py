@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from opforge import ir
 from opforge.analysis.accesses import loaded_buffers, loads, stored_buffers
@@ -300,9 +299,7 @@ class Strips:
 
         length, count = self._length, self._count
         tensors = (ir.product(buffer.shape) for buffer in code.inputs + code.outputs)
-        largest = reduce(
-            ir.maximum, {ir.structural_key(n): n for n in tensors}.values()
-        )
+        largest = ir.largest(tensors)
         budget = host.bind(ir.Call(WORKSPACE, (largest * _BUDGET,)), "workspace")
         # How a scan is grouped must not depend on the number of points.
         points = ir.maximum(ir.product(self._extents), 1)
