@@ -5,7 +5,7 @@ import random
 import pytest
 
 from opforge import ir
-from opforge.analysis.accesses import stores
+from opforge.analysis.accesses import has_loop, stores
 from opforge.ir.builtins import Target
 from opforge.ir.kernel_interpreter import Array
 from opforge.reduce import strategy
@@ -97,7 +97,9 @@ for i, j in grid(N, M):
     result[{at}, 1] += m[i, j] * y[j]"""
     program, plan, _ = planned(tmp_path, kernel_op(DECLARATIONS + body))
     host = plan.launches[Target.CUDA].host.statements
-    assert (len([s for s in stores(*host) if s.combine]) == 2) == is_one
+    summing = filter(has_loop, ir.find(ir.Stage, *host))
+    written = [[s.buffer.name for s in stores(stage)] for stage in summing]
+    assert any(names.count("result") == 2 for names in written) == is_one
     draw = random.Random(0)
     given = Array.of([3], [0] * 3), Array.of([2], [2, 3]), Array.of([3, 2], range(6))
     assert assert_agrees(program, plan, [*given, 0, 0], draw) not in (None, FAILED)

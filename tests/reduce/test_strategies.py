@@ -76,7 +76,7 @@ def test_a_plan_fails_when_the_program_does(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "dtype", "sorts", "clears", "is_widened", "can_vary"),
     [
-        ("rows", "bfloat16", 1, 0, False, False),
+        ("rows", "bfloat16", 1, 2, False, False),
         ("rows", "int64", 0, 0, False, False),
         ("quick_rows", "bfloat16", 1, 0, True, True),
         ("extremes", "float16", 0, 0, True, False),

@@ -343,6 +343,8 @@ class PlanMachine(VersionMachine):
             ranges[axis] = ranges[axis][:: version.jammed_points]
         points = list(product(*ranges))
         self._draw.shuffle(points)
+        if ordered := stage.schedule.ordered_axes:
+            points.sort(key=lambda point: point[-ordered:])
         self._launch, self._varying = stage.launch, Varying(version.vectors)
         self._width = self._draw.choice([2, 3]) if version.vectors else 1
         host, is_rows = self._values, version.kind is ir.VersionKind.ROWS
@@ -400,6 +402,8 @@ class PlanMachine(VersionMachine):
                 )
             case ir.Call(intrinsics.ROW_BIN_CHUNKS, (_, _, elements, _)):
                 return self._draw.choice([0, 1, 2]) * (self._evaluate(elements) > 0)
+            case ir.Call(intrinsics.TAKES_TURNS):
+                return self._draw.random() < 0.25
             case ir.Call(intrinsics.TERMS_IN_TURN):
                 return self._draw.choice([0, 0, 1])
             case ir.Call(intrinsics.OWNER_LISTS, (keys, row, _, _)):

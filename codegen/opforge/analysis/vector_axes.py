@@ -51,9 +51,8 @@ def choose_schedule(
     traffic = _Traffic(stage)
     guides = traffic.guides()
     if stage.schedule:
-        return replace(
-            stage.schedule, guides=() if stage.schedule.is_listing else guides
-        )
+        keeps_order = stage.schedule.is_listing or stage.schedule.ordered_axes
+        return replace(stage.schedule, guides=() if keeps_order else guides)
 
     def largest(values: Iterable[ir.Expr]) -> ir.Expr:
         distinct = {ints.value(value): value for value in values}

@@ -176,6 +176,9 @@ class PointPrinter(Printer):
         test = "" if ir.known(store.where) else f"if ({where}) "
         if self._version.kind is ir.VersionKind.BINNED:
             return f"{test}term = {{int({at[1]}), {value}}};"
+        if self._version.kind is ir.VersionKind.ORDERED:
+            address = cpp.call(f"{self._name(store.buffer)}.at", *at)
+            return f"{test}term = {cpp.braced(address, value)};"
         return test + cpp.call(f"{view}.set", value, *at) + ";"
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:

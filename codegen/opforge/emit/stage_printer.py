@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from opforge import ir
 from opforge.emit import cpp, summaries
@@ -11,7 +11,7 @@ from opforge.emit.point_printer import PointPrinter, combiner
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import UNIT
 from opforge.ir.naming import describe
-from opforge.ir.plans import Launches, PartialUpcast
+from opforge.ir.plans import Launches, PartialUpcast, widened_by
 
 _RESERVED = ("stage", "version", "point", "lanes", "lane", "term", "is_dense", "chain")
 
@@ -29,6 +29,7 @@ class StagePrinter(PointPrinter):
         taken = *_RESERVED, *parameters.values(), *template.aliases.values()
         self._names = cpp.Names(taken)
         self._scratch: dict[ir.Buffer, int] = {}
+        self._widened = self._launches.widened
 
     def function(self) -> str:
         launches, aliases = self._launches, self._template.aliases.items()
@@ -54,7 +55,7 @@ class StagePrinter(PointPrinter):
         return f"of::Confined {self._names.fresh('confined')}(call, {reach});"
 
     def _dtype(self, buffer: ir.Buffer) -> str:
-        if buffer.root in self._launches.widened:
+        if buffer.root in self._widened:
             return self._template.dtype(buffer, "type")
         return self._stored_dtype(buffer)
 
@@ -65,6 +66,18 @@ class StagePrinter(PointPrinter):
 
     def _sizes(self, *values: ir.Expr) -> str:
         return cpp.braced(*(self._bare(value).text for value in values))
+
+    def _statements(
+        self,
+        block: ir.Block,
+        results: Sequence[ir.Var] = (),
+        carried: Sequence[ir.Var] = (),
+    ) -> Iterator[str]:
+        """A fill beside a stage that makes a float32 copy goes straight to that."""
+        outer = self._widened
+        self._widened = outer.union(*map(widened_by, block.statements))
+        yield from super()._statements(block, results, carried)
+        self._widened = outer
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
@@ -162,6 +175,8 @@ class StagePrinter(PointPrinter):
         for guide in (guide for guide in schedule.guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._name(guide.buffer)}, {cpp.literal(axes)});"
+        if schedule.ordered_axes:
+            yield f"stage.ordered_axes = {schedule.ordered_axes};"
         if launch.spaces_lanes:
             yield "stage.space_lanes();"
         if launch.adds_in_order:
@@ -217,8 +232,12 @@ class StagePrinter(PointPrinter):
                 yield f"const bool is_dense = {' && '.join(tests) or 'true'};"
             point = f"of::Point<{len(version.indices)}, Tile, {_label(version)}>"
             opening = f"[=]{' __device__' * is_cuda}(const {point}& point"
-            is_binned = version.kind is ir.VersionKind.BINNED
-            yield from (self._bin if is_binned else self._launch)(version, opening)
+            if version.kind is ir.VersionKind.BINNED:
+                yield from self._bin(version, opening)
+            elif version.kind is ir.VersionKind.ORDERED:
+                yield from self._take_turns(version, opening)
+            else:
+                yield from self._launch(version, opening)
 
     def _launch(self, version: ir.Version, opening: str) -> Iterator[str]:
         """The host reserves the shared memory that the version's points allocate."""
@@ -249,6 +268,14 @@ class StagePrinter(PointPrinter):
         term = f"of::Term<{self._template.type(store.buffer)}>& term"
         given = f"{self._name(store.buffer)}, {combiner(store)}"
         yield f"stage.bin({given}, {opening}, {term}) {{"
+        yield from [*self._point(version, version.body), "});"]
+
+    def _take_turns(self, version: ir.Version, opening: str) -> Iterator[str]:
+        [store] = ir.find(ir.Store, *version.body.statements)
+        dtype = self._dtype(store.buffer)
+        way = cpp.arguments(dtype, kIsSum=bool(store.combine))
+        term = f"of::Deferred<{dtype}>& term"
+        yield f"stage.template take_turns<{way}>({opening}, {term}) {{"
         yield from [*self._point(version, version.body), "});"]
 
 

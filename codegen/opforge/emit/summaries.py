@@ -28,6 +28,10 @@ def of_version(version: ir.Version, target: Target) -> str:
         return "One point at a time, with 64-bit indices."
     if version.kind is ir.VersionKind.BINNED:
         return "Each warp combines its points' terms in shared memory."
+    if version.kind is ir.VersionKind.ORDERED:
+        return (
+            "The threads of a block take turns at an element, so a row keeps its order."
+        )
     body, indices = version.body.statements, version.indices
     loops = (s.index for s in ir.find(ir.For, *body) if is_vector_loop(s))
     along = ", ".join(dict.fromkeys(i.name.removesuffix("_first") for i in loops))

@@ -414,6 +414,8 @@ class Schedule:
     sweeps: Sweeps | None = None
     is_binned: bool = False
     """Whether its one store goes through shared memory. See `reduce/privatize.py`."""
+    ordered_axes: int = 0
+    """Along so many last axes, its one store runs in order. See `reduce/in_turn.py`."""
     is_listing: bool = False
     """Whether it fills tables in the order of its points, which no guide may change."""
     private: tuple[Buffer, ...] = ()
@@ -437,6 +439,8 @@ class VersionKind(Enum):
     """A point at a time, with 64-bit indices. It serves any call."""
     BINNED = auto()
     """The same, but each point hands its one term to the runtime's private bins."""
+    ORDERED = auto()
+    """The same, but the runtime applies each point's one store when its turn comes."""
     AXIS = auto()
     """Vectorized along one of the stage's axes."""
     ROWS = auto()

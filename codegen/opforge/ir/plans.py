@@ -79,6 +79,15 @@ class Launches:
         return {s.name for s in ir.find(ir.Routine, *self.host.statements)}
 
 
+def widened_by(statement: ir.Statement) -> frozenset[ir.Buffer]:
+    """What a stage that adds in order keeps in f32 for itself, if it is a half."""
+    match statement:
+        case ir.Stage(schedule=ir.Schedule(ordered_axes=axes)) if axes:
+            stores = ir.find(ir.Store, statement)
+            return frozenset(store.buffer.root for store in stores if store.combine)
+    return frozenset()
+
+
 @dataclass(frozen=True)
 class ShapedPlan:
     shapes: ir.Block

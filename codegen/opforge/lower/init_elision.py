@@ -14,6 +14,7 @@ from opforge.analysis.dependence import never_meet
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.remarks import remark
 from opforge.lower.definite_init import Coverage
+from opforge.opt.slicing import clone_stage
 
 _Replacement: TypeAlias = list[ir.Statement] | None
 
@@ -39,6 +40,9 @@ class Fill:
                 return None
         is_whole = (element, stage.extents) == (stage.indices, buffer.shape)
         return fill if is_plain and is_whole and not buffer.base else None
+
+
+_Elide: TypeAlias = Callable[[ir.Statement, Fill, ir.Stage], _Replacement]
 
 
 def delegate_fill(stage: ir.Stage) -> list[ir.Statement]:
@@ -135,9 +139,7 @@ def skip_overwritten_fills(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block
     return _elide_fills(body, skip)
 
 
-def _elide_fills(
-    body: ir.Block, elide: Callable[[ir.Statement, Fill, ir.Stage], _Replacement]
-) -> ir.Block:
+def _elide_fills(body: ir.Block, elide: _Elide) -> ir.Block:
     """`elide` may give what replaces both a fill and the tensor's next stage."""
     statements = list(body.statements)
     for filling in body.statements:
@@ -148,11 +150,27 @@ def _elide_fills(
             continue
         later = statements[statements.index(filling) + 1 :]
         user = next((s for s in later if _sites(s, fill.buffer)), None)
-        if isinstance(user, ir.Stage) and (new := elide(filling, fill, user)):
+        new = elide(filling, fill, user) if isinstance(user, ir.Stage) else None
+        if isinstance(user, ir.If) and isinstance(fill.value, ir.Const):
+            new = _elide_in_branch(filling, user, elide)
+        if user and new:
             place = statements.index(user)
             statements[place : place + 1] = new
             statements.remove(filling)
-    return ir.Block.of(*statements)
+    return ir.Block.of(*statements, yields=body.yields)
+
+
+def _elide_in_branch(filling: ir.Statement, user: ir.If, elide: _Elide) -> _Replacement:
+    """Each side gets a copy of the fill, if one of them can then do without it."""
+    if not isinstance(filling, ir.Stage):
+        return None
+    copies = clone_stage(filling), clone_stage(filling)
+    a, b = (
+        _elide_fills(replace(side, statements=(copy, *side.statements)), elide)
+        for copy, side in zip(copies, ir.blocks(user), strict=True)
+    )
+    is_elided = (a.statements[0], b.statements[0]) != copies
+    return [replace(user, then=a, otherwise=b)] if is_elided else None
 
 
 def _sites(statement: ir.Statement, root: ir.Buffer) -> list[Site]:

@@ -21,14 +21,14 @@ def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr] = {}) -> ir.Block:
 
 def clone_stage(stage: ir.Stage) -> ir.Stage:
     """Its schedule must name no index."""
-    own = {index: replace(index) for index in stage.indices}
+    [copy] = ir.find(ir.Stage, *clone(ir.Block.of(stage)).statements)
+    own = dict(zip(ir.definitions(stage), ir.definitions(copy), strict=True))
 
     def follow(store: ir.Store) -> list[ir.Statement]:
         collides = frozenset(own.get(index, index) for index in store.collides)
         return [replace(store, collides=collides) if collides else store]
 
-    body = ir.rewrite_each(ir.Store, clone(stage.body, own), follow)
-    return replace(stage, indices=tuple(own.values()), body=body)
+    return replace(copy, body=ir.rewrite_each(ir.Store, copy.body, follow))
 
 
 def slice_steps(

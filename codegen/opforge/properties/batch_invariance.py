@@ -146,6 +146,8 @@ class _Batch:
         assert schedule
         if isinstance(rounding, ir.Store):
             # Other terms that collide are added in order, whoever owns the element.
+            if schedule.ordered_axes:
+                return self.decides(*deciding)
             is_merged = not rounding.collides and self.decides(*deciding)
             return rounding.is_atomic or schedule.is_binned or is_merged
         assert isinstance(rounding, ir.For)

@@ -24,6 +24,7 @@ from opforge.ir.remarks import names, remark
 from opforge.loops.pin import has_pinned_loop
 from opforge.lower.races import allowed_collisions
 from opforge.reduce.ignored_axis import reduce_ignored_axis
+from opforge.reduce.in_turn import scatter_winners
 from opforge.reduce.replacement import replace_stores, surround
 from opforge.reduce.sampled import gather_taps
 from opforge.reduce.scatter_to_gather import Gather, convert_to_gather
@@ -105,6 +106,23 @@ class _Collisions:
                 choice = f"inverts the subscripts, so {choice}"
             remark(choice, target=target)
 
+        rest = self._marked(taken)
+        rest = replace_stores(rest, *taken) if taken else rest
+        left: list[ir.Statement] = [rest]
+        if self.found and target is Target.CUDA:
+            left = gather_taps(self._ints, rest)
+            self.differs |= left != [rest]
+        launches = surround(left, *taken)
+        has_winners = target is Target.CUDA and taken and has_pinned_loop(self.stage)
+        if has_winners and (scatter := scatter_winners(self._marked([]))):
+            launches = [scatter.or_else(*launches)]
+        if offsets := names(each.offsets for each in self.segments):
+            choice = f"checks that {offsets} never falls, so that segments are disjoint"
+            remark(choice, target=target)
+        return [*(each.check() for each in self.segments), *launches]
+
+    def _marked(self, taken: list[Gather]) -> ir.Stage:
+        """The stores that no gather replaces say along which indices they collide."""
         loose: dict[ir.Access, frozenset[ir.Var]] = defaultdict(frozenset)
         for collision in self.found:
             for site in collision.store, collision.other:
@@ -115,16 +133,7 @@ class _Collisions:
                 return [store]
             return [replace(store, collides=loose[store])]
 
-        rest = self.stage
-        if self.found:
-            rest = replace(rest, body=ir.rewrite_each(ir.Store, rest.body, mark))
-        rest = replace_stores(rest, *taken) if taken else rest
-        left: list[ir.Statement] = [rest]
-        if self.found and target is Target.CUDA:
-            left = gather_taps(self._ints, rest)
-            self.differs |= left != [rest]
-        launches = surround(left, *taken)
-        if offsets := names(each.offsets for each in self.segments):
-            choice = f"checks that {offsets} never falls, so that segments are disjoint"
-            remark(choice, target=target)
-        return [*(each.check() for each in self.segments), *launches]
+        if not self.found:
+            return self.stage
+        body = ir.rewrite_each(ir.Store, self.stage.body, mark)
+        return replace(self.stage, body=body)

@@ -116,4 +116,6 @@ class _Tables:
         body = ir.Block.of(peak, *ir.when(is_touched, *words, update))
         # Threads follow the buffer and lanes the tables, so both move whole pieces.
         lanes = element[self.last : self.last + 1]
+        if 0 < self.last == len(element) - 1 and self.buffer.groups[self.last]:
+            lanes += (element[self.last - 1],)  # The group may have no axes.
         return ir.Stage.over(axes, body, ir.Schedule(vector_axes=lanes))

@@ -12,10 +12,9 @@ from opforge.analysis.prover import Facts
 from opforge.ir.intrinsics import OWNER, OWNER_LISTS, REST, TIMES
 from opforge.ir.remarks import remark
 from opforge.loops.reorder import serialize
-from opforge.opt.slicing import split_invariant
+from opforge.opt.slicing import clone_stage, split_invariant
 from opforge.reduce.expanded_indices import expand_axes
 from opforge.reduce.owner_computes import row_stride
-from opforge.reduce.replacement import clone_scatter
 from opforge.reduce.sort_keys import find_sort_key
 from opforge.reduce.sorted_keys import SortedKeys
 
@@ -24,7 +23,7 @@ def list_by_owner(
     facts: Facts, whole: ir.Stage, otherwise: list[ir.Statement]
 ) -> list[ir.Statement]:
     """For a stage with one store, which accumulates into a tensor that is not read."""
-    whole, host = clone_scatter(whole), ir.Builder(binds_reads=True)
+    whole, host = clone_stage(whole), ir.Builder(binds_reads=True)
     stage, expanded = expand_axes(host, whole)
     [store], axes = stores(stage), ir.ranges(stage)
     key = find_sort_key(facts, stage, store, expanded)

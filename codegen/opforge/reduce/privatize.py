@@ -12,7 +12,7 @@ there are follows from the sizes alone.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import has_loop, stores
@@ -25,19 +25,13 @@ from opforge.loops.rfactor import merge_partials
 from opforge.loops.split import split
 from opforge.lower.partition import fill_stage
 from opforge.opt.slicing import clone_stage
-from opforge.reduce.replacement import clone_scatter
+from opforge.reduce.replacement import Shortcut
 
 # From this many terms for each key on, a GPU is quicker to sort the keys.
 _WIDE_ROW = 16
 
 
-@dataclass(frozen=True)
-class Bins:
-    applies: ir.Expr
-    launches: list[ir.Statement]
-
-
-def privatize_on_gpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
+def privatize_on_gpu(host: ir.Builder, stage: ir.Stage) -> Shortcut | None:
     """For a stage that has points. It applies if each has at most one term."""
     store, *others = stores(stage)
     loops = (s for s in ir.walk(stage.body) if isinstance(s, ir.For | ir.Loop))
@@ -82,7 +76,7 @@ def privatize_on_gpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
     )
     partial = ir.Load.of(bins, (*entry([r.index for r in axes]), chunk.index), "bin")
     merging = _merge(store, axes, chunk, partial)
-    return Bins(chunks > 0, [ir.declare(bins), clone_stage(binning), merging])
+    return Shortcut(chunks > 0, [ir.declare(bins), clone_stage(binning), merging])
 
 
 def _stays_in_rows(stage: ir.Stage, store: ir.Store) -> bool:
@@ -93,12 +87,12 @@ def _stays_in_rows(stage: ir.Stage, store: ir.Store) -> bool:
     return has_keys and stage.extents[0] is store.buffer.shape[0]
 
 
-def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
+def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Shortcut | None:
     """For a stage whose stores all accumulate alike, into a tensor that is not read.
 
     Every axis must collide, or a row's sum would depend on how many rows there are.
     """
-    stage = clone_scatter(stage)
+    stage = clone_stage(stage)
     first, axes = stores(stage)[0], ir.ranges(stage)
     colliding = {index for store in stores(stage) for index in store.collides}
     if not axes or has_loop(stage) or not colliding.issuperset(stage.indices):
@@ -135,7 +129,7 @@ def privatize_on_cpu(host: ir.Builder, stage: ir.Stage) -> Bins | None:
         replace(serialize(adding, colliding), schedule=terms),
         replace(merging, schedule=along),
     ]
-    return Bins(chunks > 0, launches)
+    return Shortcut(chunks > 0, launches)
 
 
 def _bytes(buffer: ir.Buffer) -> ir.Expr:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.opt.dce import eliminate_dead_code
-from opforge.opt.slicing import clone_stage
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,18 @@ class Replacement:
     """The values that the stage must leave in tensors, for the launches after it."""
     checks: Collection[ir.Check] = ()
     """Those of the stage that the launches make too, at every point."""
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """Launches that take over all of a stage, in the calls whose sizes suit them."""
+
+    applies: ir.Expr
+    launches: list[ir.Statement]
+
+    def or_else(self, *others: ir.Statement) -> ir.If:
+        sides = ir.Block.of(*self.launches), ir.Block.of(*others)
+        return ir.If(self.applies, *sides, ())
 
 
 def replace_stores(stage: ir.Stage, *taken: Replacement) -> ir.Stage:
@@ -46,15 +57,3 @@ def surround(rest: Sequence[ir.Statement], *taken: Replacement) -> list[ir.State
     for each in taken:
         ahead += [*each.ahead, *(ir.declare(store.buffer) for store in each.spills)]
     return [*ahead, *rest, *(statement for each in taken for statement in each.after)]
-
-
-def clone_scatter(stage: ir.Stage) -> ir.Stage:
-    """A copy for another strategy, whose stores collide along its own indices."""
-    copy = clone_stage(stage)
-    own = dict(zip(ir.definitions(stage), ir.definitions(copy), strict=True))
-
-    def renamed(store: ir.Store) -> list[ir.Statement]:
-        collides = frozenset(own.get(index, index) for index in store.collides)
-        return [replace(store, collides=collides)]
-
-    return replace(copy, body=ir.rewrite_each(ir.Store, copy.body, renamed))

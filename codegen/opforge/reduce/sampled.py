@@ -31,7 +31,7 @@ from opforge.loops.reorder import serialize
 from opforge.loops.reroll import reroll_stores
 from opforge.loops.sink import split_with_tests
 from opforge.loops.split import split
-from opforge.reduce.replacement import clone_scatter
+from opforge.opt.slicing import clone_stage
 
 # Fewer dense channels than this would leave most of a CPU's lanes idle.
 _MANY_CHANNELS = 16
@@ -61,7 +61,7 @@ def gather_taps(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
         return [stage]
     rolled = stage
     if fixed:
-        rolled = clone_scatter(replace(stage, body=ir.substitute(stage.body, fixed)))
+        rolled = clone_stage(replace(stage, body=ir.substitute(stage.body, fixed)))
     for buffer in dict.fromkeys(site.access.buffer for site in taps):
         own = [site for site in sites(rolled) if site.access.buffer is buffer]
         rolled = reroll_stores(rolled, own) or rolled
@@ -136,7 +136,7 @@ def scatter_in_lanes(
 
     `otherwise` serves the calls in which many channels lie side by side.
     """
-    stage = clone_scatter(whole)
+    stage = clone_stage(whole)
     flow, axes = Dataflow(stage), ir.ranges(stage)
     sampled = (own for own in _sums(stage) if _is_sampled(flow, own))
     sums = stores(*(site.access for own in sampled for site in own))

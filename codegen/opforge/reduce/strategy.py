@@ -5,6 +5,7 @@ gives a loop fixed bounds where it can. The first of these that applies is then 
 
 | Accumulation                                             | Strategy         |
 |----------------------------------------------------------|------------------|
+| One float term a point, in short rows or in many         | `in_turn`        |
 | One term a point into few elements, which the call tells | `privatize`      |
 | Of integers, or `max` or `min`                           | atomics          |
 | Of a few terms, which collide only within a point        | `owner_computes` |
@@ -14,13 +15,14 @@ gives a loop fixed bounds where it can. The first of these that applies is then 
 | Any other, or one whose tensor is used in other ways     | `owner_computes` |
 
 Of the plain stores that data directs, a GPU runs only the `winners`, or else keeps them
-in order as the CPU does.
+in order: `in_turn`, or as the CPU does.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import compress
 
 from opforge import ir
 from opforge.analysis.accesses import loaded_buffers, sites, stored_buffers, stores
@@ -35,12 +37,12 @@ from opforge.opt.slicing import clone_stage
 from opforge.reduce import owner_computes
 from opforge.reduce.expanded_indices import Expansion, expand_axes
 from opforge.reduce.fixed_point import sum_in_fixed_point
+from opforge.reduce.in_turn import apply_in_turn
 from opforge.reduce.owner_lists import list_by_owner
 from opforge.reduce.privatize import privatize_on_cpu, privatize_on_gpu
 from opforge.reduce.ragged import interchange_ragged
 from opforge.reduce.replacement import (
     Replacement,
-    clone_scatter,
     replace_stores,
     surround,
 )
@@ -89,8 +91,7 @@ def schedule_scatters_on_cpu(
         if len(free) == 1 and not any(s.is_atomic for s in stores(*launches)):
             launches = list_by_owner(facts, stage, launches)
         if bins := privatize_on_cpu(host := ir.Builder(), stage):
-            sides = ir.Block.of(*bins.launches), ir.Block.of(*launches)
-            return [*host.statements, ir.If(bins.applies, *sides, ())]
+            return [*host.statements, bins.or_else(*launches)]
         return launches
 
     return ir.map_stages(body, change)
@@ -105,6 +106,8 @@ def schedule_scatters_on_gpu(
     sorts = Sorts(facts.ints)
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
+        if stage.schedule and stage.schedule.ordered_axes:
+            return [stage]
         free, own = _only_accumulated(stage), _Reproducible(facts, sorts)
         if not atomics or not any(map(_rounds_by_order, free)):
             launches = own.launches(stage, ir.TRUE) if scatters(stage) else [stage]
@@ -176,19 +179,19 @@ class _Reproducible:
         if exact := [store for store in free if not _rounds_by_order(store)]:
             buffers = names(store.buffer for store in exact)
             remark(f"accumulates into {buffers} by atomics, whose order cannot matter")
-        bins = privatize_on_gpu(self.host, stage) if free else None
-        is_reached &= runs & (~bins.applies if bins else ir.TRUE)
+        tried = (apply_in_turn, privatize_on_gpu) if free else ()
+        shortcuts = [found for each in tried if (found := each(self.host, stage))]
+        is_reached &= runs & ir.every(~each.applies for each in shortcuts)
         rest = _make_atomic(stage, exact)
         is_short = self.host.bind(_has_few_own_terms(rest), "is_short")
         launches = self._order_floats(rest, is_reached & ~is_short)
         if is_short is not ir.FALSE:
             remark("where a point has few terms, adds them in order instead")
-            own = clone_scatter(rest)
+            own = clone_stage(rest)
             own = serialize(own, owner_computes.colliding_indices(own))
             launches = [ir.If(is_short, ir.Block.of(own), ir.Block.of(*launches), ())]
-        if bins:
-            sides = ir.Block.of(*bins.launches), ir.Block.of(*launches)
-            launches = [ir.If(bins.applies, *sides, ())]
+        for shortcut in reversed(shortcuts):
+            launches = [shortcut.or_else(*launches)]
         return ir.when(runs, *launches)
 
     def _order_floats(self, whole: ir.Stage, is_reached: ir.Expr) -> list[ir.Statement]:
@@ -209,7 +212,7 @@ class _Reproducible:
         if is_sparse is ir.FALSE:
             return launches
         where = "where an element has few terms, each with its own key, "
-        quick = ir.Block.of(*_finish(clone_scatter(whole), [], where))
+        quick = ir.Block.of(*_finish(clone_stage(whole), [], where))
         return [ir.If(is_sparse, quick, ir.Block.of(*launches), ())]
 
 
@@ -236,9 +239,13 @@ def _has_short_runs(
     """Whether sorting a key for each term would take longer than two atomics do."""
     match list(sums.values()):
         case [each] if [each.store] == stores(stage) and not each.spills:
-            key, rows = each.key, [found.row for found in expanded.values()]
+            key = each.key
         case _:
             return ir.FALSE
+    # A group of axes is often empty, and its row then has one element.
+    grouped = compress(key.axes, each.store.buffer.groups)
+    rows = [found.row for found in expanded.values()]
+    rows += (axis.row for axis in grouped if axis.row and axis.row not in rows)
     loops = {layer for layer in key.path if isinstance(layer, ir.Range)}
     is_sum = each.store.combine is builtins.ADD
     if not is_sum or not loops <= {*key.loops, *rows}:

@@ -8,6 +8,7 @@ from opforge import ir
 from opforge.analysis.accesses import Site, sites, stores
 from opforge.analysis.dependence import are_alternatives, never_meet
 from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.ir.plans import widened_by
 from opforge.spec.dtypes import DType
 
 
@@ -21,11 +22,15 @@ def accumulated_in_memory(
 
 
 def is_updated_once(body: ir.Block, root: ir.Buffer) -> bool:
-    """Whether the schedules that sum an element's terms apart have left one update."""
+    """Whether the schedules that sum an element's terms apart have left one update.
+
+    A stage that makes its own copy rounds once, and so counts as one.
+    """
     updates = _updates(body, root)
+    own = (u.access for u in updates if not any(map(widened_by, u.around)))
     return not (
         any(isinstance(s, ir.For | ir.Loop) for site in updates for s in site.around)
-        or any(s.collides or s.is_atomic for s in stores(*(u.access for u in updates)))
+        or any(store.collides or store.is_atomic for store in stores(*own))
     ) and all(are_alternatives(*pair) for pair in combinations(updates, 2))
 
 

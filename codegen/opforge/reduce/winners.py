@@ -23,6 +23,7 @@ from opforge.ir.remarks import names, remark
 from opforge.lower.segments import holding
 from opforge.opt.dce import eliminate_dead_stores
 from opforge.opt.slicing import clone
+from opforge.reduce.in_turn import apply_in_turn
 from opforge.reduce.paths import Guard, Layer, condition, flatten, follow
 from opforge.reduce.rivals import Rivals, find_keys, group_rivals
 from opforge.spec.dtypes import DType
@@ -57,7 +58,9 @@ def elect_winners(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         remark(f"lists the keys of {buffers}, so that only the last store to each runs")
         inner = ir.rewrite_each(ir.Store, stage.body, lambda s: guarded.get(s, [s]))
         ahead = (s for election in elections.values() for s in election.launches())
-        launches = *ahead, replace(stage, body=inner)
+        launches: list[ir.Statement] = [*ahead, replace(stage, body=inner)]
+        if in_turn := apply_in_turn(host := ir.Builder(), stage):
+            launches = [*host.statements, in_turn.or_else(*launches)]
         return ir.when(ir.has_iterations(ir.ranges(stage)), *launches)
 
     return ir.map_stages(body, change)

@@ -36,6 +36,7 @@ def create_versions(stage: ir.Stage) -> list[ir.Statement]:
         ]
 
     kind = VersionKind.BINNED if stage.schedule.is_binned else VersionKind.SCALAR
+    kind = VersionKind.ORDERED if stage.schedule.ordered_axes else kind
     versions = [ir.Version(kind, stage.indices, stage.extents, stage.body)]
     if row_loops:
         body = ir.rewrite_each(ir.For, stage.body, mark)

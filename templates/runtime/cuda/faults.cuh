@@ -37,8 +37,15 @@ struct Reporter {
       record->names[i] = names ? names[i] : nullptr;
       record->values[i] = values[i];
     }
+#if __CUDA_ARCH__ >= 700
+    // In a kernel that has a fence, ptxas makes every atomic wait for its result.
+    asm volatile("st.release.sys.b32 [%0], %1;" ::"l"(&record->state),
+                 "r"(int{FaultRecord::kWritten})
+                 : "memory");
+#else
     __threadfence_system();
     state = FaultRecord::kWritten;
+#endif
   }
 };
 

@@ -46,6 +46,8 @@ int team_size(const Nest& nest, int64_t points) {
   int team = nest.smallest_team;
   for (; team < std::min(cuda::kThreads, nest.largest_team) && team < vectors; team *= 2) {
     const bool fills_sectors = team >= 8;
+    // Of a short row, what a thread does once would outweigh a single vector.
+    if (!fills_sectors && nest.takes_rows && !nest.has_wide_teams && 2 * team >= vectors) break;
     const bool fills_device =
         nest.takes_rows ? !nest.has_wide_teams : points * team >= kManyThreads;
     // Strips are few. A team that needs barriers anyway had better be large.
@@ -109,6 +111,11 @@ int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_
   CostWeights weights = kWeights;
   // Lanes share the index arithmetic of a loop, which makes up for rows that are not aligned.
   if (nest.has_loop) weights.points = 0.26;
+  // With one load under way in each thread, the scalar version would leave memory idle.
+  const auto has_full_lanes = [&](Offer offer) {
+    return offer.version >= 0 && nest.extents[offer.version] >= 4 * nest.width;
+  };
+  if (std::all_of(offers.begin(), offers.end(), has_full_lanes)) weights.scalar = 0;
   // Few points leave the device idle unless each has a team, even one that gathers.
   if (nest.points() < kManyThreads / 2) weights.gathered_row = weights.row;
   if (nest.has_wide_teams && !nest.takes_rows && nest.points() < kManyThreads / 32)

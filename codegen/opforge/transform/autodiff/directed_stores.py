@@ -20,6 +20,7 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.accesses import Site, sites, stores
 from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.substitution import from_outside
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 from opforge.lower import races
@@ -32,12 +33,17 @@ from opforge.transform.autodiff.activity import Active
 _Instead = Mapping[ir.Store, Sequence[ir.Statement]]
 
 
+_TOO_LONG = "a loop of {} stores that may overwrite others is too long to differentiate"
+
+
 def clear_and_add(work: ir.Block, active: Active, ints: SymbolicInts) -> ir.Block:
+    """The checks that it adds, at the top level, read only the host's values."""
     declared: list[ir.Statement] = []
+    inner = ir.definitions(*work.statements)
 
     def restated(each: ir.Statement) -> list[ir.Statement]:
         if isinstance(each, ir.For) and each.is_grid:
-            return _Grid(ints, each, declared).restate(active)
+            return _Grid(ints, each, declared, inner).restate(active)
         return [ir.map_blocks(each, inside)]
 
     def inside(block: ir.Block) -> ir.Block:
@@ -54,9 +60,14 @@ def clear_and_add(work: ir.Block, active: Active, ints: SymbolicInts) -> ir.Bloc
 
 class _Grid:
     def __init__(
-        self, ints: SymbolicInts, grid: ir.For, declared: list[ir.Statement]
+        self,
+        ints: SymbolicInts,
+        grid: ir.For,
+        declared: list[ir.Statement],
+        inner: Mapping[ir.Var, ir.Statement],
     ) -> None:
-        """The tables that it needs are added to `declared`."""
+        """Its tables are added to `declared`. The host defines none of `inner`."""
+        self._inner = inner
         self._ints, self._grid, self._declared = ints, grid, declared
         self._flow = Dataflow(grid)
         self._ahead: list[ir.Statement] = []
@@ -120,15 +131,16 @@ class _Grid:
         noting: dict[ir.Store, list[ir.Statement]] = {}
         for number, site in enumerate(rivals.sites):
             store, key = rivals.stores[number], rivals.key(site)
-            indices = (r.index for r in rivals.loops(site) if r.index not in key)
-            marks: dict[str | ir.Var, ir.Expr] = {index: index for index in indices}
+            loops = (loop for loop in rivals.loops(site) if loop.index not in key)
+            marks: dict[str | ir.Var, ir.Expr] = {r.index: self._mark(r) for r in loops}
             if len(rivals.sites) > 1:
-                marks["store"] = ir.integer(number)
+                marks["store"] = ir.constant(number, DType.i32)
             for label in (label for label in marks if label not in tables):
                 name = f"{target.name}_last_{getattr(label, 'name', label)}"
-                role, i64 = ir.Role.TEMPORARY, DType.i64
-                tables[label] = ir.Buffer(name, role, i64, i64, rivals.sizes, groups)
-                self._declared.append(ir.declare(tables[label]))
+                role, dtype = ir.Role.TEMPORARY, marks[label].type
+                table = ir.Buffer(name, role, dtype, dtype, rivals.sizes, groups)
+                tables[label] = table
+                self._declared.append(ir.declare(table))
             noting[store] = [
                 ir.Store(tables[label], key, mark, span=store.span)
                 for label, mark in marks.items()
@@ -138,6 +150,13 @@ class _Grid:
             adding = replace(store, combine=builtins.ADD)
             self._instead[store] = [*loads, *ir.when(wins, adding)]
         self._copy_grid(noting, rivals.rows)
+
+    def _mark(self, loop: ir.Range) -> ir.Expr:
+        """What tells iterations apart. In 32 bits it halves the table's traffic."""
+        if not (length := from_outside(ir.trip_count(loop), self._inner)):
+            return loop.index
+        self._declared.append(ir.Check(length < 2**32, _TOO_LONG, (length,)))
+        return ir.cast(loop.index, DType.i32)
 
     def _copy_grid(self, kept: _Instead, rows: frozenset[ir.Var] = frozenset()) -> None:
         """Runs ahead, with only some stores, and one iteration of the row loops."""

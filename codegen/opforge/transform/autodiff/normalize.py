@@ -109,6 +109,9 @@ def normalize(
         ir.Block.of(*host, *work.code.statements), program.sizes, wraps=True
     )
     work.run(clear_and_add, find_active(work.code, xs, ys), ints)
+    limits = tuple(s for s in work.code.statements if isinstance(s, ir.Check))
+    unchecked = (s for s in work.code.statements if s not in limits)
+    work.update("split_off_limits", ir.Block.of(*unchecked), limits)
     work.run(detach_shifts, find_active(work.code, xs, ys))
     work.run(detach_shift_tables, find_active(work.code, xs, ys), ys)
     active = find_active(work.code, xs, ys)
@@ -120,7 +123,7 @@ def normalize(
     work.run(extremes.lower_to_sums, active, Tapes(work.code, program), copies)
     work.run(_reduce_by_adding, find_active(work.code, xs, ys))
     work.run(_hoist_input_loads, xs)
-    code = NormalForm(op, program, tuple(host), work.code, xs, ys)
+    code = NormalForm(op, program, work.prologue, work.code, xs, ys)
     return replace(code, searches=searches, copies=copies)
 
 

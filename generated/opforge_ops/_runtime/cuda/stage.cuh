@@ -16,6 +16,7 @@
 #include "runtime/cuda/sequences.cuh"
 #include "runtime/cuda/speculation.cuh"
 #include "runtime/cuda/tiles.cuh"
+#include "runtime/cuda/turns.cuh"
 
 namespace of {
 
@@ -270,8 +271,25 @@ class Stage : public Nest {
                  typename Own::Mapping(*this, launch), reporter(), bins, layout, combine, body);
   }
 
+  // Applies the store of each point, in order along the ordered axes.
+  template <DType kType, bool kIsSum, class Body>
+  void take_turns(const Body& body) const {
+    if (points() == 0) return;
+    using Own = Point<kAxes, T, kScalar>;
+    int64_t terms = 1;
+    for (int axis = kAxes - ordered_axes; axis < kAxes; ++axis) terms *= extents[axis];
+    const cuda::Turns turns(points(), terms);
+    const unsigned blocks = cuda::grid_size(divide_up(points(), turns.run), 1, limits_);
+    const size_t bytes = cuda::kSlotsOfThread * turns.threads * sizeof(unsigned);
+    cuda::launch(call, cuda::turn_kernel<Own, kType, kIsSum, Body>, {blocks, turns.threads, bytes},
+                 typename Own::Mapping(*this, cuda::plan_launch(*this, kScalar, limits_)),
+                 reporter(), turns.run, body);
+  }
+
   // Whether a point that fails must leave the result's values as they are.
   bool keeps_target = false;
+  // So many of the last axes make a row, whose points may store into one element.
+  int ordered_axes = 0;
 
  private:
   cuda::Reporter reporter() const {

@@ -23,10 +23,10 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
     // Once: loops over e; writes result_last_e.
     {
       const auto index = of::open<of::i64, 1>(call, 2);
-      const auto result_last_e = of::open<of::i64, 1>(call, 9);
+      const auto result_last_e = of::open<of::i32, 1>(call, 9);
       const char* bad_index_value = "index {} is out of range for result_last_e, where N is {}";
-      using Tile = of::Tile<of::i64>;
-      of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/9);
+      using Tile = of::Tile<of::i32>;
+      of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E, /*cost=*/10);
       stage.follow(result_last_e, {});
       // One point at a time, with 64-bit indices.
       stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
@@ -36,7 +36,7 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
               const int64_t index_value = index.get(e);
               point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value,
                             N_2);
-              result_last_e.set(e, index_value);
+              result_last_e.set(of::cast<int32_t>(e), index_value);
             }
           }
         }
@@ -47,12 +47,12 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
   // For each a < A, e < E, z < Z: writes grad_source.
   {
     const auto index = of::open<of::i64, 1>(call, 2);
-    const auto result_last_e = of::open<of::i64, 1>(call, 9);
+    const auto result_last_e = of::open<of::i32, 1>(call, 9);
     const auto d_result = of::open<of::kDType<T>, 3>(call, 10);
     const auto grad_source = of::open<kT, 3>(call, 8);
     const char* bad_index_value = "index {} is out of range for result_last_e, where N is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/17);
+    of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*cost=*/18);
     stage.follow(grad_source, {0, 1, 2});
     stage.narrow({A, 1, E, Z, N_2}, index, result_last_e, d_result, grad_source);
     const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
@@ -71,9 +71,9 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
             const int64_t later_index = of::later(index, e);
             point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value,
                           N_i32);
-            const int64_t last = result_last_e.get(index_value);
+            const int32_t last = result_last_e.get(index_value);
             Vec<T, Tile> d_source_value{};
-            if (last == of::cast<int64_t>(e)) {
+            if (last == e) {
               const auto d_result_value = of::load(d_result, lanes, true, a,
                                                    of::key(index_value, later_index),
                                                    of::dense(z_first));
@@ -107,34 +107,34 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
             point.require(~exists | ((index_value >= 0) & (index_value < N_2)), bad_index_value,
                           index_value, N_i32);
             const auto last = of::load(result_last_e, lanes, true, index_value);
-            const Vec<bool, Tile> last_is_e_i64 = last == of::cast<int64_t>(e);
-            const Vec<bool, Tile> if_last_is_e_i64 = exists & last_is_e_i64;
+            const Vec<bool, Tile> last_is_e = last == e;
+            const Vec<bool, Tile> if_last_is_e = exists & last_is_e;
             Vec<T, Tile> d_source_value_then{};
             Vec<T, Tile> d_source_value_then_2{};
             Vec<T, Tile> d_source_value_then_3{};
             Vec<T, Tile> d_source_value_then_4{};
-            if (of::any(if_last_is_e_i64)) {
+            if (of::any(if_last_is_e)) {
               const auto d_result_value =
-                  of::load(d_result, lanes, if_last_is_e_i64, a, index_value, z);
+                  of::load(d_result, lanes, if_last_is_e, a, index_value, z);
               const auto d_result_value_2 =
-                  of::load(d_result, lanes, if_last_is_e_i64 & (a_2 < A_i32), a_2, index_value, z);
+                  of::load(d_result, lanes, if_last_is_e & (a_2 < A_i32), a_2, index_value, z);
               const auto d_result_value_3 =
-                  of::load(d_result, lanes, if_last_is_e_i64 & (a_3 < A_i32), a_3, index_value, z);
+                  of::load(d_result, lanes, if_last_is_e & (a_3 < A_i32), a_3, index_value, z);
               const auto d_result_value_4 =
-                  of::load(d_result, lanes, if_last_is_e_i64 & (a_4 < A_i32), a_4, index_value, z);
+                  of::load(d_result, lanes, if_last_is_e & (a_4 < A_i32), a_4, index_value, z);
               d_source_value_then = d_result_value;
               d_source_value_then_2 = d_result_value_2;
               d_source_value_then_3 = d_result_value_3;
               d_source_value_then_4 = d_result_value_4;
             }
             const Vec<T, Tile> d_source_value =
-                of::where(last_is_e_i64, d_source_value_then, Vec<T, Tile>(T{0}));
+                of::where(last_is_e, d_source_value_then, Vec<T, Tile>(T{0}));
             const Vec<T, Tile> d_source_value_2 =
-                of::where(last_is_e_i64, d_source_value_then_2, Vec<T, Tile>(T{0}));
+                of::where(last_is_e, d_source_value_then_2, Vec<T, Tile>(T{0}));
             const Vec<T, Tile> d_source_value_3 =
-                of::where(last_is_e_i64, d_source_value_then_3, Vec<T, Tile>(T{0}));
+                of::where(last_is_e, d_source_value_then_3, Vec<T, Tile>(T{0}));
             const Vec<T, Tile> d_source_value_4 =
-                of::where(last_is_e_i64, d_source_value_then_4, Vec<T, Tile>(T{0}));
+                of::where(last_is_e, d_source_value_then_4, Vec<T, Tile>(T{0}));
             of::store(grad_source, lanes, true, T{0} + d_source_value, a, of::dense(e_first), z);
             if (a_2 < A_i32) {
               of::store(grad_source, lanes, true, T{0} + d_source_value_2, a_2, of::dense(e_first),
@@ -160,9 +160,9 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
         if (wants_source) {
           const int64_t index_value = index.get(e);
           point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value, N_2);
-          const int64_t last = result_last_e.get(index_value);
+          const int32_t last = result_last_e.get(index_value);
           T d_source_value{};
-          if (last == e) {
+          if (last == of::cast<int32_t>(e)) {
             const T d_result_value = d_result.get(a, index_value, z);
             d_source_value = d_result_value;
           } else {

@@ -18,11 +18,11 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
   // For each n < N, c < C: loops over e; writes result_last_e.
   {
     const auto indices = of::open<of::i64, 3>(call, 1);
-    const auto result_last_e = of::open<of::i64, 3>(call, 5);
+    const auto result_last_e = of::open<of::i32, 3>(call, 5);
     const char* bad_indices_value =
         "index {} is out of range for result_last_e, where length is {}";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/E, /*cost=*/9);
+    using Tile = of::Tile<of::i32>;
+    of::Stage<2, Tile> stage(call, {N, C}, /*inner_length=*/E, /*cost=*/10);
     stage.follow(result_last_e, {0, 1});
     stage.adds_in_order = true;
     stage.narrow({N, 1, C, E, length}, indices, result_last_e);
@@ -43,7 +43,7 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
             const auto indices_value = of::load(indices, lanes, true, n, of::dense(c_first), e);
             point.require(~exists | ((indices_value >= 0) & (indices_value < length)),
                           bad_indices_value, indices_value, length_i32);
-            of::store(result_last_e, lanes, true, Vec<int64_t, Tile>(of::cast<int64_t>(e)), n,
+            of::store(result_last_e, lanes, true, Vec<int32_t, Tile>(e), n,
                       of::ramp(c_first, int32_t{1}), indices_value);
           }
         });
@@ -57,7 +57,7 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
           const int64_t indices_value = indices.get(n, c, e);
           point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
                         indices_value, length);
-          result_last_e.set(e, n, c, indices_value);
+          result_last_e.set(of::cast<int32_t>(e), n, c, indices_value);
         }
       });
     }
@@ -65,13 +65,13 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
   // For each n < N, c < C, e < E: writes grad_self.
   {
     const auto indices = of::open<of::i64, 3>(call, 1);
-    const auto result_last_e = of::open<of::i64, 3>(call, 5);
+    const auto result_last_e = of::open<of::i32, 3>(call, 5);
     const auto grad_result = of::open<kT, 3>(call, 3);
     const auto grad_self = of::open<kT, 3>(call, 4);
     const char* bad_indices_value =
         "index {} is out of range for result_last_e, where length is {}";
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*cost=*/17);
+    of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*cost=*/18);
     stage.follow(grad_self, {0, 1, 2});
     stage.narrow({N, 1, C, E, length}, indices, result_last_e, grad_result, grad_self);
     const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/1);
@@ -92,12 +92,12 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
           point.require(~exists | ((indices_value >= 0) & (indices_value < length)),
                         bad_indices_value, indices_value, length_i32);
           const auto last = of::load(result_last_e, lanes, true, n, c, indices_value);
-          const Vec<bool, Tile> last_is_e_i64 = last == of::cast<int64_t>(e);
-          const Vec<bool, Tile> if_last_is_e_i64 = exists & last_is_e_i64;
+          const Vec<bool, Tile> last_is_e = last == e;
+          const Vec<bool, Tile> if_last_is_e = exists & last_is_e;
           const auto d_result_value =
-              of::load(grad_result, lanes, if_last_is_e_i64, n, c, indices_value);
+              of::load(grad_result, lanes, if_last_is_e, n, c, indices_value);
           const Vec<T, Tile> d_self_value =
-              of::where(last_is_e_i64, d_result_value, Vec<T, Tile>(T{0}));
+              of::where(last_is_e, d_result_value, Vec<T, Tile>(T{0}));
           of::store(grad_self, lanes, true, T{0} + d_self_value, n, c, of::dense(e_first));
         });
       });
@@ -118,12 +118,12 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
                         bad_indices_value, indices_value, length_i32);
           const auto last =
               of::load(result_last_e, lanes, true, n, of::ramp(c_first, int32_t{1}), indices_value);
-          const Vec<bool, Tile> last_is_e_i64 = last == of::cast<int64_t>(e);
-          const Vec<bool, Tile> if_last_is_e_i64 = exists & last_is_e_i64;
-          const auto d_result_value = of::load(grad_result, lanes, if_last_is_e_i64, n,
+          const Vec<bool, Tile> last_is_e = last == e;
+          const Vec<bool, Tile> if_last_is_e = exists & last_is_e;
+          const auto d_result_value = of::load(grad_result, lanes, if_last_is_e, n,
                                                of::ramp(c_first, int32_t{1}), indices_value);
           const Vec<T, Tile> d_self_value =
-              of::where(last_is_e_i64, d_result_value, Vec<T, Tile>(T{0}));
+              of::where(last_is_e, d_result_value, Vec<T, Tile>(T{0}));
           of::store(grad_self, lanes, true, T{0} + d_self_value, n, of::dense(c_first), e);
         });
       });
@@ -136,9 +136,9 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
         const int64_t indices_value = indices.get(n, c, e);
         point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
                       indices_value, length);
-        const int64_t last = result_last_e.get(n, c, indices_value);
+        const int32_t last = result_last_e.get(n, c, indices_value);
         T d_self_value{};
-        if (last == e) {
+        if (last == of::cast<int32_t>(e)) {
           const T d_result_value = grad_result.get(n, c, indices_value);
           d_self_value = d_result_value;
         } else {

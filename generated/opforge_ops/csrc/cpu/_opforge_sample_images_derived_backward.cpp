@@ -20,7 +20,6 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
   const bool wants_input = call[4].as<bool>();
   const bool wants_positions = call[5].as<bool>();
   of::fill(call, {/*grad_input*/ 6, of::kDType<T>}, T{0});
-  of::fill(call, {/*grad_positions*/ 7, of::kDType<T>}, T{0});
   if (wants_input) {
     if (call.tensors->stride(6, 1) == 1 && C >= 16) {
       // For each n < N, c < C: loops over h, w; accumulates into grad_input.
@@ -359,7 +358,7 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, h < h_count, w < w_count: loops over part, c; writes
-      // grad_positions_sum_parts; accumulates into grad_positions.
+      // grad_positions_sum_parts, grad_positions.
       {
         const auto positions = of::open<of::kDType<T>, 4>(call, 1);
         const auto input = of::open<kT, 4>(call, 0);
@@ -367,7 +366,7 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
         const auto grad_positions = of::open<of::kDType<T>, 4>(call, 7);
         using Tile = of::Tile<kT>;
         of::Stage<4, Tile> stage(call, {chunk_extent, N, h_count, w_count},
-                                 /*inner_length=*/chunk_length, /*cost=*/111);
+                                 /*inner_length=*/chunk_length, /*cost=*/113);
         stage.repeats =
             of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
         stage.takes_rows =
@@ -500,17 +499,12 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
                     grad_positions_sum_2 = own_grad_positions_sum_2;
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions =
-                        of::load(grad_positions, lanes, true, int32_t{1}, n, h, of::dense(w_first));
-                    of::store(grad_positions, lanes, true, old_grad_positions + grad_positions_sum,
-                              int32_t{1}, n, h, of::dense(w_first));
+                    of::store(grad_positions, lanes, true, T{0} + grad_positions_sum, int32_t{1}, n,
+                              h, of::dense(w_first));
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions =
-                        of::load(grad_positions, lanes, true, int32_t{0}, n, h, of::dense(w_first));
-                    of::store(grad_positions, lanes, true,
-                              old_grad_positions + grad_positions_sum_2, int32_t{0}, n, h,
-                              of::dense(w_first));
+                    of::store(grad_positions, lanes, true, T{0} + grad_positions_sum_2, int32_t{0},
+                              n, h, of::dense(w_first));
                   }
                 }
               } else {
@@ -648,13 +642,10 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
                   grad_positions_sum_2 = own_grad_positions_sum_2;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{1}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum, int32_t{1}, n, h, w);
+                  grad_positions.set(T{0} + grad_positions_sum, int32_t{1}, n, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{0}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int32_t{0}, n, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_2, int32_t{0}, n, h, w);
                 }
               }
             } else {
@@ -766,13 +757,10 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
                   grad_positions_sum_2 = own_grad_positions_sum_2;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{1}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum, int64_t{1}, n, h, w);
+                  grad_positions.set(T{0} + grad_positions_sum, int64_t{1}, n, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{0}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int64_t{0}, n, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_2, int64_t{0}, n, h, w);
                 }
               }
             } else {
@@ -850,6 +838,8 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*grad_positions*/ 7, of::kDType<T>}, T{0});
   }
 }
 

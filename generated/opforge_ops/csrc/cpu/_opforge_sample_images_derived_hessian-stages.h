@@ -23,7 +23,6 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
   const bool wants_input = call[6].as<bool>();
   const bool wants_positions = call[7].as<bool>();
   of::fill(call, {/*input_change*/ 8, of::kDType<T>}, T{0});
-  of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   if (wants_input) {
     if (call.tensors->stride(8, 1) == 1 && C >= 16) {
       // For each n < N, c < C: loops over h, w; accumulates into input_change.
@@ -429,7 +428,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, h < h_count, w < w_count: loops over part, c; writes
-      // positions_change_sum_parts; accumulates into positions_change.
+      // positions_change_sum_parts, positions_change.
       {
         const auto positions = of::open<of::kDType<T>, 4>(call, 1);
         const auto positions_along = of::open<of::kDType<T>, 4>(call, 5);
@@ -439,7 +438,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
         const auto positions_change = of::open<of::kDType<T>, 4>(call, 9);
         using Tile = of::Tile<kT>;
         of::Stage<4, Tile> stage(call, {chunk_extent, N, h_count, w_count},
-                                 /*inner_length=*/chunk_length, /*cost=*/149);
+                                 /*inner_length=*/chunk_length, /*cost=*/151);
         stage.repeats =
             of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
         stage.takes_rows =
@@ -610,20 +609,12 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                     positions_change_sum_2 = own_positions_change_sum_2;
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{1}, n, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(positions_change, lanes, true,
-                              old_positions_change + positions_change_sum, int32_t{1}, n, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(positions_change, lanes, true, T{0} + positions_change_sum,
+                              int32_t{1}, n, h, of::ramp(w_first, int32_t{1}));
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{0}, n, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(positions_change, lanes, true,
-                              old_positions_change + positions_change_sum_2, int32_t{0}, n, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(positions_change, lanes, true, T{0} + positions_change_sum_2,
+                              int32_t{0}, n, h, of::ramp(w_first, int32_t{1}));
                   }
                 }
               } else {
@@ -807,14 +798,10 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_2 = own_positions_change_sum_2;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{1}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int32_t{1}, n,
-                                       h, w);
+                  positions_change.set(T{0} + positions_change_sum, int32_t{1}, n, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{0}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int32_t{0}, n,
-                                       h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int32_t{0}, n, h, w);
                 }
               }
             } else {
@@ -963,14 +950,10 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_2 = own_positions_change_sum_2;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{1}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int64_t{1}, n,
-                                       h, w);
+                  positions_change.set(T{0} + positions_change_sum, int64_t{1}, n, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{0}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int64_t{0}, n,
-                                       h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int64_t{0}, n, h, w);
                 }
               }
             } else {
@@ -1048,6 +1031,8 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   }
 }
 

@@ -22,7 +22,6 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
   const bool wants_input = call[4].as<bool>();
   const bool wants_positions = call[5].as<bool>();
   of::fill(call, {/*grad_input*/ 6, of::kDType<T>}, T{0});
-  of::fill(call, {/*grad_positions*/ 7, of::kDType<T>}, T{0});
   if (wants_input) {
     if (call.tensors->stride(6, 1) == 1 && C >= 16) {
       // For each n < N, c < C: loops over d, h, w; accumulates into grad_input.
@@ -706,7 +705,7 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, d < d_count, h < h_count, w < w_count: loops over
-      // part, c; writes grad_positions_sum_parts; accumulates into grad_positions.
+      // part, c; writes grad_positions_sum_parts, grad_positions.
       {
         const auto positions = of::open<of::kDType<T>, 5>(call, 1);
         const auto input = of::open<kT, 5>(call, 0);
@@ -714,7 +713,7 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
         const auto grad_positions = of::open<of::kDType<T>, 5>(call, 7);
         using Tile = of::Tile<kT>;
         of::Stage<5, Tile> stage(call, {chunk_extent, N, d_count, h_count, w_count},
-                                 /*inner_length=*/chunk_length, /*cost=*/229);
+                                 /*inner_length=*/chunk_length, /*cost=*/232);
         stage.repeats =
             of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
         stage.takes_rows =
@@ -931,27 +930,16 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
                     grad_positions_sum_3 = own_grad_positions_sum_3;
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions = of::load(grad_positions, lanes, true,
-                                                             int32_t{2}, n, d, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(grad_positions, lanes, true, old_grad_positions + grad_positions_sum,
-                              int32_t{2}, n, d, h, of::ramp(w_first, int32_t{1}));
+                    of::store(grad_positions, lanes, true, T{0} + grad_positions_sum, int32_t{2}, n,
+                              d, h, of::ramp(w_first, int32_t{1}));
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions = of::load(grad_positions, lanes, true,
-                                                             int32_t{1}, n, d, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(grad_positions, lanes, true,
-                              old_grad_positions + grad_positions_sum_2, int32_t{1}, n, d, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(grad_positions, lanes, true, T{0} + grad_positions_sum_2, int32_t{1},
+                              n, d, h, of::ramp(w_first, int32_t{1}));
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_grad_positions = of::load(grad_positions, lanes, true,
-                                                             int32_t{0}, n, d, h,
-                                                             of::ramp(w_first, int32_t{1}));
-                    of::store(grad_positions, lanes, true,
-                              old_grad_positions + grad_positions_sum_3, int32_t{0}, n, d, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(grad_positions, lanes, true, T{0} + grad_positions_sum_3, int32_t{0},
+                              n, d, h, of::ramp(w_first, int32_t{1}));
                   }
                 }
               } else {
@@ -1218,19 +1206,13 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
                   grad_positions_sum_3 = own_grad_positions_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{2}, n, d, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum, int32_t{2}, n, d, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum, int32_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{1}, n, d, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int32_t{1}, n, d, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_2, int32_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{0}, n, d, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_3, int32_t{0}, n, d, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_3, int32_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -1455,19 +1437,13 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
                   grad_positions_sum_3 = own_grad_positions_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{2}, n, d, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum, int64_t{2}, n, d, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum, int64_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{1}, n, d, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int64_t{1}, n, d, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_2, int64_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{0}, n, d, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_3, int64_t{0}, n, d, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_3, int64_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -1563,6 +1539,8 @@ void opforge_sample_volumes_derived_backward_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*grad_positions*/ 7, of::kDType<T>}, T{0});
   }
 }
 

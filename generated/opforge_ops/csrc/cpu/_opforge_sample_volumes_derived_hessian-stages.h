@@ -25,7 +25,6 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
   const bool wants_input = call[6].as<bool>();
   const bool wants_positions = call[7].as<bool>();
   of::fill(call, {/*input_change*/ 8, of::kDType<T>}, T{0});
-  of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   if (wants_input) {
     if (call.tensors->stride(8, 1) == 1 && C >= 16) {
       // For each n < N, c < C: loops over d, h, w; accumulates into input_change.
@@ -862,7 +861,7 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, d < d_count, h < h_count, w < w_count: loops over
-      // part, c; writes positions_change_sum_parts; accumulates into positions_change.
+      // part, c; writes positions_change_sum_parts, positions_change.
       {
         const auto positions = of::open<of::kDType<T>, 5>(call, 1);
         const auto positions_along = of::open<of::kDType<T>, 5>(call, 5);
@@ -872,7 +871,7 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
         const auto positions_change = of::open<of::kDType<T>, 5>(call, 9);
         using Tile = of::Tile<kT>;
         of::Stage<5, Tile> stage(call, {chunk_extent, N, d_count, h_count, w_count},
-                                 /*inner_length=*/chunk_length, /*cost=*/339);
+                                 /*inner_length=*/chunk_length, /*cost=*/342);
         stage.repeats =
             of::max(of::floor_divide(of::floor_divide(terms, chunk_length), pieces), int64_t{1});
         stage.takes_rows =
@@ -1195,28 +1194,16 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
                     positions_change_sum_3 = own_positions_change_sum_3;
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{2}, n, d, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(positions_change, lanes, true,
-                              old_positions_change + positions_change_sum, int32_t{2}, n, d, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(positions_change, lanes, true, T{0} + positions_change_sum,
+                              int32_t{2}, n, d, h, of::ramp(w_first, int32_t{1}));
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{1}, n, d, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(positions_change, lanes, true,
-                              old_positions_change + positions_change_sum_2, int32_t{1}, n, d, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(positions_change, lanes, true, T{0} + positions_change_sum_2,
+                              int32_t{1}, n, d, h, of::ramp(w_first, int32_t{1}));
                   }
                   if (phase_is_1 && chunk == 0) {
-                    const auto old_positions_change = of::load(positions_change, lanes, true,
-                                                               int32_t{0}, n, d, h,
-                                                               of::ramp(w_first, int32_t{1}));
-                    of::store(positions_change, lanes, true,
-                              old_positions_change + positions_change_sum_3, int32_t{0}, n, d, h,
-                              of::ramp(w_first, int32_t{1}));
+                    of::store(positions_change, lanes, true, T{0} + positions_change_sum_3,
+                              int32_t{0}, n, d, h, of::ramp(w_first, int32_t{1}));
                   }
                 }
               } else {
@@ -1608,19 +1595,13 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_3 = own_positions_change_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{2}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int32_t{2}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum, int32_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{1}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int32_t{1}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int32_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{0}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_3, int32_t{0}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_3, int32_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -1945,19 +1926,13 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_3 = own_positions_change_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{2}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int64_t{2}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum, int64_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{1}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int64_t{1}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int64_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{0}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_3, int64_t{0}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_3, int64_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -2060,6 +2035,8 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   }
 }
 

@@ -16,30 +16,32 @@ void add_rows_float(const of::Call& call) {
   const int64_t D = call.tensors->size(0, 1);
   const int64_t E = call.tensors->size(1, 0);
   of::fill(call, {/*result*/ 5, kT}, T{0});
+  const bool takes_turns = of::takes_turns(D, E, D, of::multiply(rows, D));
   const int64_t elements = of::multiply(rows, D);
   const int64_t chunks = of::bin_chunks(of::multiply(E, D), elements, int64_t{sizeof(T)});
   const int64_t terms = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms, rows);
   if (0 < E && 0 < D) {
-    if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 3>(call, 1, {1, elements, chunks});
-      // For each e < E, d < D: accumulates into result_bins.
+    if (takes_turns) {
+      // For each d < D, e < E: accumulates into result.
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
         const auto source = of::open<kT, 2>(call, 0);
+        const auto result = of::open<of::kDType<T>, 2>(call, 5);
         const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
         const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
-        of::Stage<2, Tile> stage(call, {E, D}, /*inner_length=*/1, /*can_fail=*/true);
+        using Tile = of::Tile<of::i64, /*cost=*/27, /*values=*/5>;
+        of::Stage<2, Tile> stage(call, {D, E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {1, 1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
-          const int64_t e = point[0];
-          const int64_t d = point[1];
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::kDType<T>, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<2, Tile, of::kScalar>& point,
+                           of::Deferred<of::kDType<T>>& term) {
+          const int64_t d = point[0];
+          const int64_t e = point[1];
           const int64_t from_rows_value = from_rows.get(e);
           bool condition{};
           if (from_rows_value >= 0) {
@@ -58,87 +60,31 @@ void add_rows_float(const of::Call& call) {
             point.require(!is_sound || (to_rows_value >= 0 && to_rows_value < rows),
                           bad_to_rows_value, to_rows_value, rows);
             is_sound = is_sound && (to_rows_value >= 0 && to_rows_value < rows);
-            if (is_sound)
-                term =
-                    {int(of::add(of::multiply(to_rows_value, D), d)), factors_value * source_value};
+            if (is_sound) term = {result.at(to_rows_value, d), factors_value * source_value};
           }
         });
       }
-      // For each element < rows, d < D: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kT, 2>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<2, Tile> stage(call, {rows, D}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1});
-        stage.narrow({rows, 1, D, D, chunks, of::multiply(rows, D)}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
-          const int32_t D_i32 = of::cast<int32_t>(D);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            const int32_t d = point[1];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(result_bins, lanes, true, int32_t{0},
-                                        of::add(of::multiply(element, D_i32), d),
-                                        of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != T{0}) {
-              const T old_result = result.get(element, d);
-              if (point.leads(true)) result.set(old_result + merged_bin, element, d);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            const int64_t d = point[1];
-            T merged_bin = T{0};
-            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-              const T bin =
-                  result_bins.get(int64_t{0}, of::add(of::multiply(element, D), d), chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != T{0}) {
-              const T old_result = result.get(element, d);
-              result.set(old_result + merged_bin, element, d);
-            }
-          });
-        }
-      }
     } else {
-      auto keys = of::table(call, 2, terms, rows);
-      auto order = of::table(call, 3, terms, terms);
-      auto run_starts = of::table(call, 4, runs, terms);
-      auto run_stops = of::table(call, 5, runs, terms);
-      const bool D_above_0 = 0 < D;
-      const int64_t e_extent = of::max(E, int64_t{0});
-      // For each e < e_extent: writes order, keys.
-      {
-        const auto from_rows = of::open<of::i64, 1>(call, 1);
-        const auto to_rows = of::open<of::i64, 1>(call, 2);
-        const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
-        const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/29, /*values=*/3>;
-        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(rows, e);
-          if (D_above_0) {
+      if (0 < chunks) {
+        const auto result_bins = of::scratch<of::kDType<T>, 3>(call, 1, {1, elements, chunks});
+        // For each e < E, d < D: accumulates into result_bins.
+        {
+          const auto from_rows = of::open<of::i64, 1>(call, 1);
+          const auto to_rows = of::open<of::i64, 1>(call, 2);
+          const auto factors = of::open<of::kDType<T>, 1>(call, 3);
+          const auto source = of::open<kT, 2>(call, 0);
+          const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+          const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+          using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
+          of::Stage<2, Tile> stage(call, {E, D}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(result_bins, {1, 1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
+            const int64_t e = point[0];
+            const int64_t d = point[1];
             const int64_t from_rows_value = from_rows.get(e);
             bool condition{};
             if (from_rows_value >= 0) {
@@ -148,173 +94,347 @@ void add_rows_float(const of::Call& call) {
               condition = false;
             }
             if (condition) {
+              const T factors_value = factors.get(e);
               point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
                             from_rows_value, N);
               bool is_sound = from_rows_value >= 0 && from_rows_value < N;
+              const T source_value = is_sound ? source.get(from_rows_value, d) : 0;
               const int64_t to_rows_value = is_sound ? to_rows.get(e) : 0;
               point.require(!is_sound || (to_rows_value >= 0 && to_rows_value < rows),
                             bad_to_rows_value, to_rows_value, rows);
               is_sound = is_sound && (to_rows_value >= 0 && to_rows_value < rows);
-              if (to_rows_value >= 0 && to_rows_value < rows) {
-                if (is_sound) keys.set(to_rows_value, e);
-              }
+              if (is_sound)
+                  term = {int(of::add(of::multiply(to_rows_value, D), d)),
+                          factors_value * source_value};
             }
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, rows);
-      const int64_t levels = of::levels(terms);
-      const auto block_sums = of::scratch<of::kDType<T>, 2>(
-          call, 6, {of::shift_right(terms, int64_t{5}), of::max(D, int64_t{0})});
-      if (0 < levels) {
-        const int64_t block_extent = of::shift_right(terms, int64_t{5});
-        // For each block < block_extent, d < D: loops over item; writes block_sums.
+          });
+        }
+        // For each element < rows, d < D: loops over chunk; accumulates into result.
         {
-          const auto from_rows = of::open<of::i64, 1>(call, 1);
-          const auto factors = of::open<of::kDType<T>, 1>(call, 3);
-          const auto source = of::open<kT, 2>(call, 0);
-          using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3, /*has_loop=*/true>;
-          of::Stage<2, Tile> stage(call, {block_extent, D}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(source, {0, 1});
-          stage.narrow(
-              {block_extent, of::multiply(int64_t{31}, block_extent), 65, D, rows, terms}, keys,
-              order, from_rows, factors, source, block_sums);
-          const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 1) {
-            // Vectorized along d.
+          const auto result = of::open<kT, 2>(call, 5);
+          using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<2, Tile> stage(call, {rows, D}, /*inner_length=*/chunks, /*can_fail=*/false);
+          stage.follow(result, {0, 1});
+          stage.narrow({rows, 1, D, D, chunks, of::multiply(rows, D)}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks);
             const int32_t D_i32 = of::cast<int32_t>(D);
-            const int32_t rows_i32 = of::cast<int32_t>(rows);
-            stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-              const int32_t block = point[0];
-              const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t key = keys.get(block_start);
-              const int32_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t d_first = lanes.first;
-                if (key == last_key && key < rows_i32) {
-                  Vec<T, Tile> total = OF_LANES(T, T{0});
-                  for (int32_t item = 0; item < 32; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const int64_t from_rows_value = from_rows.get(position);
-                    const T factors_value = factors.get(position);
-                    const auto source_value = of::load(source, lanes, true, from_rows_value,
-                                                       of::ramp(d_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + factors_value * source_value[lane]);
-                  }
-                  of::store(block_sums, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
-                }
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t rows_i32 = of::cast<int32_t>(rows);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
-              const int32_t block = point[0];
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<2, Tile, of::kRows>& point) {
+              const int32_t element = point[0];
               const int32_t d = point[1];
-              const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t key = keys.get(block_start);
-              const int32_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              if (key == last_key && key < rows_i32) {
-                T total = T{0};
-                for (int32_t item = 0; item < 32; ++item) {
-                  const int32_t position = order.get(of::add(block_start, item));
-                  const int64_t from_rows_value = from_rows.get(position);
-                  const T factors_value = factors.get(position);
-                  const T source_value = source.get(from_rows_value, d);
-                  total = total + factors_value * source_value;
-                }
-                block_sums.set(total, block, d);
+              Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto bin = of::load(result_bins, lanes, true, int32_t{0},
+                                          of::add(of::multiply(element, D_i32), d),
+                                          of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != T{0}) {
+                const T old_result = result.get(element, d);
+                if (point.leads(true)) result.set(old_result + merged_bin, element, d);
               }
             });
           } else {
             // One point at a time, with 64-bit indices.
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
+              const int64_t element = point[0];
               const int64_t d = point[1];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (key == last_key && key < rows) {
-                T total = T{0};
-                for (int64_t item = 0; item < 32; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
-                  const int64_t from_rows_value = from_rows.get(position);
-                  const T factors_value = factors.get(position);
-                  const T source_value = source.get(from_rows_value, d);
-                  total = total + factors_value * source_value;
-                }
-                block_sums.set(total, block, d);
+              T merged_bin = T{0};
+              for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+                const T bin =
+                    result_bins.get(int64_t{0}, of::add(of::multiply(element, D), d), chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != T{0}) {
+                const T old_result = result.get(element, d);
+                result.set(old_result + merged_bin, element, d);
               }
             });
           }
         }
-      }
-      for (int64_t level = 1; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t block_extent =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        // For each block < block_extent, d < D: loops over item; writes block_sums.
+      } else {
+        auto keys = of::table(call, 2, terms, rows);
+        auto order = of::table(call, 3, terms, terms);
+        auto run_starts = of::table(call, 4, runs, terms);
+        auto run_stops = of::table(call, 5, runs, terms);
+        const bool D_above_0 = 0 < D;
+        const int64_t e_extent = of::max(E, int64_t{0});
+        // For each e < e_extent: writes order, keys.
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<2, Tile> stage(call, {block_extent, D}, /*inner_length=*/1, /*can_fail=*/false);
+          const auto from_rows = of::open<of::i64, 1>(call, 1);
+          const auto to_rows = of::open<of::i64, 1>(call, 2);
+          const char* bad_from_rows_value = "index {} is out of range for source, where N is {}";
+          const char* bad_to_rows_value = "index {} is out of range for result, where rows is {}";
+          using Tile = of::Tile<of::i64, /*cost=*/29, /*values=*/3>;
+          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
           // One point at a time, with 64-bit indices.
           stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t d = point[1];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if (key == last_key && key < rows) {
-              T total = T{0};
-              for (int64_t item = 0; item < 32; ++item) {
-                const T block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5),
-                    d);
-                total = total + block_sum;
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            order.set(e, e);
+            keys.set(rows, e);
+            if (D_above_0) {
+              const int64_t from_rows_value = from_rows.get(e);
+              bool condition{};
+              if (from_rows_value >= 0) {
+                const int64_t to_rows_value = to_rows.get(e);
+                condition = to_rows_value >= 0;
+              } else {
+                condition = false;
               }
-              block_sums.set(total, of::shift_left(block, level_times_5), d);
+              if (condition) {
+                point.require(from_rows_value >= 0 && from_rows_value < N, bad_from_rows_value,
+                              from_rows_value, N);
+                bool is_sound = from_rows_value >= 0 && from_rows_value < N;
+                const int64_t to_rows_value = is_sound ? to_rows.get(e) : 0;
+                point.require(!is_sound || (to_rows_value >= 0 && to_rows_value < rows),
+                              bad_to_rows_value, to_rows_value, rows);
+                is_sound = is_sound && (to_rows_value >= 0 && to_rows_value < rows);
+                if (to_rows_value >= 0 && to_rows_value < rows) {
+                  if (is_sound) keys.set(to_rows_value, e);
+                }
+              }
             }
           });
         }
-      }
-      const bool levels_above_0 = 0 < levels;
-      // For each run < runs, d < D: loops over step, level; accumulates into result.
-      {
-        const auto from_rows = of::open<of::i64, 1>(call, 1);
-        const auto factors = of::open<of::kDType<T>, 1>(call, 3);
-        const auto source = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/69, /*values=*/4, /*has_loop=*/true, /*lanes=*/8>;
-        of::Stage<2, Tile> stage(call, {runs, D}, /*inner_length=*/1, /*can_fail=*/false);
-        stage.follow(source, {0, 1});
-        stage.follow(result, {0, 1});
-        stage.narrow(
-            {runs, 125, D, terms, of::multiply(int64_t{5}, terms), rows, levels,
-             of::multiply(int64_t{4}, levels)},
-            run_starts, run_stops, keys, order, from_rows, factors, source, block_sums, result);
-        const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
-        if (version == 1) {
-          // Vectorized along d.
-          const int32_t D_i32 = of::cast<int32_t>(D);
-          const int32_t levels_i32 = of::cast<int32_t>(levels);
-          stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-            const int32_t run = point[0];
-            const int32_t run_start = run_starts.get(run);
-            const int32_t run_stop = run_stops.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t d_first = lanes.first;
+        of::sort_runs(call, keys, order, run_starts, run_stops, rows);
+        const int64_t levels = of::levels(terms);
+        const auto block_sums = of::scratch<of::kDType<T>, 2>(
+            call, 6, {of::shift_right(terms, int64_t{5}), of::max(D, int64_t{0})});
+        if (0 < levels) {
+          const int64_t block_extent = of::shift_right(terms, int64_t{5});
+          // For each block < block_extent, d < D: loops over item; writes block_sums.
+          {
+            const auto from_rows = of::open<of::i64, 1>(call, 1);
+            const auto factors = of::open<of::kDType<T>, 1>(call, 3);
+            const auto source = of::open<kT, 2>(call, 0);
+            using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3, /*has_loop=*/true>;
+            of::Stage<2, Tile> stage(call, {block_extent, D}, /*inner_length=*/1,
+                                     /*can_fail=*/false);
+            stage.follow(source, {0, 1});
+            stage.narrow(
+                {block_extent, of::multiply(int64_t{31}, block_extent), 65, D, rows, terms}, keys,
+                order, from_rows, factors, source, block_sums);
+            const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 1) {
+              // Vectorized along d.
+              const int32_t D_i32 = of::cast<int32_t>(D);
+              const int32_t rows_i32 = of::cast<int32_t>(rows);
+              stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+                const int32_t block = point[0];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                for (const auto lanes : point.lanes()) {
+                  const int32_t d_first = lanes.first;
+                  if (key == last_key && key < rows_i32) {
+                    Vec<T, Tile> total = OF_LANES(T, T{0});
+                    for (int32_t item = 0; item < 32; ++item) {
+                      const int32_t position = order.get(of::add(block_start, item));
+                      const int64_t from_rows_value = from_rows.get(position);
+                      const T factors_value = factors.get(position);
+                      const auto source_value = of::load(source, lanes, true, from_rows_value,
+                                                         of::ramp(d_first, int32_t{1}));
+                      total = OF_LANES(T, total[lane] + factors_value * source_value[lane]);
+                    }
+                    of::store(block_sums, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
+                  }
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t rows_i32 = of::cast<int32_t>(rows);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+                const int32_t block = point[0];
+                const int32_t d = point[1];
+                const int32_t block_start = of::multiply(block, int32_t{32});
+                const int32_t key = keys.get(block_start);
+                const int32_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                 int32_t{1}));
+                if (key == last_key && key < rows_i32) {
+                  T total = T{0};
+                  for (int32_t item = 0; item < 32; ++item) {
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int64_t from_rows_value = from_rows.get(position);
+                    const T factors_value = factors.get(position);
+                    const T source_value = source.get(from_rows_value, d);
+                    total = total + factors_value * source_value;
+                  }
+                  block_sums.set(total, block, d);
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t d = point[1];
+                const int64_t block_start = of::multiply(block, int64_t{32});
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                 int64_t{1}));
+                if (key == last_key && key < rows) {
+                  T total = T{0};
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const int64_t position = order.get(of::add(block_start, item));
+                    const int64_t from_rows_value = from_rows.get(position);
+                    const T factors_value = factors.get(position);
+                    const T source_value = source.get(from_rows_value, d);
+                    total = total + factors_value * source_value;
+                  }
+                  block_sums.set(total, block, d);
+                }
+              });
+            }
+          }
+        }
+        for (int64_t level = 1; level < levels; ++level) {
+          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+          const int64_t level_minus_1_times_5 =
+              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+          const int64_t level_times_5 = of::multiply(level, int64_t{5});
+          const int64_t block_extent =
+              of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+          // For each block < block_extent, d < D: loops over item; writes block_sums.
+          {
+            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<2, Tile> stage(call, {block_extent, D}, /*inner_length=*/1,
+                                     /*can_fail=*/false);
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+              const int64_t block = point[0];
+              const int64_t d = point[1];
+              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+              const int64_t key = keys.get(block_start);
+              const int64_t last_key = keys.get(
+                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                               int64_t{1}));
+              if (key == last_key && key < rows) {
+                T total = T{0};
+                for (int64_t item = 0; item < 32; ++item) {
+                  const T block_sum = block_sums.get(
+                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                     level_minus_1_times_5),
+                      d);
+                  total = total + block_sum;
+                }
+                block_sums.set(total, of::shift_left(block, level_times_5), d);
+              }
+            });
+          }
+        }
+        const bool levels_above_0 = 0 < levels;
+        // For each run < runs, d < D: loops over step, level; accumulates into result.
+        {
+          const auto from_rows = of::open<of::i64, 1>(call, 1);
+          const auto factors = of::open<of::kDType<T>, 1>(call, 3);
+          const auto source = of::open<kT, 2>(call, 0);
+          const auto result = of::open<kT, 2>(call, 5);
+          using Tile = of::Tile<kT, /*cost=*/69, /*values=*/4, /*has_loop=*/true, /*lanes=*/8>;
+          of::Stage<2, Tile> stage(call, {runs, D}, /*inner_length=*/1, /*can_fail=*/false);
+          stage.follow(source, {0, 1});
+          stage.follow(result, {0, 1});
+          stage.narrow(
+              {runs, 125, D, terms, of::multiply(int64_t{5}, terms), rows, levels,
+               of::multiply(int64_t{4}, levels)},
+              run_starts, run_stops, keys, order, from_rows, factors, source, block_sums, result);
+          const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
+          if (version == 1) {
+            // Vectorized along d.
+            const int32_t D_i32 = of::cast<int32_t>(D);
+            const int32_t levels_i32 = of::cast<int32_t>(levels);
+            stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+              const int32_t run = point[0];
+              const int32_t run_start = run_starts.get(run);
+              const int32_t run_stop = run_stops.get(run);
+              for (const auto lanes : point.lanes()) {
+                const int32_t d_first = lanes.first;
+                if (run_start < run_stop) {
+                  const int32_t key = keys.get(run_start);
+                  const int32_t aligned =
+                      of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                  const int32_t covered =
+                      levels_above_0
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(run_stop, int32_t(run_stop & int32_t{31})), aligned),
+                              int32_t{0})
+                          : int32_t{0};
+                  Vec<T, Tile> total = OF_LANES(T, T{0});
+                  for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                    const int32_t position = order.get(item);
+                    const int64_t from_rows_value = from_rows.get(position);
+                    const T factors_value = factors.get(position);
+                    const auto source_value = of::load(source, lanes, true, from_rows_value,
+                                                       of::ramp(d_first, int32_t{1}));
+                    total = OF_LANES(T, total[lane] + factors_value * source_value[lane]);
+                  }
+                  Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+                  for (
+                      int32_t level = 0;
+                      level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                      ++level) {
+                    const int32_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                    const int32_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                    const int32_t aligned_2 =
+                        of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                    const int32_t covered_2 =
+                        of::add(level, int32_t{1}) < levels_i32
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                    aligned_2),
+                                int32_t{0})
+                            : int32_t{0};
+                    for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                      const auto block_sum = of::load(
+                          block_sums, lanes, true,
+                          of::shift_left(of::cast<int64_t>(item),
+                                         of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                          of::ramp(d_first, int32_t{1}));
+                      total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                    }
+                  }
+                  const auto old_result =
+                      of::load(result, lanes, true, key, of::ramp(d_first, int32_t{1}));
+                  of::store(result, lanes, true,
+                            OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), key,
+                            of::ramp(d_first, int32_t{1}));
+                }
+              }
+            });
+          } else if (version == of::kPoints) {
+            // With no lanes.
+            const int32_t levels_i32 = of::cast<int32_t>(levels);
+            stage.template run<of::kPoints>(
+                [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
+              const int32_t run = point[0];
+              const int32_t d = point[1];
+              const int32_t run_start = run_starts.get(run);
+              const int32_t run_stop = run_stops.get(run);
               if (run_start < run_stop) {
                 const int32_t key = keys.get(run_start);
                 const int32_t aligned =
@@ -326,17 +446,16 @@ void add_rows_float(const of::Call& call) {
                                          aligned),
                             int32_t{0})
                         : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, T{0});
+                T total = T{0};
                 for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
                   const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
                   const int64_t from_rows_value = from_rows.get(position);
                   const T factors_value = factors.get(position);
-                  const auto source_value =
-                      of::load(source, lanes, true, from_rows_value, of::ramp(d_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + factors_value * source_value[lane]);
+                  const T source_value = source.get(from_rows_value, d);
+                  total = total + factors_value * source_value;
                 }
-                Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+                T total_2 = T{0};
                 for (int32_t level = 0;
                      level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
                      ++level) {
@@ -358,143 +477,77 @@ void add_rows_float(const of::Call& call) {
                   for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
                        ++step) {
                     const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                    const auto block_sum = of::load(
-                        block_sums, lanes, true,
+                    const T block_sum = block_sums.get(
                         of::shift_left(of::cast<int64_t>(item),
                                        of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                        of::ramp(d_first, int32_t{1}));
-                    total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                        d);
+                    total_2 = total_2 + block_sum;
                   }
                 }
-                const auto old_result =
-                    of::load(result, lanes, true, key, of::ramp(d_first, int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), key,
-                          of::ramp(d_first, int32_t{1}));
+                const T old_result = result.get(key, d);
+                result.set(old_result + (total + total_2), key, d);
               }
-            }
-          });
-        } else if (version == of::kPoints) {
-          // With no lanes.
-          const int32_t levels_i32 = of::cast<int32_t>(levels);
-          stage.template run<of::kPoints>(
-              [=] __device__(const of::Point<2, Tile, of::kPoints>& point) {
-            const int32_t run = point[0];
-            const int32_t d = point[1];
-            const int32_t run_start = run_starts.get(run);
-            const int32_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int32_t key = keys.get(run_start);
-              const int32_t aligned =
-                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-              const int32_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                       aligned),
-                          int32_t{0})
-                      : int32_t{0};
-              T total = T{0};
-              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                const int32_t position = order.get(item);
-                const int64_t from_rows_value = from_rows.get(position);
-                const T factors_value = factors.get(position);
-                const T source_value = source.get(from_rows_value, d);
-                total = total + factors_value * source_value;
-              }
-              T total_2 = T{0};
-              for (int32_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
-                   ++level) {
-                const int32_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
-                const int32_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
-                const int32_t aligned_2 =
-                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                const int32_t covered_2 =
-                    of::add(level, int32_t{1}) < levels_i32
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+              const int64_t run = point[0];
+              const int64_t d = point[1];
+              const int64_t run_start = run_starts.get(run);
+              const int64_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int64_t key = keys.get(run_start);
+                const int64_t aligned =
+                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                const int64_t covered =
+                    levels_above_0
                         ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                aligned_2),
-                            int32_t{0})
-                        : int32_t{0};
-                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                  const T block_sum = block_sums.get(
-                      of::shift_left(of::cast<int64_t>(item),
-                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                      d);
-                  total_2 = total_2 + block_sum;
-                }
-              }
-              const T old_result = result.get(key, d);
-              result.set(old_result + (total + total_2), key, d);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t d = point[1];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              T total = T{0};
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const int64_t from_rows_value = from_rows.get(position);
-                const T factors_value = factors.get(position);
-                const T source_value = source.get(from_rows_value, d);
-                total = total + factors_value * source_value;
-              }
-              T total_2 = T{0};
-              for (int64_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
+                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                         aligned),
                             int64_t{0})
                         : int64_t{0};
-                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                  const T block_sum =
-                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})), d);
-                  total_2 = total_2 + block_sum;
+                T total = T{0};
+                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                  const int64_t position = order.get(item);
+                  const int64_t from_rows_value = from_rows.get(position);
+                  const T factors_value = factors.get(position);
+                  const T source_value = source.get(from_rows_value, d);
+                  total = total + factors_value * source_value;
                 }
+                T total_2 = T{0};
+                for (int64_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                     ++level) {
+                  const int64_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                  const int64_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                  const int64_t aligned_2 =
+                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                  const int64_t covered_2 =
+                      of::add(level, int64_t{1}) < levels
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                  aligned_2),
+                              int64_t{0})
+                          : int64_t{0};
+                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                    const T block_sum =
+                        block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})), d);
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const T old_result = result.get(key, d);
+                result.set(old_result + (total + total_2), key, d);
               }
-              const T old_result = result.get(key, d);
-              result.set(old_result + (total + total_2), key, d);
-            }
-          });
+            });
+          }
         }
       }
     }

@@ -867,6 +867,7 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0f);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -875,285 +876,85 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
   if (0 < E) {
-    if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::f32, 3>(call, 4, {1, result_size, chunks_2});
-      // For each e < E: accumulates into result_bins.
+    if (takes_turns) {
+      // For each e < E: accumulates into result.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::f32, 1>(call, 3);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
+        using Tile = of::Tile<kW, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f32, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point,
+                           of::Deferred<of::f32>& term) {
           const int64_t e = point[0];
           const W weights_value = weights.get(e);
           const int32_t self_value = self.get(e);
           const int64_t index = of::cast<int64_t>(self_value);
           point.require(index >= 0 && index < result_size, bad_index, index, result_size);
           const bool is_sound = index >= 0 && index < result_size;
-          if (is_sound) term = {int(index), weights_value};
+          if (is_sound) term = {result.at(index), weights_value};
         });
       }
-      // For each element < result_size: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
-                                 /*can_fail=*/false);
-        stage.follow(result, {0});
-        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0f);
-            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin =
-                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0f) {
-              const W old_result = result.get(element);
-              if (point.leads(true)) result.set(old_result + merged_bin, element);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            W merged_bin = 0.0f;
-            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const W bin = result_bins.get(int64_t{0}, element, chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0f) {
-              const W old_result = result.get(element);
-              result.set(old_result + merged_bin, element);
-            }
-          });
-        }
-      }
     } else {
-      if (is_sparse) {
-        const auto result_peaks = of::scratch<of::f32, 1>(call, 5, {result_size});
-        of::clear(call, result_peaks);
-        const auto result_sums = of::scratch<of::i64, 1>(call, 6, {result_size});
-        of::clear(call, result_sums);
-        // For each e < E: accumulates into result_peaks.
+      if (0 < chunks_2) {
+        const auto result_bins = of::scratch<of::f32, 3>(call, 4, {1, result_size, chunks_2});
+        // For each e < E: accumulates into result_bins.
         {
           const auto weights = of::open<kW, 1>(call, 1);
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::f32, /*cost=*/14, /*values=*/2>;
+          using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
           of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(result_peaks, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
-                const Vec<int64_t, Tile> index =
-                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
-                    bad_index, index, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
-                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
-                          OF_LANES(W, of::abs(weights_value[lane])), index);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
-              const bool is_sound = index >= 0 && index < result_size;
-              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-              const bool is_sound = index >= 0 && index < result_size;
-              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
-            });
-          }
+          stage.follow(result_bins, {1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+            const int64_t e = point[0];
+            const W weights_value = weights.get(e);
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const bool is_sound = index >= 0 && index < result_size;
+            if (is_sound) term = {int(index), weights_value};
+          });
         }
-        // For each e < E: accumulates into result_sums.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kW, /*cost=*/34, /*values=*/3>;
-          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.follow(weights, {0});
-          stage.follow(result_sums, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
-                const Vec<int64_t, Tile> index =
-                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
-                    bad_index, index, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
-                const auto peak = of::load(result_peaks, lanes, is_sound, index);
-                Vec<W, Tile> rounded;
-                OF_EACH_LANE {
-                  const W scaled = weights_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
-                  rounded.lanes[lane] = ::rintf(scaled);
-                }
-                of::store(
-                    of::atomic(result_sums, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (weights_value[lane] == of::kInfinity<float> ? int64_t{1}
-                               : (weights_value[lane] == -of::kInfinity<float> ? int64_t{4294967296}
-                                  : int64_t{0}))
-                            : of::cast<int64_t>(rounded[lane])),
-                    index);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
-              const bool is_sound = index >= 0 && index < result_size;
-              const W peak = is_sound ? result_peaks.get(index) : 0;
-              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
-              const W rounded = ::rintf(scaled);
-              if (is_sound)
-                  of::atomic(result_sums, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          index);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-              const bool is_sound = index >= 0 && index < result_size;
-              const W peak = is_sound ? result_peaks.get(index) : 0;
-              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
-              const W rounded = ::rintf(scaled);
-              if (is_sound)
-                  of::atomic(result_sums, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          index);
-            });
-          }
-        }
-        // For each element < result_size: accumulates into result.
+        // For each element < result_size: loops over chunk; accumulates into result.
         {
           const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/24, /*values=*/2>;
-          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
+                                   /*can_fail=*/false);
           stage.follow(result, {0});
-          stage.narrow({result_size, 32}, result_peaks, result_sums, result);
-          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along element.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t element_first = lanes.first;
+          stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+              const int32_t element = point[0];
+              Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0f);
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
                 const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto peak =
-                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
-                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
-                const Vec<bool, Tile> if_peak_is_not_0 =
-                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
-                if (of::any(if_peak_is_not_0)) {
-                  const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0,
-                                                          of::ramp(element_first, int32_t{1}));
-                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
-                                                   of::ramp(element_first, int32_t{1}));
-                  of::store(
-                      result, lanes, if_peak_is_not_0,
-                      OF_LANES(
-                          W,
-                          old_result[lane] +
-                              (of::is_inf(peak[lane])
-                               ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0 ? 0.0f
-                                  : of::kInfinity<float>) -
-                                   (of::cast<int32_t>(
-                                        of::shift_right(result_sums_value[lane], int64_t{32})) ==
-                                        0
-                                    ? 0.0f : of::kInfinity<float>)
-                               : (0.0f + of::cast<W>(result_sums_value[lane])) * 9.313226e-10f *
-                                   of::binade(peak[lane]))),
-                      of::ramp(element_first, int32_t{1}));
-                }
+                const auto bin =
+                    of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0f) {
+                const W old_result = result.get(element);
+                if (point.leads(true)) result.set(old_result + merged_bin, element);
               }
             });
           } else {
@@ -1161,181 +962,418 @@ void bincount_i32_2(const of::Call& call) {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
               const int64_t element = point[0];
-              const W peak = result_peaks.get(element);
-              if (peak != 0.0f) {
-                const int64_t result_sums_value = result_sums.get(element);
+              W merged_bin = 0.0f;
+              for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+                const W bin = result_bins.get(int64_t{0}, element, chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0f) {
                 const W old_result = result.get(element);
-                result.set(
-                    old_result +
-                        (of::is_inf(peak)
-                         ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
-                            : of::kInfinity<float>) -
-                             (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
-                              : of::kInfinity<float>)
-                         : (0.0f + of::cast<W>(result_sums_value)) * 9.313226e-10f *
-                             of::binade(peak)),
-                    element);
+                result.set(old_result + merged_bin, element);
               }
             });
           }
         }
       } else {
-        auto keys = of::table(call, 7, terms_2, result_size);
-        auto order = of::table(call, 8, terms_2, terms_2);
-        auto run_starts = of::table(call, 9, runs, terms_2);
-        auto run_stops = of::table(call, 10, runs, terms_2);
-        const int64_t e_extent = of::max(E, int64_t{0});
-        // For each e < e_extent: writes order, keys.
-        {
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
-          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            order.set(e, e);
-            keys.set(result_size, e);
-            const int32_t self_value = self.get(e);
-            const int64_t index = of::cast<int64_t>(self_value);
-            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-            const bool is_sound = index >= 0 && index < result_size;
-            if (index >= 0 && index < result_size) {
-              if (is_sound) keys.set(index, e);
-            }
-          });
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-        const int64_t levels = of::levels(terms_2);
-        const auto block_sums =
-            of::scratch<of::f32, 1>(call, 11, {of::shift_right(terms_2, int64_t{5})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
-          // For each block < block_extent: loops over item; writes block_sums.
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f32, 1>(call, 5, {result_size});
+          of::clear(call, result_peaks);
+          const auto result_sums = of::scratch<of::i64, 1>(call, 6, {result_size});
+          of::clear(call, result_sums);
+          // For each e < E: accumulates into result_peaks.
           {
             const auto weights = of::open<kW, 1>(call, 1);
-            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_index = "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::f32, /*cost=*/14, /*values=*/2>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.follow(result_peaks, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const Vec<int64_t, Tile> index =
+                      OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                      bad_index, index, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(W, of::abs(weights_value[lane])), index);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+                const bool is_sound = index >= 0 && index < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+                const bool is_sound = index >= 0 && index < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
+              });
+            }
+          }
+          // For each e < E: accumulates into result_sums.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_index = "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<kW, /*cost=*/34, /*values=*/3>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             stage.follow(weights, {0});
+            stage.follow(result_sums, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const Vec<int64_t, Tile> index =
+                      OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                      bad_index, index, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                  const auto peak = of::load(result_peaks, lanes, is_sound, index);
+                  Vec<W, Tile> rounded;
+                  OF_EACH_LANE {
+                    const W scaled = weights_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
+                    rounded.lanes[lane] = ::rintf(scaled);
+                  }
+                  of::store(
+                      of::atomic(result_sums, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (weights_value[lane] == of::kInfinity<float> ? int64_t{1}
+                                 : (weights_value[lane] == -of::kInfinity<float>
+                                    ? int64_t{4294967296} : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      index);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+                const bool is_sound = index >= 0 && index < result_size;
+                const W peak = is_sound ? result_peaks.get(index) : 0;
+                const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+                const W rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            index);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+                const bool is_sound = index >= 0 && index < result_size;
+                const W peak = is_sound ? result_peaks.get(index) : 0;
+                const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+                const W rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            index);
+              });
+            }
+          }
+          // For each element < result_size: accumulates into result.
+          {
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/24, /*values=*/2>;
+            of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0});
+            stage.narrow({result_size, 32}, result_peaks, result_sums, result);
+            const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along element.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t element_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0,
+                                                            of::ramp(element_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                     of::ramp(element_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            W,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0f : of::kInfinity<float>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0f : of::kInfinity<float>)
+                                 : (0.0f + of::cast<W>(result_sums_value[lane])) * 9.313226e-10f *
+                                     of::binade(peak[lane]))),
+                        of::ramp(element_first, int32_t{1}));
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t element = point[0];
+                const W peak = result_peaks.get(element);
+                if (peak != 0.0f) {
+                  const int64_t result_sums_value = result_sums.get(element);
+                  const W old_result = result.get(element);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
+                              : of::kInfinity<float>) -
+                               (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
+                                : of::kInfinity<float>)
+                           : (0.0f + of::cast<W>(result_sums_value)) * 9.313226e-10f *
+                               of::binade(peak)),
+                      element);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 7, terms_2, result_size);
+          auto order = of::table(call, 8, terms_2, terms_2);
+          auto run_starts = of::table(call, 9, runs, terms_2);
+          auto run_stops = of::table(call, 10, runs, terms_2);
+          const int64_t e_extent = of::max(E, int64_t{0});
+          // For each e < e_extent: writes order, keys.
+          {
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_index = "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
+            of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             // One point at a time, with 64-bit indices.
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (key == last_key && key < result_size) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(result_size, e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+              const bool is_sound = index >= 0 && index < result_size;
+              if (index >= 0 && index < result_size) {
+                if (is_sound) keys.set(index, e);
+              }
+            });
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+          const int64_t levels = of::levels(terms_2);
+          const auto block_sums =
+              of::scratch<of::f32, 1>(call, 11, {of::shift_right(terms_2, int64_t{5})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              const auto weights = of::open<kW, 1>(call, 1);
+              using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(weights, {0});
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::multiply(block, int64_t{32});
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                 int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0f;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const int64_t position = order.get(of::add(block_start, item));
+                    const W weights_value = weights.get(position);
+                    total = total + weights_value;
+                  }
+                  block_sums.set(total, block);
+                }
+              });
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0f;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const W block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5));
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5));
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs: loops over step, level; accumulates into result.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            stage.follow(result, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t run = point[0];
+              const int64_t run_start = run_starts.get(run);
+              const int64_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int64_t key = keys.get(run_start);
+                const int64_t aligned =
+                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                const int64_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                         aligned),
+                            int64_t{0})
+                        : int64_t{0};
                 W total = 0.0f;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
+                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                  const int64_t position = order.get(item);
                   const W weights_value = weights.get(position);
                   total = total + weights_value;
                 }
-                block_sums.set(total, block);
+                W total_2 = 0.0f;
+                for (int64_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                     ++level) {
+                  const int64_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                  const int64_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                  const int64_t aligned_2 =
+                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                  const int64_t covered_2 =
+                      of::add(level, int64_t{1}) < levels
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                  aligned_2),
+                              int64_t{0})
+                          : int64_t{0};
+                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                    const W block_sum =
+                        block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const W old_result = result.get(key);
+                result.set(old_result + (total + total_2), key);
               }
             });
           }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent: loops over item; writes block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < result_size) {
-                W total = 0.0f;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const W block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5));
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5));
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs: loops over step, level; accumulates into result.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(weights, {0});
-          stage.follow(result, {0});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              W total = 0.0f;
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const W weights_value = weights.get(position);
-                total = total + weights_value;
-              }
-              W total_2 = 0.0f;
-              for (int64_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                  const W block_sum =
-                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
-                  total_2 = total_2 + block_sum;
-                }
-              }
-              const W old_result = result.get(key);
-              result.set(old_result + (total + total_2), key);
-            }
-          });
         }
       }
     }
@@ -1540,6 +1578,7 @@ void bincount_i32_3(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -1548,327 +1587,85 @@ void bincount_i32_3(const of::Call& call) {
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
   if (0 < E) {
-    if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::f64, 3>(call, 4, {1, result_size, chunks_2});
-      // For each e < E: accumulates into result_bins.
+    if (takes_turns) {
+      // For each e < E: accumulates into result.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::f64, 1>(call, 3);
         const char* bad_index = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+        using Tile = of::Tile<kW, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f64, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point,
+                           of::Deferred<of::f64>& term) {
           const int64_t e = point[0];
           const W weights_value = weights.get(e);
           const int32_t self_value = self.get(e);
           const int64_t index = of::cast<int64_t>(self_value);
           point.require(index >= 0 && index < result_size, bad_index, index, result_size);
           const bool is_sound = index >= 0 && index < result_size;
-          if (is_sound) term = {int(index), weights_value};
+          if (is_sound) term = {result.at(index), weights_value};
         });
       }
-      // For each element < result_size: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
-                                 /*can_fail=*/false);
-        stage.follow(result, {0});
-        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0);
-            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin =
-                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0) {
-              const W old_result = result.get(element);
-              if (point.leads(true)) result.set(old_result + merged_bin, element);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            W merged_bin = 0.0;
-            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const W bin = result_bins.get(int64_t{0}, element, chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0) {
-              const W old_result = result.get(element);
-              result.set(old_result + merged_bin, element);
-            }
-          });
-        }
-      }
     } else {
-      if (is_sparse) {
-        const auto result_peaks = of::scratch<of::f64, 1>(call, 5, {result_size});
-        of::clear(call, result_peaks);
-        const auto result_high = of::scratch<of::i64, 1>(call, 6, {result_size});
-        of::clear(call, result_high);
-        const auto result_low = of::scratch<of::i64, 1>(call, 7, {result_size});
-        of::clear(call, result_low);
-        // For each e < E: accumulates into result_peaks.
+      if (0 < chunks_2) {
+        const auto result_bins = of::scratch<of::f64, 3>(call, 4, {1, result_size, chunks_2});
+        // For each e < E: accumulates into result_bins.
         {
           const auto weights = of::open<kW, 1>(call, 1);
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::f64, /*cost=*/14, /*values=*/2>;
+          using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
           of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(result_peaks, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
-                const Vec<int64_t, Tile> index =
-                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
-                    bad_index, index, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
-                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
-                          OF_LANES(W, of::abs(weights_value[lane])), index);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
-              const bool is_sound = index >= 0 && index < result_size;
-              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-              const bool is_sound = index >= 0 && index < result_size;
-              if (is_sound) of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
-            });
-          }
+          stage.follow(result_bins, {1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+            const int64_t e = point[0];
+            const W weights_value = weights.get(e);
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+            const bool is_sound = index >= 0 && index < result_size;
+            if (is_sound) term = {int(index), weights_value};
+          });
         }
-        // For each e < E: accumulates into result_high, result_low.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kW, /*cost=*/47, /*values=*/3>;
-          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.follow(weights, {0});
-          stage.follow(result_high, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
-                const Vec<int64_t, Tile> index =
-                    OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
-                    bad_index, index, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
-                const auto peak = of::load(result_peaks, lanes, is_sound, index);
-                Vec<W, Tile> scaled;
-                Vec<W, Tile> rounded;
-                OF_EACH_LANE {
-                  scaled.lanes[lane] = weights_value[lane] / of::binade(peak[lane]) * 1073741824.0;
-                  rounded.lanes[lane] = ::rint(scaled[lane]);
-                }
-                of::store(
-                    of::atomic(result_high, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
-                               : (weights_value[lane] == -of::kInfinity<double>
-                                  ? int64_t{4294967296} : int64_t{0}))
-                            : of::cast<int64_t>(rounded[lane])),
-                    index);
-                const Vec<W, Tile> scaled_2 =
-                    OF_LANES(W, (scaled[lane] - rounded[lane]) * 1073741824.0);
-                const Vec<W, Tile> rounded_2 = OF_LANES(W, ::rint(scaled_2[lane]));
-                of::store(
-                    of::atomic(result_low, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
-                               : (weights_value[lane] == -of::kInfinity<double>
-                                  ? int64_t{4294967296} : int64_t{0}))
-                            : of::cast<int64_t>(rounded_2[lane])),
-                    index);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
-              const bool is_sound = index >= 0 && index < result_size;
-              const W peak = is_sound ? result_peaks.get(index) : 0;
-              W scaled = weights_value / of::binade(peak) * 1073741824.0;
-              W rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_high, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          index);
-              scaled = (scaled - rounded) * 1073741824.0;
-              rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_low, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          index);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-              const bool is_sound = index >= 0 && index < result_size;
-              const W peak = is_sound ? result_peaks.get(index) : 0;
-              W scaled = weights_value / of::binade(peak) * 1073741824.0;
-              W rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_high, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          index);
-              scaled = (scaled - rounded) * 1073741824.0;
-              rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_low, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          index);
-            });
-          }
-        }
-        // For each element < result_size: accumulates into result.
+        // For each element < result_size: loops over chunk; accumulates into result.
         {
           const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/30, /*values=*/3>;
-          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
+                                   /*can_fail=*/false);
           stage.follow(result, {0});
-          stage.narrow({result_size, 32}, result_peaks, result_low, result_high, result);
-          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along element.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t element_first = lanes.first;
+          stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+              const int32_t element = point[0];
+              Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0);
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
                 const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto peak =
-                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
-                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
-                const Vec<bool, Tile> if_peak_is_not_0 =
-                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
-                if (of::any(if_peak_is_not_0)) {
-                  const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0,
-                                                         of::ramp(element_first, int32_t{1}));
-                  const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0,
-                                                          of::ramp(element_first, int32_t{1}));
-                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
-                                                   of::ramp(element_first, int32_t{1}));
-                  of::store(
-                      result, lanes, if_peak_is_not_0,
-                      OF_LANES(
-                          W,
-                          old_result[lane] +
-                              (of::is_inf(peak[lane])
-                               ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0 ? 0.0
-                                  : of::kInfinity<double>) -
-                                   (of::cast<int32_t>(
-                                        of::shift_right(result_high_value[lane], int64_t{32})) ==
-                                        0
-                                    ? 0.0 : of::kInfinity<double>)
-                               : ((0.0 + of::cast<W>(result_low_value[lane])) *
-                                      9.313225746154785e-10 +
-                                  of::cast<W>(result_high_value[lane])) *
-                                   9.313225746154785e-10 * of::binade(peak[lane]))),
-                      of::ramp(element_first, int32_t{1}));
-                }
+                const auto bin =
+                    of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0) {
+                const W old_result = result.get(element);
+                if (point.leads(true)) result.set(old_result + merged_bin, element);
               }
             });
           } else {
@@ -1876,183 +1673,463 @@ void bincount_i32_3(const of::Call& call) {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
               const int64_t element = point[0];
-              const W peak = result_peaks.get(element);
-              if (peak != 0.0) {
-                const int64_t result_low_value = result_low.get(element);
-                const int64_t result_high_value = result_high.get(element);
+              W merged_bin = 0.0;
+              for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+                const W bin = result_bins.get(int64_t{0}, element, chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0) {
                 const W old_result = result.get(element);
-                result.set(
-                    old_result +
-                        (of::is_inf(peak)
-                         ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
-                            : of::kInfinity<double>) -
-                             (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
-                              : of::kInfinity<double>)
-                         : ((0.0 + of::cast<W>(result_low_value)) * 9.313225746154785e-10 +
-                            of::cast<W>(result_high_value)) *
-                             9.313225746154785e-10 * of::binade(peak)),
-                    element);
+                result.set(old_result + merged_bin, element);
               }
             });
           }
         }
       } else {
-        auto keys = of::table(call, 8, terms_2, result_size);
-        auto order = of::table(call, 9, terms_2, terms_2);
-        auto run_starts = of::table(call, 10, runs, terms_2);
-        auto run_stops = of::table(call, 11, runs, terms_2);
-        const int64_t e_extent = of::max(E, int64_t{0});
-        // For each e < e_extent: writes order, keys.
-        {
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_index = "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
-          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            order.set(e, e);
-            keys.set(result_size, e);
-            const int32_t self_value = self.get(e);
-            const int64_t index = of::cast<int64_t>(self_value);
-            point.require(index >= 0 && index < result_size, bad_index, index, result_size);
-            const bool is_sound = index >= 0 && index < result_size;
-            if (index >= 0 && index < result_size) {
-              if (is_sound) keys.set(index, e);
-            }
-          });
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-        const int64_t levels = of::levels(terms_2);
-        const auto block_sums =
-            of::scratch<of::f64, 1>(call, 12, {of::shift_right(terms_2, int64_t{5})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
-          // For each block < block_extent: loops over item; writes block_sums.
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f64, 1>(call, 5, {result_size});
+          of::clear(call, result_peaks);
+          const auto result_high = of::scratch<of::i64, 1>(call, 6, {result_size});
+          of::clear(call, result_high);
+          const auto result_low = of::scratch<of::i64, 1>(call, 7, {result_size});
+          of::clear(call, result_low);
+          // For each e < E: accumulates into result_peaks.
           {
             const auto weights = of::open<kW, 1>(call, 1);
-            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_index = "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::f64, /*cost=*/14, /*values=*/2>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.follow(result_peaks, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const Vec<int64_t, Tile> index =
+                      OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                      bad_index, index, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(W, of::abs(weights_value[lane])), index);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+                const bool is_sound = index >= 0 && index < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+                const bool is_sound = index >= 0 && index < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), index);
+              });
+            }
+          }
+          // For each e < E: accumulates into result_high, result_low.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_index = "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<kW, /*cost=*/47, /*values=*/3>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             stage.follow(weights, {0});
+            stage.follow(result_high, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const Vec<int64_t, Tile> index =
+                      OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index[lane] >= 0 && index[lane] < result_size)),
+                      bad_index, index, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index[lane] >= 0 && index[lane] < result_size);
+                  const auto peak = of::load(result_peaks, lanes, is_sound, index);
+                  Vec<W, Tile> scaled;
+                  Vec<W, Tile> rounded;
+                  OF_EACH_LANE {
+                    scaled.lanes[lane] =
+                        weights_value[lane] / of::binade(peak[lane]) * 1073741824.0;
+                    rounded.lanes[lane] = ::rint(scaled[lane]);
+                  }
+                  of::store(
+                      of::atomic(result_high, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value[lane] == -of::kInfinity<double>
+                                    ? int64_t{4294967296} : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      index);
+                  const Vec<W, Tile> scaled_2 =
+                      OF_LANES(W, (scaled[lane] - rounded[lane]) * 1073741824.0);
+                  const Vec<W, Tile> rounded_2 = OF_LANES(W, ::rint(scaled_2[lane]));
+                  of::store(
+                      of::atomic(result_low, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value[lane] == -of::kInfinity<double>
+                                    ? int64_t{4294967296} : int64_t{0}))
+                              : of::cast<int64_t>(rounded_2[lane])),
+                      index);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size_i32);
+                const bool is_sound = index >= 0 && index < result_size;
+                const W peak = is_sound ? result_peaks.get(index) : 0;
+                W scaled = weights_value / of::binade(peak) * 1073741824.0;
+                W rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            index);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            index);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int32_t self_value = self.get(e);
+                const int64_t index = of::cast<int64_t>(self_value);
+                point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+                const bool is_sound = index >= 0 && index < result_size;
+                const W peak = is_sound ? result_peaks.get(index) : 0;
+                W scaled = weights_value / of::binade(peak) * 1073741824.0;
+                W rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            index);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            index);
+              });
+            }
+          }
+          // For each element < result_size: accumulates into result.
+          {
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/30, /*values=*/3>;
+            of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0});
+            stage.narrow({result_size, 32}, result_peaks, result_low, result_high, result);
+            const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along element.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t element_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0,
+                                                           of::ramp(element_first, int32_t{1}));
+                    const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0,
+                                                            of::ramp(element_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                     of::ramp(element_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            W,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0 : of::kInfinity<double>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0 : of::kInfinity<double>)
+                                 : ((0.0 + of::cast<W>(result_low_value[lane])) *
+                                        9.313225746154785e-10 +
+                                    of::cast<W>(result_high_value[lane])) *
+                                     9.313225746154785e-10 * of::binade(peak[lane]))),
+                        of::ramp(element_first, int32_t{1}));
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t element = point[0];
+                const W peak = result_peaks.get(element);
+                if (peak != 0.0) {
+                  const int64_t result_low_value = result_low.get(element);
+                  const int64_t result_high_value = result_high.get(element);
+                  const W old_result = result.get(element);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
+                              : of::kInfinity<double>) -
+                               (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
+                                : of::kInfinity<double>)
+                           : ((0.0 + of::cast<W>(result_low_value)) * 9.313225746154785e-10 +
+                              of::cast<W>(result_high_value)) *
+                               9.313225746154785e-10 * of::binade(peak)),
+                      element);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 8, terms_2, result_size);
+          auto order = of::table(call, 9, terms_2, terms_2);
+          auto run_starts = of::table(call, 10, runs, terms_2);
+          auto run_stops = of::table(call, 11, runs, terms_2);
+          const int64_t e_extent = of::max(E, int64_t{0});
+          // For each e < e_extent: writes order, keys.
+          {
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_index = "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/19, /*values=*/1>;
+            of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             // One point at a time, with 64-bit indices.
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (key == last_key && key < result_size) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(result_size, e);
+              const int32_t self_value = self.get(e);
+              const int64_t index = of::cast<int64_t>(self_value);
+              point.require(index >= 0 && index < result_size, bad_index, index, result_size);
+              const bool is_sound = index >= 0 && index < result_size;
+              if (index >= 0 && index < result_size) {
+                if (is_sound) keys.set(index, e);
+              }
+            });
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+          const int64_t levels = of::levels(terms_2);
+          const auto block_sums =
+              of::scratch<of::f64, 1>(call, 12, {of::shift_right(terms_2, int64_t{5})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              const auto weights = of::open<kW, 1>(call, 1);
+              using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(weights, {0});
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::multiply(block, int64_t{32});
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                 int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const int64_t position = order.get(of::add(block_start, item));
+                    const W weights_value = weights.get(position);
+                    total = total + weights_value;
+                  }
+                  block_sums.set(total, block);
+                }
+              });
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const W block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5));
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5));
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs: loops over step, level; accumulates into result.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            stage.follow(result, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t run = point[0];
+              const int64_t run_start = run_starts.get(run);
+              const int64_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int64_t key = keys.get(run_start);
+                const int64_t aligned =
+                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                const int64_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                         aligned),
+                            int64_t{0})
+                        : int64_t{0};
                 W total = 0.0;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
+                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                  const int64_t position = order.get(item);
                   const W weights_value = weights.get(position);
                   total = total + weights_value;
                 }
-                block_sums.set(total, block);
+                W total_2 = 0.0;
+                for (int64_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                     ++level) {
+                  const int64_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                  const int64_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                  const int64_t aligned_2 =
+                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                  const int64_t covered_2 =
+                      of::add(level, int64_t{1}) < levels
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                  aligned_2),
+                              int64_t{0})
+                          : int64_t{0};
+                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                    const W block_sum =
+                        block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const W old_result = result.get(key);
+                result.set(old_result + (total + total_2), key);
               }
             });
           }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent: loops over item; writes block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < result_size) {
-                W total = 0.0;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const W block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5));
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5));
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs: loops over step, level; accumulates into result.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(weights, {0});
-          stage.follow(result, {0});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              W total = 0.0;
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const W weights_value = weights.get(position);
-                total = total + weights_value;
-              }
-              W total_2 = 0.0;
-              for (int64_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                  const W block_sum =
-                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
-                  total_2 = total_2 + block_sum;
-                }
-              }
-              const W old_result = result.get(key);
-              result.set(old_result + (total + total_2), key);
-            }
-          });
         }
       }
     }
@@ -2255,6 +2332,7 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0f);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -2263,289 +2341,86 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
   if (0 < E) {
-    if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::f32, 3>(call, 4, {1, result_size, chunks_2});
-      // For each e < E: accumulates into result_bins.
+    if (takes_turns) {
+      // For each e < E: accumulates into result.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::f32, 1>(call, 3);
         const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::f32, /*cost=*/12, /*values=*/2>;
+        using Tile = of::Tile<kW, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f32, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point,
+                           of::Deferred<of::f32>& term) {
           const int64_t e = point[0];
           const W weights_value = weights.get(e);
           const int64_t self_value = self.get(e);
           point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                         result_size);
           const bool is_sound = self_value >= 0 && self_value < result_size;
-          if (is_sound) term = {int(self_value), weights_value};
+          if (is_sound) term = {result.at(self_value), weights_value};
         });
       }
-      // For each element < result_size: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
-                                 /*can_fail=*/false);
-        stage.follow(result, {0});
-        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0f);
-            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin =
-                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0f) {
-              const W old_result = result.get(element);
-              if (point.leads(true)) result.set(old_result + merged_bin, element);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            W merged_bin = 0.0f;
-            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const W bin = result_bins.get(int64_t{0}, element, chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0f) {
-              const W old_result = result.get(element);
-              result.set(old_result + merged_bin, element);
-            }
-          });
-        }
-      }
     } else {
-      if (is_sparse) {
-        const auto result_peaks = of::scratch<of::f32, 1>(call, 5, {result_size});
-        of::clear(call, result_peaks);
-        const auto result_sums = of::scratch<of::i64, 1>(call, 6, {result_size});
-        of::clear(call, result_sums);
-        // For each e < E: accumulates into result_peaks.
+      if (0 < chunks_2) {
+        const auto result_bins = of::scratch<of::f32, 3>(call, 4, {1, result_size, chunks_2});
+        // For each e < E: accumulates into result_bins.
         {
           const auto weights = of::open<kW, 1>(call, 1);
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_self_value =
               "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
+          using Tile = of::Tile<of::f32, /*cost=*/12, /*values=*/2>;
           of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(result_peaks, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value =
-                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
-                    bad_self_value, self_value, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
-                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
-                          OF_LANES(W, of::abs(weights_value[lane])), self_value);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size_i32);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
-            });
-          }
+          stage.follow(result_bins, {1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+            const int64_t e = point[0];
+            const W weights_value = weights.get(e);
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const bool is_sound = self_value >= 0 && self_value < result_size;
+            if (is_sound) term = {int(self_value), weights_value};
+          });
         }
-        // For each e < E: accumulates into result_sums.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_self_value =
-              "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kW, /*cost=*/33, /*values=*/3>;
-          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.follow(weights, {0});
-          stage.follow(result_sums, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value =
-                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
-                    bad_self_value, self_value, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
-                const auto peak = of::load(result_peaks, lanes, is_sound, self_value);
-                Vec<W, Tile> rounded;
-                OF_EACH_LANE {
-                  const W scaled = weights_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
-                  rounded.lanes[lane] = ::rintf(scaled);
-                }
-                of::store(
-                    of::atomic(result_sums, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (weights_value[lane] == of::kInfinity<float> ? int64_t{1}
-                               : (weights_value[lane] == -of::kInfinity<float> ? int64_t{4294967296}
-                                  : int64_t{0}))
-                            : of::cast<int64_t>(rounded[lane])),
-                    self_value);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size_i32);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              const W peak = is_sound ? result_peaks.get(self_value) : 0;
-              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
-              const W rounded = ::rintf(scaled);
-              if (is_sound)
-                  of::atomic(result_sums, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          self_value);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              const W peak = is_sound ? result_peaks.get(self_value) : 0;
-              const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
-              const W rounded = ::rintf(scaled);
-              if (is_sound)
-                  of::atomic(result_sums, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<float> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          self_value);
-            });
-          }
-        }
-        // For each element < result_size: accumulates into result.
+        // For each element < result_size: loops over chunk; accumulates into result.
         {
           const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/24, /*values=*/2>;
-          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
+                                   /*can_fail=*/false);
           stage.follow(result, {0});
-          stage.narrow({result_size, 32}, result_peaks, result_sums, result);
-          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along element.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t element_first = lanes.first;
+          stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+              const int32_t element = point[0];
+              Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0f);
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
                 const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto peak =
-                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
-                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
-                const Vec<bool, Tile> if_peak_is_not_0 =
-                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
-                if (of::any(if_peak_is_not_0)) {
-                  const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0,
-                                                          of::ramp(element_first, int32_t{1}));
-                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
-                                                   of::ramp(element_first, int32_t{1}));
-                  of::store(
-                      result, lanes, if_peak_is_not_0,
-                      OF_LANES(
-                          W,
-                          old_result[lane] +
-                              (of::is_inf(peak[lane])
-                               ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0 ? 0.0f
-                                  : of::kInfinity<float>) -
-                                   (of::cast<int32_t>(
-                                        of::shift_right(result_sums_value[lane], int64_t{32})) ==
-                                        0
-                                    ? 0.0f : of::kInfinity<float>)
-                               : (0.0f + of::cast<W>(result_sums_value[lane])) * 9.313226e-10f *
-                                   of::binade(peak[lane]))),
-                      of::ramp(element_first, int32_t{1}));
-                }
+                const auto bin =
+                    of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0f) {
+                const W old_result = result.get(element);
+                if (point.leads(true)) result.set(old_result + merged_bin, element);
               }
             });
           } else {
@@ -2553,182 +2428,421 @@ void bincount_i64_2(const of::Call& call) {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
               const int64_t element = point[0];
-              const W peak = result_peaks.get(element);
-              if (peak != 0.0f) {
-                const int64_t result_sums_value = result_sums.get(element);
+              W merged_bin = 0.0f;
+              for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+                const W bin = result_bins.get(int64_t{0}, element, chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0f) {
                 const W old_result = result.get(element);
-                result.set(
-                    old_result +
-                        (of::is_inf(peak)
-                         ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
-                            : of::kInfinity<float>) -
-                             (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
-                              : of::kInfinity<float>)
-                         : (0.0f + of::cast<W>(result_sums_value)) * 9.313226e-10f *
-                             of::binade(peak)),
-                    element);
+                result.set(old_result + merged_bin, element);
               }
             });
           }
         }
       } else {
-        auto keys = of::table(call, 7, terms_2, result_size);
-        auto order = of::table(call, 8, terms_2, terms_2);
-        auto run_starts = of::table(call, 9, runs, terms_2);
-        auto run_stops = of::table(call, 10, runs, terms_2);
-        const int64_t e_extent = of::max(E, int64_t{0});
-        // For each e < e_extent: writes order, keys.
-        {
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_self_value =
-              "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
-          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            order.set(e, e);
-            keys.set(result_size, e);
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                          result_size);
-            const bool is_sound = self_value >= 0 && self_value < result_size;
-            if (self_value >= 0 && self_value < result_size) {
-              if (is_sound) keys.set(self_value, e);
-            }
-          });
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-        const int64_t levels = of::levels(terms_2);
-        const auto block_sums =
-            of::scratch<of::f32, 1>(call, 11, {of::shift_right(terms_2, int64_t{5})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
-          // For each block < block_extent: loops over item; writes block_sums.
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f32, 1>(call, 5, {result_size});
+          of::clear(call, result_peaks);
+          const auto result_sums = of::scratch<of::i64, 1>(call, 6, {result_size});
+          of::clear(call, result_sums);
+          // For each e < E: accumulates into result_peaks.
           {
             const auto weights = of::open<kW, 1>(call, 1);
-            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_self_value =
+                "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.follow(result_peaks, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !exists[lane] ||
+                              (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                      bad_self_value, self_value, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(W, of::abs(weights_value[lane])), self_value);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size_i32);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
+              });
+            }
+          }
+          // For each e < E: accumulates into result_sums.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_self_value =
+                "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<kW, /*cost=*/33, /*values=*/3>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             stage.follow(weights, {0});
+            stage.follow(result_sums, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_sums);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !exists[lane] ||
+                              (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                      bad_self_value, self_value, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                  const auto peak = of::load(result_peaks, lanes, is_sound, self_value);
+                  Vec<W, Tile> rounded;
+                  OF_EACH_LANE {
+                    const W scaled = weights_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
+                    rounded.lanes[lane] = ::rintf(scaled);
+                  }
+                  of::store(
+                      of::atomic(result_sums, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (weights_value[lane] == of::kInfinity<float> ? int64_t{1}
+                                 : (weights_value[lane] == -of::kInfinity<float>
+                                    ? int64_t{4294967296} : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      self_value);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size_i32);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                const W peak = is_sound ? result_peaks.get(self_value) : 0;
+                const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+                const W rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            self_value);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                const W peak = is_sound ? result_peaks.get(self_value) : 0;
+                const W scaled = weights_value / of::binade(peak) * 1073741800.0f;
+                const W rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<float> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            self_value);
+              });
+            }
+          }
+          // For each element < result_size: accumulates into result.
+          {
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/24, /*values=*/2>;
+            of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0});
+            stage.narrow({result_size, 32}, result_peaks, result_sums, result);
+            const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along element.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t element_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0,
+                                                            of::ramp(element_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                     of::ramp(element_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            W,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0f : of::kInfinity<float>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0f : of::kInfinity<float>)
+                                 : (0.0f + of::cast<W>(result_sums_value[lane])) * 9.313226e-10f *
+                                     of::binade(peak[lane]))),
+                        of::ramp(element_first, int32_t{1}));
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t element = point[0];
+                const W peak = result_peaks.get(element);
+                if (peak != 0.0f) {
+                  const int64_t result_sums_value = result_sums.get(element);
+                  const W old_result = result.get(element);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
+                              : of::kInfinity<float>) -
+                               (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
+                                : of::kInfinity<float>)
+                           : (0.0f + of::cast<W>(result_sums_value)) * 9.313226e-10f *
+                               of::binade(peak)),
+                      element);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 7, terms_2, result_size);
+          auto order = of::table(call, 8, terms_2, terms_2);
+          auto run_starts = of::table(call, 9, runs, terms_2);
+          auto run_stops = of::table(call, 10, runs, terms_2);
+          const int64_t e_extent = of::max(E, int64_t{0});
+          // For each e < e_extent: writes order, keys.
+          {
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_self_value =
+                "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
+            of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             // One point at a time, with 64-bit indices.
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (key == last_key && key < result_size) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(result_size, e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              if (self_value >= 0 && self_value < result_size) {
+                if (is_sound) keys.set(self_value, e);
+              }
+            });
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+          const int64_t levels = of::levels(terms_2);
+          const auto block_sums =
+              of::scratch<of::f32, 1>(call, 11, {of::shift_right(terms_2, int64_t{5})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              const auto weights = of::open<kW, 1>(call, 1);
+              using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(weights, {0});
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::multiply(block, int64_t{32});
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                 int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0f;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const int64_t position = order.get(of::add(block_start, item));
+                    const W weights_value = weights.get(position);
+                    total = total + weights_value;
+                  }
+                  block_sums.set(total, block);
+                }
+              });
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0f;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const W block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5));
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5));
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs: loops over step, level; accumulates into result.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            stage.follow(result, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t run = point[0];
+              const int64_t run_start = run_starts.get(run);
+              const int64_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int64_t key = keys.get(run_start);
+                const int64_t aligned =
+                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                const int64_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                         aligned),
+                            int64_t{0})
+                        : int64_t{0};
                 W total = 0.0f;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
+                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                  const int64_t position = order.get(item);
                   const W weights_value = weights.get(position);
                   total = total + weights_value;
                 }
-                block_sums.set(total, block);
+                W total_2 = 0.0f;
+                for (int64_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                     ++level) {
+                  const int64_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                  const int64_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                  const int64_t aligned_2 =
+                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                  const int64_t covered_2 =
+                      of::add(level, int64_t{1}) < levels
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                  aligned_2),
+                              int64_t{0})
+                          : int64_t{0};
+                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                    const W block_sum =
+                        block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const W old_result = result.get(key);
+                result.set(old_result + (total + total_2), key);
               }
             });
           }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent: loops over item; writes block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < result_size) {
-                W total = 0.0f;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const W block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5));
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5));
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs: loops over step, level; accumulates into result.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(weights, {0});
-          stage.follow(result, {0});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              W total = 0.0f;
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const W weights_value = weights.get(position);
-                total = total + weights_value;
-              }
-              W total_2 = 0.0f;
-              for (int64_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                  const W block_sum =
-                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
-                  total_2 = total_2 + block_sum;
-                }
-              }
-              const W old_result = result.get(key);
-              result.set(old_result + (total + total_2), key);
-            }
-          });
         }
       }
     }
@@ -2931,6 +3045,7 @@ void bincount_i64_3(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -2939,331 +3054,86 @@ void bincount_i64_3(const of::Call& call) {
   const int64_t terms_2 = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms_2, result_size);
   if (0 < E) {
-    if (0 < chunks_2) {
-      const auto result_bins = of::scratch<of::f64, 3>(call, 4, {1, result_size, chunks_2});
-      // For each e < E: accumulates into result_bins.
+    if (takes_turns) {
+      // For each e < E: accumulates into result.
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
+        const auto result = of::open<of::f64, 1>(call, 3);
         const char* bad_self_value = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::f64, /*cost=*/12, /*values=*/2>;
+        using Tile = of::Tile<kW, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(result_bins, {1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f64, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point,
+                           of::Deferred<of::f64>& term) {
           const int64_t e = point[0];
           const W weights_value = weights.get(e);
           const int64_t self_value = self.get(e);
           point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
                         result_size);
           const bool is_sound = self_value >= 0 && self_value < result_size;
-          if (is_sound) term = {int(self_value), weights_value};
+          if (is_sound) term = {result.at(self_value), weights_value};
         });
       }
-      // For each element < result_size: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
-                                 /*can_fail=*/false);
-        stage.follow(result, {0});
-        stage.narrow({result_size, 1, chunks_2}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t element = point[0];
-            Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0);
-            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin =
-                  of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0) {
-              const W old_result = result.get(element);
-              if (point.leads(true)) result.set(old_result + merged_bin, element);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t element = point[0];
-            W merged_bin = 0.0;
-            for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
-              const W bin = result_bins.get(int64_t{0}, element, chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0) {
-              const W old_result = result.get(element);
-              result.set(old_result + merged_bin, element);
-            }
-          });
-        }
-      }
     } else {
-      if (is_sparse) {
-        const auto result_peaks = of::scratch<of::f64, 1>(call, 5, {result_size});
-        of::clear(call, result_peaks);
-        const auto result_high = of::scratch<of::i64, 1>(call, 6, {result_size});
-        of::clear(call, result_high);
-        const auto result_low = of::scratch<of::i64, 1>(call, 7, {result_size});
-        of::clear(call, result_low);
-        // For each e < E: accumulates into result_peaks.
+      if (0 < chunks_2) {
+        const auto result_bins = of::scratch<of::f64, 3>(call, 4, {1, result_size, chunks_2});
+        // For each e < E: accumulates into result_bins.
         {
           const auto weights = of::open<kW, 1>(call, 1);
           const auto self = of::open<kI, 1>(call, 0);
           const char* bad_self_value =
               "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+          using Tile = of::Tile<of::f64, /*cost=*/12, /*values=*/2>;
           of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
-          stage.follow(result_peaks, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value =
-                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
-                    bad_self_value, self_value, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
-                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
-                          OF_LANES(W, of::abs(weights_value[lane])), self_value);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size_i32);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
-            });
-          }
+          stage.follow(result_bins, {1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<W>& term) {
+            const int64_t e = point[0];
+            const W weights_value = weights.get(e);
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                          result_size);
+            const bool is_sound = self_value >= 0 && self_value < result_size;
+            if (is_sound) term = {int(self_value), weights_value};
+          });
         }
-        // For each e < E: accumulates into result_high, result_low.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_self_value =
-              "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<kW, /*cost=*/46, /*values=*/3>;
-          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.follow(weights, {0});
-          stage.follow(result_high, {0});
-          stage.space_lanes();
-          stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
-          const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along e. Its lanes lie unevenly in memory.
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t e_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto weights_value =
-                    of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
-                const auto self_value =
-                    of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !exists[lane] || (self_value[lane] >= 0 && self_value[lane] < result_size)),
-                    bad_self_value, self_value, result_size_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
-                const auto peak = of::load(result_peaks, lanes, is_sound, self_value);
-                Vec<W, Tile> scaled;
-                Vec<W, Tile> rounded;
-                OF_EACH_LANE {
-                  scaled.lanes[lane] = weights_value[lane] / of::binade(peak[lane]) * 1073741824.0;
-                  rounded.lanes[lane] = ::rint(scaled[lane]);
-                }
-                of::store(
-                    of::atomic(result_high, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
-                               : (weights_value[lane] == -of::kInfinity<double>
-                                  ? int64_t{4294967296} : int64_t{0}))
-                            : of::cast<int64_t>(rounded[lane])),
-                    self_value);
-                const Vec<W, Tile> scaled_2 =
-                    OF_LANES(W, (scaled[lane] - rounded[lane]) * 1073741824.0);
-                const Vec<W, Tile> rounded_2 = OF_LANES(W, ::rint(scaled_2[lane]));
-                of::store(
-                    of::atomic(result_low, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
-                               : (weights_value[lane] == -of::kInfinity<double>
-                                  ? int64_t{4294967296} : int64_t{0}))
-                            : of::cast<int64_t>(rounded_2[lane])),
-                    self_value);
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
-              const int32_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size_i32);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              const W peak = is_sound ? result_peaks.get(self_value) : 0;
-              W scaled = weights_value / of::binade(peak) * 1073741824.0;
-              W rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_high, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          self_value);
-              scaled = (scaled - rounded) * 1073741824.0;
-              rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_low, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          self_value);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              const W weights_value = weights.get(e);
-              const int64_t self_value = self.get(e);
-              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                            result_size);
-              const bool is_sound = self_value >= 0 && self_value < result_size;
-              const W peak = is_sound ? result_peaks.get(self_value) : 0;
-              W scaled = weights_value / of::binade(peak) * 1073741824.0;
-              W rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_high, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          self_value);
-              scaled = (scaled - rounded) * 1073741824.0;
-              rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_low, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (weights_value == of::kInfinity<double> ? int64_t{1}
-                                 : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          self_value);
-            });
-          }
-        }
-        // For each element < result_size: accumulates into result.
+        // For each element < result_size: loops over chunk; accumulates into result.
         {
           const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/30, /*values=*/3>;
-          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+          using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
+                                   /*can_fail=*/false);
           stage.follow(result, {0});
-          stage.narrow({result_size, 32}, result_peaks, result_low, result_high, result);
-          const int version = stage.choose({{0, true}}, /*row_stride=*/1);
-          if (version == 0) {
-            // Vectorized along element.
-            const int32_t result_size_i32 = of::cast<int32_t>(result_size);
-            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-              for (const auto lanes : point.lanes()) {
-                const int32_t element_first = lanes.first;
+          stage.narrow({result_size, 1, chunks_2}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks_2);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+              const int32_t element = point[0];
+              Vec<W, Tile> merged_bin_lanes = OF_LANES(W, 0.0);
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
                 const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto peak =
-                    of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
-                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
-                const Vec<bool, Tile> if_peak_is_not_0 =
-                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
-                if (of::any(if_peak_is_not_0)) {
-                  const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0,
-                                                         of::ramp(element_first, int32_t{1}));
-                  const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0,
-                                                          of::ramp(element_first, int32_t{1}));
-                  const auto old_result = of::load(result, lanes, if_peak_is_not_0,
-                                                   of::ramp(element_first, int32_t{1}));
-                  of::store(
-                      result, lanes, if_peak_is_not_0,
-                      OF_LANES(
-                          W,
-                          old_result[lane] +
-                              (of::is_inf(peak[lane])
-                               ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0 ? 0.0
-                                  : of::kInfinity<double>) -
-                                   (of::cast<int32_t>(
-                                        of::shift_right(result_high_value[lane], int64_t{32})) ==
-                                        0
-                                    ? 0.0 : of::kInfinity<double>)
-                               : ((0.0 + of::cast<W>(result_low_value[lane])) *
-                                      9.313225746154785e-10 +
-                                  of::cast<W>(result_high_value[lane])) *
-                                   9.313225746154785e-10 * of::binade(peak[lane]))),
-                      of::ramp(element_first, int32_t{1}));
-                }
+                const auto bin =
+                    of::load(result_bins, lanes, true, int32_t{0}, element, of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    W, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const W merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0) {
+                const W old_result = result.get(element);
+                if (point.leads(true)) result.set(old_result + merged_bin, element);
               }
             });
           } else {
@@ -3271,184 +3141,466 @@ void bincount_i64_3(const of::Call& call) {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
               const int64_t element = point[0];
-              const W peak = result_peaks.get(element);
-              if (peak != 0.0) {
-                const int64_t result_low_value = result_low.get(element);
-                const int64_t result_high_value = result_high.get(element);
+              W merged_bin = 0.0;
+              for (int64_t chunk = 0; chunk < chunks_2; ++chunk) {
+                const W bin = result_bins.get(int64_t{0}, element, chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0) {
                 const W old_result = result.get(element);
-                result.set(
-                    old_result +
-                        (of::is_inf(peak)
-                         ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
-                            : of::kInfinity<double>) -
-                             (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
-                              : of::kInfinity<double>)
-                         : ((0.0 + of::cast<W>(result_low_value)) * 9.313225746154785e-10 +
-                            of::cast<W>(result_high_value)) *
-                             9.313225746154785e-10 * of::binade(peak)),
-                    element);
+                result.set(old_result + merged_bin, element);
               }
             });
           }
         }
       } else {
-        auto keys = of::table(call, 8, terms_2, result_size);
-        auto order = of::table(call, 9, terms_2, terms_2);
-        auto run_starts = of::table(call, 10, runs, terms_2);
-        auto run_stops = of::table(call, 11, runs, terms_2);
-        const int64_t e_extent = of::max(E, int64_t{0});
-        // For each e < e_extent: writes order, keys.
-        {
-          const auto self = of::open<kI, 1>(call, 0);
-          const char* bad_self_value =
-              "index {} is out of range for result, where result_size is {}";
-          using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
-          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t e = point[0];
-            order.set(e, e);
-            keys.set(result_size, e);
-            const int64_t self_value = self.get(e);
-            point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
-                          result_size);
-            const bool is_sound = self_value >= 0 && self_value < result_size;
-            if (self_value >= 0 && self_value < result_size) {
-              if (is_sound) keys.set(self_value, e);
-            }
-          });
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
-        const int64_t levels = of::levels(terms_2);
-        const auto block_sums =
-            of::scratch<of::f64, 1>(call, 12, {of::shift_right(terms_2, int64_t{5})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
-          // For each block < block_extent: loops over item; writes block_sums.
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f64, 1>(call, 5, {result_size});
+          of::clear(call, result_peaks);
+          const auto result_high = of::scratch<of::i64, 1>(call, 6, {result_size});
+          of::clear(call, result_high);
+          const auto result_low = of::scratch<of::i64, 1>(call, 7, {result_size});
+          of::clear(call, result_low);
+          // For each e < E: accumulates into result_peaks.
           {
             const auto weights = of::open<kW, 1>(call, 1);
-            using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_self_value =
+                "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.follow(result_peaks, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !exists[lane] ||
+                              (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                      bad_self_value, self_value, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(W, of::abs(weights_value[lane])), self_value);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size_i32);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(weights_value), self_value);
+              });
+            }
+          }
+          // For each e < E: accumulates into result_high, result_low.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_self_value =
+                "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<kW, /*cost=*/46, /*values=*/3>;
+            of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             stage.follow(weights, {0});
+            stage.follow(result_high, {0});
+            stage.space_lanes();
+            stage.narrow({E, 1, result_size}, weights, self, result_peaks, result_high, result_low);
+            const int version = stage.choose({{0, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along e. Its lanes lie unevenly in memory.
+              const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t e_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto weights_value =
+                      of::load(weights, lanes, true, of::ramp(e_first, int32_t{1}));
+                  const auto self_value =
+                      of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !exists[lane] ||
+                              (self_value[lane] >= 0 && self_value[lane] < result_size)),
+                      bad_self_value, self_value, result_size_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, self_value[lane] >= 0 && self_value[lane] < result_size);
+                  const auto peak = of::load(result_peaks, lanes, is_sound, self_value);
+                  Vec<W, Tile> scaled;
+                  Vec<W, Tile> rounded;
+                  OF_EACH_LANE {
+                    scaled.lanes[lane] =
+                        weights_value[lane] / of::binade(peak[lane]) * 1073741824.0;
+                    rounded.lanes[lane] = ::rint(scaled[lane]);
+                  }
+                  of::store(
+                      of::atomic(result_high, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value[lane] == -of::kInfinity<double>
+                                    ? int64_t{4294967296} : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      self_value);
+                  const Vec<W, Tile> scaled_2 =
+                      OF_LANES(W, (scaled[lane] - rounded[lane]) * 1073741824.0);
+                  const Vec<W, Tile> rounded_2 = OF_LANES(W, ::rint(scaled_2[lane]));
+                  of::store(
+                      of::atomic(result_low, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (weights_value[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (weights_value[lane] == -of::kInfinity<double>
+                                    ? int64_t{4294967296} : int64_t{0}))
+                              : of::cast<int64_t>(rounded_2[lane])),
+                      self_value);
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<1, Tile, of::kPoints>& point) {
+                const int32_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size_i32);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                const W peak = is_sound ? result_peaks.get(self_value) : 0;
+                W scaled = weights_value / of::binade(peak) * 1073741824.0;
+                W rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            self_value);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            self_value);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t e = point[0];
+                const W weights_value = weights.get(e);
+                const int64_t self_value = self.get(e);
+                point.require(self_value >= 0 && self_value < result_size, bad_self_value,
+                              self_value, result_size);
+                const bool is_sound = self_value >= 0 && self_value < result_size;
+                const W peak = is_sound ? result_peaks.get(self_value) : 0;
+                W scaled = weights_value / of::binade(peak) * 1073741824.0;
+                W rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            self_value);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (weights_value == of::kInfinity<double> ? int64_t{1}
+                                   : (weights_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            self_value);
+              });
+            }
+          }
+          // For each element < result_size: accumulates into result.
+          {
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/30, /*values=*/3>;
+            of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0});
+            stage.narrow({result_size, 32}, result_peaks, result_low, result_high, result);
+            const int version = stage.choose({{0, true}}, /*row_stride=*/1);
+            if (version == 0) {
+              // Vectorized along element.
+              const int32_t result_size_i32 = of::cast<int32_t>(result_size);
+              stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+                for (const auto lanes : point.lanes()) {
+                  const int32_t element_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, of::ramp(element_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0,
+                                                           of::ramp(element_first, int32_t{1}));
+                    const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0,
+                                                            of::ramp(element_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0,
+                                                     of::ramp(element_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            W,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0 : of::kInfinity<double>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0 : of::kInfinity<double>)
+                                 : ((0.0 + of::cast<W>(result_low_value[lane])) *
+                                        9.313225746154785e-10 +
+                                    of::cast<W>(result_high_value[lane])) *
+                                     9.313225746154785e-10 * of::binade(peak[lane]))),
+                        of::ramp(element_first, int32_t{1}));
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t element = point[0];
+                const W peak = result_peaks.get(element);
+                if (peak != 0.0) {
+                  const int64_t result_low_value = result_low.get(element);
+                  const int64_t result_high_value = result_high.get(element);
+                  const W old_result = result.get(element);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
+                              : of::kInfinity<double>) -
+                               (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
+                                : of::kInfinity<double>)
+                           : ((0.0 + of::cast<W>(result_low_value)) * 9.313225746154785e-10 +
+                              of::cast<W>(result_high_value)) *
+                               9.313225746154785e-10 * of::binade(peak)),
+                      element);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 8, terms_2, result_size);
+          auto order = of::table(call, 9, terms_2, terms_2);
+          auto run_starts = of::table(call, 10, runs, terms_2);
+          auto run_stops = of::table(call, 11, runs, terms_2);
+          const int64_t e_extent = of::max(E, int64_t{0});
+          // For each e < e_extent: writes order, keys.
+          {
+            const auto self = of::open<kI, 1>(call, 0);
+            const char* bad_self_value =
+                "index {} is out of range for result, where result_size is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
+            of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
             // One point at a time, with 64-bit indices.
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (key == last_key && key < result_size) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(result_size, e);
+              const int64_t self_value = self.get(e);
+              point.require(self_value >= 0 && self_value < result_size, bad_self_value, self_value,
+                            result_size);
+              const bool is_sound = self_value >= 0 && self_value < result_size;
+              if (self_value >= 0 && self_value < result_size) {
+                if (is_sound) keys.set(self_value, e);
+              }
+            });
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
+          const int64_t levels = of::levels(terms_2);
+          const auto block_sums =
+              of::scratch<of::f64, 1>(call, 12, {of::shift_right(terms_2, int64_t{5})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms_2, int64_t{5});
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              const auto weights = of::open<kW, 1>(call, 1);
+              using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(weights, {0});
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::multiply(block, int64_t{32});
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                 int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const int64_t position = order.get(of::add(block_start, item));
+                    const W weights_value = weights.get(position);
+                    total = total + weights_value;
+                  }
+                  block_sums.set(total, block);
+                }
+              });
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent: loops over item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < result_size) {
+                  W total = 0.0;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const W block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5));
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5));
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs: loops over step, level; accumulates into result.
+          {
+            const auto weights = of::open<kW, 1>(call, 1);
+            const auto result = of::open<kW, 1>(call, 3);
+            using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+            of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(weights, {0});
+            stage.follow(result, {0});
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t run = point[0];
+              const int64_t run_start = run_starts.get(run);
+              const int64_t run_stop = run_stops.get(run);
+              if (run_start < run_stop) {
+                const int64_t key = keys.get(run_start);
+                const int64_t aligned =
+                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                const int64_t covered =
+                    levels_above_0
+                        ? of::max(
+                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                         aligned),
+                            int64_t{0})
+                        : int64_t{0};
                 W total = 0.0;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
+                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                  const int64_t position = order.get(item);
                   const W weights_value = weights.get(position);
                   total = total + weights_value;
                 }
-                block_sums.set(total, block);
+                W total_2 = 0.0;
+                for (int64_t level = 0;
+                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                     ++level) {
+                  const int64_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
+                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                  const int64_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                  const int64_t aligned_2 =
+                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                  const int64_t covered_2 =
+                      of::add(level, int64_t{1}) < levels
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                  aligned_2),
+                              int64_t{0})
+                          : int64_t{0};
+                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                       ++step) {
+                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                    const W block_sum =
+                        block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
+                    total_2 = total_2 + block_sum;
+                  }
+                }
+                const W old_result = result.get(key);
+                result.set(old_result + (total + total_2), key);
               }
             });
           }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms_2, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent: loops over item; writes block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<1, Tile> stage(call, {block_extent}, /*inner_length=*/1, /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < result_size) {
-                W total = 0.0;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const W block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5));
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5));
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs: loops over step, level; accumulates into result.
-        {
-          const auto weights = of::open<kW, 1>(call, 1);
-          const auto result = of::open<kW, 1>(call, 3);
-          using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
-          of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(weights, {0});
-          stage.follow(result, {0});
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              W total = 0.0;
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const W weights_value = weights.get(position);
-                total = total + weights_value;
-              }
-              W total_2 = 0.0;
-              for (int64_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                  const W block_sum =
-                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})));
-                  total_2 = total_2 + block_sum;
-                }
-              }
-              const W old_result = result.get(key);
-              result.set(old_result + (total + total_2), key);
-            }
-          });
         }
       }
     }

@@ -19,106 +19,136 @@ void index_copy_float(const of::Call& call) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t stores = of::max(E, int64_t{0});
-    auto keys = of::table(call, 1, stores, N);
-    const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
-    const bool A_above_0 = 0 < A;
-    const bool Z_above_0 = 0 < Z;
-    const int64_t e_extent = of::max(E, int64_t{0});
-    // For each e < e_extent: writes keys.
-    {
-      const auto index = of::open<of::i64, 1>(call, 2);
-      using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
-      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t e = point[0];
-        keys.set(N, e);
-        if (A_above_0) {
-          if (Z_above_0) {
-            const int64_t index_value = index.get(e);
-            if (index_value >= 0 && index_value < N) {
-              keys.set(index_value, e);
-            }
-          }
-        }
-      });
-    }
-    of::flag_last(call, keys, wins, N);
-    // For each a < A, e < E, z < Z: writes result.
-    {
-      const auto source = of::open<kT, 3>(call, 3);
-      const auto index = of::open<of::i64, 1>(call, 2);
-      const auto result = of::open<kT, 3>(call, 4);
-      const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kT, /*cost=*/15, /*values=*/3>;
-      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
-      stage.spoil_on_fault();
-      stage.keeps_target = call.is_in_place;
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A, 1, E, Z, N}, source, index, wins, result);
-      const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
-      if (version == 2) {
-        // Vectorized along z.
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        const int32_t Z_i32 = of::cast<int32_t>(Z);
-        stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(e);
-          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
-          const bool is_sound = index_value >= 0 && index_value < N;
-          const bool is_last = is_sound ? wins.get(e) : 0;
-          for (const auto lanes : point.lanes()) {
-            const int32_t z_first = lanes.first;
-            const auto source_value =
-                of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-            if (is_last) {
-              of::store(result, lanes, is_sound, source_value, a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          }
-        });
-      } else if (version == 1) {
-        // Vectorized along e. Its lanes lie unevenly in memory.
-        const int32_t E_i32 = of::cast<int32_t>(E);
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto source_value =
-                of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-            const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-            point.require(
-                OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
-                bad_index_value, index_value, N_i32);
-            const Vec<bool, Tile> is_sound =
-                OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
-            const auto is_last = of::load(wins, lanes, is_sound, of::ramp(e_first, int32_t{1}));
-            const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
-            of::store(result, lanes, OF_LANES(bool, if_is_last[lane] && is_sound[lane]),
-                      source_value, a, index_value, z);
-          }
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+    const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z), int64_t{0});
+    if (takes_turns) {
+      // For each a < A, z < Z, e < E: writes result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<of::i64, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 4);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, Z, E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<kT, /*kIsSum=*/false>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Deferred<kT>& term) {
           const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
+          const int64_t z = point[1];
+          const int64_t e = point[2];
           const T source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
           point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const bool is_sound = index_value >= 0 && index_value < N;
-          const bool is_last = is_sound ? wins.get(e) : 0;
-          if (is_last) {
-            if (is_sound) result.set(source_value, a, index_value, z);
+          if (is_sound) term = {result.at(a, index_value, z), source_value};
+        });
+      }
+    } else {
+      const int64_t stores = of::max(E, int64_t{0});
+      auto keys = of::table(call, 1, stores, N);
+      const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
+      const bool A_above_0 = 0 < A;
+      const bool Z_above_0 = 0 < Z;
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes keys.
+      {
+        const auto index = of::open<of::i64, 1>(call, 2);
+        using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          keys.set(N, e);
+          if (A_above_0) {
+            if (Z_above_0) {
+              const int64_t index_value = index.get(e);
+              if (index_value >= 0 && index_value < N) {
+                keys.set(index_value, e);
+              }
+            }
           }
         });
+      }
+      of::flag_last(call, keys, wins, N);
+      // For each a < A, e < E, z < Z: writes result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<of::i64, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 4);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/15, /*values=*/3>;
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
+        stage.follow(result, {0, 1, 2});
+        stage.narrow({A, 1, E, Z, N}, source, index, wins, result);
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+        if (version == 2) {
+          // Vectorized along z.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            const bool is_last = is_sound ? wins.get(e) : 0;
+            for (const auto lanes : point.lanes()) {
+              const int32_t z_first = lanes.first;
+              const auto source_value =
+                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+              if (is_last) {
+                of::store(result, lanes, is_sound, source_value, a, index_value,
+                          of::ramp(z_first, int32_t{1}));
+              }
+            }
+          });
+        } else if (version == 1) {
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+            const int32_t a = point[0];
+            const int32_t z = point[2];
+            for (const auto lanes : point.lanes()) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto source_value =
+                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              point.require(
+                  OF_LANES(bool,
+                           !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                  bad_index_value, index_value, N_i32);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+              const auto is_last = of::load(wins, lanes, is_sound, of::ramp(e_first, int32_t{1}));
+              const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
+              of::store(result, lanes, OF_LANES(bool, if_is_last[lane] && is_sound[lane]),
+                        source_value, a, index_value, z);
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            const bool is_last = is_sound ? wins.get(e) : 0;
+            if (is_last) {
+              if (is_sound) result.set(source_value, a, index_value, z);
+            }
+          });
+        }
       }
     }
   }
@@ -137,105 +167,134 @@ void index_copy_int(const of::Call& call) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (0 < A && 0 < E && 0 < Z) {
-    const int64_t stores = of::max(E, int64_t{0});
-    auto keys = of::table(call, 1, stores, N);
-    const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
-    const bool A_above_0 = 0 < A;
-    const bool Z_above_0 = 0 < Z;
-    const int64_t e_extent = of::max(E, int64_t{0});
-    // For each e < e_extent: writes keys.
-    {
-      const auto index = of::open<of::i64, 1>(call, 2);
-      using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
-      of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t e = point[0];
-        keys.set(N, e);
-        if (A_above_0) {
-          if (Z_above_0) {
-            const int64_t index_value = index.get(e);
-            if (index_value >= 0 && index_value < N) {
-              keys.set(index_value, e);
-            }
-          }
-        }
-      });
-    }
-    of::flag_last(call, keys, wins, N);
-    // For each a < A, e < E, z < Z: writes result.
-    {
-      const auto source = of::open<kT, 3>(call, 3);
-      const auto index = of::open<of::i64, 1>(call, 2);
-      const auto result = of::open<kT, 3>(call, 4);
-      const char* bad_index_value = "index {} is out of range for result, where N is {}";
-      using Tile = of::Tile<kT, /*cost=*/15, /*values=*/3>;
-      of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
-      stage.keeps_target = call.is_in_place;
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A, 1, E, Z, N}, source, index, wins, result);
-      const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
-      if (version == 2) {
-        // Vectorized along z.
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        const int32_t Z_i32 = of::cast<int32_t>(Z);
-        stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(e);
-          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
-          const bool is_sound = index_value >= 0 && index_value < N;
-          const bool is_last = is_sound ? wins.get(e) : 0;
-          for (const auto lanes : point.lanes()) {
-            const int32_t z_first = lanes.first;
-            const auto source_value =
-                of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-            if (is_last) {
-              of::store(result, lanes, is_sound, source_value, a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          }
-        });
-      } else if (version == 1) {
-        // Vectorized along e. Its lanes lie unevenly in memory.
-        const int32_t E_i32 = of::cast<int32_t>(E);
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto source_value =
-                of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-            const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-            point.require(
-                OF_LANES(bool, !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
-                bad_index_value, index_value, N_i32);
-            const Vec<bool, Tile> is_sound =
-                OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
-            const auto is_last = of::load(wins, lanes, is_sound, of::ramp(e_first, int32_t{1}));
-            const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
-            of::store(result, lanes, OF_LANES(bool, if_is_last[lane] && is_sound[lane]),
-                      source_value, a, index_value, z);
-          }
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+    const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z), int64_t{0});
+    if (takes_turns) {
+      // For each a < A, z < Z, e < E: writes result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<of::i64, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 4);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, Z, E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<kT, /*kIsSum=*/false>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Deferred<kT>& term) {
           const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
+          const int64_t z = point[1];
+          const int64_t e = point[2];
           const T source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
           point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const bool is_sound = index_value >= 0 && index_value < N;
-          const bool is_last = is_sound ? wins.get(e) : 0;
-          if (is_last) {
-            if (is_sound) result.set(source_value, a, index_value, z);
+          if (is_sound) term = {result.at(a, index_value, z), source_value};
+        });
+      }
+    } else {
+      const int64_t stores = of::max(E, int64_t{0});
+      auto keys = of::table(call, 1, stores, N);
+      const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
+      const bool A_above_0 = 0 < A;
+      const bool Z_above_0 = 0 < Z;
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each e < e_extent: writes keys.
+      {
+        const auto index = of::open<of::i64, 1>(call, 2);
+        using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
+        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t e = point[0];
+          keys.set(N, e);
+          if (A_above_0) {
+            if (Z_above_0) {
+              const int64_t index_value = index.get(e);
+              if (index_value >= 0 && index_value < N) {
+                keys.set(index_value, e);
+              }
+            }
           }
         });
+      }
+      of::flag_last(call, keys, wins, N);
+      // For each a < A, e < E, z < Z: writes result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<of::i64, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 4);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/15, /*values=*/3>;
+        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(result, {0, 1, 2});
+        stage.narrow({A, 1, E, Z, N}, source, index, wins, result);
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/1);
+        if (version == 2) {
+          // Vectorized along z.
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t Z_i32 = of::cast<int32_t>(Z);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N_i32);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            const bool is_last = is_sound ? wins.get(e) : 0;
+            for (const auto lanes : point.lanes()) {
+              const int32_t z_first = lanes.first;
+              const auto source_value =
+                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+              if (is_last) {
+                of::store(result, lanes, is_sound, source_value, a, index_value,
+                          of::ramp(z_first, int32_t{1}));
+              }
+            }
+          });
+        } else if (version == 1) {
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+            const int32_t a = point[0];
+            const int32_t z = point[2];
+            for (const auto lanes : point.lanes()) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto source_value =
+                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              point.require(
+                  OF_LANES(bool,
+                           !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                  bad_index_value, index_value, N_i32);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+              const auto is_last = of::load(wins, lanes, is_sound, of::ramp(e_first, int32_t{1}));
+              const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
+              of::store(result, lanes, OF_LANES(bool, if_is_last[lane] && is_sound[lane]),
+                        source_value, a, index_value, z);
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            const bool is_last = is_sound ? wins.get(e) : 0;
+            if (is_last) {
+              if (is_sound) result.set(source_value, a, index_value, z);
+            }
+          });
+        }
       }
     }
   }

@@ -20,342 +20,28 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
   const int64_t OH = call[1].item<int64_t>(1);
   const int64_t OW = call[1].item<int64_t>(2);
   const bool OD_is_not_0 = OD != 0;
-  const auto window_starts = of::scratch<of::i64, 1>(call, 1, {D});
-  const auto window_stops = of::scratch<of::i64, 1>(call, 2, {D});
-  const int64_t max_OD_0 = of::max(OD, int64_t{0});
-  // For each item < D: writes window_starts, window_stops.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t item = point[0];
-      window_starts.set(max_OD_0, item);
-      window_stops.set(int64_t{0}, item);
-    });
-  }
-  const auto start_at_d = of::scratch<of::i64, 1>(
-      call, 3,
-      {0 < of::max(OD, int64_t{0}) ? of::max(of::max(OD, int64_t{0}), int64_t{0}) : int64_t{0}});
-  const auto tabled_at_d = of::scratch<of::i64, 1>(
-      call, 4,
-      {0 < of::max(OD, int64_t{0}) ? of::max(of::max(OD, int64_t{0}), int64_t{0}) : int64_t{0}});
-  const int64_t d_extent =
-      0 < of::max(OD, int64_t{0}) ? of::max(of::max(OD, int64_t{0}), int64_t{0}) : int64_t{0};
-  // For each d < d_extent: writes start_at_d, tabled_at_d.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/74, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {d_extent}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t d = point[0];
-      const int64_t start = of::floor_divide(of::multiply(d, D), OD);
-      const int64_t stop = of::floor_divide(
-          of::subtract(of::add(of::multiply(of::add(d, int64_t{1}), D), OD), int64_t{1}), OD);
-      start_at_d.set(start, d);
-      tabled_at_d.set(of::min(of::add(of::subtract(stop, int64_t{1}), int64_t{1}), D), d);
-    });
-  }
-  const int64_t d_extent_2 = of::max(OD, int64_t{0});
-  // For each d < d_extent_2: loops over z; accumulates into window_starts, window_stops.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/14, /*values=*/2, /*has_loop=*/true>;
-    of::Stage<1, Tile> stage(call, {d_extent_2},
-                             /*inner_length=*/of::floor_divide(D, of::max(OD, int64_t{0})),
-                             /*can_fail=*/false);
-    stage.follow(window_starts, {0});
-    stage.narrow({d_extent_2, 2}, start_at_d, tabled_at_d, window_starts, window_stops);
-    const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-    if (version == of::kRows) {
-      // Vectorized along z, which a team of threads shares. A second copy of the loop takes whole,
-      // dense vectors.
-      const bool is_dense = stage.is_packed(window_starts, 0) && stage.is_packed(window_stops, 0);
-      stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-        const int32_t d = point[0];
-        const int64_t start = start_at_d.get(d);
-        const int64_t tabled = tabled_at_d.get(d);
-        point.lanes(of::max(start, int64_t{0}), tabled).each(is_dense, [&](const auto lanes) {
-          const int64_t z_first = lanes.first;
-          of::store(of::atomic(window_starts, of::Smallest()), lanes, true,
-                    OF_LANES(int64_t, of::cast<int64_t>(d)), of::dense(z_first));
-          of::store(of::atomic(window_stops, of::Largest()), lanes, true,
-                    OF_LANES(int64_t, of::cast<int64_t>(of::add(d, int32_t{1}))),
-                    of::dense(z_first));
-        });
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t d = point[0];
-        const int64_t start = start_at_d.get(d);
-        const int64_t tabled = tabled_at_d.get(d);
-        for (int64_t z = of::max(start, int64_t{0}); z < tabled; ++z) {
-          of::atomic(window_starts, of::Smallest()).set(d, z);
-          of::atomic(window_stops, of::Largest()).set(of::add(d, int64_t{1}), z);
-        }
-      });
-    }
-  }
-  const auto window_starts_2 = of::scratch<of::i64, 1>(call, 5, {H});
-  const auto window_stops_2 = of::scratch<of::i64, 1>(call, 6, {H});
-  const int64_t max_OH_0 = of::max(OH, int64_t{0});
-  // For each item < H: writes window_starts, window_stops.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {H}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t item = point[0];
-      window_starts_2.set(max_OH_0, item);
-      window_stops_2.set(int64_t{0}, item);
-    });
-  }
-  const auto start_at_h = of::scratch<of::i64, 1>(
-      call, 7,
-      {0 < of::max(OH, int64_t{0}) ? of::max(of::max(OH, int64_t{0}), int64_t{0}) : int64_t{0}});
-  const auto tabled_at_h = of::scratch<of::i64, 1>(
-      call, 8,
-      {0 < of::max(OH, int64_t{0}) ? of::max(of::max(OH, int64_t{0}), int64_t{0}) : int64_t{0}});
-  const int64_t h_extent =
-      0 < of::max(OH, int64_t{0}) ? of::max(of::max(OH, int64_t{0}), int64_t{0}) : int64_t{0};
-  // For each h < h_extent: writes start_at_h, tabled_at_h.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/74, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {h_extent}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t h = point[0];
-      const int64_t start = of::floor_divide(of::multiply(h, H), OH);
-      const int64_t stop = of::floor_divide(
-          of::subtract(of::add(of::multiply(of::add(h, int64_t{1}), H), OH), int64_t{1}), OH);
-      start_at_h.set(start, h);
-      tabled_at_h.set(of::min(of::add(of::subtract(stop, int64_t{1}), int64_t{1}), H), h);
-    });
-  }
-  const int64_t h_extent_2 = of::max(OH, int64_t{0});
-  // For each h < h_extent_2: loops over y; accumulates into window_starts, window_stops.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/14, /*values=*/2, /*has_loop=*/true>;
-    of::Stage<1, Tile> stage(call, {h_extent_2},
-                             /*inner_length=*/of::floor_divide(H, of::max(OH, int64_t{0})),
-                             /*can_fail=*/false);
-    stage.follow(window_starts_2, {0});
-    stage.narrow({h_extent_2, 2}, start_at_h, tabled_at_h, window_starts_2, window_stops_2);
-    const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-    if (version == of::kRows) {
-      // Vectorized along y, which a team of threads shares. A second copy of the loop takes whole,
-      // dense vectors.
-      const bool is_dense =
-          stage.is_packed(window_starts_2, 0) && stage.is_packed(window_stops_2, 0);
-      stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-        const int32_t h = point[0];
-        const int64_t start = start_at_h.get(h);
-        const int64_t tabled = tabled_at_h.get(h);
-        point.lanes(of::max(start, int64_t{0}), tabled).each(is_dense, [&](const auto lanes) {
-          const int64_t y_first = lanes.first;
-          of::store(of::atomic(window_starts_2, of::Smallest()), lanes, true,
-                    OF_LANES(int64_t, of::cast<int64_t>(h)), of::dense(y_first));
-          of::store(of::atomic(window_stops_2, of::Largest()), lanes, true,
-                    OF_LANES(int64_t, of::cast<int64_t>(of::add(h, int32_t{1}))),
-                    of::dense(y_first));
-        });
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t h = point[0];
-        const int64_t start = start_at_h.get(h);
-        const int64_t tabled = tabled_at_h.get(h);
-        for (int64_t y = of::max(start, int64_t{0}); y < tabled; ++y) {
-          of::atomic(window_starts_2, of::Smallest()).set(h, y);
-          of::atomic(window_stops_2, of::Largest()).set(of::add(h, int64_t{1}), y);
-        }
-      });
-    }
-  }
-  const auto window_starts_3 = of::scratch<of::i64, 1>(call, 9, {W});
-  const auto window_stops_3 = of::scratch<of::i64, 1>(call, 10, {W});
-  const int64_t max_OW_0 = of::max(OW, int64_t{0});
-  // For each item < W: writes window_starts, window_stops.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {W}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t item = point[0];
-      window_starts_3.set(max_OW_0, item);
-      window_stops_3.set(int64_t{0}, item);
-    });
-  }
-  const auto start_at_w = of::scratch<of::i64, 1>(
-      call, 11,
-      {0 < of::max(OW, int64_t{0}) ? of::max(of::max(OW, int64_t{0}), int64_t{0}) : int64_t{0}});
-  const auto tabled_at_w = of::scratch<of::i64, 1>(
-      call, 12,
-      {0 < of::max(OW, int64_t{0}) ? of::max(of::max(OW, int64_t{0}), int64_t{0}) : int64_t{0}});
-  const int64_t w_extent =
-      0 < of::max(OW, int64_t{0}) ? of::max(of::max(OW, int64_t{0}), int64_t{0}) : int64_t{0};
-  // For each w < w_extent: writes start_at_w, tabled_at_w.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/74, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {w_extent}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t w = point[0];
-      const int64_t start = of::floor_divide(of::multiply(w, W), OW);
-      const int64_t stop = of::floor_divide(
-          of::subtract(of::add(of::multiply(of::add(w, int64_t{1}), W), OW), int64_t{1}), OW);
-      start_at_w.set(start, w);
-      tabled_at_w.set(of::min(of::add(of::subtract(stop, int64_t{1}), int64_t{1}), W), w);
-    });
-  }
-  const int64_t w_extent_2 = of::max(OW, int64_t{0});
-  // For each w < w_extent_2: loops over x; accumulates into window_starts, window_stops.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/14, /*values=*/2, /*has_loop=*/true>;
-    of::Stage<1, Tile> stage(call, {w_extent_2},
-                             /*inner_length=*/of::floor_divide(W, of::max(OW, int64_t{0})),
-                             /*can_fail=*/false);
-    stage.follow(window_starts_3, {0});
-    stage.narrow({w_extent_2, 2}, start_at_w, tabled_at_w, window_starts_3, window_stops_3);
-    const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-    if (version == of::kRows) {
-      // Vectorized along x, which a team of threads shares. A second copy of the loop takes whole,
-      // dense vectors.
-      const bool is_dense =
-          stage.is_packed(window_starts_3, 0) && stage.is_packed(window_stops_3, 0);
-      stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-        const int32_t w = point[0];
-        const int64_t start = start_at_w.get(w);
-        const int64_t tabled = tabled_at_w.get(w);
-        point.lanes(of::max(start, int64_t{0}), tabled).each(is_dense, [&](const auto lanes) {
-          const int64_t x_first = lanes.first;
-          of::store(of::atomic(window_starts_3, of::Smallest()), lanes, true,
-                    OF_LANES(int64_t, of::cast<int64_t>(w)), of::dense(x_first));
-          of::store(of::atomic(window_stops_3, of::Largest()), lanes, true,
-                    OF_LANES(int64_t, of::cast<int64_t>(of::add(w, int32_t{1}))),
-                    of::dense(x_first));
-        });
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t w = point[0];
-        const int64_t start = start_at_w.get(w);
-        const int64_t tabled = tabled_at_w.get(w);
-        for (int64_t x = of::max(start, int64_t{0}); x < tabled; ++x) {
-          of::atomic(window_starts_3, of::Smallest()).set(w, x);
-          of::atomic(window_stops_3, of::Largest()).set(of::add(w, int64_t{1}), x);
-        }
-      });
-    }
-  }
-  // For each n < N, c < C, d < OD, h < OH, w < OW: checks the data.
-  {
-    const auto saved_best_z = of::open<of::i64, 5>(call, 3);
-    const auto saved_best_y = of::open<of::i64, 5>(call, 4);
-    const auto saved_best_x = of::open<of::i64, 5>(call, 5);
-    const char* bad_best_z = "index {} is out of range for grad_self, where D is {}";
-    const char* bad_best_y = "index {} is out of range for grad_self, where H is {}";
-    const char* bad_best_x = "index {} is out of range for grad_self, where W is {}";
-    using Tile = of::Tile<of::i64, /*cost=*/222, /*values=*/3>;
-    of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/1, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(saved_best_z, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N, 2, C, OD, OH, OW, D, D, of::multiply(OD, D), H, H, of::multiply(OH, H), W, W,
-         of::multiply(OW, W)},
-        saved_best_z, saved_best_y, saved_best_x);
-    const int version = stage.choose({{4, true}}, /*row_stride=*/1);
-    if (version == 4) {
-      // Vectorized along w.
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t OD_i32 = of::cast<int32_t>(OD);
-      const int32_t OW_i32 = of::cast<int32_t>(OW);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t OH_i32 = of::cast<int32_t>(OH);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t start = of::floor_divide(of::multiply(d, D_i32), OD_i32);
-        const int32_t stop = of::floor_divide(
-            of::subtract(of::add(of::multiply(of::add(d, int32_t{1}), D_i32), OD_i32), int32_t{1}),
-            OD_i32);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
-          const auto best_z =
-              of::load(saved_best_z, lanes, true, n, c, d, h, of::ramp(w_first, int32_t{1}));
-          const auto best_y =
-              of::load(saved_best_y, lanes, true, n, c, d, h, of::ramp(w_first, int32_t{1}));
-          const auto best_x =
-              of::load(saved_best_x, lanes, true, n, c, d, h, of::ramp(w_first, int32_t{1}));
-          const Vec<bool, Tile> best_z_condition = OF_LANES(
-              bool,
-              best_z[lane] >= of::cast<int64_t>(start) && best_z[lane] < of::cast<int64_t>(stop));
-          const Vec<bool, Tile> if_best_z_condition =
-              OF_LANES(bool, exists[lane] && best_z_condition[lane]);
-          if (of::any(if_best_z_condition)) {
-            const int32_t start_2 = of::floor_divide(of::multiply(h, H_i32), OH_i32);
-            const int32_t stop_2 = of::floor_divide(
-                of::subtract(of::add(of::multiply(of::add(h, int32_t{1}), H_i32), OH_i32),
-                             int32_t{1}),
-                OH_i32);
-            const Vec<bool, Tile> best_y_condition = OF_LANES(
-                bool,
-                best_y[lane] >= of::cast<int64_t>(start_2) &&
-                    best_y[lane] < of::cast<int64_t>(stop_2));
-            const Vec<bool, Tile> if_best_y_condition =
-                OF_LANES(bool, if_best_z_condition[lane] && best_y_condition[lane]);
-            if (of::any(if_best_y_condition)) {
-              const Vec<int32_t, Tile> start_3 =
-                  OF_LANES(int32_t, of::floor_divide(of::multiply(w[lane], W_i32), OW_i32));
-              const Vec<int32_t, Tile> stop_3 = OF_LANES(
-                  int32_t,
-                  of::floor_divide(
-                      of::subtract(
-                          of::add(of::multiply(of::add(w[lane], int32_t{1}), W_i32), OW_i32),
-                          int32_t{1}),
-                      OW_i32));
-              const Vec<bool, Tile> best_x_condition = OF_LANES(
-                  bool,
-                  best_x[lane] >= of::cast<int64_t>(start_3[lane]) &&
-                      best_x[lane] < of::cast<int64_t>(stop_3[lane]));
-              const Vec<bool, Tile> if_best_x_condition =
-                  OF_LANES(bool, if_best_y_condition[lane] && best_x_condition[lane]);
-              if (of::any(if_best_x_condition)) {
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !if_best_x_condition[lane] || (best_z[lane] >= 0 && best_z[lane] < D)),
-                    bad_best_z, best_z, D_i32);
-                Vec<bool, Tile> is_sound = OF_LANES(bool, best_z[lane] >= 0 && best_z[lane] < D);
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !if_best_x_condition[lane] ||
-                            (!is_sound[lane] || (best_y[lane] >= 0 && best_y[lane] < H))),
-                    bad_best_y, best_y, H_i32);
-                is_sound =
-                    OF_LANES(bool, is_sound[lane] && (best_y[lane] >= 0 && best_y[lane] < H));
-                point.require(
-                    OF_LANES(
-                        bool,
-                        !if_best_x_condition[lane] ||
-                            (!is_sound[lane] || (best_x[lane] >= 0 && best_x[lane] < W))),
-                    bad_best_x, best_x, W_i32);
-              }
-            }
-          }
-        }
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
+  if (call.tensors->stride(6, 4) < 2 &&
+      of::takes_turns(int64_t{48}, of::multiply(of::multiply(OD, OH), OW), int64_t{1},
+                      int64_t{0})) {
+    of::fill(call, {/*grad_self*/ 6, of::kDType<T>}, T{0});
+    // For each n < N, c < C, d < OD, h < OH, w < OW: accumulates into grad_self.
+    {
+      const auto saved_best_z = of::open<of::i64, 5>(call, 3);
+      const auto saved_best_y = of::open<of::i64, 5>(call, 4);
+      const auto saved_best_x = of::open<of::i64, 5>(call, 5);
+      const auto grad_values = of::open<kT, 5>(call, 2);
+      const auto grad_self = of::open<of::kDType<T>, 5>(call, 6);
+      const char* bad_best_z = "index {} is out of range for grad_self, where D is {}";
+      const char* bad_best_y = "index {} is out of range for grad_self, where H is {}";
+      const char* bad_best_x = "index {} is out of range for grad_self, where W is {}";
+      using Tile = of::Tile<of::i64, /*cost=*/228, /*values=*/4>;
+      of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/1, /*can_fail=*/true);
+      stage.spoil_on_fault();
+      stage.ordered_axes = 3;
+      // The threads of a block take turns at an element, so a row keeps its order.
+      stage.template take_turns<of::kDType<T>, /*kIsSum=*/true>(
+          [=] __device__(const of::Point<5, Tile, of::kScalar>& point,
+                         of::Deferred<of::kDType<T>>& term) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t d = point[2];
@@ -367,6 +53,7 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
         const int64_t best_z = saved_best_z.get(n, c, d, h, w);
         const int64_t best_y = saved_best_y.get(n, c, d, h, w);
         const int64_t best_x = saved_best_x.get(n, c, d, h, w);
+        const T d_values_value = grad_values.get(n, c, d, h, w);
         if (best_z >= start && best_z < stop) {
           const int64_t start_2 = of::floor_divide(of::multiply(h, H), OH);
           const int64_t stop_2 = of::floor_divide(
@@ -381,94 +68,568 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
               point.require(!is_sound || (best_y >= 0 && best_y < H), bad_best_y, best_y, H);
               is_sound = is_sound && (best_y >= 0 && best_y < H);
               point.require(!is_sound || (best_x >= 0 && best_x < W), bad_best_x, best_x, W);
+              is_sound = is_sound && (best_x >= 0 && best_x < W);
+              if (is_sound) term = {grad_self.at(n, c, best_z, best_y, best_x), d_values_value};
             }
           }
         }
       });
     }
-  }
-  const auto start_at_d_2 = of::scratch<of::i64, 1>(call, 13, {of::max(OD, int64_t{0})});
-  const auto stop_at_d = of::scratch<of::i64, 1>(call, 14, {of::max(OD, int64_t{0})});
-  const auto start_at_h_2 = of::scratch<of::i64, 1>(call, 15, {of::max(OH, int64_t{0})});
-  const auto stop_at_h = of::scratch<of::i64, 1>(call, 16, {of::max(OH, int64_t{0})});
-  const auto start_at_w_2 = of::scratch<of::i64, 1>(call, 17, {of::max(OW, int64_t{0})});
-  const auto stop_at_w = of::scratch<of::i64, 1>(call, 18, {of::max(OW, int64_t{0})});
-  const int64_t max_OD_0_2 = of::max(OD, int64_t{0});
-  const int64_t max_OH_0_2 = of::max(OH, int64_t{0});
-  const int64_t max_OW_0_2 = of::max(OW, int64_t{0});
-  const int64_t entry_extent =
-      of::max(of::max(of::max(OD, int64_t{0}), of::max(OH, int64_t{0})), of::max(OW, int64_t{0}));
-  // For each entry < entry_extent: writes start_at_d, stop_at_d, start_at_h, stop_at_h, start_at_w,
-  // stop_at_w.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/216, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < max_OD_0_2) {
-        const int64_t start = of::floor_divide(of::multiply(entry, D), OD);
+  } else {
+    const auto window_starts = of::scratch<of::i64, 1>(call, 1, {D});
+    const auto window_stops = of::scratch<of::i64, 1>(call, 2, {D});
+    const int64_t max_OD_0 = of::max(OD, int64_t{0});
+    // For each item < D: writes window_starts, window_stops.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {D}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t item = point[0];
+        window_starts.set(max_OD_0, item);
+        window_stops.set(int64_t{0}, item);
+      });
+    }
+    const auto start_at_d = of::scratch<of::i64, 1>(
+        call, 3,
+        {0 < of::max(OD, int64_t{0}) ? of::max(of::max(OD, int64_t{0}), int64_t{0}) : int64_t{0}});
+    const auto tabled_at_d = of::scratch<of::i64, 1>(
+        call, 4,
+        {0 < of::max(OD, int64_t{0}) ? of::max(of::max(OD, int64_t{0}), int64_t{0}) : int64_t{0}});
+    const int64_t d_extent =
+        0 < of::max(OD, int64_t{0}) ? of::max(of::max(OD, int64_t{0}), int64_t{0}) : int64_t{0};
+    // For each d < d_extent: writes start_at_d, tabled_at_d.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/74, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {d_extent}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t d = point[0];
+        const int64_t start = of::floor_divide(of::multiply(d, D), OD);
         const int64_t stop = of::floor_divide(
-            of::subtract(of::add(of::multiply(of::add(entry, int64_t{1}), D), OD), int64_t{1}), OD);
-        start_at_d_2.set(start, entry);
-        stop_at_d.set(stop, entry);
+            of::subtract(of::add(of::multiply(of::add(d, int64_t{1}), D), OD), int64_t{1}), OD);
+        start_at_d.set(start, d);
+        tabled_at_d.set(of::min(of::add(of::subtract(stop, int64_t{1}), int64_t{1}), D), d);
+      });
+    }
+    const int64_t d_extent_2 = of::max(OD, int64_t{0});
+    // For each d < d_extent_2: loops over z; accumulates into window_starts, window_stops.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/14, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {d_extent_2},
+                               /*inner_length=*/of::floor_divide(D, of::max(OD, int64_t{0})),
+                               /*can_fail=*/false);
+      stage.follow(window_starts, {0});
+      stage.narrow({d_extent_2, 2}, start_at_d, tabled_at_d, window_starts, window_stops);
+      const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+      if (version == of::kRows) {
+        // Vectorized along z, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const bool is_dense = stage.is_packed(window_starts, 0) && stage.is_packed(window_stops, 0);
+        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t d = point[0];
+          const int64_t start = start_at_d.get(d);
+          const int64_t tabled = tabled_at_d.get(d);
+          point.lanes(of::max(start, int64_t{0}), tabled).each(is_dense, [&](const auto lanes) {
+            const int64_t z_first = lanes.first;
+            of::store(of::atomic(window_starts, of::Smallest()), lanes, true,
+                      OF_LANES(int64_t, of::cast<int64_t>(d)), of::dense(z_first));
+            of::store(of::atomic(window_stops, of::Largest()), lanes, true,
+                      OF_LANES(int64_t, of::cast<int64_t>(of::add(d, int32_t{1}))),
+                      of::dense(z_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t d = point[0];
+          const int64_t start = start_at_d.get(d);
+          const int64_t tabled = tabled_at_d.get(d);
+          for (int64_t z = of::max(start, int64_t{0}); z < tabled; ++z) {
+            of::atomic(window_starts, of::Smallest()).set(d, z);
+            of::atomic(window_stops, of::Largest()).set(of::add(d, int64_t{1}), z);
+          }
+        });
       }
-      if (entry < max_OH_0_2) {
-        const int64_t start = of::floor_divide(of::multiply(entry, H), OH);
+    }
+    const auto window_starts_2 = of::scratch<of::i64, 1>(call, 5, {H});
+    const auto window_stops_2 = of::scratch<of::i64, 1>(call, 6, {H});
+    const int64_t max_OH_0 = of::max(OH, int64_t{0});
+    // For each item < H: writes window_starts, window_stops.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {H}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t item = point[0];
+        window_starts_2.set(max_OH_0, item);
+        window_stops_2.set(int64_t{0}, item);
+      });
+    }
+    const auto start_at_h = of::scratch<of::i64, 1>(
+        call, 7,
+        {0 < of::max(OH, int64_t{0}) ? of::max(of::max(OH, int64_t{0}), int64_t{0}) : int64_t{0}});
+    const auto tabled_at_h = of::scratch<of::i64, 1>(
+        call, 8,
+        {0 < of::max(OH, int64_t{0}) ? of::max(of::max(OH, int64_t{0}), int64_t{0}) : int64_t{0}});
+    const int64_t h_extent =
+        0 < of::max(OH, int64_t{0}) ? of::max(of::max(OH, int64_t{0}), int64_t{0}) : int64_t{0};
+    // For each h < h_extent: writes start_at_h, tabled_at_h.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/74, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {h_extent}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t h = point[0];
+        const int64_t start = of::floor_divide(of::multiply(h, H), OH);
         const int64_t stop = of::floor_divide(
-            of::subtract(of::add(of::multiply(of::add(entry, int64_t{1}), H), OH), int64_t{1}), OH);
-        start_at_h_2.set(start, entry);
-        stop_at_h.set(stop, entry);
+            of::subtract(of::add(of::multiply(of::add(h, int64_t{1}), H), OH), int64_t{1}), OH);
+        start_at_h.set(start, h);
+        tabled_at_h.set(of::min(of::add(of::subtract(stop, int64_t{1}), int64_t{1}), H), h);
+      });
+    }
+    const int64_t h_extent_2 = of::max(OH, int64_t{0});
+    // For each h < h_extent_2: loops over y; accumulates into window_starts, window_stops.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/14, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {h_extent_2},
+                               /*inner_length=*/of::floor_divide(H, of::max(OH, int64_t{0})),
+                               /*can_fail=*/false);
+      stage.follow(window_starts_2, {0});
+      stage.narrow({h_extent_2, 2}, start_at_h, tabled_at_h, window_starts_2, window_stops_2);
+      const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+      if (version == of::kRows) {
+        // Vectorized along y, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const bool is_dense =
+            stage.is_packed(window_starts_2, 0) && stage.is_packed(window_stops_2, 0);
+        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t h = point[0];
+          const int64_t start = start_at_h.get(h);
+          const int64_t tabled = tabled_at_h.get(h);
+          point.lanes(of::max(start, int64_t{0}), tabled).each(is_dense, [&](const auto lanes) {
+            const int64_t y_first = lanes.first;
+            of::store(of::atomic(window_starts_2, of::Smallest()), lanes, true,
+                      OF_LANES(int64_t, of::cast<int64_t>(h)), of::dense(y_first));
+            of::store(of::atomic(window_stops_2, of::Largest()), lanes, true,
+                      OF_LANES(int64_t, of::cast<int64_t>(of::add(h, int32_t{1}))),
+                      of::dense(y_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t h = point[0];
+          const int64_t start = start_at_h.get(h);
+          const int64_t tabled = tabled_at_h.get(h);
+          for (int64_t y = of::max(start, int64_t{0}); y < tabled; ++y) {
+            of::atomic(window_starts_2, of::Smallest()).set(h, y);
+            of::atomic(window_stops_2, of::Largest()).set(of::add(h, int64_t{1}), y);
+          }
+        });
       }
-      if (entry < max_OW_0_2) {
-        const int64_t start = of::floor_divide(of::multiply(entry, W), OW);
+    }
+    const auto window_starts_3 = of::scratch<of::i64, 1>(call, 9, {W});
+    const auto window_stops_3 = of::scratch<of::i64, 1>(call, 10, {W});
+    const int64_t max_OW_0 = of::max(OW, int64_t{0});
+    // For each item < W: writes window_starts, window_stops.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {W}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t item = point[0];
+        window_starts_3.set(max_OW_0, item);
+        window_stops_3.set(int64_t{0}, item);
+      });
+    }
+    const auto start_at_w = of::scratch<of::i64, 1>(
+        call, 11,
+        {0 < of::max(OW, int64_t{0}) ? of::max(of::max(OW, int64_t{0}), int64_t{0}) : int64_t{0}});
+    const auto tabled_at_w = of::scratch<of::i64, 1>(
+        call, 12,
+        {0 < of::max(OW, int64_t{0}) ? of::max(of::max(OW, int64_t{0}), int64_t{0}) : int64_t{0}});
+    const int64_t w_extent =
+        0 < of::max(OW, int64_t{0}) ? of::max(of::max(OW, int64_t{0}), int64_t{0}) : int64_t{0};
+    // For each w < w_extent: writes start_at_w, tabled_at_w.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/74, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {w_extent}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t w = point[0];
+        const int64_t start = of::floor_divide(of::multiply(w, W), OW);
         const int64_t stop = of::floor_divide(
-            of::subtract(of::add(of::multiply(of::add(entry, int64_t{1}), W), OW), int64_t{1}), OW);
-        start_at_w_2.set(start, entry);
-        stop_at_w.set(stop, entry);
+            of::subtract(of::add(of::multiply(of::add(w, int64_t{1}), W), OW), int64_t{1}), OW);
+        start_at_w.set(start, w);
+        tabled_at_w.set(of::min(of::add(of::subtract(stop, int64_t{1}), int64_t{1}), W), w);
+      });
+    }
+    const int64_t w_extent_2 = of::max(OW, int64_t{0});
+    // For each w < w_extent_2: loops over x; accumulates into window_starts, window_stops.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/14, /*values=*/2, /*has_loop=*/true>;
+      of::Stage<1, Tile> stage(call, {w_extent_2},
+                               /*inner_length=*/of::floor_divide(W, of::max(OW, int64_t{0})),
+                               /*can_fail=*/false);
+      stage.follow(window_starts_3, {0});
+      stage.narrow({w_extent_2, 2}, start_at_w, tabled_at_w, window_starts_3, window_stops_3);
+      const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+      if (version == of::kRows) {
+        // Vectorized along x, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const bool is_dense =
+            stage.is_packed(window_starts_3, 0) && stage.is_packed(window_stops_3, 0);
+        stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
+          const int32_t w = point[0];
+          const int64_t start = start_at_w.get(w);
+          const int64_t tabled = tabled_at_w.get(w);
+          point.lanes(of::max(start, int64_t{0}), tabled).each(is_dense, [&](const auto lanes) {
+            const int64_t x_first = lanes.first;
+            of::store(of::atomic(window_starts_3, of::Smallest()), lanes, true,
+                      OF_LANES(int64_t, of::cast<int64_t>(w)), of::dense(x_first));
+            of::store(of::atomic(window_stops_3, of::Largest()), lanes, true,
+                      OF_LANES(int64_t, of::cast<int64_t>(of::add(w, int32_t{1}))),
+                      of::dense(x_first));
+          });
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+          const int64_t w = point[0];
+          const int64_t start = start_at_w.get(w);
+          const int64_t tabled = tabled_at_w.get(w);
+          for (int64_t x = of::max(start, int64_t{0}); x < tabled; ++x) {
+            of::atomic(window_starts_3, of::Smallest()).set(w, x);
+            of::atomic(window_stops_3, of::Largest()).set(of::add(w, int64_t{1}), x);
+          }
+        });
       }
-    });
-  }
-  // For each n < N, c < C, z < D, y < H, x < W: loops over d, h, w; writes grad_self.
-  {
-    const auto saved_best_z = of::open<of::i64, 5>(call, 3);
-    const auto saved_best_y = of::open<of::i64, 5>(call, 4);
-    const auto saved_best_x = of::open<of::i64, 5>(call, 5);
-    const auto grad_values = of::open<kT, 5>(call, 2);
-    const auto grad_self = of::open<kT, 5>(call, 6);
-    const char* fault = "ZeroDivisionError: integer division or modulo by zero";
-    using Tile = of::Tile<kT, /*cost=*/71, /*values=*/16, /*has_loop=*/true>;
-    of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/of::floor_divide(OW, W),
-                             /*can_fail=*/true);
-    stage.repeats = of::multiply(of::floor_divide(OD, D), of::floor_divide(OH, H));
-    stage.follow(grad_self, {0, 1, 2, 3, 4});
-    stage.narrow({N, 1, C, D, H, W, OD, OH, OW}, window_starts, window_stops, start_at_d_2,
-                 stop_at_d, window_starts_2, window_stops_2, start_at_h_2, stop_at_h,
-                 window_starts_3, window_stops_3, start_at_w_2, stop_at_w, saved_best_z,
-                 saved_best_y, saved_best_x, grad_values, grad_self);
-    const int version = stage.choose(
-        {{1, true}, {of::kPoints, true}, {of::kRows, true}},
-        /*row_stride=*/of::max(
-            of::max(of::max(call.tensors->stride(3, 4), call.tensors->stride(4, 4)),
-                    call.tensors->stride(5, 4)),
-            call.tensors->stride(2, 4)));
-    if (version == 1) {
-      // Vectorized along c.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t z = point[2];
-        const int32_t y = point[3];
-        const int32_t x = point[4];
-        const int64_t window_start = window_starts.get(z);
-        const int64_t window_stop = window_stops.get(z);
-        const int64_t d_start = of::max(int64_t{0}, window_start);
-        const int64_t d_stop = of::min(OD, window_stop);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+    }
+    // For each n < N, c < C, d < OD, h < OH, w < OW: checks the data.
+    {
+      const auto saved_best_z = of::open<of::i64, 5>(call, 3);
+      const auto saved_best_y = of::open<of::i64, 5>(call, 4);
+      const auto saved_best_x = of::open<of::i64, 5>(call, 5);
+      const char* bad_best_z = "index {} is out of range for grad_self, where D is {}";
+      const char* bad_best_y = "index {} is out of range for grad_self, where H is {}";
+      const char* bad_best_x = "index {} is out of range for grad_self, where W is {}";
+      using Tile = of::Tile<of::i64, /*cost=*/222, /*values=*/3>;
+      of::Stage<5, Tile> stage(call, {N, C, OD, OH, OW}, /*inner_length=*/1, /*can_fail=*/true);
+      stage.spoil_on_fault();
+      stage.follow(saved_best_z, {0, 1, 2, 3, 4});
+      stage.narrow(
+          {N, 2, C, OD, OH, OW, D, D, of::multiply(OD, D), H, H, of::multiply(OH, H), W, W,
+           of::multiply(OW, W)},
+          saved_best_z, saved_best_y, saved_best_x);
+      const int version = stage.choose({{4, true}}, /*row_stride=*/1);
+      if (version == 4) {
+        // Vectorized along w.
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t OD_i32 = of::cast<int32_t>(OD);
+        const int32_t OW_i32 = of::cast<int32_t>(OW);
+        const int32_t H_i32 = of::cast<int32_t>(H);
+        const int32_t OH_i32 = of::cast<int32_t>(OH);
+        const int32_t W_i32 = of::cast<int32_t>(W);
+        stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t d = point[2];
+          const int32_t h = point[3];
+          const int32_t start = of::floor_divide(of::multiply(d, D_i32), OD_i32);
+          const int32_t stop = of::floor_divide(
+              of::subtract(of::add(of::multiply(of::add(d, int32_t{1}), D_i32), OD_i32),
+                           int32_t{1}),
+              OD_i32);
+          for (const auto lanes : point.lanes()) {
+            const int32_t w_first = lanes.first;
+            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+            const Vec<int32_t, Tile> w = OF_LANES(int32_t, lanes.index(w_first, lane));
+            const auto best_z =
+                of::load(saved_best_z, lanes, true, n, c, d, h, of::ramp(w_first, int32_t{1}));
+            const auto best_y =
+                of::load(saved_best_y, lanes, true, n, c, d, h, of::ramp(w_first, int32_t{1}));
+            const auto best_x =
+                of::load(saved_best_x, lanes, true, n, c, d, h, of::ramp(w_first, int32_t{1}));
+            const Vec<bool, Tile> best_z_condition = OF_LANES(
+                bool,
+                best_z[lane] >= of::cast<int64_t>(start) && best_z[lane] < of::cast<int64_t>(stop));
+            const Vec<bool, Tile> if_best_z_condition =
+                OF_LANES(bool, exists[lane] && best_z_condition[lane]);
+            if (of::any(if_best_z_condition)) {
+              const int32_t start_2 = of::floor_divide(of::multiply(h, H_i32), OH_i32);
+              const int32_t stop_2 = of::floor_divide(
+                  of::subtract(of::add(of::multiply(of::add(h, int32_t{1}), H_i32), OH_i32),
+                               int32_t{1}),
+                  OH_i32);
+              const Vec<bool, Tile> best_y_condition = OF_LANES(
+                  bool,
+                  best_y[lane] >= of::cast<int64_t>(start_2) &&
+                      best_y[lane] < of::cast<int64_t>(stop_2));
+              const Vec<bool, Tile> if_best_y_condition =
+                  OF_LANES(bool, if_best_z_condition[lane] && best_y_condition[lane]);
+              if (of::any(if_best_y_condition)) {
+                const Vec<int32_t, Tile> start_3 =
+                    OF_LANES(int32_t, of::floor_divide(of::multiply(w[lane], W_i32), OW_i32));
+                const Vec<int32_t, Tile> stop_3 = OF_LANES(
+                    int32_t,
+                    of::floor_divide(
+                        of::subtract(
+                            of::add(of::multiply(of::add(w[lane], int32_t{1}), W_i32), OW_i32),
+                            int32_t{1}),
+                        OW_i32));
+                const Vec<bool, Tile> best_x_condition = OF_LANES(
+                    bool,
+                    best_x[lane] >= of::cast<int64_t>(start_3[lane]) &&
+                        best_x[lane] < of::cast<int64_t>(stop_3[lane]));
+                const Vec<bool, Tile> if_best_x_condition =
+                    OF_LANES(bool, if_best_y_condition[lane] && best_x_condition[lane]);
+                if (of::any(if_best_x_condition)) {
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !if_best_x_condition[lane] || (best_z[lane] >= 0 && best_z[lane] < D)),
+                      bad_best_z, best_z, D_i32);
+                  Vec<bool, Tile> is_sound = OF_LANES(bool, best_z[lane] >= 0 && best_z[lane] < D);
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !if_best_x_condition[lane] ||
+                              (!is_sound[lane] || (best_y[lane] >= 0 && best_y[lane] < H))),
+                      bad_best_y, best_y, H_i32);
+                  is_sound =
+                      OF_LANES(bool, is_sound[lane] && (best_y[lane] >= 0 && best_y[lane] < H));
+                  point.require(
+                      OF_LANES(
+                          bool,
+                          !if_best_x_condition[lane] ||
+                              (!is_sound[lane] || (best_x[lane] >= 0 && best_x[lane] < W))),
+                      bad_best_x, best_x, W_i32);
+                }
+              }
+            }
+          }
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
+          const int64_t n = point[0];
+          const int64_t c = point[1];
+          const int64_t d = point[2];
+          const int64_t h = point[3];
+          const int64_t w = point[4];
+          const int64_t start = of::floor_divide(of::multiply(d, D), OD);
+          const int64_t stop = of::floor_divide(
+              of::subtract(of::add(of::multiply(of::add(d, int64_t{1}), D), OD), int64_t{1}), OD);
+          const int64_t best_z = saved_best_z.get(n, c, d, h, w);
+          const int64_t best_y = saved_best_y.get(n, c, d, h, w);
+          const int64_t best_x = saved_best_x.get(n, c, d, h, w);
+          if (best_z >= start && best_z < stop) {
+            const int64_t start_2 = of::floor_divide(of::multiply(h, H), OH);
+            const int64_t stop_2 = of::floor_divide(
+                of::subtract(of::add(of::multiply(of::add(h, int64_t{1}), H), OH), int64_t{1}), OH);
+            if (best_y >= start_2 && best_y < stop_2) {
+              const int64_t start_3 = of::floor_divide(of::multiply(w, W), OW);
+              const int64_t stop_3 = of::floor_divide(
+                  of::subtract(of::add(of::multiply(of::add(w, int64_t{1}), W), OW), int64_t{1}),
+                  OW);
+              if (best_x >= start_3 && best_x < stop_3) {
+                point.require(best_z >= 0 && best_z < D, bad_best_z, best_z, D);
+                bool is_sound = best_z >= 0 && best_z < D;
+                point.require(!is_sound || (best_y >= 0 && best_y < H), bad_best_y, best_y, H);
+                is_sound = is_sound && (best_y >= 0 && best_y < H);
+                point.require(!is_sound || (best_x >= 0 && best_x < W), bad_best_x, best_x, W);
+              }
+            }
+          }
+        });
+      }
+    }
+    const auto start_at_d_2 = of::scratch<of::i64, 1>(call, 13, {of::max(OD, int64_t{0})});
+    const auto stop_at_d = of::scratch<of::i64, 1>(call, 14, {of::max(OD, int64_t{0})});
+    const auto start_at_h_2 = of::scratch<of::i64, 1>(call, 15, {of::max(OH, int64_t{0})});
+    const auto stop_at_h = of::scratch<of::i64, 1>(call, 16, {of::max(OH, int64_t{0})});
+    const auto start_at_w_2 = of::scratch<of::i64, 1>(call, 17, {of::max(OW, int64_t{0})});
+    const auto stop_at_w = of::scratch<of::i64, 1>(call, 18, {of::max(OW, int64_t{0})});
+    const int64_t max_OD_0_2 = of::max(OD, int64_t{0});
+    const int64_t max_OH_0_2 = of::max(OH, int64_t{0});
+    const int64_t max_OW_0_2 = of::max(OW, int64_t{0});
+    const int64_t entry_extent =
+        of::max(of::max(of::max(OD, int64_t{0}), of::max(OH, int64_t{0})), of::max(OW, int64_t{0}));
+    // For each entry < entry_extent: writes start_at_d, stop_at_d, start_at_h, stop_at_h,
+    // start_at_w, stop_at_w.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/216, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t entry = point[0];
+        if (entry < max_OD_0_2) {
+          const int64_t start = of::floor_divide(of::multiply(entry, D), OD);
+          const int64_t stop = of::floor_divide(
+              of::subtract(of::add(of::multiply(of::add(entry, int64_t{1}), D), OD), int64_t{1}),
+              OD);
+          start_at_d_2.set(start, entry);
+          stop_at_d.set(stop, entry);
+        }
+        if (entry < max_OH_0_2) {
+          const int64_t start = of::floor_divide(of::multiply(entry, H), OH);
+          const int64_t stop = of::floor_divide(
+              of::subtract(of::add(of::multiply(of::add(entry, int64_t{1}), H), OH), int64_t{1}),
+              OH);
+          start_at_h_2.set(start, entry);
+          stop_at_h.set(stop, entry);
+        }
+        if (entry < max_OW_0_2) {
+          const int64_t start = of::floor_divide(of::multiply(entry, W), OW);
+          const int64_t stop = of::floor_divide(
+              of::subtract(of::add(of::multiply(of::add(entry, int64_t{1}), W), OW), int64_t{1}),
+              OW);
+          start_at_w_2.set(start, entry);
+          stop_at_w.set(stop, entry);
+        }
+      });
+    }
+    // For each n < N, c < C, z < D, y < H, x < W: loops over d, h, w; writes grad_self.
+    {
+      const auto saved_best_z = of::open<of::i64, 5>(call, 3);
+      const auto saved_best_y = of::open<of::i64, 5>(call, 4);
+      const auto saved_best_x = of::open<of::i64, 5>(call, 5);
+      const auto grad_values = of::open<kT, 5>(call, 2);
+      const auto grad_self = of::open<kT, 5>(call, 6);
+      const char* fault = "ZeroDivisionError: integer division or modulo by zero";
+      using Tile = of::Tile<kT, /*cost=*/71, /*values=*/16, /*has_loop=*/true>;
+      of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/of::floor_divide(OW, W),
+                               /*can_fail=*/true);
+      stage.repeats = of::multiply(of::floor_divide(OD, D), of::floor_divide(OH, H));
+      stage.follow(grad_self, {0, 1, 2, 3, 4});
+      stage.narrow({N, 1, C, D, H, W, OD, OH, OW}, window_starts, window_stops, start_at_d_2,
+                   stop_at_d, window_starts_2, window_stops_2, start_at_h_2, stop_at_h,
+                   window_starts_3, window_stops_3, start_at_w_2, stop_at_w, saved_best_z,
+                   saved_best_y, saved_best_x, grad_values, grad_self);
+      const int version = stage.choose(
+          {{1, true}, {of::kPoints, true}, {of::kRows, true}},
+          /*row_stride=*/of::max(
+              of::max(of::max(call.tensors->stride(3, 4), call.tensors->stride(4, 4)),
+                      call.tensors->stride(5, 4)),
+              call.tensors->stride(2, 4)));
+      if (version == 1) {
+        // Vectorized along c.
+        const int32_t C_i32 = of::cast<int32_t>(C);
+        stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
+          const int32_t n = point[0];
+          const int32_t z = point[2];
+          const int32_t y = point[3];
+          const int32_t x = point[4];
+          const int64_t window_start = window_starts.get(z);
+          const int64_t window_stop = window_stops.get(z);
+          const int64_t d_start = of::max(int64_t{0}, window_start);
+          const int64_t d_stop = of::min(OD, window_stop);
+          for (const auto lanes : point.lanes()) {
+            const int32_t c_first = lanes.first;
+            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+            int64_t d = d_start;
+            Vec<T, Tile> total = OF_LANES(T, T{0});
+            bool is_sound = true;
+            while (is_sound && d < d_stop) {
+              const int64_t start = start_at_d_2.get(d);
+              const int64_t stop = stop_at_d.get(d);
+              const int64_t window_start_2 = window_starts_2.get(y);
+              const int64_t window_stop_2 = window_stops_2.get(y);
+              const int64_t h_start = of::max(int64_t{0}, window_start_2);
+              const int64_t h_stop = of::min(OH, window_stop_2);
+              int64_t h = h_start;
+              Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+              bool is_sound_2 = true;
+              while (is_sound_2 && h < h_stop) {
+                const int64_t start_2 = start_at_h_2.get(h);
+                const int64_t stop_2 = stop_at_h.get(h);
+                const int64_t window_start_3 = window_starts_3.get(x);
+                const int64_t window_stop_3 = window_stops_3.get(x);
+                const int64_t w_start = of::max(int64_t{0}, window_start_3);
+                const int64_t w_stop = of::min(OW, window_stop_3);
+                int64_t w = w_start;
+                Vec<T, Tile> total_3 = OF_LANES(T, T{0});
+                bool is_sound_3 = true;
+                while (is_sound_3 && w < w_stop) {
+                  const int64_t start_3 = start_at_w_2.get(w);
+                  const int64_t stop_3 = stop_at_w.get(w);
+                  point.require(OD_is_not_0, fault);
+                  const auto best_z = of::load(saved_best_z, lanes, OD_is_not_0, n,
+                                               of::ramp(c_first, int32_t{1}), d, h, w);
+                  const auto best_y = of::load(saved_best_y, lanes, OD_is_not_0, n,
+                                               of::ramp(c_first, int32_t{1}), d, h, w);
+                  const auto best_x = of::load(saved_best_x, lanes, OD_is_not_0, n,
+                                               of::ramp(c_first, int32_t{1}), d, h, w);
+                  const auto d_values_value = of::load(grad_values, lanes, OD_is_not_0, n,
+                                                       of::ramp(c_first, int32_t{1}), d, h, w);
+                  Vec<T, Tile> total_4{};
+                  if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
+                    const Vec<bool, Tile> z_i64_is_best_z =
+                        OF_LANES(bool, of::cast<int64_t>(z) == best_z[lane]);
+                    const Vec<bool, Tile> if_z_i64_is_best_z =
+                        OF_LANES(bool, exists[lane] && z_i64_is_best_z[lane]);
+                    Vec<T, Tile> total_then{};
+                    if (of::any(if_z_i64_is_best_z)) {
+                      Vec<T, Tile> total_5{};
+                      if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
+                        const Vec<bool, Tile> y_i64_is_best_y =
+                            OF_LANES(bool, of::cast<int64_t>(y) == best_y[lane]);
+                        Vec<T, Tile> total_6{};
+                        if (of::cast<int64_t>(x) >= start_3 && of::cast<int64_t>(x) < stop_3) {
+                          total_6 = OF_LANES(
+                              T,
+                              of::cast<int64_t>(x) == best_x[lane] ? d_values_value[lane] : T{0});
+                        } else {
+                          total_6 = OF_LANES(T, T{0});
+                        }
+                        total_6 = OF_LANES(T, y_i64_is_best_y[lane] ? total_6[lane] : T{0});
+                        total_5 = total_6;
+                      } else {
+                        total_5 = OF_LANES(T, T{0});
+                      }
+                      total_then = total_5;
+                    }
+                    total_4 = OF_LANES(T, z_i64_is_best_z[lane] ? total_then[lane] : T{0});
+                  } else {
+                    total_4 = OF_LANES(T, T{0});
+                  }
+                  w = of::add(w, int64_t{1});
+                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                  is_sound_3 = OD_is_not_0;
+                }
+                h = of::add(h, int64_t{1});
+                total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+                is_sound_2 = is_sound_3;
+              }
+              d = of::add(d, int64_t{1});
+              total = OF_LANES(T, total[lane] + total_2[lane]);
+              is_sound = is_sound_2;
+            }
+            of::store(grad_self, lanes, true,
+                      OF_LANES(T, is_sound ? T{0} + total[lane] : of::kNan<T>), n,
+                      of::ramp(c_first, int32_t{1}), z, y, x);
+          }
+        });
+      } else if (version == of::kPoints) {
+        // With no lanes.
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t z = point[2];
+          const int32_t y = point[3];
+          const int32_t x = point[4];
+          const int64_t window_start = window_starts.get(z);
+          const int64_t window_stop = window_stops.get(z);
+          const int64_t d_start = of::max(int64_t{0}, window_start);
+          const int64_t d_stop = of::min(OD, window_stop);
           int64_t d = d_start;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
+          T total = T{0};
           bool is_sound = true;
           while (is_sound && d < d_stop) {
             const int64_t start = start_at_d_2.get(d);
@@ -478,7 +639,7 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
             const int64_t h_start = of::max(int64_t{0}, window_start_2);
             const int64_t h_stop = of::min(OH, window_stop_2);
             int64_t h = h_start;
-            Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+            T total_2 = T{0};
             bool is_sound_2 = true;
             while (is_sound_2 && h < h_stop) {
               const int64_t start_2 = start_at_h_2.get(h);
@@ -488,21 +649,114 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
               const int64_t w_start = of::max(int64_t{0}, window_start_3);
               const int64_t w_stop = of::min(OW, window_stop_3);
               int64_t w = w_start;
-              Vec<T, Tile> total_3 = OF_LANES(T, T{0});
+              T total_3 = T{0};
               bool is_sound_3 = true;
               while (is_sound_3 && w < w_stop) {
                 const int64_t start_3 = start_at_w_2.get(w);
                 const int64_t stop_3 = stop_at_w.get(w);
                 point.require(OD_is_not_0, fault);
-                const auto best_z = of::load(saved_best_z, lanes, OD_is_not_0, n,
-                                             of::ramp(c_first, int32_t{1}), d, h, w);
-                const auto best_y = of::load(saved_best_y, lanes, OD_is_not_0, n,
-                                             of::ramp(c_first, int32_t{1}), d, h, w);
-                const auto best_x = of::load(saved_best_x, lanes, OD_is_not_0, n,
-                                             of::ramp(c_first, int32_t{1}), d, h, w);
-                const auto d_values_value = of::load(grad_values, lanes, OD_is_not_0, n,
-                                                     of::ramp(c_first, int32_t{1}), d, h, w);
-                Vec<T, Tile> total_4{};
+                const int64_t best_z = OD_is_not_0 ? saved_best_z.get(n, c, d, h, w) : 0;
+                const int64_t best_y = OD_is_not_0 ? saved_best_y.get(n, c, d, h, w) : 0;
+                const int64_t best_x = OD_is_not_0 ? saved_best_x.get(n, c, d, h, w) : 0;
+                const T d_values_value = OD_is_not_0 ? grad_values.get(n, c, d, h, w) : 0;
+                T total_4{};
+                if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
+                  T total_5{};
+                  if (of::cast<int64_t>(z) == best_z) {
+                    T total_6{};
+                    if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
+                      T total_7{};
+                      if (of::cast<int64_t>(y) == best_y) {
+                        T total_8{};
+                        if (of::cast<int64_t>(x) >= start_3 && of::cast<int64_t>(x) < stop_3) {
+                          total_8 = of::cast<int64_t>(x) == best_x ? d_values_value : T{0};
+                        } else {
+                          total_8 = T{0};
+                        }
+                        total_7 = total_8;
+                      } else {
+                        total_7 = T{0};
+                      }
+                      total_6 = total_7;
+                    } else {
+                      total_6 = T{0};
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = T{0};
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = T{0};
+                }
+                w = of::add(w, int64_t{1});
+                total_3 = total_3 + total_4;
+                is_sound_3 = OD_is_not_0;
+              }
+              h = of::add(h, int64_t{1});
+              total_2 = total_2 + total_3;
+              is_sound_2 = is_sound_3;
+            }
+            d = of::add(d, int64_t{1});
+            total = total + total_2;
+            is_sound = is_sound_2;
+          }
+          grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
+        });
+      } else if (version == of::kRows) {
+        // Vectorized along w, which a team of threads shares. A second copy of the loop takes
+        // whole, dense vectors.
+        const bool is_dense =
+            stage.is_packed(start_at_w_2, 0) && stage.is_packed(stop_at_w, 0) &&
+                stage.is_packed(saved_best_z, 4) && stage.is_packed(saved_best_y, 4) &&
+                stage.is_packed(saved_best_x, 4) && stage.is_packed(grad_values, 4);
+        stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t z = point[2];
+          const int32_t y = point[3];
+          const int32_t x = point[4];
+          const int64_t window_start = window_starts.get(z);
+          const int64_t window_stop = window_stops.get(z);
+          const int64_t d_start = of::max(int64_t{0}, window_start);
+          const int64_t d_stop = of::min(OD, window_stop);
+          int64_t d = d_start;
+          T total = T{0};
+          bool is_sound = true;
+          while (is_sound && d < d_stop) {
+            const int64_t start = start_at_d_2.get(d);
+            const int64_t stop = stop_at_d.get(d);
+            const int64_t window_start_2 = window_starts_2.get(y);
+            const int64_t window_stop_2 = window_stops_2.get(y);
+            const int64_t h_start = of::max(int64_t{0}, window_start_2);
+            const int64_t h_stop = of::min(OH, window_stop_2);
+            int64_t h = h_start;
+            T total_2 = T{0};
+            bool is_sound_2 = true;
+            while (is_sound_2 && h < h_stop) {
+              const int64_t start_2 = start_at_h_2.get(h);
+              const int64_t stop_2 = stop_at_h.get(h);
+              const int64_t window_start_3 = window_starts_3.get(x);
+              const int64_t window_stop_3 = window_stops_3.get(x);
+              const int64_t w_start = of::max(int64_t{0}, window_start_3);
+              const int64_t w_stop = of::min(OW, window_stop_3);
+              Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+              Vec<bool, Tile> is_each_sound_lanes = OF_LANES(bool, true);
+              point.lanes(w_start, w_stop).each(is_dense, [&](const auto lanes) {
+                const int64_t w_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto start_3 = of::load(start_at_w_2, lanes, true, of::dense(w_first));
+                const auto stop_3 = of::load(stop_at_w, lanes, true, of::dense(w_first));
+                point.require(OD_is_not_0, fault);
+                const auto best_z =
+                    of::load(saved_best_z, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
+                const auto best_y =
+                    of::load(saved_best_y, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
+                const auto best_x =
+                    of::load(saved_best_x, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
+                const auto d_values_value =
+                    of::load(grad_values, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
+                Vec<T, Tile> total_3{};
                 if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
                   const Vec<bool, Tile> z_i64_is_best_z =
                       OF_LANES(bool, of::cast<int64_t>(z) == best_z[lane]);
@@ -510,323 +764,139 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
                       OF_LANES(bool, exists[lane] && z_i64_is_best_z[lane]);
                   Vec<T, Tile> total_then{};
                   if (of::any(if_z_i64_is_best_z)) {
-                    Vec<T, Tile> total_5{};
+                    Vec<T, Tile> total_4{};
                     if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
                       const Vec<bool, Tile> y_i64_is_best_y =
                           OF_LANES(bool, of::cast<int64_t>(y) == best_y[lane]);
-                      Vec<T, Tile> total_6{};
-                      if (of::cast<int64_t>(x) >= start_3 && of::cast<int64_t>(x) < stop_3) {
-                        total_6 = OF_LANES(
-                            T, of::cast<int64_t>(x) == best_x[lane] ? d_values_value[lane] : T{0});
-                      } else {
-                        total_6 = OF_LANES(T, T{0});
-                      }
-                      total_6 = OF_LANES(T, y_i64_is_best_y[lane] ? total_6[lane] : T{0});
-                      total_5 = total_6;
+                      const Vec<bool, Tile> x_condition = OF_LANES(
+                          bool,
+                          of::cast<int64_t>(x) >= start_3[lane] &&
+                              of::cast<int64_t>(x) < stop_3[lane]);
+                      Vec<T, Tile> total_5 = OF_LANES(
+                          T, of::cast<int64_t>(x) == best_x[lane] ? d_values_value[lane] : T{0});
+                      total_5 = OF_LANES(T, x_condition[lane] ? total_5[lane] : T{0});
+                      total_5 = OF_LANES(T, y_i64_is_best_y[lane] ? total_5[lane] : T{0});
+                      total_4 = total_5;
                     } else {
-                      total_5 = OF_LANES(T, T{0});
+                      total_4 = OF_LANES(T, T{0});
                     }
-                    total_then = total_5;
+                    total_then = total_4;
                   }
-                  total_4 = OF_LANES(T, z_i64_is_best_z[lane] ? total_then[lane] : T{0});
+                  total_3 = OF_LANES(T, z_i64_is_best_z[lane] ? total_then[lane] : T{0});
                 } else {
-                  total_4 = OF_LANES(T, T{0});
+                  total_3 = OF_LANES(T, T{0});
+                }
+                total_lanes = OF_LANES(
+                    T,
+                    exists[lane] ? total_lanes[lane] + (OD_is_not_0 ? total_3[lane] : of::kNan<T>)
+                        : total_lanes[lane]);
+                is_each_sound_lanes = OF_LANES(
+                    bool,
+                    exists[lane] ? of::min(is_each_sound_lanes[lane], OD_is_not_0)
+                        : is_each_sound_lanes[lane]);
+              });
+              const T total_3 = point.across(of::Sum(), total_lanes);
+              const bool is_each_sound = point.across(of::Smallest(), is_each_sound_lanes);
+              h = of::add(h, int64_t{1});
+              total_2 = total_2 + total_3;
+              is_sound_2 = is_each_sound;
+            }
+            d = of::add(d, int64_t{1});
+            total = total + total_2;
+            is_sound = is_sound_2;
+          }
+          if (point.leads(true))
+              grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
+          const int64_t n = point[0];
+          const int64_t c = point[1];
+          const int64_t z = point[2];
+          const int64_t y = point[3];
+          const int64_t x = point[4];
+          const int64_t window_start = window_starts.get(z);
+          const int64_t window_stop = window_stops.get(z);
+          const int64_t d_start = of::max(int64_t{0}, window_start);
+          const int64_t d_stop = of::min(OD, window_stop);
+          int64_t d = d_start;
+          T total = T{0};
+          bool is_sound = true;
+          while (is_sound && d < d_stop) {
+            const int64_t start = start_at_d_2.get(d);
+            const int64_t stop = stop_at_d.get(d);
+            const int64_t window_start_2 = window_starts_2.get(y);
+            const int64_t window_stop_2 = window_stops_2.get(y);
+            const int64_t h_start = of::max(int64_t{0}, window_start_2);
+            const int64_t h_stop = of::min(OH, window_stop_2);
+            int64_t h = h_start;
+            T total_2 = T{0};
+            bool is_sound_2 = true;
+            while (is_sound_2 && h < h_stop) {
+              const int64_t start_2 = start_at_h_2.get(h);
+              const int64_t stop_2 = stop_at_h.get(h);
+              const int64_t window_start_3 = window_starts_3.get(x);
+              const int64_t window_stop_3 = window_stops_3.get(x);
+              const int64_t w_start = of::max(int64_t{0}, window_start_3);
+              const int64_t w_stop = of::min(OW, window_stop_3);
+              int64_t w = w_start;
+              T total_3 = T{0};
+              bool is_sound_3 = true;
+              while (is_sound_3 && w < w_stop) {
+                const int64_t start_3 = start_at_w_2.get(w);
+                const int64_t stop_3 = stop_at_w.get(w);
+                point.require(OD_is_not_0, fault);
+                const int64_t best_z = OD_is_not_0 ? saved_best_z.get(n, c, d, h, w) : 0;
+                const int64_t best_y = OD_is_not_0 ? saved_best_y.get(n, c, d, h, w) : 0;
+                const int64_t best_x = OD_is_not_0 ? saved_best_x.get(n, c, d, h, w) : 0;
+                const T d_values_value = OD_is_not_0 ? grad_values.get(n, c, d, h, w) : 0;
+                T total_4{};
+                if (z >= start && z < stop) {
+                  T total_5{};
+                  if (z == best_z) {
+                    T total_6{};
+                    if (y >= start_2 && y < stop_2) {
+                      T total_7{};
+                      if (y == best_y) {
+                        T total_8{};
+                        if (x >= start_3 && x < stop_3) {
+                          total_8 = x == best_x ? d_values_value : T{0};
+                        } else {
+                          total_8 = T{0};
+                        }
+                        total_7 = total_8;
+                      } else {
+                        total_7 = T{0};
+                      }
+                      total_6 = total_7;
+                    } else {
+                      total_6 = T{0};
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = T{0};
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = T{0};
                 }
                 w = of::add(w, int64_t{1});
-                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                total_3 = total_3 + total_4;
                 is_sound_3 = OD_is_not_0;
               }
               h = of::add(h, int64_t{1});
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total_2 = total_2 + total_3;
               is_sound_2 = is_sound_3;
             }
             d = of::add(d, int64_t{1});
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total + total_2;
             is_sound = is_sound_2;
           }
-          of::store(grad_self, lanes, true,
-                    OF_LANES(T, is_sound ? T{0} + total[lane] : of::kNan<T>), n,
-                    of::ramp(c_first, int32_t{1}), z, y, x);
-        }
-      });
-    } else if (version == of::kPoints) {
-      // With no lanes.
-      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t z = point[2];
-        const int32_t y = point[3];
-        const int32_t x = point[4];
-        const int64_t window_start = window_starts.get(z);
-        const int64_t window_stop = window_stops.get(z);
-        const int64_t d_start = of::max(int64_t{0}, window_start);
-        const int64_t d_stop = of::min(OD, window_stop);
-        int64_t d = d_start;
-        T total = T{0};
-        bool is_sound = true;
-        while (is_sound && d < d_stop) {
-          const int64_t start = start_at_d_2.get(d);
-          const int64_t stop = stop_at_d.get(d);
-          const int64_t window_start_2 = window_starts_2.get(y);
-          const int64_t window_stop_2 = window_stops_2.get(y);
-          const int64_t h_start = of::max(int64_t{0}, window_start_2);
-          const int64_t h_stop = of::min(OH, window_stop_2);
-          int64_t h = h_start;
-          T total_2 = T{0};
-          bool is_sound_2 = true;
-          while (is_sound_2 && h < h_stop) {
-            const int64_t start_2 = start_at_h_2.get(h);
-            const int64_t stop_2 = stop_at_h.get(h);
-            const int64_t window_start_3 = window_starts_3.get(x);
-            const int64_t window_stop_3 = window_stops_3.get(x);
-            const int64_t w_start = of::max(int64_t{0}, window_start_3);
-            const int64_t w_stop = of::min(OW, window_stop_3);
-            int64_t w = w_start;
-            T total_3 = T{0};
-            bool is_sound_3 = true;
-            while (is_sound_3 && w < w_stop) {
-              const int64_t start_3 = start_at_w_2.get(w);
-              const int64_t stop_3 = stop_at_w.get(w);
-              point.require(OD_is_not_0, fault);
-              const int64_t best_z = OD_is_not_0 ? saved_best_z.get(n, c, d, h, w) : 0;
-              const int64_t best_y = OD_is_not_0 ? saved_best_y.get(n, c, d, h, w) : 0;
-              const int64_t best_x = OD_is_not_0 ? saved_best_x.get(n, c, d, h, w) : 0;
-              const T d_values_value = OD_is_not_0 ? grad_values.get(n, c, d, h, w) : 0;
-              T total_4{};
-              if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
-                T total_5{};
-                if (of::cast<int64_t>(z) == best_z) {
-                  T total_6{};
-                  if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
-                    T total_7{};
-                    if (of::cast<int64_t>(y) == best_y) {
-                      T total_8{};
-                      if (of::cast<int64_t>(x) >= start_3 && of::cast<int64_t>(x) < stop_3) {
-                        total_8 = of::cast<int64_t>(x) == best_x ? d_values_value : T{0};
-                      } else {
-                        total_8 = T{0};
-                      }
-                      total_7 = total_8;
-                    } else {
-                      total_7 = T{0};
-                    }
-                    total_6 = total_7;
-                  } else {
-                    total_6 = T{0};
-                  }
-                  total_5 = total_6;
-                } else {
-                  total_5 = T{0};
-                }
-                total_4 = total_5;
-              } else {
-                total_4 = T{0};
-              }
-              w = of::add(w, int64_t{1});
-              total_3 = total_3 + total_4;
-              is_sound_3 = OD_is_not_0;
-            }
-            h = of::add(h, int64_t{1});
-            total_2 = total_2 + total_3;
-            is_sound_2 = is_sound_3;
-          }
-          d = of::add(d, int64_t{1});
-          total = total + total_2;
-          is_sound = is_sound_2;
-        }
-        grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
-      });
-    } else if (version == of::kRows) {
-      // Vectorized along w, which a team of threads shares. A second copy of the loop takes whole,
-      // dense vectors.
-      const bool is_dense =
-          stage.is_packed(start_at_w_2, 0) && stage.is_packed(stop_at_w, 0) &&
-              stage.is_packed(saved_best_z, 4) && stage.is_packed(saved_best_y, 4) &&
-              stage.is_packed(saved_best_x, 4) && stage.is_packed(grad_values, 4);
-      stage.template run<of::kRows>([=] __device__(const of::Point<5, Tile, of::kRows>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t z = point[2];
-        const int32_t y = point[3];
-        const int32_t x = point[4];
-        const int64_t window_start = window_starts.get(z);
-        const int64_t window_stop = window_stops.get(z);
-        const int64_t d_start = of::max(int64_t{0}, window_start);
-        const int64_t d_stop = of::min(OD, window_stop);
-        int64_t d = d_start;
-        T total = T{0};
-        bool is_sound = true;
-        while (is_sound && d < d_stop) {
-          const int64_t start = start_at_d_2.get(d);
-          const int64_t stop = stop_at_d.get(d);
-          const int64_t window_start_2 = window_starts_2.get(y);
-          const int64_t window_stop_2 = window_stops_2.get(y);
-          const int64_t h_start = of::max(int64_t{0}, window_start_2);
-          const int64_t h_stop = of::min(OH, window_stop_2);
-          int64_t h = h_start;
-          T total_2 = T{0};
-          bool is_sound_2 = true;
-          while (is_sound_2 && h < h_stop) {
-            const int64_t start_2 = start_at_h_2.get(h);
-            const int64_t stop_2 = stop_at_h.get(h);
-            const int64_t window_start_3 = window_starts_3.get(x);
-            const int64_t window_stop_3 = window_stops_3.get(x);
-            const int64_t w_start = of::max(int64_t{0}, window_start_3);
-            const int64_t w_stop = of::min(OW, window_stop_3);
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            Vec<bool, Tile> is_each_sound_lanes = OF_LANES(bool, true);
-            point.lanes(w_start, w_stop).each(is_dense, [&](const auto lanes) {
-              const int64_t w_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto start_3 = of::load(start_at_w_2, lanes, true, of::dense(w_first));
-              const auto stop_3 = of::load(stop_at_w, lanes, true, of::dense(w_first));
-              point.require(OD_is_not_0, fault);
-              const auto best_z =
-                  of::load(saved_best_z, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
-              const auto best_y =
-                  of::load(saved_best_y, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
-              const auto best_x =
-                  of::load(saved_best_x, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
-              const auto d_values_value =
-                  of::load(grad_values, lanes, OD_is_not_0, n, c, d, h, of::dense(w_first));
-              Vec<T, Tile> total_3{};
-              if (of::cast<int64_t>(z) >= start && of::cast<int64_t>(z) < stop) {
-                const Vec<bool, Tile> z_i64_is_best_z =
-                    OF_LANES(bool, of::cast<int64_t>(z) == best_z[lane]);
-                const Vec<bool, Tile> if_z_i64_is_best_z =
-                    OF_LANES(bool, exists[lane] && z_i64_is_best_z[lane]);
-                Vec<T, Tile> total_then{};
-                if (of::any(if_z_i64_is_best_z)) {
-                  Vec<T, Tile> total_4{};
-                  if (of::cast<int64_t>(y) >= start_2 && of::cast<int64_t>(y) < stop_2) {
-                    const Vec<bool, Tile> y_i64_is_best_y =
-                        OF_LANES(bool, of::cast<int64_t>(y) == best_y[lane]);
-                    const Vec<bool, Tile> x_condition = OF_LANES(
-                        bool,
-                        of::cast<int64_t>(x) >= start_3[lane] &&
-                            of::cast<int64_t>(x) < stop_3[lane]);
-                    Vec<T, Tile> total_5 = OF_LANES(
-                        T, of::cast<int64_t>(x) == best_x[lane] ? d_values_value[lane] : T{0});
-                    total_5 = OF_LANES(T, x_condition[lane] ? total_5[lane] : T{0});
-                    total_5 = OF_LANES(T, y_i64_is_best_y[lane] ? total_5[lane] : T{0});
-                    total_4 = total_5;
-                  } else {
-                    total_4 = OF_LANES(T, T{0});
-                  }
-                  total_then = total_4;
-                }
-                total_3 = OF_LANES(T, z_i64_is_best_z[lane] ? total_then[lane] : T{0});
-              } else {
-                total_3 = OF_LANES(T, T{0});
-              }
-              total_lanes = OF_LANES(
-                  T,
-                  exists[lane] ? total_lanes[lane] + (OD_is_not_0 ? total_3[lane] : of::kNan<T>)
-                      : total_lanes[lane]);
-              is_each_sound_lanes = OF_LANES(
-                  bool,
-                  exists[lane] ? of::min(is_each_sound_lanes[lane], OD_is_not_0)
-                      : is_each_sound_lanes[lane]);
-            });
-            const T total_3 = point.across(of::Sum(), total_lanes);
-            const bool is_each_sound = point.across(of::Smallest(), is_each_sound_lanes);
-            h = of::add(h, int64_t{1});
-            total_2 = total_2 + total_3;
-            is_sound_2 = is_each_sound;
-          }
-          d = of::add(d, int64_t{1});
-          total = total + total_2;
-          is_sound = is_sound_2;
-        }
-        if (point.leads(true)) grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t z = point[2];
-        const int64_t y = point[3];
-        const int64_t x = point[4];
-        const int64_t window_start = window_starts.get(z);
-        const int64_t window_stop = window_stops.get(z);
-        const int64_t d_start = of::max(int64_t{0}, window_start);
-        const int64_t d_stop = of::min(OD, window_stop);
-        int64_t d = d_start;
-        T total = T{0};
-        bool is_sound = true;
-        while (is_sound && d < d_stop) {
-          const int64_t start = start_at_d_2.get(d);
-          const int64_t stop = stop_at_d.get(d);
-          const int64_t window_start_2 = window_starts_2.get(y);
-          const int64_t window_stop_2 = window_stops_2.get(y);
-          const int64_t h_start = of::max(int64_t{0}, window_start_2);
-          const int64_t h_stop = of::min(OH, window_stop_2);
-          int64_t h = h_start;
-          T total_2 = T{0};
-          bool is_sound_2 = true;
-          while (is_sound_2 && h < h_stop) {
-            const int64_t start_2 = start_at_h_2.get(h);
-            const int64_t stop_2 = stop_at_h.get(h);
-            const int64_t window_start_3 = window_starts_3.get(x);
-            const int64_t window_stop_3 = window_stops_3.get(x);
-            const int64_t w_start = of::max(int64_t{0}, window_start_3);
-            const int64_t w_stop = of::min(OW, window_stop_3);
-            int64_t w = w_start;
-            T total_3 = T{0};
-            bool is_sound_3 = true;
-            while (is_sound_3 && w < w_stop) {
-              const int64_t start_3 = start_at_w_2.get(w);
-              const int64_t stop_3 = stop_at_w.get(w);
-              point.require(OD_is_not_0, fault);
-              const int64_t best_z = OD_is_not_0 ? saved_best_z.get(n, c, d, h, w) : 0;
-              const int64_t best_y = OD_is_not_0 ? saved_best_y.get(n, c, d, h, w) : 0;
-              const int64_t best_x = OD_is_not_0 ? saved_best_x.get(n, c, d, h, w) : 0;
-              const T d_values_value = OD_is_not_0 ? grad_values.get(n, c, d, h, w) : 0;
-              T total_4{};
-              if (z >= start && z < stop) {
-                T total_5{};
-                if (z == best_z) {
-                  T total_6{};
-                  if (y >= start_2 && y < stop_2) {
-                    T total_7{};
-                    if (y == best_y) {
-                      T total_8{};
-                      if (x >= start_3 && x < stop_3) {
-                        total_8 = x == best_x ? d_values_value : T{0};
-                      } else {
-                        total_8 = T{0};
-                      }
-                      total_7 = total_8;
-                    } else {
-                      total_7 = T{0};
-                    }
-                    total_6 = total_7;
-                  } else {
-                    total_6 = T{0};
-                  }
-                  total_5 = total_6;
-                } else {
-                  total_5 = T{0};
-                }
-                total_4 = total_5;
-              } else {
-                total_4 = T{0};
-              }
-              w = of::add(w, int64_t{1});
-              total_3 = total_3 + total_4;
-              is_sound_3 = OD_is_not_0;
-            }
-            h = of::add(h, int64_t{1});
-            total_2 = total_2 + total_3;
-            is_sound_2 = is_sound_3;
-          }
-          d = of::add(d, int64_t{1});
-          total = total + total_2;
-          is_sound = is_sound_2;
-        }
-        grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
-      });
+          grad_self.set(is_sound ? T{0} + total : of::kNan<T>, n, c, z, y, x);
+        });
+      }
     }
   }
 }

@@ -21,76 +21,21 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
   if (0 < A) {
     const bool Z_above_0 = 0 < Z;
     if (0 < E) {
-      const int64_t stores = of::max(E, int64_t{0});
-      auto keys = of::table(call, 1, stores, N_2);
-      const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
-      const int64_t e_extent = of::max(E, int64_t{0});
-      // For each e < e_extent: writes keys.
-      {
-        const auto index = of::open<of::i64, 1>(call, 2);
-        using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          keys.set(N_2, e);
-          if (wants_source) {
-            if (Z_above_0) {
-              const int64_t index_value = index.get(e);
-              if (index_value >= 0 && index_value < N_2) {
-                keys.set(index_value, e);
-              }
-            }
-          }
-        });
-      }
-      of::flag_last(call, keys, wins, N_2);
-      // For each e < E: writes result_last_e.
-      {
-        const auto index = of::open<of::i64, 1>(call, 2);
-        const auto result_last_e = of::open<of::i64, 1>(call, 9);
-        const char* bad_index_value = "index {} is out of range for result_last_e, where N is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/2>;
-        of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.follow(result_last_e, {0});
-        stage.narrow({E, 1, N_2}, index, wins, result_last_e);
-        const int version = stage.choose({{0, false}}, /*row_stride=*/1);
-        if (version == 0) {
-          // Vectorized along e. Its lanes lie unevenly in memory.
-          const int32_t E_i32 = of::cast<int32_t>(E);
-          const int32_t N_i32 = of::cast<int32_t>(N_2);
-          stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
-              if (wants_source) {
-                if (Z_above_0) {
-                  const auto index_value =
-                      of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-                  point.require(
-                      OF_LANES(
-                          bool,
-                          !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N_2)),
-                      bad_index_value, index_value, N_i32);
-                  const Vec<bool, Tile> is_sound =
-                      OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N_2);
-                  const auto is_last =
-                      of::load(wins, lanes, is_sound, of::ramp(e_first, int32_t{1}));
-                  const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
-                  of::store(result_last_e, lanes,
-                            OF_LANES(bool, if_is_last[lane] && is_sound[lane]),
-                            OF_LANES(int64_t, of::cast<int64_t>(e[lane])), index_value);
-                }
-              }
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+      const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, int64_t{0});
+      if (takes_turns) {
+        // For each e < E: writes result_last_e.
+        {
+          const auto index = of::open<of::i64, 1>(call, 2);
+          const auto result_last_e = of::open<of::i32, 1>(call, 9);
+          const char* bad_index_value = "index {} is out of range for result_last_e, where N is {}";
+          using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.ordered_axes = 1;
+          // The threads of a block take turns at an element, so a row keeps its order.
+          stage.template take_turns<of::i32, /*kIsSum=*/false>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point,
+                             of::Deferred<of::i32>& term) {
             const int64_t e = point[0];
             if (wants_source) {
               if (Z_above_0) {
@@ -98,13 +43,97 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
                 point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value,
                               N_2);
                 const bool is_sound = index_value >= 0 && index_value < N_2;
-                const bool is_last = is_sound ? wins.get(e) : 0;
-                if (is_last) {
-                  if (is_sound) result_last_e.set(e, index_value);
+                if (is_sound) term = {result_last_e.at(index_value), of::cast<int32_t>(e)};
+              }
+            }
+          });
+        }
+      } else {
+        const int64_t stores = of::max(E, int64_t{0});
+        auto keys = of::table(call, 1, stores, N_2);
+        const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
+        const int64_t e_extent = of::max(E, int64_t{0});
+        // For each e < e_extent: writes keys.
+        {
+          const auto index = of::open<of::i64, 1>(call, 2);
+          using Tile = of::Tile<of::i64, /*cost=*/12, /*values=*/1>;
+          of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/false);
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            keys.set(N_2, e);
+            if (wants_source) {
+              if (Z_above_0) {
+                const int64_t index_value = index.get(e);
+                if (index_value >= 0 && index_value < N_2) {
+                  keys.set(index_value, e);
                 }
               }
             }
           });
+        }
+        of::flag_last(call, keys, wins, N_2);
+        // For each e < E: writes result_last_e.
+        {
+          const auto index = of::open<of::i64, 1>(call, 2);
+          const auto result_last_e = of::open<of::i32, 1>(call, 9);
+          const char* bad_index_value = "index {} is out of range for result_last_e, where N is {}";
+          using Tile = of::Tile<of::i32, /*cost=*/13, /*values=*/2>;
+          of::Stage<1, Tile> stage(call, {E}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.follow(result_last_e, {0});
+          stage.narrow({E, 1, N_2}, index, wins, result_last_e);
+          const int version = stage.choose({{0, false}}, /*row_stride=*/1);
+          if (version == 0) {
+            // Vectorized along e. Its lanes lie unevenly in memory.
+            const int32_t E_i32 = of::cast<int32_t>(E);
+            const int32_t N_i32 = of::cast<int32_t>(N_2);
+            stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
+              for (const auto lanes : point.lanes()) {
+                const int32_t e_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
+                if (wants_source) {
+                  if (Z_above_0) {
+                    const auto index_value =
+                        of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+                    point.require(
+                        OF_LANES(
+                            bool,
+                            !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N_2)),
+                        bad_index_value, index_value, N_i32);
+                    const Vec<bool, Tile> is_sound =
+                        OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N_2);
+                    const auto is_last =
+                        of::load(wins, lanes, is_sound, of::ramp(e_first, int32_t{1}));
+                    const Vec<bool, Tile> if_is_last =
+                        OF_LANES(bool, exists[lane] && is_last[lane]);
+                    of::store(result_last_e, lanes,
+                              OF_LANES(bool, if_is_last[lane] && is_sound[lane]), e, index_value);
+                  }
+                }
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              if (wants_source) {
+                if (Z_above_0) {
+                  const int64_t index_value = index.get(e);
+                  point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value,
+                                N_2);
+                  const bool is_sound = index_value >= 0 && index_value < N_2;
+                  const bool is_last = is_sound ? wins.get(e) : 0;
+                  if (is_last) {
+                    if (is_sound) result_last_e.set(of::cast<int32_t>(e), index_value);
+                  }
+                }
+              }
+            });
+          }
         }
       }
     }
@@ -113,11 +142,11 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
   // For each a < A, e < E, z < Z: writes grad_source.
   {
     const auto index = of::open<of::i64, 1>(call, 2);
-    const auto result_last_e = of::open<of::i64, 1>(call, 9);
+    const auto result_last_e = of::open<of::i32, 1>(call, 9);
     const auto d_result = of::open<of::kDType<T>, 3>(call, 10);
     const auto grad_source = of::open<kT, 3>(call, 8);
     const char* bad_index_value = "index {} is out of range for result_last_e, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/17, /*values=*/3>;
+    using Tile = of::Tile<kT, /*cost=*/18, /*values=*/3>;
     of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(grad_source, {0, 1, 2});
     stage.narrow({A, 1, E, Z, N_2}, index, result_last_e, d_result, grad_source);
@@ -136,9 +165,9 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
             point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value,
                           N_i32);
             const bool is_sound = index_value >= 0 && index_value < N_2;
-            const int64_t last = is_sound ? result_last_e.get(index_value) : 0;
+            const int32_t last = is_sound ? result_last_e.get(index_value) : 0;
             Vec<T, Tile> d_source_value{};
-            if (last == of::cast<int64_t>(e)) {
+            if (last == e) {
               const auto d_result_value = of::load(d_result, lanes, is_sound, a, index_value,
                                                    of::ramp(z_first, int32_t{1}));
               d_source_value = d_result_value;
@@ -162,9 +191,9 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
           const int64_t index_value = index.get(e);
           point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value, N_i32);
           const bool is_sound = index_value >= 0 && index_value < N_2;
-          const int64_t last = is_sound ? result_last_e.get(index_value) : 0;
+          const int32_t last = is_sound ? result_last_e.get(index_value) : 0;
           T d_source_value{};
-          if (last == of::cast<int64_t>(e)) {
+          if (last == e) {
             const T d_result_value = is_sound ? d_result.get(a, index_value, z) : 0;
             d_source_value = d_result_value;
           } else {
@@ -183,9 +212,9 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
           const int64_t index_value = index.get(e);
           point.require(index_value >= 0 && index_value < N_2, bad_index_value, index_value, N_2);
           const bool is_sound = index_value >= 0 && index_value < N_2;
-          const int64_t last = is_sound ? result_last_e.get(index_value) : 0;
+          const int32_t last = is_sound ? result_last_e.get(index_value) : 0;
           T d_source_value{};
-          if (last == e) {
+          if (last == of::cast<int32_t>(e)) {
             const T d_result_value = is_sound ? d_result.get(a, index_value, z) : 0;
             d_source_value = d_result_value;
           } else {

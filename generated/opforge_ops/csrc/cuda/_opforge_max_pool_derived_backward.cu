@@ -62,362 +62,426 @@ void opforge_max_pool_derived_backward_float(const of::Call& call) {
       count_5,
       ceil_mode && of::multiply(of::subtract(count_5, int64_t{1}), SW) >= of::add(W, PW)
           ? int64_t{1} : int64_t{0});
-  const int64_t elements = of::add(of::add(D, H), W);
-  const int64_t entries = of::max(
-      of::add(
-          of::add(of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0})),
-                  of::multiply(of::max(count_4, int64_t{0}), of::max(KH, int64_t{0}))),
-          of::multiply(of::max(count_6, int64_t{0}), of::max(KW, int64_t{0}))),
-      elements);
-  auto targets = of::table(call, 1, entries, elements);
-  auto sources = of::table(call, 2, entries, entries);
-  auto source_starts = of::table(call, 3, elements, entries);
-  auto source_stops = of::table(call, 4, elements, entries);
-  const int64_t max_count_0_times_max_KD_0 =
-      of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0}));
-  const int64_t count_sum = of::add(
-      of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0})),
-      of::multiply(of::max(count_4, int64_t{0}), of::max(KH, int64_t{0})));
-  const int64_t count_sum_2 = of::add(
-      of::add(of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0})),
-              of::multiply(of::max(count_4, int64_t{0}), of::max(KH, int64_t{0}))),
-      of::multiply(of::max(count_6, int64_t{0}), of::max(KW, int64_t{0})));
-  const int64_t D_plus_H = of::add(D, H);
-  // For each entry < entries: writes targets, sources.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/238, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {entries}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      targets.set(elements, entry);
-      sources.set(int64_t{0}, entry);
-      if (entry >= 0 && entry < max_count_0_times_max_KD_0) {
-        sources.set(entry, entry);
-        const int64_t z = of::add(of::subtract(of::multiply(of::floor_divide(entry, KD), SD), PD),
-                                  of::multiply(of::floor_modulo(entry, KD), GD));
-        if (z >= 0 && z < D) {
-          targets.set(z, entry);
+  if (call.tensors->stride(10, 4) < 2 &&
+      of::takes_turns(int64_t{48}, of::multiply(of::multiply(count_2, count_4), count_6),
+                      int64_t{1}, int64_t{0})) {
+    of::fill(call, {/*grad_self*/ 10, of::kDType<T>}, T{0});
+    // For each n < N, c < C, d < count_2, h < count_4, w < count_6: accumulates into grad_self.
+    {
+      const auto saved_best_i = of::open<of::i32, 5>(call, 7);
+      const auto saved_best_j = of::open<of::i32, 5>(call, 8);
+      const auto saved_best_k = of::open<of::i32, 5>(call, 9);
+      const auto grad_values = of::open<kT, 5>(call, 6);
+      const auto grad_self = of::open<of::kDType<T>, 5>(call, 10);
+      using Tile = of::Tile<of::i32, /*cost=*/49, /*values=*/4>;
+      of::Stage<5, Tile> stage(call, {N, C, count_2, count_4, count_6}, /*inner_length=*/1,
+                               /*can_fail=*/false);
+      stage.ordered_axes = 3;
+      // The threads of a block take turns at an element, so a row keeps its order.
+      stage.template take_turns<of::kDType<T>, /*kIsSum=*/true>(
+          [=] __device__(const of::Point<5, Tile, of::kScalar>& point,
+                         of::Deferred<of::kDType<T>>& term) {
+        const int64_t n = point[0];
+        const int64_t c = point[1];
+        const int64_t d = point[2];
+        const int64_t h = point[3];
+        const int64_t w = point[4];
+        const int32_t best_i = saved_best_i.get(n, c, d, h, w);
+        const int64_t best_i_2 = of::cast<int64_t>(best_i);
+        const int32_t best_j = saved_best_j.get(n, c, d, h, w);
+        const int64_t best_j_2 = of::cast<int64_t>(best_j);
+        const int32_t best_k = saved_best_k.get(n, c, d, h, w);
+        const int64_t best_k_2 = of::cast<int64_t>(best_k);
+        const T d_values_value = grad_values.get(n, c, d, h, w);
+        if (best_i_2 >= 0 && best_i_2 < KD) {
+          if (best_j_2 >= 0 && best_j_2 < KH) {
+            if (best_k_2 >= 0 && best_k_2 < KW) {
+              const int64_t z =
+                  of::add(of::subtract(of::multiply(d, SD), PD), of::multiply(best_i_2, GD));
+              const int64_t y =
+                  of::add(of::subtract(of::multiply(h, SH), PH), of::multiply(best_j_2, GH));
+              const int64_t x =
+                  of::add(of::subtract(of::multiply(w, SW), PW), of::multiply(best_k_2, GW));
+              bool condition{};
+              if (0 <= z && z < D) {
+                condition = 0 <= y && y < H && (0 <= x && x < W);
+              } else {
+                condition = false;
+              }
+              if (condition) {
+                term = {grad_self.at(n, c, z, y, x), d_values_value};
+              }
+            }
+          }
         }
-      }
-      if (entry >= max_count_0_times_max_KD_0 && entry < count_sum) {
-        const int64_t h = of::subtract(entry, max_count_0_times_max_KD_0);
-        sources.set(h, entry);
-        const int64_t y = of::add(of::subtract(of::multiply(of::floor_divide(h, KH), SH), PH),
-                                  of::multiply(of::floor_modulo(h, KH), GH));
-        if (y >= 0 && y < H) {
-          targets.set(of::add(D, y), entry);
+      });
+    }
+  } else {
+    const int64_t elements = of::add(of::add(D, H), W);
+    const int64_t entries = of::max(
+        of::add(
+            of::add(of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0})),
+                    of::multiply(of::max(count_4, int64_t{0}), of::max(KH, int64_t{0}))),
+            of::multiply(of::max(count_6, int64_t{0}), of::max(KW, int64_t{0}))),
+        elements);
+    auto targets = of::table(call, 1, entries, elements);
+    auto sources = of::table(call, 2, entries, entries);
+    auto source_starts = of::table(call, 3, elements, entries);
+    auto source_stops = of::table(call, 4, elements, entries);
+    const int64_t max_count_0_times_max_KD_0 =
+        of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0}));
+    const int64_t count_sum = of::add(
+        of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0})),
+        of::multiply(of::max(count_4, int64_t{0}), of::max(KH, int64_t{0})));
+    const int64_t count_sum_2 = of::add(
+        of::add(of::multiply(of::max(count_2, int64_t{0}), of::max(KD, int64_t{0})),
+                of::multiply(of::max(count_4, int64_t{0}), of::max(KH, int64_t{0}))),
+        of::multiply(of::max(count_6, int64_t{0}), of::max(KW, int64_t{0})));
+    const int64_t D_plus_H = of::add(D, H);
+    // For each entry < entries: writes targets, sources.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/238, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {entries}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t entry = point[0];
+        targets.set(elements, entry);
+        sources.set(int64_t{0}, entry);
+        if (entry >= 0 && entry < max_count_0_times_max_KD_0) {
+          sources.set(entry, entry);
+          const int64_t z = of::add(
+              of::subtract(of::multiply(of::floor_divide(entry, KD), SD), PD),
+              of::multiply(of::floor_modulo(entry, KD), GD));
+          if (z >= 0 && z < D) {
+            targets.set(z, entry);
+          }
         }
-      }
-      if (entry >= count_sum && entry < count_sum_2) {
-        const int64_t w = of::subtract(entry, count_sum);
-        sources.set(w, entry);
-        const int64_t x = of::add(of::subtract(of::multiply(of::floor_divide(w, KW), SW), PW),
-                                  of::multiply(of::floor_modulo(w, KW), GW));
-        if (x >= 0 && x < W) {
-          targets.set(of::add(D_plus_H, x), entry);
+        if (entry >= max_count_0_times_max_KD_0 && entry < count_sum) {
+          const int64_t h = of::subtract(entry, max_count_0_times_max_KD_0);
+          sources.set(h, entry);
+          const int64_t y = of::add(of::subtract(of::multiply(of::floor_divide(h, KH), SH), PH),
+                                    of::multiply(of::floor_modulo(h, KH), GH));
+          if (y >= 0 && y < H) {
+            targets.set(of::add(D, y), entry);
+          }
         }
-      }
-    });
-  }
-  of::sort_runs(call, targets, sources, source_starts, source_stops, elements);
-  const auto d_at_d_position_and_i_at_d_position =
-      of::scratch<of::i64, 2>(call, 5, {6, of::max(of::add(entries, int64_t{1}), int64_t{0})});
-  const int64_t entry_extent = of::max(
-      of::max(of::max(of::add(entries, int64_t{1}), int64_t{0}),
-              of::max(of::add(entries, int64_t{1}), int64_t{0})),
-      of::max(of::add(entries, int64_t{1}), int64_t{0}));
-  // For each entry < entry_extent: writes d_at_d_position_and_i_at_d_position.
-  {
-    using Tile = of::Tile<of::i64, /*cost=*/198, /*values=*/0>;
-    of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*can_fail=*/false);
-    // One point at a time, with 64-bit indices.
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      const int64_t i = of::floor_modulo(entry, KD);
-      const int64_t d = of::floor_divide(entry, KD);
-      d_at_d_position_and_i_at_d_position.set(d, int64_t{0}, entry);
-      d_at_d_position_and_i_at_d_position.set(i, int64_t{1}, entry);
-      const int64_t j = of::floor_modulo(entry, KH);
-      const int64_t h = of::floor_divide(entry, KH);
-      d_at_d_position_and_i_at_d_position.set(h, int64_t{2}, entry);
-      d_at_d_position_and_i_at_d_position.set(j, int64_t{3}, entry);
-      const int64_t k = of::floor_modulo(entry, KW);
-      const int64_t w = of::floor_divide(entry, KW);
-      d_at_d_position_and_i_at_d_position.set(w, int64_t{4}, entry);
-      d_at_d_position_and_i_at_d_position.set(k, int64_t{5}, entry);
-    });
-  }
-  const int64_t D_plus_H_2 = of::add(D, H);
-  // For each n < N, c < C, z < D, y < H, x < W: loops over d_rank, h_rank, w_rank; writes
-  // grad_self.
-  {
-    const auto saved_best_i = of::open<of::i32, 5>(call, 7);
-    const auto saved_best_j = of::open<of::i32, 5>(call, 8);
-    const auto saved_best_k = of::open<of::i32, 5>(call, 9);
-    const auto grad_values = of::open<kT, 5>(call, 6);
-    const auto grad_self = of::open<kT, 5>(call, 10);
-    using Tile = of::Tile<kT, /*cost=*/100, /*values=*/10, /*has_loop=*/true>;
-    of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
-    stage.follow(grad_self, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N, 1, C, D, H, W, entries, entries, D_plus_H_2, count_6, KW, count_4, KH, count_2, KD},
-        source_starts, source_stops, sources, d_at_d_position_and_i_at_d_position, saved_best_i,
-        saved_best_j, saved_best_k, grad_values, grad_self);
-    const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
-    if (version == 1) {
-      // Vectorized along c.
-      const int32_t C_i32 = of::cast<int32_t>(C);
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t z = point[2];
-        const int32_t y = point[3];
-        const int32_t x = point[4];
-        const int32_t d_start = source_starts.get(z);
-        const int32_t d_stop = source_stops.get(z);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          Vec<T, Tile> total = OF_LANES(T, T{0});
+        if (entry >= count_sum && entry < count_sum_2) {
+          const int64_t w = of::subtract(entry, count_sum);
+          sources.set(w, entry);
+          const int64_t x = of::add(of::subtract(of::multiply(of::floor_divide(w, KW), SW), PW),
+                                    of::multiply(of::floor_modulo(w, KW), GW));
+          if (x >= 0 && x < W) {
+            targets.set(of::add(D_plus_H, x), entry);
+          }
+        }
+      });
+    }
+    of::sort_runs(call, targets, sources, source_starts, source_stops, elements);
+    const auto d_at_d_position_and_i_at_d_position =
+        of::scratch<of::i64, 2>(call, 5, {6, of::max(of::add(entries, int64_t{1}), int64_t{0})});
+    const int64_t entry_extent = of::max(
+        of::max(of::max(of::add(entries, int64_t{1}), int64_t{0}),
+                of::max(of::add(entries, int64_t{1}), int64_t{0})),
+        of::max(of::add(entries, int64_t{1}), int64_t{0}));
+    // For each entry < entry_extent: writes d_at_d_position_and_i_at_d_position.
+    {
+      using Tile = of::Tile<of::i64, /*cost=*/198, /*values=*/0>;
+      of::Stage<1, Tile> stage(call, {entry_extent}, /*inner_length=*/1, /*can_fail=*/false);
+      // One point at a time, with 64-bit indices.
+      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+        const int64_t entry = point[0];
+        const int64_t i = of::floor_modulo(entry, KD);
+        const int64_t d = of::floor_divide(entry, KD);
+        d_at_d_position_and_i_at_d_position.set(d, int64_t{0}, entry);
+        d_at_d_position_and_i_at_d_position.set(i, int64_t{1}, entry);
+        const int64_t j = of::floor_modulo(entry, KH);
+        const int64_t h = of::floor_divide(entry, KH);
+        d_at_d_position_and_i_at_d_position.set(h, int64_t{2}, entry);
+        d_at_d_position_and_i_at_d_position.set(j, int64_t{3}, entry);
+        const int64_t k = of::floor_modulo(entry, KW);
+        const int64_t w = of::floor_divide(entry, KW);
+        d_at_d_position_and_i_at_d_position.set(w, int64_t{4}, entry);
+        d_at_d_position_and_i_at_d_position.set(k, int64_t{5}, entry);
+      });
+    }
+    const int64_t D_plus_H_2 = of::add(D, H);
+    // For each n < N, c < C, z < D, y < H, x < W: loops over d_rank, h_rank, w_rank; writes
+    // grad_self.
+    {
+      const auto saved_best_i = of::open<of::i32, 5>(call, 7);
+      const auto saved_best_j = of::open<of::i32, 5>(call, 8);
+      const auto saved_best_k = of::open<of::i32, 5>(call, 9);
+      const auto grad_values = of::open<kT, 5>(call, 6);
+      const auto grad_self = of::open<kT, 5>(call, 10);
+      using Tile = of::Tile<kT, /*cost=*/100, /*values=*/10, /*has_loop=*/true>;
+      of::Stage<5, Tile> stage(call, {N, C, D, H, W}, /*inner_length=*/1, /*can_fail=*/false);
+      stage.follow(grad_self, {0, 1, 2, 3, 4});
+      stage.narrow(
+          {N, 1, C, D, H, W, entries, entries, D_plus_H_2, count_6, KW, count_4, KH, count_2, KD},
+          source_starts, source_stops, sources, d_at_d_position_and_i_at_d_position, saved_best_i,
+          saved_best_j, saved_best_k, grad_values, grad_self);
+      const int version = stage.choose({{1, true}, {of::kPoints, true}}, /*row_stride=*/1);
+      if (version == 1) {
+        // Vectorized along c.
+        const int32_t C_i32 = of::cast<int32_t>(C);
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
+        const int32_t H_i32 = of::cast<int32_t>(H);
+        const int32_t W_i32 = of::cast<int32_t>(W);
+        stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
+          const int32_t n = point[0];
+          const int32_t z = point[2];
+          const int32_t y = point[3];
+          const int32_t x = point[4];
+          const int32_t d_start = source_starts.get(z);
+          const int32_t d_stop = source_stops.get(z);
+          for (const auto lanes : point.lanes()) {
+            const int32_t c_first = lanes.first;
+            Vec<T, Tile> total = OF_LANES(T, T{0});
+            for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+              const int32_t d_position = sources.get(d_rank);
+              const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
+              const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
+              Vec<T, Tile> total_2{};
+              if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
+                const int32_t h_start = source_starts.get(of::add(D_i32, y));
+                const int32_t h_stop = source_stops.get(of::add(D_i32, y));
+                Vec<T, Tile> total_3 = OF_LANES(T, T{0});
+                for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+                  const int32_t h_position = sources.get(h_rank);
+                  const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{2}, h_position);
+                  const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
+                  Vec<T, Tile> total_4{};
+                  if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
+                    const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
+                    const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
+                    Vec<T, Tile> total_5 = OF_LANES(T, T{0});
+                    for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                      const int32_t w_position = sources.get(w_rank);
+                      const int64_t w =
+                          d_at_d_position_and_i_at_d_position.get(int32_t{4}, w_position);
+                      const int64_t k =
+                          d_at_d_position_and_i_at_d_position.get(int32_t{5}, w_position);
+                      Vec<T, Tile> total_6{};
+                      if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
+                        const auto best_i = of::load(saved_best_i, lanes, true, n,
+                                                     of::ramp(c_first, int32_t{1}), d, h, w);
+                        const Vec<int64_t, Tile> best_i_2 =
+                            OF_LANES(int64_t, of::cast<int64_t>(best_i[lane]));
+                        const auto best_j = of::load(saved_best_j, lanes, true, n,
+                                                     of::ramp(c_first, int32_t{1}), d, h, w);
+                        const Vec<int64_t, Tile> best_j_2 =
+                            OF_LANES(int64_t, of::cast<int64_t>(best_j[lane]));
+                        const auto best_k = of::load(saved_best_k, lanes, true, n,
+                                                     of::ramp(c_first, int32_t{1}), d, h, w);
+                        const Vec<int64_t, Tile> best_k_2 =
+                            OF_LANES(int64_t, of::cast<int64_t>(best_k[lane]));
+                        const auto d_values_value = of::load(grad_values, lanes, true, n,
+                                                             of::ramp(c_first, int32_t{1}), d, h,
+                                                             w);
+                        const Vec<bool, Tile> i_is_best_i = OF_LANES(bool, i == best_i_2[lane]);
+                        const Vec<bool, Tile> j_is_best_j = OF_LANES(bool, j == best_j_2[lane]);
+                        const Vec<bool, Tile> k_is_best_k = OF_LANES(bool, k == best_k_2[lane]);
+                        const bool condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+                        Vec<T, Tile> total_7 = OF_LANES(T, condition ? d_values_value[lane] : T{0});
+                        total_7 = OF_LANES(T, k_is_best_k[lane] ? total_7[lane] : T{0});
+                        total_7 = OF_LANES(T, j_is_best_j[lane] ? total_7[lane] : T{0});
+                        total_7 = OF_LANES(T, i_is_best_i[lane] ? total_7[lane] : T{0});
+                        total_6 = total_7;
+                      } else {
+                        total_6 = OF_LANES(T, T{0});
+                      }
+                      total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+                    }
+                    total_4 = total_5;
+                  } else {
+                    total_4 = OF_LANES(T, T{0});
+                  }
+                  total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                }
+                total_2 = total_3;
+              } else {
+                total_2 = OF_LANES(T, T{0});
+              }
+              total = OF_LANES(T, total[lane] + total_2[lane]);
+            }
+            of::store(grad_self, lanes, true, OF_LANES(T, T{0} + total[lane]), n,
+                      of::ramp(c_first, int32_t{1}), z, y, x);
+          }
+        });
+      } else if (version == of::kPoints) {
+        // With no lanes.
+        const int32_t D_i32 = of::cast<int32_t>(D);
+        const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
+        const int32_t H_i32 = of::cast<int32_t>(H);
+        const int32_t W_i32 = of::cast<int32_t>(W);
+        stage.template run<of::kPoints>(
+            [=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
+          const int32_t n = point[0];
+          const int32_t c = point[1];
+          const int32_t z = point[2];
+          const int32_t y = point[3];
+          const int32_t x = point[4];
+          const int32_t d_start = source_starts.get(z);
+          const int32_t d_stop = source_stops.get(z);
+          T total = T{0};
           for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
             const int32_t d_position = sources.get(d_rank);
             const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
             const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
-            Vec<T, Tile> total_2{};
+            T total_2{};
             if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
               const int32_t h_start = source_starts.get(of::add(D_i32, y));
               const int32_t h_stop = source_stops.get(of::add(D_i32, y));
-              Vec<T, Tile> total_3 = OF_LANES(T, T{0});
+              T total_3 = T{0};
               for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
                 const int32_t h_position = sources.get(h_rank);
                 const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{2}, h_position);
                 const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
-                Vec<T, Tile> total_4{};
+                T total_4{};
                 if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
                   const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
                   const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
-                  Vec<T, Tile> total_5 = OF_LANES(T, T{0});
+                  T total_5 = T{0};
                   for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
                     const int32_t w_position = sources.get(w_rank);
                     const int64_t w =
                         d_at_d_position_and_i_at_d_position.get(int32_t{4}, w_position);
                     const int64_t k =
                         d_at_d_position_and_i_at_d_position.get(int32_t{5}, w_position);
-                    Vec<T, Tile> total_6{};
+                    T total_6{};
                     if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
-                      const auto best_i = of::load(saved_best_i, lanes, true, n,
-                                                   of::ramp(c_first, int32_t{1}), d, h, w);
-                      const Vec<int64_t, Tile> best_i_2 =
-                          OF_LANES(int64_t, of::cast<int64_t>(best_i[lane]));
-                      const auto best_j = of::load(saved_best_j, lanes, true, n,
-                                                   of::ramp(c_first, int32_t{1}), d, h, w);
-                      const Vec<int64_t, Tile> best_j_2 =
-                          OF_LANES(int64_t, of::cast<int64_t>(best_j[lane]));
-                      const auto best_k = of::load(saved_best_k, lanes, true, n,
-                                                   of::ramp(c_first, int32_t{1}), d, h, w);
-                      const Vec<int64_t, Tile> best_k_2 =
-                          OF_LANES(int64_t, of::cast<int64_t>(best_k[lane]));
-                      const auto d_values_value = of::load(grad_values, lanes, true, n,
-                                                           of::ramp(c_first, int32_t{1}), d, h, w);
-                      const Vec<bool, Tile> i_is_best_i = OF_LANES(bool, i == best_i_2[lane]);
-                      const Vec<bool, Tile> j_is_best_j = OF_LANES(bool, j == best_j_2[lane]);
-                      const Vec<bool, Tile> k_is_best_k = OF_LANES(bool, k == best_k_2[lane]);
-                      const bool condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
-                      Vec<T, Tile> total_7 = OF_LANES(T, condition ? d_values_value[lane] : T{0});
-                      total_7 = OF_LANES(T, k_is_best_k[lane] ? total_7[lane] : T{0});
-                      total_7 = OF_LANES(T, j_is_best_j[lane] ? total_7[lane] : T{0});
-                      total_7 = OF_LANES(T, i_is_best_i[lane] ? total_7[lane] : T{0});
+                      const int32_t best_i = saved_best_i.get(n, c, d, h, w);
+                      const int64_t best_i_2 = of::cast<int64_t>(best_i);
+                      const int32_t best_j = saved_best_j.get(n, c, d, h, w);
+                      const int64_t best_j_2 = of::cast<int64_t>(best_j);
+                      const int32_t best_k = saved_best_k.get(n, c, d, h, w);
+                      const int64_t best_k_2 = of::cast<int64_t>(best_k);
+                      const T d_values_value = grad_values.get(n, c, d, h, w);
+                      T total_7{};
+                      if (i == best_i_2) {
+                        T total_8{};
+                        if (j == best_j_2) {
+                          T total_9{};
+                          if (k == best_k_2) {
+                            const bool condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
+                            total_9 = condition ? d_values_value : T{0};
+                          } else {
+                            total_9 = T{0};
+                          }
+                          total_8 = total_9;
+                        } else {
+                          total_8 = T{0};
+                        }
+                        total_7 = total_8;
+                      } else {
+                        total_7 = T{0};
+                      }
                       total_6 = total_7;
                     } else {
-                      total_6 = OF_LANES(T, T{0});
+                      total_6 = T{0};
                     }
-                    total_5 = OF_LANES(T, total_5[lane] + total_6[lane]);
+                    total_5 = total_5 + total_6;
                   }
                   total_4 = total_5;
                 } else {
-                  total_4 = OF_LANES(T, T{0});
+                  total_4 = T{0};
                 }
-                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
+                total_3 = total_3 + total_4;
               }
               total_2 = total_3;
             } else {
-              total_2 = OF_LANES(T, T{0});
+              total_2 = T{0};
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total + total_2;
           }
-          of::store(grad_self, lanes, true, OF_LANES(T, T{0} + total[lane]), n,
-                    of::ramp(c_first, int32_t{1}), z, y, x);
-        }
-      });
-    } else if (version == of::kPoints) {
-      // With no lanes.
-      const int32_t D_i32 = of::cast<int32_t>(D);
-      const int32_t D_plus_H_i32 = of::cast<int32_t>(D_plus_H_2);
-      const int32_t H_i32 = of::cast<int32_t>(H);
-      const int32_t W_i32 = of::cast<int32_t>(W);
-      stage.template run<of::kPoints>([=] __device__(const of::Point<5, Tile, of::kPoints>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t z = point[2];
-        const int32_t y = point[3];
-        const int32_t x = point[4];
-        const int32_t d_start = source_starts.get(z);
-        const int32_t d_stop = source_stops.get(z);
-        T total = T{0};
-        for (int32_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-          const int32_t d_position = sources.get(d_rank);
-          const int64_t d = d_at_d_position_and_i_at_d_position.get(int32_t{0}, d_position);
-          const int64_t i = d_at_d_position_and_i_at_d_position.get(int32_t{1}, d_position);
-          T total_2{};
-          if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
-            const int32_t h_start = source_starts.get(of::add(D_i32, y));
-            const int32_t h_stop = source_stops.get(of::add(D_i32, y));
-            T total_3 = T{0};
-            for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              const int32_t h_position = sources.get(h_rank);
-              const int64_t h = d_at_d_position_and_i_at_d_position.get(int32_t{2}, h_position);
-              const int64_t j = d_at_d_position_and_i_at_d_position.get(int32_t{3}, h_position);
-              T total_4{};
-              if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
-                const int32_t w_start = source_starts.get(of::add(D_plus_H_i32, x));
-                const int32_t w_stop = source_stops.get(of::add(D_plus_H_i32, x));
-                T total_5 = T{0};
-                for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                  const int32_t w_position = sources.get(w_rank);
-                  const int64_t w = d_at_d_position_and_i_at_d_position.get(int32_t{4}, w_position);
-                  const int64_t k = d_at_d_position_and_i_at_d_position.get(int32_t{5}, w_position);
-                  T total_6{};
-                  if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
-                    const int32_t best_i = saved_best_i.get(n, c, d, h, w);
-                    const int64_t best_i_2 = of::cast<int64_t>(best_i);
-                    const int32_t best_j = saved_best_j.get(n, c, d, h, w);
-                    const int64_t best_j_2 = of::cast<int64_t>(best_j);
-                    const int32_t best_k = saved_best_k.get(n, c, d, h, w);
-                    const int64_t best_k_2 = of::cast<int64_t>(best_k);
-                    const T d_values_value = grad_values.get(n, c, d, h, w);
-                    T total_7{};
-                    if (i == best_i_2) {
-                      T total_8{};
-                      if (j == best_j_2) {
-                        T total_9{};
-                        if (k == best_k_2) {
-                          const bool condition = 0 <= y && y < H_i32 && (0 <= x && x < W_i32);
-                          total_9 = condition ? d_values_value : T{0};
+          grad_self.set(T{0} + total, n, c, z, y, x);
+        });
+      } else {
+        // One point at a time, with 64-bit indices.
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
+          const int64_t n = point[0];
+          const int64_t c = point[1];
+          const int64_t z = point[2];
+          const int64_t y = point[3];
+          const int64_t x = point[4];
+          const int64_t d_start = source_starts.get(z);
+          const int64_t d_stop = source_stops.get(z);
+          T total = T{0};
+          for (int64_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
+            const int64_t d_position = sources.get(d_rank);
+            const int64_t d = d_at_d_position_and_i_at_d_position.get(int64_t{0}, d_position);
+            const int64_t i = d_at_d_position_and_i_at_d_position.get(int64_t{1}, d_position);
+            T total_2{};
+            if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
+              const int64_t h_start = source_starts.get(of::add(D, y));
+              const int64_t h_stop = source_stops.get(of::add(D, y));
+              T total_3 = T{0};
+              for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+                const int64_t h_position = sources.get(h_rank);
+                const int64_t h = d_at_d_position_and_i_at_d_position.get(int64_t{2}, h_position);
+                const int64_t j = d_at_d_position_and_i_at_d_position.get(int64_t{3}, h_position);
+                T total_4{};
+                if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
+                  const int64_t w_start = source_starts.get(of::add(D_plus_H_2, x));
+                  const int64_t w_stop = source_stops.get(of::add(D_plus_H_2, x));
+                  T total_5 = T{0};
+                  for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+                    const int64_t w_position = sources.get(w_rank);
+                    const int64_t w =
+                        d_at_d_position_and_i_at_d_position.get(int64_t{4}, w_position);
+                    const int64_t k =
+                        d_at_d_position_and_i_at_d_position.get(int64_t{5}, w_position);
+                    T total_6{};
+                    if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
+                      const int32_t best_i = saved_best_i.get(n, c, d, h, w);
+                      const int64_t best_i_2 = of::cast<int64_t>(best_i);
+                      const int32_t best_j = saved_best_j.get(n, c, d, h, w);
+                      const int64_t best_j_2 = of::cast<int64_t>(best_j);
+                      const int32_t best_k = saved_best_k.get(n, c, d, h, w);
+                      const int64_t best_k_2 = of::cast<int64_t>(best_k);
+                      const T d_values_value = grad_values.get(n, c, d, h, w);
+                      T total_7{};
+                      if (i == best_i_2) {
+                        T total_8{};
+                        if (j == best_j_2) {
+                          T total_9{};
+                          if (k == best_k_2) {
+                            const bool condition = 0 <= y && y < H && (0 <= x && x < W);
+                            total_9 = condition ? d_values_value : T{0};
+                          } else {
+                            total_9 = T{0};
+                          }
+                          total_8 = total_9;
                         } else {
-                          total_9 = T{0};
+                          total_8 = T{0};
                         }
-                        total_8 = total_9;
+                        total_7 = total_8;
                       } else {
-                        total_8 = T{0};
+                        total_7 = T{0};
                       }
-                      total_7 = total_8;
+                      total_6 = total_7;
                     } else {
-                      total_7 = T{0};
+                      total_6 = T{0};
                     }
-                    total_6 = total_7;
-                  } else {
-                    total_6 = T{0};
+                    total_5 = total_5 + total_6;
                   }
-                  total_5 = total_5 + total_6;
+                  total_4 = total_5;
+                } else {
+                  total_4 = T{0};
                 }
-                total_4 = total_5;
-              } else {
-                total_4 = T{0};
+                total_3 = total_3 + total_4;
               }
-              total_3 = total_3 + total_4;
+              total_2 = total_3;
+            } else {
+              total_2 = T{0};
             }
-            total_2 = total_3;
-          } else {
-            total_2 = T{0};
+            total = total + total_2;
           }
-          total = total + total_2;
-        }
-        grad_self.set(T{0} + total, n, c, z, y, x);
-      });
-    } else {
-      // One point at a time, with 64-bit indices.
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t z = point[2];
-        const int64_t y = point[3];
-        const int64_t x = point[4];
-        const int64_t d_start = source_starts.get(z);
-        const int64_t d_stop = source_stops.get(z);
-        T total = T{0};
-        for (int64_t d_rank = d_start; d_rank < d_stop; ++d_rank) {
-          const int64_t d_position = sources.get(d_rank);
-          const int64_t d = d_at_d_position_and_i_at_d_position.get(int64_t{0}, d_position);
-          const int64_t i = d_at_d_position_and_i_at_d_position.get(int64_t{1}, d_position);
-          T total_2{};
-          if (d >= 0 && d < count_2 && (i >= 0 && i < KD)) {
-            const int64_t h_start = source_starts.get(of::add(D, y));
-            const int64_t h_stop = source_stops.get(of::add(D, y));
-            T total_3 = T{0};
-            for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
-              const int64_t h_position = sources.get(h_rank);
-              const int64_t h = d_at_d_position_and_i_at_d_position.get(int64_t{2}, h_position);
-              const int64_t j = d_at_d_position_and_i_at_d_position.get(int64_t{3}, h_position);
-              T total_4{};
-              if (h >= 0 && h < count_4 && (j >= 0 && j < KH)) {
-                const int64_t w_start = source_starts.get(of::add(D_plus_H_2, x));
-                const int64_t w_stop = source_stops.get(of::add(D_plus_H_2, x));
-                T total_5 = T{0};
-                for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
-                  const int64_t w_position = sources.get(w_rank);
-                  const int64_t w = d_at_d_position_and_i_at_d_position.get(int64_t{4}, w_position);
-                  const int64_t k = d_at_d_position_and_i_at_d_position.get(int64_t{5}, w_position);
-                  T total_6{};
-                  if (w >= 0 && w < count_6 && (k >= 0 && k < KW)) {
-                    const int32_t best_i = saved_best_i.get(n, c, d, h, w);
-                    const int64_t best_i_2 = of::cast<int64_t>(best_i);
-                    const int32_t best_j = saved_best_j.get(n, c, d, h, w);
-                    const int64_t best_j_2 = of::cast<int64_t>(best_j);
-                    const int32_t best_k = saved_best_k.get(n, c, d, h, w);
-                    const int64_t best_k_2 = of::cast<int64_t>(best_k);
-                    const T d_values_value = grad_values.get(n, c, d, h, w);
-                    T total_7{};
-                    if (i == best_i_2) {
-                      T total_8{};
-                      if (j == best_j_2) {
-                        T total_9{};
-                        if (k == best_k_2) {
-                          const bool condition = 0 <= y && y < H && (0 <= x && x < W);
-                          total_9 = condition ? d_values_value : T{0};
-                        } else {
-                          total_9 = T{0};
-                        }
-                        total_8 = total_9;
-                      } else {
-                        total_8 = T{0};
-                      }
-                      total_7 = total_8;
-                    } else {
-                      total_7 = T{0};
-                    }
-                    total_6 = total_7;
-                  } else {
-                    total_6 = T{0};
-                  }
-                  total_5 = total_5 + total_6;
-                }
-                total_4 = total_5;
-              } else {
-                total_4 = T{0};
-              }
-              total_3 = total_3 + total_4;
-            }
-            total_2 = total_3;
-          } else {
-            total_2 = T{0};
-          }
-          total = total + total_2;
-        }
-        grad_self.set(T{0} + total, n, c, z, y, x);
-      });
+          grad_self.set(T{0} + total, n, c, z, y, x);
+        });
+      }
     }
   }
 }

@@ -16,133 +16,22 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
   const int64_t C = call.tensors->size(0, 1);
   const int64_t E = call.tensors->size(0, 2);
   if (0 < N && 0 < C && 0 < E) {
-    const int64_t stores = of::multiply(
-        of::max(N, int64_t{0}), of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0})));
-    const int64_t elements = of::multiply(of::multiply(N, C), length);
-    auto keys = of::table(call, 1, stores, elements);
-    const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
-    const int64_t max_C_0_times_max_E_0 =
-        of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0}));
-    const int64_t max_E_0 = of::max(E, int64_t{0});
-    const int64_t n_extent = of::max(N, int64_t{0});
-    const int64_t c_extent = of::max(C, int64_t{0});
-    const int64_t e_extent = of::max(E, int64_t{0});
-    // For each n < n_extent, c < c_extent, e < e_extent: writes keys.
-    {
-      const auto indices = of::open<of::i64, 3>(call, 1);
-      using Tile = of::Tile<of::i64, /*cost=*/32, /*values=*/1>;
-      of::Stage<3, Tile> stage(call, {n_extent, c_extent, e_extent}, /*inner_length=*/1,
-                               /*can_fail=*/false);
-      stage.narrow(
-          {n_extent, 1, c_extent, e_extent, max_C_0_times_max_E_0,
-           of::multiply(n_extent, max_C_0_times_max_E_0), max_E_0, of::multiply(c_extent, max_E_0),
-           elements, C, of::multiply(n_extent, C), length, N},
-          keys, indices);
-      const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
-      if (version == of::kPoints) {
-        // With no lanes.
-        const int32_t max_C_0_times_max_E_0_i32 = of::cast<int32_t>(max_C_0_times_max_E_0);
-        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
-        const int32_t N_i32 = of::cast<int32_t>(N);
-        const int32_t C_i32 = of::cast<int32_t>(C);
-        stage.template run<of::kPoints>(
-            [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-          const int32_t n = point[0];
-          const int32_t c = point[1];
-          const int32_t e = point[2];
-          keys.set(
-              elements,
-              of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
-                      of::add(of::multiply(c, max_E_0_i32), e)));
-          const int64_t indices_value = indices.get(n, c, e);
-          if (n >= 0 && n < N_i32 && (c >= 0 && c < C_i32) &&
-              (indices_value >= 0 && indices_value < length)) {
-            keys.set(
-                of::add(
-                    of::multiply(of::cast<int64_t>(of::add(of::multiply(n, C_i32), c)), length),
-                    indices_value),
-                of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
-                        of::add(of::multiply(c, max_E_0_i32), e)));
-          }
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t n = point[0];
-          const int64_t c = point[1];
-          const int64_t e = point[2];
-          keys.set(
-              elements,
-              of::add(of::multiply(n, max_C_0_times_max_E_0),
-                      of::add(of::multiply(c, max_E_0), e)));
-          const int64_t indices_value = indices.get(n, c, e);
-          if (n >= 0 && n < N && (c >= 0 && c < C) &&
-              (indices_value >= 0 && indices_value < length)) {
-            keys.set(
-                of::add(of::multiply(of::add(of::multiply(n, C), c), length), indices_value),
-                of::add(of::multiply(n, max_C_0_times_max_E_0),
-                        of::add(of::multiply(c, max_E_0), e)));
-          }
-        });
-      }
-    }
-    of::flag_last(call, keys, wins, elements);
-    const int64_t max_C_0_times_max_E_0_2 =
-        of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0}));
-    const int64_t max_E_0_2 = of::max(E, int64_t{0});
-    // For each n < N, c < C, e < E: writes result_last_e.
-    {
-      const auto indices = of::open<of::i64, 3>(call, 1);
-      const auto result_last_e = of::open<of::i64, 3>(call, 5);
-      const char* bad_indices_value =
-          "index {} is out of range for result_last_e, where length is {}";
-      using Tile = of::Tile<of::i64, /*cost=*/16, /*values=*/2>;
-      of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*can_fail=*/true);
-      stage.spoil_on_fault();
-      stage.follow(result_last_e, {0, 1, 2});
-      stage.narrow(
-          {N, 1, C, E, length, max_C_0_times_max_E_0_2, of::multiply(N, max_C_0_times_max_E_0_2),
-           max_E_0_2, of::multiply(C, max_E_0_2)},
-          indices, wins, result_last_e);
-      const int version = stage.choose({{2, false}}, /*row_stride=*/1);
-      if (version == 2) {
-        // Vectorized along e. Its lanes lie unevenly in memory.
-        const int32_t E_i32 = of::cast<int32_t>(E);
-        const int32_t length_i32 = of::cast<int32_t>(length);
-        const int32_t max_C_0_times_max_E_0_i32 = of::cast<int32_t>(max_C_0_times_max_E_0_2);
-        const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0_2);
-        stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-          const int32_t n = point[0];
-          const int32_t c = point[1];
-          for (const auto lanes : point.lanes()) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
-            const auto indices_value =
-                of::load(indices, lanes, true, n, c, of::ramp(e_first, int32_t{1}));
-            point.require(
-                OF_LANES(
-                    bool,
-                    !exists[lane] || (indices_value[lane] >= 0 && indices_value[lane] < length)),
-                bad_indices_value, indices_value, length_i32);
-            const Vec<bool, Tile> is_sound =
-                OF_LANES(bool, indices_value[lane] >= 0 && indices_value[lane] < length);
-            const auto is_last = of::load(
-                wins, lanes, is_sound,
-                of::ramp(
-                    of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
-                            of::add(of::multiply(c, max_E_0_i32), e_first)),
-                    int32_t{1}));
-            const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
-            of::store(result_last_e, lanes, OF_LANES(bool, if_is_last[lane] && is_sound[lane]),
-                      OF_LANES(int64_t, of::cast<int64_t>(e[lane])), n, c, indices_value);
-          }
-        });
-      } else {
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+    const bool takes_turns = of::takes_turns(of::multiply(N, C), E, int64_t{1}, int64_t{0});
+    if (takes_turns) {
+      // For each n < N, c < C, e < E: writes result_last_e.
+      {
+        const auto indices = of::open<of::i64, 3>(call, 1);
+        const auto result_last_e = of::open<of::i32, 3>(call, 5);
+        const char* bad_indices_value =
+            "index {} is out of range for result_last_e, where length is {}";
+        using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
+        of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::i32, /*kIsSum=*/false>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point,
+                           of::Deferred<of::i32>& term) {
           const int64_t n = point[0];
           const int64_t c = point[1];
           const int64_t e = point[2];
@@ -150,28 +39,167 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
           point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
                         indices_value, length);
           const bool is_sound = indices_value >= 0 && indices_value < length;
-          const bool is_last =
-              is_sound
-                  ? wins.get(
-                      of::add(of::multiply(n, max_C_0_times_max_E_0_2),
-                              of::add(of::multiply(c, max_E_0_2), e)))
-                  : 0;
-          if (is_last) {
-            if (is_sound) result_last_e.set(e, n, c, indices_value);
-          }
+          if (is_sound) term = {result_last_e.at(n, c, indices_value), of::cast<int32_t>(e)};
         });
+      }
+    } else {
+      const int64_t stores = of::multiply(
+          of::max(N, int64_t{0}), of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0})));
+      const int64_t elements = of::multiply(of::multiply(N, C), length);
+      auto keys = of::table(call, 1, stores, elements);
+      const auto wins = of::scratch<of::boolean, 1>(call, 2, {stores});
+      const int64_t max_C_0_times_max_E_0 =
+          of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0}));
+      const int64_t max_E_0 = of::max(E, int64_t{0});
+      const int64_t n_extent = of::max(N, int64_t{0});
+      const int64_t c_extent = of::max(C, int64_t{0});
+      const int64_t e_extent = of::max(E, int64_t{0});
+      // For each n < n_extent, c < c_extent, e < e_extent: writes keys.
+      {
+        const auto indices = of::open<of::i64, 3>(call, 1);
+        using Tile = of::Tile<of::i64, /*cost=*/32, /*values=*/1>;
+        of::Stage<3, Tile> stage(call, {n_extent, c_extent, e_extent}, /*inner_length=*/1,
+                                 /*can_fail=*/false);
+        stage.narrow(
+            {n_extent, 1, c_extent, e_extent, max_C_0_times_max_E_0,
+             of::multiply(n_extent, max_C_0_times_max_E_0), max_E_0,
+             of::multiply(c_extent, max_E_0), elements, C, of::multiply(n_extent, C), length, N},
+            keys, indices);
+        const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+        if (version == of::kPoints) {
+          // With no lanes.
+          const int32_t max_C_0_times_max_E_0_i32 = of::cast<int32_t>(max_C_0_times_max_E_0);
+          const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+          const int32_t N_i32 = of::cast<int32_t>(N);
+          const int32_t C_i32 = of::cast<int32_t>(C);
+          stage.template run<of::kPoints>(
+              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t e = point[2];
+            keys.set(
+                elements,
+                of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
+                        of::add(of::multiply(c, max_E_0_i32), e)));
+            const int64_t indices_value = indices.get(n, c, e);
+            if (n >= 0 && n < N_i32 && (c >= 0 && c < C_i32) &&
+                (indices_value >= 0 && indices_value < length)) {
+              keys.set(
+                  of::add(
+                      of::multiply(of::cast<int64_t>(of::add(of::multiply(n, C_i32), c)), length),
+                      indices_value),
+                  of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
+                          of::add(of::multiply(c, max_E_0_i32), e)));
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t n = point[0];
+            const int64_t c = point[1];
+            const int64_t e = point[2];
+            keys.set(
+                elements,
+                of::add(of::multiply(n, max_C_0_times_max_E_0),
+                        of::add(of::multiply(c, max_E_0), e)));
+            const int64_t indices_value = indices.get(n, c, e);
+            if (n >= 0 && n < N && (c >= 0 && c < C) &&
+                (indices_value >= 0 && indices_value < length)) {
+              keys.set(
+                  of::add(of::multiply(of::add(of::multiply(n, C), c), length), indices_value),
+                  of::add(of::multiply(n, max_C_0_times_max_E_0),
+                          of::add(of::multiply(c, max_E_0), e)));
+            }
+          });
+        }
+      }
+      of::flag_last(call, keys, wins, elements);
+      const int64_t max_C_0_times_max_E_0_2 =
+          of::multiply(of::max(C, int64_t{0}), of::max(E, int64_t{0}));
+      const int64_t max_E_0_2 = of::max(E, int64_t{0});
+      // For each n < N, c < C, e < E: writes result_last_e.
+      {
+        const auto indices = of::open<of::i64, 3>(call, 1);
+        const auto result_last_e = of::open<of::i32, 3>(call, 5);
+        const char* bad_indices_value =
+            "index {} is out of range for result_last_e, where length is {}";
+        using Tile = of::Tile<of::i32, /*cost=*/17, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(result_last_e, {0, 1, 2});
+        stage.narrow(
+            {N, 1, C, E, length, max_C_0_times_max_E_0_2, of::multiply(N, max_C_0_times_max_E_0_2),
+             max_E_0_2, of::multiply(C, max_E_0_2)},
+            indices, wins, result_last_e);
+        const int version = stage.choose({{2, false}}, /*row_stride=*/1);
+        if (version == 2) {
+          // Vectorized along e. Its lanes lie unevenly in memory.
+          const int32_t E_i32 = of::cast<int32_t>(E);
+          const int32_t length_i32 = of::cast<int32_t>(length);
+          const int32_t max_C_0_times_max_E_0_i32 = of::cast<int32_t>(max_C_0_times_max_E_0_2);
+          const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0_2);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            for (const auto lanes : point.lanes()) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const Vec<int32_t, Tile> e = OF_LANES(int32_t, lanes.index(e_first, lane));
+              const auto indices_value =
+                  of::load(indices, lanes, true, n, c, of::ramp(e_first, int32_t{1}));
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || (indices_value[lane] >= 0 && indices_value[lane] < length)),
+                  bad_indices_value, indices_value, length_i32);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, indices_value[lane] >= 0 && indices_value[lane] < length);
+              const auto is_last = of::load(
+                  wins, lanes, is_sound,
+                  of::ramp(
+                      of::add(of::multiply(n, max_C_0_times_max_E_0_i32),
+                              of::add(of::multiply(c, max_E_0_i32), e_first)),
+                      int32_t{1}));
+              const Vec<bool, Tile> if_is_last = OF_LANES(bool, exists[lane] && is_last[lane]);
+              of::store(result_last_e, lanes, OF_LANES(bool, if_is_last[lane] && is_sound[lane]), e,
+                        n, c, indices_value);
+            }
+          });
+        } else {
+          // One point at a time, with 64-bit indices.
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t n = point[0];
+            const int64_t c = point[1];
+            const int64_t e = point[2];
+            const int64_t indices_value = indices.get(n, c, e);
+            point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
+                          indices_value, length);
+            const bool is_sound = indices_value >= 0 && indices_value < length;
+            const bool is_last =
+                is_sound
+                    ? wins.get(
+                        of::add(of::multiply(n, max_C_0_times_max_E_0_2),
+                                of::add(of::multiply(c, max_E_0_2), e)))
+                    : 0;
+            if (is_last) {
+              if (is_sound) result_last_e.set(of::cast<int32_t>(e), n, c, indices_value);
+            }
+          });
+        }
       }
     }
   }
   // For each n < N, c < C, e < E: writes grad_self.
   {
     const auto indices = of::open<of::i64, 3>(call, 1);
-    const auto result_last_e = of::open<of::i64, 3>(call, 5);
+    const auto result_last_e = of::open<of::i32, 3>(call, 5);
     const auto grad_result = of::open<kT, 3>(call, 3);
     const auto grad_self = of::open<kT, 3>(call, 4);
     const char* bad_indices_value =
         "index {} is out of range for result_last_e, where length is {}";
-    using Tile = of::Tile<kT, /*cost=*/17, /*values=*/3>;
+    using Tile = of::Tile<kT, /*cost=*/18, /*values=*/3>;
     of::Stage<3, Tile> stage(call, {N, C, E}, /*inner_length=*/1, /*can_fail=*/true);
     stage.follow(grad_self, {0, 1, 2});
     stage.narrow({N, 1, C, E, length}, indices, result_last_e, grad_result, grad_self);
@@ -187,9 +215,9 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
         point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
                       indices_value, length_i32);
         const bool is_sound = indices_value >= 0 && indices_value < length;
-        const int64_t last = is_sound ? result_last_e.get(n, c, indices_value) : 0;
+        const int32_t last = is_sound ? result_last_e.get(n, c, indices_value) : 0;
         T d_self_value{};
-        if (last == of::cast<int64_t>(e)) {
+        if (last == e) {
           const T d_result_value = is_sound ? grad_result.get(n, c, indices_value) : 0;
           d_self_value = d_result_value;
         } else {
@@ -207,9 +235,9 @@ void opforge_max_unpool_derived_backward_float(const of::Call& call) {
         point.require(indices_value >= 0 && indices_value < length, bad_indices_value,
                       indices_value, length);
         const bool is_sound = indices_value >= 0 && indices_value < length;
-        const int64_t last = is_sound ? result_last_e.get(n, c, indices_value) : 0;
+        const int32_t last = is_sound ? result_last_e.get(n, c, indices_value) : 0;
         T d_self_value{};
-        if (last == e) {
+        if (last == of::cast<int32_t>(e)) {
           const T d_result_value = is_sound ? grad_result.get(n, c, indices_value) : 0;
           d_self_value = d_result_value;
         } else {

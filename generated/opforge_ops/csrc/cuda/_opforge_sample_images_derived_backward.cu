@@ -21,7 +21,6 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
   const bool wants_positions = call[5].as<bool>();
   const int64_t W_2 = wants_input ? W : int64_t{0};
   of::fill(call, {/*grad_input*/ 6, kT}, T{0});
-  of::fill(call, {/*grad_positions*/ 7, of::kDType<T>}, T{0});
   if (wants_input) {
     const bool is_expanded = call.tensors->stride(1, 1) == 0 && call.tensors->stride(1, 1) == 0;
     const int64_t n_key_count = is_expanded ? int64_t{1} : N;
@@ -761,13 +760,13 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, h < h_count, w < w_count: loops over part, c; writes
-      // grad_positions_sum_parts; accumulates into grad_positions.
+      // grad_positions_sum_parts, grad_positions.
       {
         const auto positions = of::open<of::kDType<T>, 4>(call, 1);
         const auto input = of::open<kT, 4>(call, 0);
         const auto grad_result = of::open<kT, 4>(call, 3);
         const auto grad_positions = of::open<of::kDType<T>, 4>(call, 7);
-        using Tile = of::Tile<kT, /*cost=*/111, /*values=*/9, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/113, /*values=*/9, /*has_loop=*/true>;
         of::Stage<4, Tile> stage(call, {chunk_extent, N, h_count, w_count},
                                  /*inner_length=*/chunk_length, /*can_fail=*/false);
         stage.repeats =
@@ -785,281 +784,289 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
             {{of::kPoints, true}, {of::kRows, true}},
             /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(3, 1)));
         if (version == of::kPoints) {
-          // With no lanes.
+          // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_share_i32 = of::cast<int32_t>(c_share);
           const int32_t max_C_0_i32 = of::cast<int32_t>(max_C_0);
           stage.template run<of::kPoints>(
               [=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
-            const int32_t chunk = point[0];
-            const int32_t n = point[1];
-            const int32_t h = point[2];
-            const int32_t w = point[3];
-            if (wants_positions) {
-              const T positions_value = positions.get(int32_t{0}, n, h, w);
-              const T low = OF_LIBM(floor, positions_value);
-              const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
-              const T low_2 = OF_LIBM(floor, positions_value_2);
-              const int64_t columns = of::cast<int64_t>(low);
-              const T positions_value_minus_low = positions_value - low;
-              const T columns_2 = T{1} - positions_value_minus_low;
-              const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-              const int64_t rows = of::cast<int64_t>(low_2);
-              const T positions_value_minus_low_2 = positions_value_2 - low_2;
-              const T rows_2 = T{1} - positions_value_minus_low_2;
-              const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-              const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
-              const bool rows_condition_2 =
-                  0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
-              const bool rows_condition_3 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
-              const bool rows_condition_4 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
-              T own_grad_positions_sum = T{0};
-              T own_grad_positions_sum_2 = T{0};
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
-                const int32_t c_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
-                T part_grad_positions_sum = T{0};
-                T part_grad_positions_sum_2 = T{0};
-                for (int32_t c = c_start; c < c_stop; ++c) {
-                  T pixel{};
-                  if (rows_condition) {
-                    const T input_value = input.get(n, c, rows, columns);
-                    pixel = input_value;
-                  } else {
-                    pixel = T{0};
+            point.speculate([&](auto& chain) {
+              const int32_t chunk = point[0];
+              const int32_t n = point[1];
+              const int32_t h = point[2];
+              const int32_t w = point[3];
+              if (wants_positions) {
+                const T positions_value = positions.get(int32_t{0}, n, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const int64_t columns = of::cast<int64_t>(low);
+                const T positions_value_minus_low = positions_value - low;
+                const T columns_2 = T{1} - positions_value_minus_low;
+                const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const T rows_2 = T{1} - positions_value_minus_low_2;
+                const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                const bool rows_condition_2 =
+                    0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+                const bool rows_condition_3 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+                const bool rows_condition_4 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+                T own_grad_positions_sum = T{0};
+                T own_grad_positions_sum_2 = T{0};
+                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                  const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
+                  const int32_t c_stop =
+                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
+                  T part_grad_positions_sum = T{0};
+                  T part_grad_positions_sum_2 = T{0};
+                  for (int32_t c = c_start; c < c_stop; ++c) {
+                    T pixel{};
+                    if (rows_condition) {
+                      const T input_value = input.get(n, c, rows, columns);
+                      pixel = input_value;
+                    } else {
+                      pixel = T{0};
+                    }
+                    T pixel_2{};
+                    if (rows_condition_2) {
+                      const T input_value = input.get(n, c, rows, columns_3);
+                      pixel_2 = input_value;
+                    } else {
+                      pixel_2 = T{0};
+                    }
+                    const T total = columns_2 * pixel + positions_value_minus_low * pixel_2;
+                    T pixel_3{};
+                    if (rows_condition_3) {
+                      const T input_value = input.get(n, c, rows_3, columns);
+                      pixel_3 = input_value;
+                    } else {
+                      pixel_3 = T{0};
+                    }
+                    T pixel_4{};
+                    if (rows_condition_4) {
+                      const T input_value = input.get(n, c, rows_3, columns_3);
+                      pixel_4 = input_value;
+                    } else {
+                      pixel_4 = T{0};
+                    }
+                    const T total_2 = columns_2 * pixel_3 + positions_value_minus_low * pixel_4;
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    const T d_total =
+                        chain.strong_multiply(d_result_value, positions_value_minus_low_2);
+                    const T d_total_2 = chain.strong_multiply(d_result_value, rows_2);
+                    const T d_rows = chain.strong_multiply(d_result_value, total);
+                    const T d_columns =
+                        chain.strong_multiply(d_total, pixel_3) +
+                            chain.strong_multiply(d_total_2, pixel);
+                    part_grad_positions_sum =
+                        part_grad_positions_sum +
+                            (chain.strong_multiply(d_result_value, total_2) - d_rows);
+                    part_grad_positions_sum_2 =
+                        part_grad_positions_sum_2 +
+                            (chain.strong_multiply(d_total, pixel_4) +
+                             chain.strong_multiply(d_total_2, pixel_2) - d_columns);
                   }
-                  T pixel_2{};
-                  if (rows_condition_2) {
-                    const T input_value = input.get(n, c, rows, columns_3);
-                    pixel_2 = input_value;
+                  own_grad_positions_sum = own_grad_positions_sum + part_grad_positions_sum;
+                  own_grad_positions_sum_2 = own_grad_positions_sum_2 + part_grad_positions_sum_2;
+                }
+                if (phase_is_0) {
+                  grad_positions_sum_parts.set(chain.watch(own_grad_positions_sum), n, h, w, chunk);
+                  grad_positions_sum_parts_2.set(chain.watch(own_grad_positions_sum_2), n, h, w,
+                                                 chunk);
+                }
+                if (phase_above_0) {
+                  T grad_positions_sum{};
+                  T grad_positions_sum_2{};
+                  if (is_spread) {
+                    const T grad_positions_sum_whole_value =
+                        grad_positions_sum_whole.get(int32_t{0}, n, h, w);
+                    const T grad_positions_sum_whole_value_2 =
+                        grad_positions_sum_whole_2.get(int32_t{0}, n, h, w);
+                    grad_positions_sum = grad_positions_sum_whole_value;
+                    grad_positions_sum_2 = grad_positions_sum_whole_value_2;
                   } else {
-                    pixel_2 = T{0};
+                    grad_positions_sum = own_grad_positions_sum;
+                    grad_positions_sum_2 = own_grad_positions_sum_2;
                   }
-                  const T total = columns_2 * pixel + positions_value_minus_low * pixel_2;
-                  T pixel_3{};
-                  if (rows_condition_3) {
-                    const T input_value = input.get(n, c, rows_3, columns);
-                    pixel_3 = input_value;
-                  } else {
-                    pixel_3 = T{0};
+                  if (phase_is_1 && chunk == 0) {
+                    grad_positions.set(chain.watch(T{0} + grad_positions_sum), int32_t{1}, n, h, w);
                   }
-                  T pixel_4{};
-                  if (rows_condition_4) {
-                    const T input_value = input.get(n, c, rows_3, columns_3);
-                    pixel_4 = input_value;
-                  } else {
-                    pixel_4 = T{0};
+                  if (phase_is_1 && chunk == 0) {
+                    grad_positions.set(chain.watch(T{0} + grad_positions_sum_2), int32_t{0}, n, h,
+                                       w);
                   }
-                  const T total_2 = columns_2 * pixel_3 + positions_value_minus_low * pixel_4;
-                  const T d_result_value = grad_result.get(n, c, h, w);
-                  const T d_total =
-                      of::strong_multiply(d_result_value, positions_value_minus_low_2);
-                  const T d_total_2 = of::strong_multiply(d_result_value, rows_2);
-                  const T d_rows = of::strong_multiply(d_result_value, total);
-                  const T d_columns =
-                      of::strong_multiply(d_total, pixel_3) + of::strong_multiply(d_total_2, pixel);
-                  part_grad_positions_sum =
-                      part_grad_positions_sum +
-                          (of::strong_multiply(d_result_value, total_2) - d_rows);
-                  part_grad_positions_sum_2 =
-                      part_grad_positions_sum_2 +
-                          (of::strong_multiply(d_total, pixel_4) +
-                           of::strong_multiply(d_total_2, pixel_2) - d_columns);
                 }
-                own_grad_positions_sum = own_grad_positions_sum + part_grad_positions_sum;
-                own_grad_positions_sum_2 = own_grad_positions_sum_2 + part_grad_positions_sum_2;
-              }
-              if (phase_is_0) {
-                grad_positions_sum_parts.set(own_grad_positions_sum, n, h, w, chunk);
-                grad_positions_sum_parts_2.set(own_grad_positions_sum_2, n, h, w, chunk);
-              }
-              if (phase_above_0) {
-                T grad_positions_sum{};
-                T grad_positions_sum_2{};
-                if (is_spread) {
-                  const T grad_positions_sum_whole_value =
-                      grad_positions_sum_whole.get(int32_t{0}, n, h, w);
-                  const T grad_positions_sum_whole_value_2 =
-                      grad_positions_sum_whole_2.get(int32_t{0}, n, h, w);
-                  grad_positions_sum = grad_positions_sum_whole_value;
-                  grad_positions_sum_2 = grad_positions_sum_whole_value_2;
-                } else {
-                  grad_positions_sum = own_grad_positions_sum;
-                  grad_positions_sum_2 = own_grad_positions_sum_2;
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{1}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum, int32_t{1}, n, h, w);
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{0}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int32_t{0}, n, h,
-                                     w);
+              } else {
+                if (phase_is_0) {
+                  grad_positions_sum_parts.set(chain.watch(T{0}), n, h, w, chunk);
+                  grad_positions_sum_parts_2.set(chain.watch(T{0}), n, h, w, chunk);
                 }
               }
-            } else {
-              if (phase_is_0) {
-                grad_positions_sum_parts.set(T{0}, n, h, w, chunk);
-                grad_positions_sum_parts_2.set(T{0}, n, h, w, chunk);
-              }
-            }
+            });
           });
         } else if (version == of::kRows) {
           // Vectorized along c, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
+          // whole, dense vectors. It runs again with the chain rule's guards if it has stored a
+          // NaN.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_share_i32 = of::cast<int32_t>(c_share);
           const int32_t max_C_0_i32 = of::cast<int32_t>(max_C_0);
           const bool is_dense = stage.is_packed(input, 1) && stage.is_packed(grad_result, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<4, Tile, of::kRows>& point) {
-            const int32_t chunk = point[0];
-            const int32_t n = point[1];
-            const int32_t h = point[2];
-            const int32_t w = point[3];
-            if (wants_positions) {
-              const T positions_value = positions.get(int32_t{0}, n, h, w);
-              const T low = OF_LIBM(floor, positions_value);
-              const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
-              const T low_2 = OF_LIBM(floor, positions_value_2);
-              const int64_t columns = of::cast<int64_t>(low);
-              const T positions_value_minus_low = positions_value - low;
-              const T columns_2 = T{1} - positions_value_minus_low;
-              const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-              const int64_t rows = of::cast<int64_t>(low_2);
-              const T positions_value_minus_low_2 = positions_value_2 - low_2;
-              const T rows_2 = T{1} - positions_value_minus_low_2;
-              const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-              const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
-              const bool rows_condition_2 =
-                  0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
-              const bool rows_condition_3 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
-              const bool rows_condition_4 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
-              T own_grad_positions_sum = T{0};
-              T own_grad_positions_sum_2 = T{0};
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
-                const int32_t c_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
-                Vec<T, Tile> part_grad_positions_sum_lanes = OF_LANES(T, T{0});
-                Vec<T, Tile> part_grad_positions_sum_lanes_2 = OF_LANES(T, T{0});
-                point.lanes(c_start, c_stop).each(is_dense, [&](const auto lanes) {
-                  const int32_t c_first = lanes.first;
-                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                  Vec<T, Tile> pixel{};
-                  if (rows_condition) {
-                    const auto input_value =
-                        of::load(input, lanes, true, n, of::dense(c_first), rows, columns);
-                    pixel = input_value;
-                  } else {
-                    pixel = OF_LANES(T, T{0});
-                  }
-                  Vec<T, Tile> pixel_2{};
-                  if (rows_condition_2) {
-                    const auto input_value =
-                        of::load(input, lanes, true, n, of::dense(c_first), rows, columns_3);
-                    pixel_2 = input_value;
-                  } else {
-                    pixel_2 = OF_LANES(T, T{0});
-                  }
-                  const Vec<T, Tile> total = OF_LANES(
-                      T, columns_2 * pixel[lane] + positions_value_minus_low * pixel_2[lane]);
-                  Vec<T, Tile> pixel_3{};
-                  if (rows_condition_3) {
-                    const auto input_value =
-                        of::load(input, lanes, true, n, of::dense(c_first), rows_3, columns);
-                    pixel_3 = input_value;
-                  } else {
-                    pixel_3 = OF_LANES(T, T{0});
-                  }
-                  Vec<T, Tile> pixel_4{};
-                  if (rows_condition_4) {
-                    const auto input_value =
-                        of::load(input, lanes, true, n, of::dense(c_first), rows_3, columns_3);
-                    pixel_4 = input_value;
-                  } else {
-                    pixel_4 = OF_LANES(T, T{0});
-                  }
-                  const Vec<T, Tile> total_2 = OF_LANES(
-                      T, columns_2 * pixel_3[lane] + positions_value_minus_low * pixel_4[lane]);
-                  const auto d_result_value =
-                      of::load(grad_result, lanes, true, n, of::dense(c_first), h, w);
-                  const Vec<T, Tile> d_total = OF_LANES(
-                      T, of::strong_multiply(d_result_value[lane], positions_value_minus_low_2));
-                  const Vec<T, Tile> d_total_2 =
-                      OF_LANES(T, of::strong_multiply(d_result_value[lane], rows_2));
-                  const Vec<T, Tile> d_rows =
-                      OF_LANES(T, of::strong_multiply(d_result_value[lane], total[lane]));
-                  const Vec<T, Tile> d_columns = OF_LANES(
-                      T,
-                      of::strong_multiply(d_total[lane], pixel_3[lane]) +
-                          of::strong_multiply(d_total_2[lane], pixel[lane]));
-                  part_grad_positions_sum_lanes = OF_LANES(
-                      T,
-                      exists[lane]
-                          ? part_grad_positions_sum_lanes[lane] +
-                              (of::strong_multiply(d_result_value[lane], total_2[lane]) -
-                               d_rows[lane])
-                          : part_grad_positions_sum_lanes[lane]);
-                  part_grad_positions_sum_lanes_2 = OF_LANES(
-                      T,
-                      exists[lane]
-                          ? part_grad_positions_sum_lanes_2[lane] +
-                              (of::strong_multiply(d_total[lane], pixel_4[lane]) +
-                               of::strong_multiply(d_total_2[lane], pixel_2[lane]) -
-                               d_columns[lane])
-                          : part_grad_positions_sum_lanes_2[lane]);
-                });
-                const T part_grad_positions_sum =
-                    point.across(of::Sum(), part_grad_positions_sum_lanes);
-                const T part_grad_positions_sum_2 =
-                    point.across(of::Sum(), part_grad_positions_sum_lanes_2);
-                own_grad_positions_sum = own_grad_positions_sum + part_grad_positions_sum;
-                own_grad_positions_sum_2 = own_grad_positions_sum_2 + part_grad_positions_sum_2;
-              }
-              if (phase_is_0) {
-                if (point.leads(true))
-                    grad_positions_sum_parts.set(own_grad_positions_sum, n, h, w, chunk);
-                if (point.leads(true))
-                    grad_positions_sum_parts_2.set(own_grad_positions_sum_2, n, h, w, chunk);
-              }
-              if (phase_above_0) {
-                T grad_positions_sum{};
-                T grad_positions_sum_2{};
-                if (is_spread) {
-                  const T grad_positions_sum_whole_value =
-                      grad_positions_sum_whole.get(int32_t{0}, n, h, w);
-                  const T grad_positions_sum_whole_value_2 =
-                      grad_positions_sum_whole_2.get(int32_t{0}, n, h, w);
-                  grad_positions_sum = grad_positions_sum_whole_value;
-                  grad_positions_sum_2 = grad_positions_sum_whole_value_2;
-                } else {
-                  grad_positions_sum = own_grad_positions_sum;
-                  grad_positions_sum_2 = own_grad_positions_sum_2;
+            point.speculate([&](auto& chain) {
+              const int32_t chunk = point[0];
+              const int32_t n = point[1];
+              const int32_t h = point[2];
+              const int32_t w = point[3];
+              if (wants_positions) {
+                const T positions_value = positions.get(int32_t{0}, n, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const int64_t columns = of::cast<int64_t>(low);
+                const T positions_value_minus_low = positions_value - low;
+                const T columns_2 = T{1} - positions_value_minus_low;
+                const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const T rows_2 = T{1} - positions_value_minus_low_2;
+                const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                const bool rows_condition_2 =
+                    0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+                const bool rows_condition_3 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+                const bool rows_condition_4 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+                T own_grad_positions_sum = T{0};
+                T own_grad_positions_sum_2 = T{0};
+                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                  const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
+                  const int32_t c_stop =
+                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
+                  Vec<T, Tile> part_grad_positions_sum_lanes = OF_LANES(T, T{0});
+                  Vec<T, Tile> part_grad_positions_sum_lanes_2 = OF_LANES(T, T{0});
+                  point.lanes(c_start, c_stop).each(is_dense, [&](const auto lanes) {
+                    const int32_t c_first = lanes.first;
+                    const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                    Vec<T, Tile> pixel{};
+                    if (rows_condition) {
+                      const auto input_value =
+                          of::load(input, lanes, true, n, of::dense(c_first), rows, columns);
+                      pixel = input_value;
+                    } else {
+                      pixel = OF_LANES(T, T{0});
+                    }
+                    Vec<T, Tile> pixel_2{};
+                    if (rows_condition_2) {
+                      const auto input_value =
+                          of::load(input, lanes, true, n, of::dense(c_first), rows, columns_3);
+                      pixel_2 = input_value;
+                    } else {
+                      pixel_2 = OF_LANES(T, T{0});
+                    }
+                    const Vec<T, Tile> total = OF_LANES(
+                        T, columns_2 * pixel[lane] + positions_value_minus_low * pixel_2[lane]);
+                    Vec<T, Tile> pixel_3{};
+                    if (rows_condition_3) {
+                      const auto input_value =
+                          of::load(input, lanes, true, n, of::dense(c_first), rows_3, columns);
+                      pixel_3 = input_value;
+                    } else {
+                      pixel_3 = OF_LANES(T, T{0});
+                    }
+                    Vec<T, Tile> pixel_4{};
+                    if (rows_condition_4) {
+                      const auto input_value =
+                          of::load(input, lanes, true, n, of::dense(c_first), rows_3, columns_3);
+                      pixel_4 = input_value;
+                    } else {
+                      pixel_4 = OF_LANES(T, T{0});
+                    }
+                    const Vec<T, Tile> total_2 = OF_LANES(
+                        T, columns_2 * pixel_3[lane] + positions_value_minus_low * pixel_4[lane]);
+                    const auto d_result_value =
+                        of::load(grad_result, lanes, true, n, of::dense(c_first), h, w);
+                    const Vec<T, Tile> d_total = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_result_value[lane], positions_value_minus_low_2));
+                    const Vec<T, Tile> d_total_2 =
+                        OF_LANES(T, chain.strong_multiply(d_result_value[lane], rows_2));
+                    const Vec<T, Tile> d_rows =
+                        OF_LANES(T, chain.strong_multiply(d_result_value[lane], total[lane]));
+                    const Vec<T, Tile> d_columns = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_total[lane], pixel_3[lane]) +
+                            chain.strong_multiply(d_total_2[lane], pixel[lane]));
+                    part_grad_positions_sum_lanes = OF_LANES(
+                        T,
+                        exists[lane]
+                            ? part_grad_positions_sum_lanes[lane] +
+                                (chain.strong_multiply(d_result_value[lane], total_2[lane]) -
+                                 d_rows[lane])
+                            : part_grad_positions_sum_lanes[lane]);
+                    part_grad_positions_sum_lanes_2 = OF_LANES(
+                        T,
+                        exists[lane]
+                            ? part_grad_positions_sum_lanes_2[lane] +
+                                (chain.strong_multiply(d_total[lane], pixel_4[lane]) +
+                                 chain.strong_multiply(d_total_2[lane], pixel_2[lane]) -
+                                 d_columns[lane])
+                            : part_grad_positions_sum_lanes_2[lane]);
+                  });
+                  const T part_grad_positions_sum =
+                      point.across(of::Sum(), part_grad_positions_sum_lanes);
+                  const T part_grad_positions_sum_2 =
+                      point.across(of::Sum(), part_grad_positions_sum_lanes_2);
+                  own_grad_positions_sum = own_grad_positions_sum + part_grad_positions_sum;
+                  own_grad_positions_sum_2 = own_grad_positions_sum_2 + part_grad_positions_sum_2;
                 }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{1}, n, h, w);
+                if (phase_is_0) {
                   if (point.leads(true))
-                      grad_positions.set(old_grad_positions + grad_positions_sum, int32_t{1}, n, h,
-                                         w);
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int32_t{0}, n, h, w);
+                      grad_positions_sum_parts.set(chain.watch(own_grad_positions_sum), n, h, w,
+                                                   chunk);
                   if (point.leads(true))
-                      grad_positions.set(old_grad_positions + grad_positions_sum_2, int32_t{0}, n,
-                                         h, w);
+                      grad_positions_sum_parts_2.set(chain.watch(own_grad_positions_sum_2), n, h, w,
+                                                     chunk);
+                }
+                if (phase_above_0) {
+                  T grad_positions_sum{};
+                  T grad_positions_sum_2{};
+                  if (is_spread) {
+                    const T grad_positions_sum_whole_value =
+                        grad_positions_sum_whole.get(int32_t{0}, n, h, w);
+                    const T grad_positions_sum_whole_value_2 =
+                        grad_positions_sum_whole_2.get(int32_t{0}, n, h, w);
+                    grad_positions_sum = grad_positions_sum_whole_value;
+                    grad_positions_sum_2 = grad_positions_sum_whole_value_2;
+                  } else {
+                    grad_positions_sum = own_grad_positions_sum;
+                    grad_positions_sum_2 = own_grad_positions_sum_2;
+                  }
+                  if (phase_is_1 && chunk == 0) {
+                    if (point.leads(true))
+                        grad_positions.set(chain.watch(T{0} + grad_positions_sum), int32_t{1}, n, h,
+                                           w);
+                  }
+                  if (phase_is_1 && chunk == 0) {
+                    if (point.leads(true))
+                        grad_positions.set(chain.watch(T{0} + grad_positions_sum_2), int32_t{0}, n,
+                                           h, w);
+                  }
+                }
+              } else {
+                if (phase_is_0) {
+                  if (point.leads(true))
+                      grad_positions_sum_parts.set(chain.watch(T{0}), n, h, w, chunk);
+                  if (point.leads(true))
+                      grad_positions_sum_parts_2.set(chain.watch(T{0}), n, h, w, chunk);
                 }
               }
-            } else {
-              if (phase_is_0) {
-                if (point.leads(true)) grad_positions_sum_parts.set(T{0}, n, h, w, chunk);
-                if (point.leads(true)) grad_positions_sum_parts_2.set(T{0}, n, h, w, chunk);
-              }
-            }
+            });
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1164,13 +1171,10 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
                   grad_positions_sum_2 = own_grad_positions_sum_2;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{1}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum, int64_t{1}, n, h, w);
+                  grad_positions.set(T{0} + grad_positions_sum, int64_t{1}, n, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_grad_positions = grad_positions.get(int64_t{0}, n, h, w);
-                  grad_positions.set(old_grad_positions + grad_positions_sum_2, int64_t{0}, n, h,
-                                     w);
+                  grad_positions.set(T{0} + grad_positions_sum_2, int64_t{0}, n, h, w);
                 }
               }
             } else {
@@ -1256,6 +1260,8 @@ void opforge_sample_images_derived_backward_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*grad_positions*/ 7, of::kDType<T>}, T{0});
   }
 }
 
@@ -1274,6 +1280,9 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
   const int64_t W_2 = wants_input ? W : int64_t{0};
   of::fill(call, {/*grad_input*/ 6, kT}, T{0});
   if (wants_input) {
+    const bool takes_turns = of::takes_turns(
+        of::multiply(N, C), of::multiply(OH, OW), C,
+        of::multiply(of::multiply(of::multiply(N, C), H), W_2));
     const int64_t elements = of::multiply(of::multiply(of::multiply(N, C), H), W_2);
     const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(of::multiply(N, C), OH), OW),
                                           elements, int64_t{sizeof(T)});
@@ -1294,20 +1303,19 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
     const int64_t elements_2 = of::multiply(of::multiply(n_key_count, H), W_2);
     const int64_t runs = of::min(terms, elements_2);
     if (0 < N && 0 < C && 0 < OH && 0 < OW) {
-      if (0 < row_chunks) {
-        const auto grad_input_bins =
-            of::scratch<of::kDType<T>, 3>(call, 1, {rows, bins, row_chunks});
-        // For each n < N, c < C, h < OH, w < OW: accumulates into grad_input_bins.
+      if (takes_turns) {
+        // For each n < N, c < C, h < OH, w < OW: accumulates into grad_input.
         {
           const auto positions = of::open<of::kDType<T>, 4>(call, 1);
           const auto grad_result = of::open<kT, 4>(call, 3);
-          using Tile = of::Tile<of::kDType<T>, /*cost=*/31, /*values=*/3>;
+          const auto grad_input = of::open<of::kDType<T>, 4>(call, 6);
+          using Tile = of::Tile<of::kDType<T>, /*cost=*/23, /*values=*/3>;
           of::Stage<4, Tile> stage(call, {N, C, OH, OW}, /*inner_length=*/1, /*can_fail=*/false);
-          stage.follow(grad_input_bins, {0, -1, -1, -1});
-          // Each warp combines its points' terms in shared memory.
-          stage.bin(
-              grad_input_bins, of::Sum(),
-              [=] __device__(const of::Point<4, Tile, of::kScalar>& point, of::Term<T>& term) {
+          stage.ordered_axes = 2;
+          // The threads of a block take turns at an element, so a row keeps its order.
+          stage.template take_turns<of::kDType<T>, /*kIsSum=*/true>(
+              [=] __device__(const of::Point<4, Tile, of::kScalar>& point,
+                             of::Deferred<of::kDType<T>>& term) {
             const int64_t n = point[0];
             const int64_t c = point[1];
             const int64_t h = point[2];
@@ -1318,226 +1326,415 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
             const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
             const T d_result_value = grad_result.get(n, c, h, w);
             if (0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W)) {
-              term = {
-                  int(of::add(
-                          of::multiply(
-                              of::add(
-                                  of::multiply(
-                                      of::add(of::multiply(by_row ? int64_t{0} : n, C), c), H),
-                                  rows_2),
-                              W_2),
-                          columns)),
-                  d_result_value};
+              term = {grad_input.at(n, c, rows_2, columns), d_result_value};
             }
           });
         }
-        // For each n < N, c < C, h < H, w < W_2: loops over chunk; accumulates into grad_input.
-        {
-          const auto grad_input = of::open<kT, 4>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/15, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<4, Tile> stage(call, {N, C, H, W_2}, /*inner_length=*/row_chunks,
-                                   /*can_fail=*/false);
-          stage.follow(grad_input, {0, 1, 2, 3});
-          stage.narrow({N, 1, C, C, H, W_2, row_chunks, of::multiply(N, C)}, grad_input_bins,
-                       grad_input);
-          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-          if (version == of::kRows) {
-            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
-            // takes whole, dense vectors.
-            const int32_t row_chunks_i32 = of::cast<int32_t>(row_chunks);
-            const int32_t C_i32 = of::cast<int32_t>(C);
-            const bool is_dense = stage.is_packed(grad_input_bins, 2);
-            stage.template run<of::kRows>(
-                [=] __device__(const of::Point<4, Tile, of::kRows>& point) {
-              const int32_t n = point[0];
-              const int32_t c = point[1];
-              const int32_t h = point[2];
-              const int32_t w = point[3];
-              Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
-              point.lanes(int32_t{0}, row_chunks_i32).each(is_dense, [&](const auto lanes) {
-                const int32_t chunk_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto bin = of::load(
-                    grad_input_bins, lanes, true, by_row ? n : int32_t{0},
-                    of::add(
-                        of::multiply(
-                            of::add(
-                                of::multiply(
-                                    of::cast<int64_t>(
-                                        of::add(of::multiply(by_row ? int32_t{0} : n, C_i32), c)),
-                                    H),
-                                of::cast<int64_t>(h)),
-                            W_2),
-                        of::cast<int64_t>(w)),
-                    of::dense(chunk_first));
-                merged_bin_lanes = OF_LANES(
-                    T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-              });
-              const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-              if (merged_bin != T{0}) {
-                const T old_grad_input = grad_input.get(n, c, h, w);
-                if (point.leads(true)) grad_input.set(old_grad_input + merged_bin, n, c, h, w);
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
+      } else {
+        if (0 < row_chunks) {
+          const auto grad_input_bins =
+              of::scratch<of::kDType<T>, 3>(call, 1, {rows, bins, row_chunks});
+          // For each n < N, c < C, h < OH, w < OW: accumulates into grad_input_bins.
+          {
+            const auto positions = of::open<of::kDType<T>, 4>(call, 1);
+            const auto grad_result = of::open<kT, 4>(call, 3);
+            using Tile = of::Tile<of::kDType<T>, /*cost=*/31, /*values=*/3>;
+            of::Stage<4, Tile> stage(call, {N, C, OH, OW}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(grad_input_bins, {0, -1, -1, -1});
+            // Each warp combines its points' terms in shared memory.
+            stage.bin(
+                grad_input_bins, of::Sum(),
+                [=] __device__(const of::Point<4, Tile, of::kScalar>& point, of::Term<T>& term) {
               const int64_t n = point[0];
               const int64_t c = point[1];
               const int64_t h = point[2];
               const int64_t w = point[3];
-              T merged_bin = T{0};
-              for (int64_t chunk = 0; chunk < row_chunks; ++chunk) {
-                const T bin = grad_input_bins.get(
-                    by_row ? n : int64_t{0},
-                    of::add(
-                        of::multiply(
+              const T positions_value = positions.get(int64_t{0}, n, h, w);
+              const T positions_value_2 = positions.get(int64_t{1}, n, h, w);
+              const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+              const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
+              const T d_result_value = grad_result.get(n, c, h, w);
+              if (0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W)) {
+                term = {
+                    int(of::add(
+                            of::multiply(
+                                of::add(
+                                    of::multiply(
+                                        of::add(of::multiply(by_row ? int64_t{0} : n, C), c), H),
+                                    rows_2),
+                                W_2),
+                            columns)),
+                    d_result_value};
+              }
+            });
+          }
+          // For each n < N, c < C, h < H, w < W_2: loops over chunk; accumulates into grad_input.
+          {
+            const auto grad_input = of::open<kT, 4>(call, 6);
+            using Tile = of::Tile<kT, /*cost=*/15, /*values=*/1, /*has_loop=*/true>;
+            of::Stage<4, Tile> stage(call, {N, C, H, W_2}, /*inner_length=*/row_chunks,
+                                     /*can_fail=*/false);
+            stage.follow(grad_input, {0, 1, 2, 3});
+            stage.narrow({N, 1, C, C, H, W_2, row_chunks, of::multiply(N, C)}, grad_input_bins,
+                         grad_input);
+            const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+            if (version == of::kRows) {
+              // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+              // takes whole, dense vectors.
+              const int32_t row_chunks_i32 = of::cast<int32_t>(row_chunks);
+              const int32_t C_i32 = of::cast<int32_t>(C);
+              const bool is_dense = stage.is_packed(grad_input_bins, 2);
+              stage.template run<of::kRows>(
+                  [=] __device__(const of::Point<4, Tile, of::kRows>& point) {
+                const int32_t n = point[0];
+                const int32_t c = point[1];
+                const int32_t h = point[2];
+                const int32_t w = point[3];
+                Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
+                point.lanes(int32_t{0}, row_chunks_i32).each(is_dense, [&](const auto lanes) {
+                  const int32_t chunk_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto bin = of::load(
+                      grad_input_bins, lanes, true, by_row ? n : int32_t{0},
+                      of::add(
+                          of::multiply(
+                              of::add(
+                                  of::multiply(
+                                      of::cast<int64_t>(
+                                          of::add(of::multiply(by_row ? int32_t{0} : n, C_i32), c)),
+                                      H),
+                                  of::cast<int64_t>(h)),
+                              W_2),
+                          of::cast<int64_t>(w)),
+                      of::dense(chunk_first));
+                  merged_bin_lanes = OF_LANES(
+                      T,
+                      exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+                });
+                const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+                if (merged_bin != T{0}) {
+                  const T old_grad_input = grad_input.get(n, c, h, w);
+                  if (point.leads(true)) grad_input.set(old_grad_input + merged_bin, n, c, h, w);
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<4, Tile, of::kScalar>& point) {
+                const int64_t n = point[0];
+                const int64_t c = point[1];
+                const int64_t h = point[2];
+                const int64_t w = point[3];
+                T merged_bin = T{0};
+                for (int64_t chunk = 0; chunk < row_chunks; ++chunk) {
+                  const T bin = grad_input_bins.get(
+                      by_row ? n : int64_t{0},
+                      of::add(
+                          of::multiply(
+                              of::add(
+                                  of::multiply(
+                                      of::add(of::multiply(by_row ? int64_t{0} : n, C), c), H),
+                                  h),
+                              W_2),
+                          w),
+                      chunk);
+                  merged_bin = merged_bin + bin;
+                }
+                if (merged_bin != T{0}) {
+                  const T old_grad_input = grad_input.get(n, c, h, w);
+                  grad_input.set(old_grad_input + merged_bin, n, c, h, w);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 2, terms, elements_2);
+          auto order = of::table(call, 3, terms, terms);
+          auto run_starts = of::table(call, 4, runs, terms);
+          auto run_stops = of::table(call, 5, runs, terms);
+          const int64_t max_OH_0 = of::max(OH, int64_t{0});
+          const int64_t max_OW_0 = of::max(OW, int64_t{0});
+          const bool n_row_count_above_0 = 0 < n_row_count;
+          const bool C_above_0 = 0 < C;
+          const int64_t n_key_extent = of::max(n_key_count, int64_t{0});
+          const int64_t h_extent = of::max(OH, int64_t{0});
+          const int64_t w_extent = of::max(OW, int64_t{0});
+          // For each n_key < n_key_extent, h < h_extent, w < w_extent: writes order, keys.
+          {
+            const auto positions = of::open<of::kDType<T>, 4>(call, 1);
+            using Tile = of::Tile<of::i64, /*cost=*/41, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {n_key_extent, h_extent, w_extent}, /*inner_length=*/1,
+                                     /*can_fail=*/false);
+            stage.narrow(
+                {n_key_extent, 1, h_extent, w_extent, max_OH_0,
+                 of::multiply(n_key_extent, max_OH_0), max_OW_0, elements_2, H,
+                 of::multiply(n_key_extent, H), W_2, W},
+                order, keys, positions);
+            const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+            if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t max_OH_0_i32 = of::cast<int32_t>(max_OH_0);
+              const int32_t H_i32 = of::cast<int32_t>(H);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t n_key = point[0];
+                const int32_t h = point[1];
+                const int32_t w = point[2];
+                const int64_t position = of::add(
+                    of::multiply(of::cast<int64_t>(of::add(of::multiply(n_key, max_OH_0_i32), h)),
+                                 max_OW_0),
+                    of::cast<int64_t>(w));
+                order.set(position, position);
+                keys.set(elements_2, position);
+                if (n_row_count_above_0) {
+                  if (C_above_0) {
+                    const T positions_value = positions.get(int32_t{0}, n_key, h, w);
+                    const T positions_value_2 = positions.get(int32_t{1}, n_key, h, w);
+                    const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+                    const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
+                    if (0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W)) {
+                      if (rows_2 >= 0 && rows_2 < H && (columns >= 0 && columns < W_2)) {
+                        keys.set(
                             of::add(
-                                of::multiply(of::add(of::multiply(by_row ? int64_t{0} : n, C), c),
-                                             H),
-                                h),
-                            W_2),
-                        w),
-                    chunk);
-                merged_bin = merged_bin + bin;
-              }
-              if (merged_bin != T{0}) {
-                const T old_grad_input = grad_input.get(n, c, h, w);
-                grad_input.set(old_grad_input + merged_bin, n, c, h, w);
-              }
-            });
-          }
-        }
-      } else {
-        auto keys = of::table(call, 2, terms, elements_2);
-        auto order = of::table(call, 3, terms, terms);
-        auto run_starts = of::table(call, 4, runs, terms);
-        auto run_stops = of::table(call, 5, runs, terms);
-        const int64_t max_OH_0 = of::max(OH, int64_t{0});
-        const int64_t max_OW_0 = of::max(OW, int64_t{0});
-        const bool n_row_count_above_0 = 0 < n_row_count;
-        const bool C_above_0 = 0 < C;
-        const int64_t n_key_extent = of::max(n_key_count, int64_t{0});
-        const int64_t h_extent = of::max(OH, int64_t{0});
-        const int64_t w_extent = of::max(OW, int64_t{0});
-        // For each n_key < n_key_extent, h < h_extent, w < w_extent: writes order, keys.
-        {
-          const auto positions = of::open<of::kDType<T>, 4>(call, 1);
-          using Tile = of::Tile<of::i64, /*cost=*/41, /*values=*/2>;
-          of::Stage<3, Tile> stage(call, {n_key_extent, h_extent, w_extent}, /*inner_length=*/1,
-                                   /*can_fail=*/false);
-          stage.narrow(
-              {n_key_extent, 1, h_extent, w_extent, max_OH_0, of::multiply(n_key_extent, max_OH_0),
-               max_OW_0, elements_2, H, of::multiply(n_key_extent, H), W_2, W},
-              order, keys, positions);
-          const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
-          if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t max_OH_0_i32 = of::cast<int32_t>(max_OH_0);
-            const int32_t H_i32 = of::cast<int32_t>(H);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t n_key = point[0];
-              const int32_t h = point[1];
-              const int32_t w = point[2];
-              const int64_t position = of::add(
-                  of::multiply(of::cast<int64_t>(of::add(of::multiply(n_key, max_OH_0_i32), h)),
-                               max_OW_0),
-                  of::cast<int64_t>(w));
-              order.set(position, position);
-              keys.set(elements_2, position);
-              if (n_row_count_above_0) {
-                if (C_above_0) {
-                  const T positions_value = positions.get(int32_t{0}, n_key, h, w);
-                  const T positions_value_2 = positions.get(int32_t{1}, n_key, h, w);
-                  const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
-                  const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
-                  if (0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W)) {
-                    if (rows_2 >= 0 && rows_2 < H && (columns >= 0 && columns < W_2)) {
-                      keys.set(
-                          of::add(
-                              of::multiply(
-                                  of::add(of::cast<int64_t>(of::multiply(n_key, H_i32)), rows_2),
-                                  W_2),
-                              columns),
-                          position);
+                                of::multiply(
+                                    of::add(of::cast<int64_t>(of::multiply(n_key, H_i32)), rows_2),
+                                    W_2),
+                                columns),
+                            position);
+                      }
                     }
                   }
                 }
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t n_key = point[0];
-              const int64_t h = point[1];
-              const int64_t w = point[2];
-              const int64_t position =
-                  of::add(of::multiply(of::add(of::multiply(n_key, max_OH_0), h), max_OW_0), w);
-              order.set(position, position);
-              keys.set(elements_2, position);
-              if (n_row_count_above_0) {
-                if (C_above_0) {
-                  const T positions_value = positions.get(int64_t{0}, n_key, h, w);
-                  const T positions_value_2 = positions.get(int64_t{1}, n_key, h, w);
-                  const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
-                  const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
-                  if (0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W)) {
-                    if (rows_2 >= 0 && rows_2 < H && (columns >= 0 && columns < W_2)) {
-                      keys.set(
-                          of::add(of::multiply(of::add(of::multiply(n_key, H), rows_2), W_2),
-                                  columns),
-                          position);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t n_key = point[0];
+                const int64_t h = point[1];
+                const int64_t w = point[2];
+                const int64_t position =
+                    of::add(of::multiply(of::add(of::multiply(n_key, max_OH_0), h), max_OW_0), w);
+                order.set(position, position);
+                keys.set(elements_2, position);
+                if (n_row_count_above_0) {
+                  if (C_above_0) {
+                    const T positions_value = positions.get(int64_t{0}, n_key, h, w);
+                    const T positions_value_2 = positions.get(int64_t{1}, n_key, h, w);
+                    const int64_t columns = of::cast<int64_t>(OF_LIBM(rint, positions_value));
+                    const int64_t rows_2 = of::cast<int64_t>(OF_LIBM(rint, positions_value_2));
+                    if (0 <= rows_2 && rows_2 < H && (0 <= columns && columns < W)) {
+                      if (rows_2 >= 0 && rows_2 < H && (columns >= 0 && columns < W_2)) {
+                        keys.set(
+                            of::add(of::multiply(of::add(of::multiply(n_key, H), rows_2), W_2),
+                                    columns),
+                            position);
+                      }
                     }
                   }
                 }
-              }
-            });
+              });
+            }
           }
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
-        const int64_t levels = of::levels(terms);
-        const auto block_sums = of::scratch<of::kDType<T>, 3>(
-            call, 6,
-            {of::shift_right(terms, int64_t{5}), of::max(n_row_count, int64_t{0}),
-             of::max(C, int64_t{0})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms, int64_t{5});
-          // For each block < block_extent, n_row < n_row_count, c < C: loops over item; writes
-          // block_sums.
+          of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
+          const int64_t levels = of::levels(terms);
+          const auto block_sums = of::scratch<of::kDType<T>, 3>(
+              call, 6,
+              {of::shift_right(terms, int64_t{5}), of::max(n_row_count, int64_t{0}),
+               of::max(C, int64_t{0})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms, int64_t{5});
+            // For each block < block_extent, n_row < n_row_count, c < C: loops over item; writes
+            // block_sums.
+            {
+              const auto grad_result = of::open<kT, 4>(call, 3);
+              using Tile = of::Tile<kT, /*cost=*/64, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
+              of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(grad_result, {3, 0, 1});
+              stage.narrow(
+                  {block_extent, of::multiply(int64_t{31}, block_extent), 65, n_row_count, C,
+                   elements_2, terms, OW, OH},
+                  keys, order, grad_result, block_sums);
+              const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+              if (version == 2) {
+                // Vectorized along c.
+                const int32_t C_i32 = of::cast<int32_t>(C);
+                const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+                const int32_t OW_i32 = of::cast<int32_t>(OW);
+                const int32_t OH_i32 = of::cast<int32_t>(OH);
+                stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                  const int32_t block = point[0];
+                  const int32_t n_row = point[1];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  for (const auto lanes : point.lanes()) {
+                    const int32_t c_first = lanes.first;
+                    if (key == last_key && key < elements_i32) {
+                      Vec<T, Tile> total = OF_LANES(T, T{0});
+                      for (int32_t item = 0; item < 32; ++item) {
+                        const int32_t position = order.get(of::add(block_start, item));
+                        const int32_t w = of::rest(position, OW_i32);
+                        const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
+                        const int32_t n_key = of::times(of::times(position, OW_i32), OH_i32);
+                        const int32_t n = of::add(n_key, n_row);
+                        const auto d_result_value = of::load(grad_result, lanes, true, n,
+                                                             of::ramp(c_first, int32_t{1}), h, w);
+                        total = OF_LANES(T, total[lane] + d_result_value[lane]);
+                      }
+                      of::store(block_sums, lanes, true, total, block, n_row,
+                                of::ramp(c_first, int32_t{1}));
+                    }
+                  }
+                });
+              } else if (version == of::kPoints) {
+                // With no lanes.
+                const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+                const int32_t OW_i32 = of::cast<int32_t>(OW);
+                const int32_t OH_i32 = of::cast<int32_t>(OH);
+                stage.template run<of::kPoints>(
+                    [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                  const int32_t block = point[0];
+                  const int32_t n_row = point[1];
+                  const int32_t c = point[2];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  if (key == last_key && key < elements_i32) {
+                    T total = T{0};
+                    for (int32_t item = 0; item < 32; ++item) {
+                      const int32_t position = order.get(of::add(block_start, item));
+                      const int32_t w = of::rest(position, OW_i32);
+                      const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
+                      const int32_t n_key = of::times(of::times(position, OW_i32), OH_i32);
+                      const int32_t n = of::add(n_key, n_row);
+                      const T d_result_value = grad_result.get(n, c, h, w);
+                      total = total + d_result_value;
+                    }
+                    block_sums.set(total, block, n_row, c);
+                  }
+                });
+              } else {
+                // One point at a time, with 64-bit indices.
+                stage.template run<of::kScalar>(
+                    [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t n_row = point[1];
+                  const int64_t c = point[2];
+                  const int64_t block_start = of::multiply(block, int64_t{32});
+                  const int64_t key = keys.get(block_start);
+                  const int64_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                   int64_t{1}));
+                  if (key == last_key && key < elements_2) {
+                    T total = T{0};
+                    for (int64_t item = 0; item < 32; ++item) {
+                      const int64_t position = order.get(of::add(block_start, item));
+                      const int64_t w = of::rest(position, OW);
+                      const int64_t h = of::rest(of::times(position, OW), OH);
+                      const int64_t n_key = of::times(of::times(position, OW), OH);
+                      const int64_t n = of::add(n_key, n_row);
+                      const T d_result_value = grad_result.get(n, c, h, w);
+                      total = total + d_result_value;
+                    }
+                    block_sums.set(total, block, n_row, c);
+                  }
+                });
+              }
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent, n_row < n_row_count, c < C: loops over item; writes
+            // block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t n_row = point[1];
+                const int64_t c = point[2];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < elements_2) {
+                  T total = T{0};
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5),
+                        n_row, c);
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5), n_row, c);
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs, n_row < n_row_count, c < C: loops over step, level; accumulates
+          // into grad_input.
           {
             const auto grad_result = of::open<kT, 4>(call, 3);
-            using Tile = of::Tile<kT, /*cost=*/64, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
-            of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
+            const auto grad_input = of::open<kT, 4>(call, 6);
+            using Tile = of::Tile<kT, /*cost=*/144, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
+            of::Stage<3, Tile> stage(call, {runs, n_row_count, C}, /*inner_length=*/1,
                                      /*can_fail=*/false);
             stage.follow(grad_result, {3, 0, 1});
+            stage.follow(grad_input, {3, 0, 1});
             stage.narrow(
-                {block_extent, of::multiply(int64_t{31}, block_extent), 65, n_row_count, C,
-                 elements_2, terms, OW, OH},
-                keys, order, grad_result, block_sums);
+                {runs, 125, n_row_count, C, terms, of::multiply(int64_t{5}, terms), elements_2, OW,
+                 OH, levels, of::multiply(int64_t{4}, levels), W_2, H},
+                run_starts, run_stops, keys, order, grad_result, block_sums, grad_input);
             const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
             if (version == 2) {
               // Vectorized along c.
               const int32_t C_i32 = of::cast<int32_t>(C);
-              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
               const int32_t OW_i32 = of::cast<int32_t>(OW);
               const int32_t OH_i32 = of::cast<int32_t>(OH);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              const int32_t W_i32 = of::cast<int32_t>(W_2);
+              const int32_t H_i32 = of::cast<int32_t>(H);
               stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-                const int32_t block = point[0];
+                const int32_t run = point[0];
                 const int32_t n_row = point[1];
-                const int32_t block_start = of::multiply(block, int32_t{32});
-                const int32_t key = keys.get(block_start);
-                const int32_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
-                                 int32_t{1}));
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
                 for (const auto lanes : point.lanes()) {
                   const int32_t c_first = lanes.first;
-                  if (key == last_key && key < elements_i32) {
+                  if (run_start < run_stop) {
+                    const int32_t key = keys.get(run_start);
+                    const int32_t aligned =
+                        of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                    const int32_t covered =
+                        levels_above_0
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                    aligned),
+                                int32_t{0})
+                            : int32_t{0};
                     Vec<T, Tile> total = OF_LANES(T, T{0});
-                    for (int32_t item = 0; item < 32; ++item) {
-                      const int32_t position = order.get(of::add(block_start, item));
+                    for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                      const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                      const int32_t position = order.get(item);
                       const int32_t w = of::rest(position, OW_i32);
                       const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
                       const int32_t n_key = of::times(of::times(position, OW_i32), OH_i32);
@@ -1546,138 +1743,65 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
                                                            of::ramp(c_first, int32_t{1}), h, w);
                       total = OF_LANES(T, total[lane] + d_result_value[lane]);
                     }
-                    of::store(block_sums, lanes, true, total, block, n_row,
-                              of::ramp(c_first, int32_t{1}));
+                    Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+                    for (
+                        int32_t level = 0;
+                        level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                        ++level) {
+                      const int32_t blocks_start = of::negate(
+                          of::shift_right(of::negate(run_start),
+                                          of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                      const int32_t blocks_stop = of::shift_right(
+                          run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                      const int32_t aligned_2 =
+                          of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                      const int32_t covered_2 =
+                          of::add(level, int32_t{1}) < levels_i32
+                              ? of::max(
+                                  of::subtract(
+                                      of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                      aligned_2),
+                                  int32_t{0})
+                              : int32_t{0};
+                      for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                           ++step) {
+                        const int32_t item =
+                            of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                        const auto block_sum = of::load(
+                            block_sums, lanes, true,
+                            of::shift_left(of::cast<int64_t>(item),
+                                           of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                            n_row, of::ramp(c_first, int32_t{1}));
+                        total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                      }
+                    }
+                    const auto old_grad_input = of::load(
+                        grad_input, lanes, true,
+                        of::add(of::times(of::times(key, W_i32), H_i32), n_row),
+                        of::ramp(c_first, int32_t{1}), of::rest(of::times(key, W_i32), H_i32),
+                        of::rest(key, W_i32));
+                    of::store(grad_input, lanes, true,
+                              OF_LANES(T, old_grad_input[lane] + (total[lane] + total_2[lane])),
+                              of::add(of::times(of::times(key, W_i32), H_i32), n_row),
+                              of::ramp(c_first, int32_t{1}), of::rest(of::times(key, W_i32), H_i32),
+                              of::rest(key, W_i32));
                   }
                 }
               });
             } else if (version == of::kPoints) {
               // With no lanes.
-              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
               const int32_t OW_i32 = of::cast<int32_t>(OW);
               const int32_t OH_i32 = of::cast<int32_t>(OH);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              const int32_t W_i32 = of::cast<int32_t>(W_2);
+              const int32_t H_i32 = of::cast<int32_t>(H);
               stage.template run<of::kPoints>(
                   [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-                const int32_t block = point[0];
+                const int32_t run = point[0];
                 const int32_t n_row = point[1];
                 const int32_t c = point[2];
-                const int32_t block_start = of::multiply(block, int32_t{32});
-                const int32_t key = keys.get(block_start);
-                const int32_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
-                                 int32_t{1}));
-                if (key == last_key && key < elements_i32) {
-                  T total = T{0};
-                  for (int32_t item = 0; item < 32; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const int32_t w = of::rest(position, OW_i32);
-                    const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
-                    const int32_t n_key = of::times(of::times(position, OW_i32), OH_i32);
-                    const int32_t n = of::add(n_key, n_row);
-                    const T d_result_value = grad_result.get(n, c, h, w);
-                    total = total + d_result_value;
-                  }
-                  block_sums.set(total, block, n_row, c);
-                }
-              });
-            } else {
-              // One point at a time, with 64-bit indices.
-              stage.template run<of::kScalar>(
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t n_row = point[1];
-                const int64_t c = point[2];
-                const int64_t block_start = of::multiply(block, int64_t{32});
-                const int64_t key = keys.get(block_start);
-                const int64_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
-                                 int64_t{1}));
-                if (key == last_key && key < elements_2) {
-                  T total = T{0};
-                  for (int64_t item = 0; item < 32; ++item) {
-                    const int64_t position = order.get(of::add(block_start, item));
-                    const int64_t w = of::rest(position, OW);
-                    const int64_t h = of::rest(of::times(position, OW), OH);
-                    const int64_t n_key = of::times(of::times(position, OW), OH);
-                    const int64_t n = of::add(n_key, n_row);
-                    const T d_result_value = grad_result.get(n, c, h, w);
-                    total = total + d_result_value;
-                  }
-                  block_sums.set(total, block, n_row, c);
-                }
-              });
-            }
-          }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent, n_row < n_row_count, c < C: loops over item; writes
-          // block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<3, Tile> stage(call, {block_extent, n_row_count, C}, /*inner_length=*/1,
-                                     /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t n_row = point[1];
-              const int64_t c = point[2];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < elements_2) {
-                T total = T{0};
-                for (int64_t item = 0; item < 32; ++item) {
-                  const T block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5),
-                      n_row, c);
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5), n_row, c);
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs, n_row < n_row_count, c < C: loops over step, level; accumulates into
-        // grad_input.
-        {
-          const auto grad_result = of::open<kT, 4>(call, 3);
-          const auto grad_input = of::open<kT, 4>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/144, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
-          of::Stage<3, Tile> stage(call, {runs, n_row_count, C}, /*inner_length=*/1,
-                                   /*can_fail=*/false);
-          stage.follow(grad_result, {3, 0, 1});
-          stage.follow(grad_input, {3, 0, 1});
-          stage.narrow(
-              {runs, 125, n_row_count, C, terms, of::multiply(int64_t{5}, terms), elements_2, OW,
-               OH, levels, of::multiply(int64_t{4}, levels), W_2, H},
-              run_starts, run_stops, keys, order, grad_result, block_sums, grad_input);
-          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along c.
-            const int32_t C_i32 = of::cast<int32_t>(C);
-            const int32_t OW_i32 = of::cast<int32_t>(OW);
-            const int32_t OH_i32 = of::cast<int32_t>(OH);
-            const int32_t levels_i32 = of::cast<int32_t>(levels);
-            const int32_t W_i32 = of::cast<int32_t>(W_2);
-            const int32_t H_i32 = of::cast<int32_t>(H);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t run = point[0];
-              const int32_t n_row = point[1];
-              const int32_t run_start = run_starts.get(run);
-              const int32_t run_stop = run_stops.get(run);
-              for (const auto lanes : point.lanes()) {
-                const int32_t c_first = lanes.first;
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
                 if (run_start < run_stop) {
                   const int32_t key = keys.get(run_start);
                   const int32_t aligned =
@@ -1689,7 +1813,7 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
                                   of::subtract(run_stop, int32_t(run_stop & int32_t{31})), aligned),
                               int32_t{0})
                           : int32_t{0};
-                  Vec<T, Tile> total = OF_LANES(T, T{0});
+                  T total = T{0};
                   for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
                     const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                     const int32_t position = order.get(item);
@@ -1697,11 +1821,10 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
                     const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
                     const int32_t n_key = of::times(of::times(position, OW_i32), OH_i32);
                     const int32_t n = of::add(n_key, n_row);
-                    const auto d_result_value =
-                        of::load(grad_result, lanes, true, n, of::ramp(c_first, int32_t{1}), h, w);
-                    total = OF_LANES(T, total[lane] + d_result_value[lane]);
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    total = total + d_result_value;
                   }
-                  Vec<T, Tile> total_2 = OF_LANES(T, T{0});
+                  T total_2 = T{0};
                   for (
                       int32_t level = 0;
                       level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
@@ -1724,166 +1847,88 @@ void opforge_sample_images_derived_backward_float_2(const of::Call& call) {
                     for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
                          ++step) {
                       const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                      const auto block_sum = of::load(
-                          block_sums, lanes, true,
+                      const T block_sum = block_sums.get(
                           of::shift_left(of::cast<int64_t>(item),
                                          of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                          n_row, of::ramp(c_first, int32_t{1}));
-                      total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                          n_row, c);
+                      total_2 = total_2 + block_sum;
                     }
                   }
-                  const auto old_grad_input = of::load(
-                      grad_input, lanes, true,
-                      of::add(of::times(of::times(key, W_i32), H_i32), n_row),
-                      of::ramp(c_first, int32_t{1}), of::rest(of::times(key, W_i32), H_i32),
-                      of::rest(key, W_i32));
-                  of::store(grad_input, lanes, true,
-                            OF_LANES(T, old_grad_input[lane] + (total[lane] + total_2[lane])),
-                            of::add(of::times(of::times(key, W_i32), H_i32), n_row),
-                            of::ramp(c_first, int32_t{1}), of::rest(of::times(key, W_i32), H_i32),
-                            of::rest(key, W_i32));
+                  const T old_grad_input = grad_input.get(
+                      of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
+                      of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
+                  grad_input.set(old_grad_input + (total + total_2),
+                                 of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
+                                 of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
                 }
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t OW_i32 = of::cast<int32_t>(OW);
-            const int32_t OH_i32 = of::cast<int32_t>(OH);
-            const int32_t levels_i32 = of::cast<int32_t>(levels);
-            const int32_t W_i32 = of::cast<int32_t>(W_2);
-            const int32_t H_i32 = of::cast<int32_t>(H);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t run = point[0];
-              const int32_t n_row = point[1];
-              const int32_t c = point[2];
-              const int32_t run_start = run_starts.get(run);
-              const int32_t run_stop = run_stops.get(run);
-              if (run_start < run_stop) {
-                const int32_t key = keys.get(run_start);
-                const int32_t aligned =
-                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-                const int32_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                         aligned),
-                            int32_t{0})
-                        : int32_t{0};
-                T total = T{0};
-                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const int32_t w = of::rest(position, OW_i32);
-                  const int32_t h = of::rest(of::times(position, OW_i32), OH_i32);
-                  const int32_t n_key = of::times(of::times(position, OW_i32), OH_i32);
-                  const int32_t n = of::add(n_key, n_row);
-                  const T d_result_value = grad_result.get(n, c, h, w);
-                  total = total + d_result_value;
-                }
-                T total_2 = T{0};
-                for (int32_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
-                     ++level) {
-                  const int32_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
-                  const int32_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
-                  const int32_t aligned_2 =
-                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level, int32_t{1}) < levels_i32
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t run = point[0];
+                const int64_t n_row = point[1];
+                const int64_t c = point[2];
+                const int64_t run_start = run_starts.get(run);
+                const int64_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int64_t key = keys.get(run_start);
+                  const int64_t aligned =
+                      of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                  const int64_t covered =
+                      levels_above_0
                           ? of::max(
                               of::subtract(
-                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                  aligned_2),
-                              int32_t{0})
-                          : int32_t{0};
-                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                    const T block_sum = block_sums.get(
-                        of::shift_left(of::cast<int64_t>(item),
-                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                        n_row, c);
-                    total_2 = total_2 + block_sum;
-                  }
-                }
-                const T old_grad_input = grad_input.get(
-                    of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
-                    of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
-                grad_input.set(old_grad_input + (total + total_2),
-                               of::add(of::times(of::times(key, W_i32), H_i32), n_row), c,
-                               of::rest(of::times(key, W_i32), H_i32), of::rest(key, W_i32));
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t run = point[0];
-              const int64_t n_row = point[1];
-              const int64_t c = point[2];
-              const int64_t run_start = run_starts.get(run);
-              const int64_t run_stop = run_stops.get(run);
-              if (run_start < run_stop) {
-                const int64_t key = keys.get(run_start);
-                const int64_t aligned =
-                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-                const int64_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                         aligned),
-                            int64_t{0})
-                        : int64_t{0};
-                T total = T{0};
-                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                  const int64_t position = order.get(item);
-                  const int64_t w = of::rest(position, OW);
-                  const int64_t h = of::rest(of::times(position, OW), OH);
-                  const int64_t n_key = of::times(of::times(position, OW), OH);
-                  const int64_t n = of::add(n_key, n_row);
-                  const T d_result_value = grad_result.get(n, c, h, w);
-                  total = total + d_result_value;
-                }
-                T total_2 = T{0};
-                for (int64_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                     ++level) {
-                  const int64_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                  const int64_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                  const int64_t aligned_2 =
-                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                  const int64_t covered_2 =
-                      of::add(level, int64_t{1}) < levels
-                          ? of::max(
-                              of::subtract(
-                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                  aligned_2),
+                                  of::subtract(run_stop, int64_t(run_stop & int64_t{31})), aligned),
                               int64_t{0})
                           : int64_t{0};
-                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                    const T block_sum = block_sums.get(
-                        of::shift_left(item, of::multiply(level, int64_t{5})), n_row, c);
-                    total_2 = total_2 + block_sum;
+                  T total = T{0};
+                  for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                    const int64_t position = order.get(item);
+                    const int64_t w = of::rest(position, OW);
+                    const int64_t h = of::rest(of::times(position, OW), OH);
+                    const int64_t n_key = of::times(of::times(position, OW), OH);
+                    const int64_t n = of::add(n_key, n_row);
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    total = total + d_result_value;
                   }
+                  T total_2 = T{0};
+                  for (int64_t level = 0;
+                       level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                       ++level) {
+                    const int64_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                    const int64_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                    const int64_t aligned_2 =
+                        of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                    const int64_t covered_2 =
+                        of::add(level, int64_t{1}) < levels
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                    aligned_2),
+                                int64_t{0})
+                            : int64_t{0};
+                    for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(item, of::multiply(level, int64_t{5})), n_row, c);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_grad_input = grad_input.get(
+                      of::add(of::times(of::times(key, W_2), H), n_row), c,
+                      of::rest(of::times(key, W_2), H), of::rest(key, W_2));
+                  grad_input.set(old_grad_input + (total + total_2),
+                                 of::add(of::times(of::times(key, W_2), H), n_row), c,
+                                 of::rest(of::times(key, W_2), H), of::rest(key, W_2));
                 }
-                const T old_grad_input = grad_input.get(
-                    of::add(of::times(of::times(key, W_2), H), n_row), c,
-                    of::rest(of::times(key, W_2), H), of::rest(key, W_2));
-                grad_input.set(old_grad_input + (total + total_2),
-                               of::add(of::times(of::times(key, W_2), H), n_row), c,
-                               of::rest(of::times(key, W_2), H), of::rest(key, W_2));
-              }
-            });
+              });
+            }
           }
         }
       }

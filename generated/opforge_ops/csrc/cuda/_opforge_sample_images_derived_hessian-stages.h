@@ -24,7 +24,6 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
   const bool wants_positions = call[7].as<bool>();
   const int64_t W_2 = wants_input ? W : int64_t{0};
   of::fill(call, {/*input_change*/ 8, kT}, T{0});
-  of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   if (wants_input) {
     const bool is_expanded = call.tensors->stride(1, 1) == 0 && call.tensors->stride(1, 1) == 0;
     const int64_t n_key_count = is_expanded ? int64_t{1} : N;
@@ -829,7 +828,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, h < h_count, w < w_count: loops over part, c; writes
-      // positions_change_sum_parts; accumulates into positions_change.
+      // positions_change_sum_parts, positions_change.
       {
         const auto positions = of::open<of::kDType<T>, 4>(call, 1);
         const auto positions_along = of::open<of::kDType<T>, 4>(call, 5);
@@ -837,7 +836,7 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
         const auto input_along = of::open<kT, 4>(call, 4);
         const auto grad_result = of::open<kT, 4>(call, 3);
         const auto positions_change = of::open<of::kDType<T>, 4>(call, 9);
-        using Tile = of::Tile<kT, /*cost=*/149, /*values=*/15, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/151, /*values=*/15, /*has_loop=*/true>;
         of::Stage<4, Tile> stage(call, {chunk_extent, N, h_count, w_count},
                                  /*inner_length=*/chunk_length, /*can_fail=*/false);
         stage.repeats =
@@ -861,367 +860,376 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                 of::max(call.tensors->stride(0, 1), call.tensors->stride(4, 1)),
                 call.tensors->stride(3, 1)));
         if (version == of::kPoints) {
-          // With no lanes.
+          // With no lanes. It runs again with the chain rule's guards if it has stored a NaN.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_share_i32 = of::cast<int32_t>(c_share);
           const int32_t max_C_0_i32 = of::cast<int32_t>(max_C_0);
           stage.template run<of::kPoints>(
               [=] __device__(const of::Point<4, Tile, of::kPoints>& point) {
-            const int32_t chunk = point[0];
-            const int32_t n = point[1];
-            const int32_t h = point[2];
-            const int32_t w = point[3];
-            if (wants_positions) {
-              const T positions_value = positions.get(int32_t{0}, n, h, w);
-              const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
-              const T low = OF_LIBM(floor, positions_value);
-              const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
-              const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
-              const T low_2 = OF_LIBM(floor, positions_value_2);
-              const int64_t columns = of::cast<int64_t>(low);
-              const T positions_value_minus_low = positions_value - low;
-              const T columns_2 = T{1} - positions_value_minus_low;
-              const T d_columns = -d_positions_value;
-              const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-              const int64_t rows = of::cast<int64_t>(low_2);
-              const T positions_value_minus_low_2 = positions_value_2 - low_2;
-              const T rows_2 = T{1} - positions_value_minus_low_2;
-              const T d_rows = -d_positions_value_2;
-              const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-              const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
-              const bool rows_condition_2 =
-                  0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
-              const bool rows_condition_3 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
-              const bool rows_condition_4 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
-              T own_positions_change_sum = T{0};
-              T own_positions_change_sum_2 = T{0};
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
-                const int32_t c_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
-                T part_positions_change_sum = T{0};
-                T part_positions_change_sum_2 = T{0};
-                for (int32_t c = c_start; c < c_stop; ++c) {
-                  T pixel{};
-                  T d_pixel{};
-                  if (rows_condition) {
-                    const T input_value = input.get(n, c, rows, columns);
-                    const T d_input_value = input_along.get(n, c, rows, columns);
-                    pixel = input_value;
-                    d_pixel = d_input_value;
-                  } else {
-                    pixel = T{0};
-                    d_pixel = T{0};
+            point.speculate([&](auto& chain) {
+              const int32_t chunk = point[0];
+              const int32_t n = point[1];
+              const int32_t h = point[2];
+              const int32_t w = point[3];
+              if (wants_positions) {
+                const T positions_value = positions.get(int32_t{0}, n, h, w);
+                const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+                const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const int64_t columns = of::cast<int64_t>(low);
+                const T positions_value_minus_low = positions_value - low;
+                const T columns_2 = T{1} - positions_value_minus_low;
+                const T d_columns = -d_positions_value;
+                const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const T rows_2 = T{1} - positions_value_minus_low_2;
+                const T d_rows = -d_positions_value_2;
+                const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                const bool rows_condition_2 =
+                    0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+                const bool rows_condition_3 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+                const bool rows_condition_4 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+                T own_positions_change_sum = T{0};
+                T own_positions_change_sum_2 = T{0};
+                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                  const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
+                  const int32_t c_stop =
+                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
+                  T part_positions_change_sum = T{0};
+                  T part_positions_change_sum_2 = T{0};
+                  for (int32_t c = c_start; c < c_stop; ++c) {
+                    T pixel{};
+                    T d_pixel{};
+                    if (rows_condition) {
+                      const T input_value = input.get(n, c, rows, columns);
+                      const T d_input_value = input_along.get(n, c, rows, columns);
+                      pixel = input_value;
+                      d_pixel = d_input_value;
+                    } else {
+                      pixel = T{0};
+                      d_pixel = T{0};
+                    }
+                    T pixel_2{};
+                    T d_pixel_2{};
+                    if (rows_condition_2) {
+                      const T input_value = input.get(n, c, rows, columns_3);
+                      const T d_input_value = input_along.get(n, c, rows, columns_3);
+                      pixel_2 = input_value;
+                      d_pixel_2 = d_input_value;
+                    } else {
+                      pixel_2 = T{0};
+                      d_pixel_2 = T{0};
+                    }
+                    const T d_total =
+                        chain.strong_multiply(d_columns, pixel) +
+                            chain.strong_multiply(d_pixel, columns_2) +
+                            (chain.strong_multiply(d_positions_value, pixel_2) +
+                             chain.strong_multiply(d_pixel_2, positions_value_minus_low));
+                    T pixel_3{};
+                    T d_pixel_3{};
+                    if (rows_condition_3) {
+                      const T input_value = input.get(n, c, rows_3, columns);
+                      const T d_input_value = input_along.get(n, c, rows_3, columns);
+                      pixel_3 = input_value;
+                      d_pixel_3 = d_input_value;
+                    } else {
+                      pixel_3 = T{0};
+                      d_pixel_3 = T{0};
+                    }
+                    T pixel_4{};
+                    T d_pixel_4{};
+                    if (rows_condition_4) {
+                      const T input_value = input.get(n, c, rows_3, columns_3);
+                      const T d_input_value = input_along.get(n, c, rows_3, columns_3);
+                      pixel_4 = input_value;
+                      d_pixel_4 = d_input_value;
+                    } else {
+                      pixel_4 = T{0};
+                      d_pixel_4 = T{0};
+                    }
+                    const T d_total_2 =
+                        chain.strong_multiply(d_columns, pixel_3) +
+                            chain.strong_multiply(d_pixel_3, columns_2) +
+                            (chain.strong_multiply(d_positions_value, pixel_4) +
+                             chain.strong_multiply(d_pixel_4, positions_value_minus_low));
+                    const T d_result_value = grad_result.get(n, c, h, w);
+                    const T d_total_3 =
+                        chain.strong_multiply(d_result_value, positions_value_minus_low_2);
+                    const T d_d_total = chain.strong_multiply(d_positions_value_2, d_result_value);
+                    const T d_total_4 = chain.strong_multiply(d_result_value, rows_2);
+                    const T d_d_total_2 = chain.strong_multiply(d_rows, d_result_value);
+                    const T d_d_rows = chain.strong_multiply(d_total, d_result_value);
+                    const T d_d_columns =
+                        chain.strong_multiply(d_d_total, pixel_3) +
+                            chain.strong_multiply(d_pixel_3, d_total_3) +
+                            (chain.strong_multiply(d_d_total_2, pixel) +
+                             chain.strong_multiply(d_pixel, d_total_4));
+                    const T d_d_total_sum =
+                        chain.strong_multiply(d_d_total, pixel_4) +
+                            chain.strong_multiply(d_pixel_4, d_total_3) +
+                            (chain.strong_multiply(d_d_total_2, pixel_2) +
+                             chain.strong_multiply(d_pixel_2, d_total_4));
+                    part_positions_change_sum =
+                        part_positions_change_sum +
+                            (chain.strong_multiply(d_total_2, d_result_value) - d_d_rows);
+                    part_positions_change_sum_2 =
+                        part_positions_change_sum_2 + (d_d_total_sum - d_d_columns);
                   }
-                  T pixel_2{};
-                  T d_pixel_2{};
-                  if (rows_condition_2) {
-                    const T input_value = input.get(n, c, rows, columns_3);
-                    const T d_input_value = input_along.get(n, c, rows, columns_3);
-                    pixel_2 = input_value;
-                    d_pixel_2 = d_input_value;
+                  own_positions_change_sum = own_positions_change_sum + part_positions_change_sum;
+                  own_positions_change_sum_2 =
+                      own_positions_change_sum_2 + part_positions_change_sum_2;
+                }
+                if (phase_is_0) {
+                  positions_change_sum_parts.set(chain.watch(own_positions_change_sum), n, h, w,
+                                                 chunk);
+                  positions_change_sum_parts_2.set(chain.watch(own_positions_change_sum_2), n, h, w,
+                                                   chunk);
+                }
+                if (phase_above_0) {
+                  T positions_change_sum{};
+                  T positions_change_sum_2{};
+                  if (is_spread) {
+                    const T positions_change_sum_whole_value =
+                        positions_change_sum_whole.get(int32_t{0}, n, h, w);
+                    const T positions_change_sum_whole_value_2 =
+                        positions_change_sum_whole_2.get(int32_t{0}, n, h, w);
+                    positions_change_sum = positions_change_sum_whole_value;
+                    positions_change_sum_2 = positions_change_sum_whole_value_2;
                   } else {
-                    pixel_2 = T{0};
-                    d_pixel_2 = T{0};
+                    positions_change_sum = own_positions_change_sum;
+                    positions_change_sum_2 = own_positions_change_sum_2;
                   }
-                  const T d_total =
-                      of::strong_multiply(d_columns, pixel) +
-                          of::strong_multiply(d_pixel, columns_2) +
-                          (of::strong_multiply(d_positions_value, pixel_2) +
-                           of::strong_multiply(d_pixel_2, positions_value_minus_low));
-                  T pixel_3{};
-                  T d_pixel_3{};
-                  if (rows_condition_3) {
-                    const T input_value = input.get(n, c, rows_3, columns);
-                    const T d_input_value = input_along.get(n, c, rows_3, columns);
-                    pixel_3 = input_value;
-                    d_pixel_3 = d_input_value;
-                  } else {
-                    pixel_3 = T{0};
-                    d_pixel_3 = T{0};
+                  if (phase_is_1 && chunk == 0) {
+                    positions_change.set(chain.watch(T{0} + positions_change_sum), int32_t{1}, n, h,
+                                         w);
                   }
-                  T pixel_4{};
-                  T d_pixel_4{};
-                  if (rows_condition_4) {
-                    const T input_value = input.get(n, c, rows_3, columns_3);
-                    const T d_input_value = input_along.get(n, c, rows_3, columns_3);
-                    pixel_4 = input_value;
-                    d_pixel_4 = d_input_value;
-                  } else {
-                    pixel_4 = T{0};
-                    d_pixel_4 = T{0};
+                  if (phase_is_1 && chunk == 0) {
+                    positions_change.set(chain.watch(T{0} + positions_change_sum_2), int32_t{0}, n,
+                                         h, w);
                   }
-                  const T d_total_2 =
-                      of::strong_multiply(d_columns, pixel_3) +
-                          of::strong_multiply(d_pixel_3, columns_2) +
-                          (of::strong_multiply(d_positions_value, pixel_4) +
-                           of::strong_multiply(d_pixel_4, positions_value_minus_low));
-                  const T d_result_value = grad_result.get(n, c, h, w);
-                  const T d_total_3 =
-                      of::strong_multiply(d_result_value, positions_value_minus_low_2);
-                  const T d_d_total = of::strong_multiply(d_positions_value_2, d_result_value);
-                  const T d_total_4 = of::strong_multiply(d_result_value, rows_2);
-                  const T d_d_total_2 = of::strong_multiply(d_rows, d_result_value);
-                  const T d_d_rows = of::strong_multiply(d_total, d_result_value);
-                  const T d_d_columns =
-                      of::strong_multiply(d_d_total, pixel_3) +
-                          of::strong_multiply(d_pixel_3, d_total_3) +
-                          (of::strong_multiply(d_d_total_2, pixel) +
-                           of::strong_multiply(d_pixel, d_total_4));
-                  const T d_d_total_sum =
-                      of::strong_multiply(d_d_total, pixel_4) +
-                          of::strong_multiply(d_pixel_4, d_total_3) +
-                          (of::strong_multiply(d_d_total_2, pixel_2) +
-                           of::strong_multiply(d_pixel_2, d_total_4));
-                  part_positions_change_sum =
-                      part_positions_change_sum +
-                          (of::strong_multiply(d_total_2, d_result_value) - d_d_rows);
-                  part_positions_change_sum_2 =
-                      part_positions_change_sum_2 + (d_d_total_sum - d_d_columns);
                 }
-                own_positions_change_sum = own_positions_change_sum + part_positions_change_sum;
-                own_positions_change_sum_2 =
-                    own_positions_change_sum_2 + part_positions_change_sum_2;
-              }
-              if (phase_is_0) {
-                positions_change_sum_parts.set(own_positions_change_sum, n, h, w, chunk);
-                positions_change_sum_parts_2.set(own_positions_change_sum_2, n, h, w, chunk);
-              }
-              if (phase_above_0) {
-                T positions_change_sum{};
-                T positions_change_sum_2{};
-                if (is_spread) {
-                  const T positions_change_sum_whole_value =
-                      positions_change_sum_whole.get(int32_t{0}, n, h, w);
-                  const T positions_change_sum_whole_value_2 =
-                      positions_change_sum_whole_2.get(int32_t{0}, n, h, w);
-                  positions_change_sum = positions_change_sum_whole_value;
-                  positions_change_sum_2 = positions_change_sum_whole_value_2;
-                } else {
-                  positions_change_sum = own_positions_change_sum;
-                  positions_change_sum_2 = own_positions_change_sum_2;
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{1}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int32_t{1}, n,
-                                       h, w);
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{0}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int32_t{0}, n,
-                                       h, w);
+              } else {
+                if (phase_is_0) {
+                  positions_change_sum_parts.set(chain.watch(T{0}), n, h, w, chunk);
+                  positions_change_sum_parts_2.set(chain.watch(T{0}), n, h, w, chunk);
                 }
               }
-            } else {
-              if (phase_is_0) {
-                positions_change_sum_parts.set(T{0}, n, h, w, chunk);
-                positions_change_sum_parts_2.set(T{0}, n, h, w, chunk);
-              }
-            }
+            });
           });
         } else if (version == of::kRows) {
-          // Vectorized along c, which a team of threads shares.
+          // Vectorized along c, which a team of threads shares. It runs again with the chain rule's
+          // guards if it has stored a NaN.
           const int32_t is_spread_value_i32 = of::cast<int32_t>(is_spread_value);
           const int32_t c_share_i32 = of::cast<int32_t>(c_share);
           const int32_t max_C_0_i32 = of::cast<int32_t>(max_C_0);
           stage.template run<of::kRows>([=] __device__(const of::Point<4, Tile, of::kRows>& point) {
-            const int32_t chunk = point[0];
-            const int32_t n = point[1];
-            const int32_t h = point[2];
-            const int32_t w = point[3];
-            if (wants_positions) {
-              const T positions_value = positions.get(int32_t{0}, n, h, w);
-              const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
-              const T low = OF_LIBM(floor, positions_value);
-              const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
-              const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
-              const T low_2 = OF_LIBM(floor, positions_value_2);
-              const int64_t columns = of::cast<int64_t>(low);
-              const T positions_value_minus_low = positions_value - low;
-              const T columns_2 = T{1} - positions_value_minus_low;
-              const T d_columns = -d_positions_value;
-              const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
-              const int64_t rows = of::cast<int64_t>(low_2);
-              const T positions_value_minus_low_2 = positions_value_2 - low_2;
-              const T rows_2 = T{1} - positions_value_minus_low_2;
-              const T d_rows = -d_positions_value_2;
-              const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
-              const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
-              const bool rows_condition_2 =
-                  0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
-              const bool rows_condition_3 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
-              const bool rows_condition_4 =
-                  0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
-              T own_positions_change_sum = T{0};
-              T own_positions_change_sum_2 = T{0};
-              for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
-                const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
-                const int32_t c_stop =
-                    of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
-                Vec<T, Tile> part_positions_change_sum_lanes = OF_LANES(T, T{0});
-                Vec<T, Tile> part_positions_change_sum_lanes_2 = OF_LANES(T, T{0});
-                for (const auto lanes : point.lanes(c_start, c_stop)) {
-                  const int32_t c_first = lanes.first;
-                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                  Vec<T, Tile> pixel{};
-                  Vec<T, Tile> d_pixel{};
-                  if (rows_condition) {
-                    const auto input_value = of::load(input, lanes, true, n,
-                                                      of::ramp(c_first, int32_t{1}), rows, columns);
-                    const auto d_input_value = of::load(input_along, lanes, true, n,
+            point.speculate([&](auto& chain) {
+              const int32_t chunk = point[0];
+              const int32_t n = point[1];
+              const int32_t h = point[2];
+              const int32_t w = point[3];
+              if (wants_positions) {
+                const T positions_value = positions.get(int32_t{0}, n, h, w);
+                const T d_positions_value = positions_along.get(int32_t{0}, n, h, w);
+                const T low = OF_LIBM(floor, positions_value);
+                const T positions_value_2 = positions.get(int32_t{1}, n, h, w);
+                const T d_positions_value_2 = positions_along.get(int32_t{1}, n, h, w);
+                const T low_2 = OF_LIBM(floor, positions_value_2);
+                const int64_t columns = of::cast<int64_t>(low);
+                const T positions_value_minus_low = positions_value - low;
+                const T columns_2 = T{1} - positions_value_minus_low;
+                const T d_columns = -d_positions_value;
+                const int64_t columns_3 = of::add(of::cast<int64_t>(low), int64_t{1});
+                const int64_t rows = of::cast<int64_t>(low_2);
+                const T positions_value_minus_low_2 = positions_value_2 - low_2;
+                const T rows_2 = T{1} - positions_value_minus_low_2;
+                const T d_rows = -d_positions_value_2;
+                const int64_t rows_3 = of::add(of::cast<int64_t>(low_2), int64_t{1});
+                const bool rows_condition = 0 <= rows && rows < H && (0 <= columns && columns < W);
+                const bool rows_condition_2 =
+                    0 <= rows && rows < H && (0 <= columns_3 && columns_3 < W);
+                const bool rows_condition_3 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns && columns < W);
+                const bool rows_condition_4 =
+                    0 <= rows_3 && rows_3 < H && (0 <= columns_3 && columns_3 < W);
+                T own_positions_change_sum = T{0};
+                T own_positions_change_sum_2 = T{0};
+                for (int32_t part = chunk; part < of::add(chunk, is_spread_value_i32); ++part) {
+                  const int32_t c_start = of::chunk_start(part, c_share_i32, max_C_0_i32);
+                  const int32_t c_stop =
+                      of::chunk_start(of::add(part, int32_t{1}), c_share_i32, max_C_0_i32);
+                  Vec<T, Tile> part_positions_change_sum_lanes = OF_LANES(T, T{0});
+                  Vec<T, Tile> part_positions_change_sum_lanes_2 = OF_LANES(T, T{0});
+                  for (const auto lanes : point.lanes(c_start, c_stop)) {
+                    const int32_t c_first = lanes.first;
+                    const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                    Vec<T, Tile> pixel{};
+                    Vec<T, Tile> d_pixel{};
+                    if (rows_condition) {
+                      const auto input_value = of::load(input, lanes, true, n,
                                                         of::ramp(c_first, int32_t{1}), rows,
                                                         columns);
-                    pixel = input_value;
-                    d_pixel = d_input_value;
-                  } else {
-                    pixel = OF_LANES(T, T{0});
-                    d_pixel = OF_LANES(T, T{0});
-                  }
-                  Vec<T, Tile> pixel_2{};
-                  Vec<T, Tile> d_pixel_2{};
-                  if (rows_condition_2) {
-                    const auto input_value = of::load(input, lanes, true, n,
-                                                      of::ramp(c_first, int32_t{1}), rows,
-                                                      columns_3);
-                    const auto d_input_value = of::load(input_along, lanes, true, n,
+                      const auto d_input_value = of::load(input_along, lanes, true, n,
+                                                          of::ramp(c_first, int32_t{1}), rows,
+                                                          columns);
+                      pixel = input_value;
+                      d_pixel = d_input_value;
+                    } else {
+                      pixel = OF_LANES(T, T{0});
+                      d_pixel = OF_LANES(T, T{0});
+                    }
+                    Vec<T, Tile> pixel_2{};
+                    Vec<T, Tile> d_pixel_2{};
+                    if (rows_condition_2) {
+                      const auto input_value = of::load(input, lanes, true, n,
                                                         of::ramp(c_first, int32_t{1}), rows,
                                                         columns_3);
-                    pixel_2 = input_value;
-                    d_pixel_2 = d_input_value;
-                  } else {
-                    pixel_2 = OF_LANES(T, T{0});
-                    d_pixel_2 = OF_LANES(T, T{0});
-                  }
-                  const Vec<T, Tile> d_total = OF_LANES(
-                      T,
-                      of::strong_multiply(d_columns, pixel[lane]) +
-                          of::strong_multiply(d_pixel[lane], columns_2) +
-                          (of::strong_multiply(d_positions_value, pixel_2[lane]) +
-                           of::strong_multiply(d_pixel_2[lane], positions_value_minus_low)));
-                  Vec<T, Tile> pixel_3{};
-                  Vec<T, Tile> d_pixel_3{};
-                  if (rows_condition_3) {
-                    const auto input_value = of::load(input, lanes, true, n,
-                                                      of::ramp(c_first, int32_t{1}), rows_3,
-                                                      columns);
-                    const auto d_input_value = of::load(input_along, lanes, true, n,
+                      const auto d_input_value = of::load(input_along, lanes, true, n,
+                                                          of::ramp(c_first, int32_t{1}), rows,
+                                                          columns_3);
+                      pixel_2 = input_value;
+                      d_pixel_2 = d_input_value;
+                    } else {
+                      pixel_2 = OF_LANES(T, T{0});
+                      d_pixel_2 = OF_LANES(T, T{0});
+                    }
+                    const Vec<T, Tile> d_total = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_columns, pixel[lane]) +
+                            chain.strong_multiply(d_pixel[lane], columns_2) +
+                            (chain.strong_multiply(d_positions_value, pixel_2[lane]) +
+                             chain.strong_multiply(d_pixel_2[lane], positions_value_minus_low)));
+                    Vec<T, Tile> pixel_3{};
+                    Vec<T, Tile> d_pixel_3{};
+                    if (rows_condition_3) {
+                      const auto input_value = of::load(input, lanes, true, n,
                                                         of::ramp(c_first, int32_t{1}), rows_3,
                                                         columns);
-                    pixel_3 = input_value;
-                    d_pixel_3 = d_input_value;
-                  } else {
-                    pixel_3 = OF_LANES(T, T{0});
-                    d_pixel_3 = OF_LANES(T, T{0});
-                  }
-                  Vec<T, Tile> pixel_4{};
-                  Vec<T, Tile> d_pixel_4{};
-                  if (rows_condition_4) {
-                    const auto input_value = of::load(input, lanes, true, n,
-                                                      of::ramp(c_first, int32_t{1}), rows_3,
-                                                      columns_3);
-                    const auto d_input_value = of::load(input_along, lanes, true, n,
+                      const auto d_input_value = of::load(input_along, lanes, true, n,
+                                                          of::ramp(c_first, int32_t{1}), rows_3,
+                                                          columns);
+                      pixel_3 = input_value;
+                      d_pixel_3 = d_input_value;
+                    } else {
+                      pixel_3 = OF_LANES(T, T{0});
+                      d_pixel_3 = OF_LANES(T, T{0});
+                    }
+                    Vec<T, Tile> pixel_4{};
+                    Vec<T, Tile> d_pixel_4{};
+                    if (rows_condition_4) {
+                      const auto input_value = of::load(input, lanes, true, n,
                                                         of::ramp(c_first, int32_t{1}), rows_3,
                                                         columns_3);
-                    pixel_4 = input_value;
-                    d_pixel_4 = d_input_value;
-                  } else {
-                    pixel_4 = OF_LANES(T, T{0});
-                    d_pixel_4 = OF_LANES(T, T{0});
+                      const auto d_input_value = of::load(input_along, lanes, true, n,
+                                                          of::ramp(c_first, int32_t{1}), rows_3,
+                                                          columns_3);
+                      pixel_4 = input_value;
+                      d_pixel_4 = d_input_value;
+                    } else {
+                      pixel_4 = OF_LANES(T, T{0});
+                      d_pixel_4 = OF_LANES(T, T{0});
+                    }
+                    const Vec<T, Tile> d_total_2 = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_columns, pixel_3[lane]) +
+                            chain.strong_multiply(d_pixel_3[lane], columns_2) +
+                            (chain.strong_multiply(d_positions_value, pixel_4[lane]) +
+                             chain.strong_multiply(d_pixel_4[lane], positions_value_minus_low)));
+                    const auto d_result_value =
+                        of::load(grad_result, lanes, true, n, of::ramp(c_first, int32_t{1}), h, w);
+                    const Vec<T, Tile> d_total_3 = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_result_value[lane], positions_value_minus_low_2));
+                    const Vec<T, Tile> d_d_total = OF_LANES(
+                        T, chain.strong_multiply(d_positions_value_2, d_result_value[lane]));
+                    const Vec<T, Tile> d_total_4 =
+                        OF_LANES(T, chain.strong_multiply(d_result_value[lane], rows_2));
+                    const Vec<T, Tile> d_d_total_2 =
+                        OF_LANES(T, chain.strong_multiply(d_rows, d_result_value[lane]));
+                    const Vec<T, Tile> d_d_rows =
+                        OF_LANES(T, chain.strong_multiply(d_total[lane], d_result_value[lane]));
+                    const Vec<T, Tile> d_d_columns = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_d_total[lane], pixel_3[lane]) +
+                            chain.strong_multiply(d_pixel_3[lane], d_total_3[lane]) +
+                            (chain.strong_multiply(d_d_total_2[lane], pixel[lane]) +
+                             chain.strong_multiply(d_pixel[lane], d_total_4[lane])));
+                    const Vec<T, Tile> d_d_total_sum = OF_LANES(
+                        T,
+                        chain.strong_multiply(d_d_total[lane], pixel_4[lane]) +
+                            chain.strong_multiply(d_pixel_4[lane], d_total_3[lane]) +
+                            (chain.strong_multiply(d_d_total_2[lane], pixel_2[lane]) +
+                             chain.strong_multiply(d_pixel_2[lane], d_total_4[lane])));
+                    part_positions_change_sum_lanes = OF_LANES(
+                        T,
+                        exists[lane]
+                            ? part_positions_change_sum_lanes[lane] +
+                                (chain.strong_multiply(d_total_2[lane], d_result_value[lane]) -
+                                 d_d_rows[lane])
+                            : part_positions_change_sum_lanes[lane]);
+                    part_positions_change_sum_lanes_2 = OF_LANES(
+                        T,
+                        exists[lane]
+                            ? part_positions_change_sum_lanes_2[lane] +
+                                (d_d_total_sum[lane] - d_d_columns[lane])
+                            : part_positions_change_sum_lanes_2[lane]);
                   }
-                  const Vec<T, Tile> d_total_2 = OF_LANES(
-                      T,
-                      of::strong_multiply(d_columns, pixel_3[lane]) +
-                          of::strong_multiply(d_pixel_3[lane], columns_2) +
-                          (of::strong_multiply(d_positions_value, pixel_4[lane]) +
-                           of::strong_multiply(d_pixel_4[lane], positions_value_minus_low)));
-                  const auto d_result_value =
-                      of::load(grad_result, lanes, true, n, of::ramp(c_first, int32_t{1}), h, w);
-                  const Vec<T, Tile> d_total_3 = OF_LANES(
-                      T, of::strong_multiply(d_result_value[lane], positions_value_minus_low_2));
-                  const Vec<T, Tile> d_d_total =
-                      OF_LANES(T, of::strong_multiply(d_positions_value_2, d_result_value[lane]));
-                  const Vec<T, Tile> d_total_4 =
-                      OF_LANES(T, of::strong_multiply(d_result_value[lane], rows_2));
-                  const Vec<T, Tile> d_d_total_2 =
-                      OF_LANES(T, of::strong_multiply(d_rows, d_result_value[lane]));
-                  const Vec<T, Tile> d_d_rows =
-                      OF_LANES(T, of::strong_multiply(d_total[lane], d_result_value[lane]));
-                  const Vec<T, Tile> d_d_columns = OF_LANES(
-                      T,
-                      of::strong_multiply(d_d_total[lane], pixel_3[lane]) +
-                          of::strong_multiply(d_pixel_3[lane], d_total_3[lane]) +
-                          (of::strong_multiply(d_d_total_2[lane], pixel[lane]) +
-                           of::strong_multiply(d_pixel[lane], d_total_4[lane])));
-                  const Vec<T, Tile> d_d_total_sum = OF_LANES(
-                      T,
-                      of::strong_multiply(d_d_total[lane], pixel_4[lane]) +
-                          of::strong_multiply(d_pixel_4[lane], d_total_3[lane]) +
-                          (of::strong_multiply(d_d_total_2[lane], pixel_2[lane]) +
-                           of::strong_multiply(d_pixel_2[lane], d_total_4[lane])));
-                  part_positions_change_sum_lanes = OF_LANES(
-                      T,
-                      exists[lane]
-                          ? part_positions_change_sum_lanes[lane] +
-                              (of::strong_multiply(d_total_2[lane], d_result_value[lane]) -
-                               d_d_rows[lane])
-                          : part_positions_change_sum_lanes[lane]);
-                  part_positions_change_sum_lanes_2 = OF_LANES(
-                      T,
-                      exists[lane]
-                          ? part_positions_change_sum_lanes_2[lane] +
-                              (d_d_total_sum[lane] - d_d_columns[lane])
-                          : part_positions_change_sum_lanes_2[lane]);
+                  const T part_positions_change_sum =
+                      point.across(of::Sum(), part_positions_change_sum_lanes);
+                  const T part_positions_change_sum_2 =
+                      point.across(of::Sum(), part_positions_change_sum_lanes_2);
+                  own_positions_change_sum = own_positions_change_sum + part_positions_change_sum;
+                  own_positions_change_sum_2 =
+                      own_positions_change_sum_2 + part_positions_change_sum_2;
                 }
-                const T part_positions_change_sum =
-                    point.across(of::Sum(), part_positions_change_sum_lanes);
-                const T part_positions_change_sum_2 =
-                    point.across(of::Sum(), part_positions_change_sum_lanes_2);
-                own_positions_change_sum = own_positions_change_sum + part_positions_change_sum;
-                own_positions_change_sum_2 =
-                    own_positions_change_sum_2 + part_positions_change_sum_2;
-              }
-              if (phase_is_0) {
-                if (point.leads(true))
-                    positions_change_sum_parts.set(own_positions_change_sum, n, h, w, chunk);
-                if (point.leads(true))
-                    positions_change_sum_parts_2.set(own_positions_change_sum_2, n, h, w, chunk);
-              }
-              if (phase_above_0) {
-                T positions_change_sum{};
-                T positions_change_sum_2{};
-                if (is_spread) {
-                  const T positions_change_sum_whole_value =
-                      positions_change_sum_whole.get(int32_t{0}, n, h, w);
-                  const T positions_change_sum_whole_value_2 =
-                      positions_change_sum_whole_2.get(int32_t{0}, n, h, w);
-                  positions_change_sum = positions_change_sum_whole_value;
-                  positions_change_sum_2 = positions_change_sum_whole_value_2;
-                } else {
-                  positions_change_sum = own_positions_change_sum;
-                  positions_change_sum_2 = own_positions_change_sum_2;
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{1}, n, h, w);
+                if (phase_is_0) {
                   if (point.leads(true))
-                      positions_change.set(old_positions_change + positions_change_sum, int32_t{1},
-                                           n, h, w);
-                }
-                if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{0}, n, h, w);
+                      positions_change_sum_parts.set(chain.watch(own_positions_change_sum), n, h, w,
+                                                     chunk);
                   if (point.leads(true))
-                      positions_change.set(old_positions_change + positions_change_sum_2,
-                                           int32_t{0}, n, h, w);
+                      positions_change_sum_parts_2.set(chain.watch(own_positions_change_sum_2), n,
+                                                       h, w, chunk);
+                }
+                if (phase_above_0) {
+                  T positions_change_sum{};
+                  T positions_change_sum_2{};
+                  if (is_spread) {
+                    const T positions_change_sum_whole_value =
+                        positions_change_sum_whole.get(int32_t{0}, n, h, w);
+                    const T positions_change_sum_whole_value_2 =
+                        positions_change_sum_whole_2.get(int32_t{0}, n, h, w);
+                    positions_change_sum = positions_change_sum_whole_value;
+                    positions_change_sum_2 = positions_change_sum_whole_value_2;
+                  } else {
+                    positions_change_sum = own_positions_change_sum;
+                    positions_change_sum_2 = own_positions_change_sum_2;
+                  }
+                  if (phase_is_1 && chunk == 0) {
+                    if (point.leads(true))
+                        positions_change.set(chain.watch(T{0} + positions_change_sum), int32_t{1},
+                                             n, h, w);
+                  }
+                  if (phase_is_1 && chunk == 0) {
+                    if (point.leads(true))
+                        positions_change.set(chain.watch(T{0} + positions_change_sum_2), int32_t{0},
+                                             n, h, w);
+                  }
+                }
+              } else {
+                if (phase_is_0) {
+                  if (point.leads(true))
+                      positions_change_sum_parts.set(chain.watch(T{0}), n, h, w, chunk);
+                  if (point.leads(true))
+                      positions_change_sum_parts_2.set(chain.watch(T{0}), n, h, w, chunk);
                 }
               }
-            } else {
-              if (phase_is_0) {
-                if (point.leads(true)) positions_change_sum_parts.set(T{0}, n, h, w, chunk);
-                if (point.leads(true)) positions_change_sum_parts_2.set(T{0}, n, h, w, chunk);
-              }
-            }
+            });
           });
         } else {
           // One point at a time, with 64-bit indices.
@@ -1363,14 +1371,10 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_2 = own_positions_change_sum_2;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{1}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int64_t{1}, n,
-                                       h, w);
+                  positions_change.set(T{0} + positions_change_sum, int64_t{1}, n, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{0}, n, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int64_t{0}, n,
-                                       h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int64_t{0}, n, h, w);
                 }
               }
             } else {
@@ -1457,6 +1461,8 @@ void opforge_sample_images_derived_hessian_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   }
 }
 

@@ -26,7 +26,6 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
   const bool wants_positions = call[7].as<bool>();
   const int64_t W_2 = wants_input ? W : int64_t{0};
   of::fill(call, {/*input_change*/ 8, kT}, T{0});
-  of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   if (wants_input) {
     const bool is_expanded =
         call.tensors->stride(1, 1) == 0 && call.tensors->stride(1, 1) == 0 &&
@@ -1304,7 +1303,7 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
       const bool phase_is_1 = phase == 1;
       const int64_t chunk_extent = phase == 1 ? int64_t{1} : pieces;
       // For each chunk < chunk_extent, n < N, d < d_count, h < h_count, w < w_count: loops over
-      // part, c; writes positions_change_sum_parts; accumulates into positions_change.
+      // part, c; writes positions_change_sum_parts, positions_change.
       {
         const auto positions = of::open<of::kDType<T>, 5>(call, 1);
         const auto positions_along = of::open<of::kDType<T>, 5>(call, 5);
@@ -1312,7 +1311,7 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
         const auto input_along = of::open<kT, 5>(call, 4);
         const auto grad_result = of::open<kT, 5>(call, 3);
         const auto positions_change = of::open<of::kDType<T>, 5>(call, 9);
-        using Tile = of::Tile<kT, /*cost=*/339, /*values=*/26, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/342, /*values=*/26, /*has_loop=*/true>;
         of::Stage<5, Tile> stage(call, {chunk_extent, N, d_count, h_count, w_count},
                                  /*inner_length=*/chunk_length, /*can_fail=*/false);
         stage.repeats =
@@ -1654,19 +1653,13 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_3 = own_positions_change_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{2}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int32_t{2}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum, int32_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{1}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int32_t{1}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int32_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{0}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_3, int32_t{0}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_3, int32_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -2080,22 +2073,16 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_3 = own_positions_change_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{2}, n, d, h, w);
                   if (point.leads(true))
-                      positions_change.set(old_positions_change + positions_change_sum, int32_t{2},
-                                           n, d, h, w);
+                      positions_change.set(T{0} + positions_change_sum, int32_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{1}, n, d, h, w);
                   if (point.leads(true))
-                      positions_change.set(old_positions_change + positions_change_sum_2,
-                                           int32_t{1}, n, d, h, w);
+                      positions_change.set(T{0} + positions_change_sum_2, int32_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int32_t{0}, n, d, h, w);
                   if (point.leads(true))
-                      positions_change.set(old_positions_change + positions_change_sum_3,
-                                           int32_t{0}, n, d, h, w);
+                      positions_change.set(T{0} + positions_change_sum_3, int32_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -2421,19 +2408,13 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
                   positions_change_sum_3 = own_positions_change_sum_3;
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{2}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum, int64_t{2}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum, int64_t{2}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{1}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_2, int64_t{1}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_2, int64_t{1}, n, d, h, w);
                 }
                 if (phase_is_1 && chunk == 0) {
-                  const T old_positions_change = positions_change.get(int64_t{0}, n, d, h, w);
-                  positions_change.set(old_positions_change + positions_change_sum_3, int64_t{0}, n,
-                                       d, h, w);
+                  positions_change.set(T{0} + positions_change_sum_3, int64_t{0}, n, d, h, w);
                 }
               }
             } else {
@@ -2548,6 +2529,8 @@ void opforge_sample_volumes_derived_hessian_float(const of::Call& call) {
         }
       }
     }
+  } else {
+    of::fill(call, {/*positions_change*/ 9, of::kDType<T>}, T{0});
   }
 }
 

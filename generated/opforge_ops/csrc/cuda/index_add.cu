@@ -6,9 +6,9 @@ namespace {
 
 using of::Vec;
 
-// index_add, for T in f16, bf16, f32, f64; I in i32, i64.
+// index_add, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_float(const of::Call& call) {
+void index_add_f32(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A = call.tensors->size(0, 0);
@@ -19,457 +19,790 @@ void index_add_float(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const T alpha = call[4].as<T>();
+  const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z),
+                                           of::multiply(of::multiply(A, N), Z));
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
-  const int64_t chunks =
-      of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{sizeof(T)});
+  const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{4});
+  const bool is_sparse =
+      A == 1 && Z == 1 &&
+          (of::max(E, int64_t{0}) >= 65536 &&
+           of::multiply(of::max(E, int64_t{0}), int64_t{4}) >= N) &&
+          of::multiply(N, int64_t{8}) >= of::max(E, int64_t{0});
   const int64_t terms = of::max(E, int64_t{0});
   const int64_t runs = of::min(terms, N);
   if (0 < A && 0 < E && 0 < Z) {
-    if (0 < chunks) {
-      const auto result_bins = of::scratch<of::kDType<T>, 3>(call, 1, {1, elements, chunks});
-      // For each a < A, e < E, z < Z: accumulates into result_bins.
+    if (takes_turns) {
+      // For each a < A, z < Z, e < E: accumulates into result.
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<of::f32, 3>(call, 5);
         const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, Z, E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {1, 1, 1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f32, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point,
+                           of::Deferred<of::f32>& term) {
           const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
+          const int64_t z = point[1];
+          const int64_t e = point[2];
           const T source_value = source.get(a, e, z);
           const int64_t index_value = index.get(e);
           point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const bool is_sound = index_value >= 0 && index_value < N;
-          if (is_sound)
-              term = {int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
-                      alpha * source_value};
+          if (is_sound) term = {result.at(a, index_value, z), alpha * source_value};
         });
-      }
-      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t chunks_i32 = of::cast<int32_t>(chunks);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true, int32_t{0},
-                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
-                          of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != T{0}) {
-              const T old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            T merged_bin = T{0};
-            for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != T{0}) {
-              const T old_result = result.get(a, n, z);
-              result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        }
       }
     } else {
-      auto keys = of::table(call, 2, terms, N);
-      auto order = of::table(call, 3, terms, terms);
-      auto run_starts = of::table(call, 4, runs, terms);
-      auto run_stops = of::table(call, 5, runs, terms);
-      const bool A_above_0 = 0 < A;
-      const bool Z_above_0 = 0 < Z;
-      const int64_t e_extent = of::max(E, int64_t{0});
-      // For each e < e_extent: writes order, keys.
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        // One point at a time, with 64-bit indices.
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t e = point[0];
-          order.set(e, e);
-          keys.set(N, e);
-          if (A_above_0) {
-            if (Z_above_0) {
-              const int64_t index_value = index.get(e);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              if (index_value >= 0 && index_value < N) {
-                if (is_sound) keys.set(index_value, e);
-              }
-            }
-          }
-        });
-      }
-      of::sort_runs(call, keys, order, run_starts, run_stops, N);
-      const int64_t levels = of::levels(terms);
-      const auto block_sums = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(A, int64_t{0}), of::max(Z, int64_t{0})});
-      if (0 < levels) {
-        const int64_t block_extent = of::shift_right(terms, int64_t{5});
-        // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+      if (0 < chunks) {
+        const auto result_bins = of::scratch<of::f32, 3>(call, 1, {1, elements, chunks});
+        // For each a < A, e < E, z < Z: accumulates into result_bins.
         {
           const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
-                                   /*can_fail=*/false);
-          stage.follow(source, {1, 0, 2});
-          stage.narrow(
-              {block_extent, of::multiply(int64_t{31}, block_extent), 65, A, Z, N, terms}, keys,
-              order, source, block_sums);
-          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
+          const auto index = of::open<kI, 1>(call, 2);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<of::f32, /*cost=*/17, /*values=*/2>;
+          of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.keeps_target = call.is_in_place;
+          stage.follow(result_bins, {1, 1, 1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                term = {
+                    int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                    alpha * source_value};
+          });
+        }
+        // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
+        {
+          const auto result = of::open<kT, 3>(call, 5);
+          using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
+          stage.follow(result, {0, 1, 2});
+          stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks);
             const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a = point[1];
-              const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t key = keys.get(block_start);
-              const int32_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                if (key == last_key && key < N_i32) {
-                  Vec<T, Tile> total = OF_LANES(T, T{0});
-                  for (int32_t item = 0; item < 32; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const auto source_value =
-                        of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                  }
-                  of::store(block_sums, lanes, true, total, block, a,
-                            of::ramp(z_first, int32_t{1}));
-                }
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t block = point[0];
-              const int32_t a = point[1];
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t n = point[1];
               const int32_t z = point[2];
-              const int32_t block_start = of::multiply(block, int32_t{32});
-              const int32_t key = keys.get(block_start);
-              const int32_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              if (key == last_key && key < N_i32) {
-                T total = T{0};
-                for (int32_t item = 0; item < 32; ++item) {
-                  const int32_t position = order.get(of::add(block_start, item));
-                  const T source_value = source.get(a, position, z);
-                  total = total + alpha * source_value;
-                }
-                block_sums.set(total, block, a, z);
+              Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto bin = of::load(
+                    result_bins, lanes, true, int32_t{0},
+                    of::add(
+                        of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
+                        of::cast<int64_t>(z)),
+                    of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0f) {
+                const T old_result = result.get(a, n, z);
+                if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
               }
             });
           } else {
             // One point at a time, with 64-bit indices.
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a = point[1];
+              const int64_t a = point[0];
+              const int64_t n = point[1];
               const int64_t z = point[2];
-              const int64_t block_start = of::multiply(block, int64_t{32});
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if (key == last_key && key < N) {
-                T total = T{0};
-                for (int64_t item = 0; item < 32; ++item) {
-                  const int64_t position = order.get(of::add(block_start, item));
-                  const T source_value = source.get(a, position, z);
-                  total = total + alpha * source_value;
-                }
-                block_sums.set(total, block, a, z);
+              T merged_bin = 0.0f;
+              for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+                const T bin = result_bins.get(
+                    int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0f) {
+                const T old_result = result.get(a, n, z);
+                result.set(old_result + merged_bin, a, n, z);
               }
             });
           }
         }
-      }
-      for (int64_t level = 1; level < levels; ++level) {
-        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t level_minus_1_times_5 =
-            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t block_extent =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
-                                   /*can_fail=*/false);
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t block = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-            const int64_t key = keys.get(block_start);
-            const int64_t last_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                             int64_t{1}));
-            if (key == last_key && key < N) {
-              T total = T{0};
-              for (int64_t item = 0; item < 32; ++item) {
-                const T block_sum = block_sums.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                   level_minus_1_times_5),
-                    a, z);
-                total = total + block_sum;
-              }
-              block_sums.set(total, of::shift_left(block, level_times_5), a, z);
-            }
-          });
-        }
-      }
-      const bool levels_above_0 = 0 < levels;
-      // For each run < runs, a < A, z < Z: loops over step, level; accumulates into result.
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
-        of::Stage<3, Tile> stage(call, {runs, A, Z}, /*inner_length=*/1, /*can_fail=*/false);
-        stage.follow(source, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow(
-            {runs, 125, A, Z, terms, of::multiply(int64_t{5}, terms), N, levels,
-             of::multiply(int64_t{4}, levels)},
-            run_starts, run_stops, keys, order, source, block_sums, result);
-        const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
-        if (version == 2) {
-          // Vectorized along z.
-          const int32_t Z_i32 = of::cast<int32_t>(Z);
-          const int32_t levels_i32 = of::cast<int32_t>(levels);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a = point[1];
-            const int32_t run_start = run_starts.get(run);
-            const int32_t run_stop = run_stops.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              if (run_start < run_stop) {
-                const int32_t key = keys.get(run_start);
-                const int32_t aligned =
-                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-                const int32_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                         aligned),
-                            int32_t{0})
-                        : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, T{0});
-                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
+      } else {
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f32, 3>(call, 2, {A, N, Z});
+          of::clear(call, result_peaks);
+          const auto result_sums = of::scratch<of::i64, 3>(call, 3, {A, N, Z});
+          of::clear(call, result_sums);
+          // For each a < A, e < E, z < Z: accumulates into result_peaks.
+          {
+            const auto source = of::open<kT, 3>(call, 3);
+            const auto index = of::open<kI, 1>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::f32, /*cost=*/14, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(result_peaks, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, source, index, result_peaks);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
                   const auto source_value =
-                      of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(T, of::abs(alpha * source_value[lane])), a, index_value,
+                            of::ramp(z_first, int32_t{1}));
                 }
-                Vec<T, Tile> total_2 = OF_LANES(T, T{0});
-                for (int32_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
-                     ++level) {
-                  const int32_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
-                  const int32_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
-                  const int32_t aligned_2 =
-                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level, int32_t{1}) < levels_i32
-                          ? of::max(
-                              of::subtract(
-                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                  aligned_2),
-                              int32_t{0})
-                          : int32_t{0};
-                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                    const auto block_sum = of::load(
-                        block_sums, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item),
-                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                        a, of::ramp(z_first, int32_t{1}));
-                    total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak())
+                        .set(of::abs(alpha * source_value), a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak())
+                        .set(of::abs(alpha * source_value), a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, e < E, z < Z: accumulates into result_sums.
+          {
+            const auto source = of::open<kT, 3>(call, 3);
+            const auto index = of::open<kI, 1>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<kT, /*cost=*/34, /*values=*/3>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(source, {0, 1, 2});
+            stage.follow(result_sums, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, source, index, result_peaks, result_sums);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto peak = of::load(result_peaks, lanes, is_sound, a, index_value,
+                                             of::ramp(z_first, int32_t{1}));
+                  Vec<T, Tile> term_2;
+                  Vec<T, Tile> rounded;
+                  OF_EACH_LANE {
+                    term_2.lanes[lane] = alpha * source_value[lane];
+                    const T scaled = term_2[lane] / of::binade(peak[lane]) * 1073741800.0f;
+                    rounded.lanes[lane] = ::rintf(scaled);
+                  }
+                  of::store(
+                      of::atomic(result_sums, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (term_2[lane] == of::kInfinity<float> ? int64_t{1}
+                                 : (term_2[lane] == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      a, index_value, of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                const T term_2 = alpha * source_value;
+                const T scaled = term_2 / of::binade(peak) * 1073741800.0f;
+                const T rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (term_2 == of::kInfinity<float> ? int64_t{1}
+                                   : (term_2 == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                const T term_2 = alpha * source_value;
+                const T scaled = term_2 / of::binade(peak) * 1073741800.0f;
+                const T rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (term_2 == of::kInfinity<float> ? int64_t{1}
+                                   : (term_2 == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, n < N, z < Z: accumulates into result.
+          {
+            const auto result = of::open<kT, 3>(call, 5);
+            using Tile = of::Tile<kT, /*cost=*/24, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0, 1, 2});
+            stage.narrow({A, 32, N, Z}, result_peaks, result_sums, result);
+            const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t n = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0, a,
+                                                            n, of::ramp(z_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a, n,
+                                                     of::ramp(z_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0f : of::kInfinity<float>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0f : of::kInfinity<float>)
+                                 : (0.0f + of::cast<T>(result_sums_value[lane])) * 9.313226e-10f *
+                                     of::binade(peak[lane]))),
+                        a, n, of::ramp(z_first, int32_t{1}));
                   }
                 }
-                const auto old_result =
-                    of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            }
-          });
-        } else if (version == of::kPoints) {
-          // With no lanes.
-          const int32_t levels_i32 = of::cast<int32_t>(levels);
-          stage.template run<of::kPoints>(
-              [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-            const int32_t run = point[0];
-            const int32_t a = point[1];
-            const int32_t z = point[2];
-            const int32_t run_start = run_starts.get(run);
-            const int32_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int32_t key = keys.get(run_start);
-              const int32_t aligned =
-                  of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-              const int32_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                       aligned),
-                          int32_t{0})
-                      : int32_t{0};
-              T total = T{0};
-              for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                const int32_t position = order.get(item);
-                const T source_value = source.get(a, position, z);
-                total = total + alpha * source_value;
-              }
-              T total_2 = T{0};
-              for (int32_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
-                   ++level) {
-                const int32_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int32_t{1}), int32_t{5})));
-                const int32_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
-                const int32_t aligned_2 =
-                    of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                const int32_t covered_2 =
-                    of::add(level, int32_t{1}) < levels_i32
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                aligned_2),
-                            int32_t{0})
-                        : int32_t{0};
-                for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                  const T block_sum = block_sums.get(
-                      of::shift_left(of::cast<int64_t>(item),
-                                     of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                      a, z);
-                  total_2 = total_2 + block_sum;
+              });
+            } else if (version == 1) {
+              // Vectorized along n.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+                const int32_t a = point[0];
+                const int32_t z = point[2];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t n_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, of::ramp(n_first, int32_t{1}), z);
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0, a,
+                                                            of::ramp(n_first, int32_t{1}), z);
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a,
+                                                     of::ramp(n_first, int32_t{1}), z);
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0f : of::kInfinity<float>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0f : of::kInfinity<float>)
+                                 : (0.0f + of::cast<T>(result_sums_value[lane])) * 9.313226e-10f *
+                                     of::binade(peak[lane]))),
+                        a, of::ramp(n_first, int32_t{1}), z);
+                  }
                 }
-              }
-              const T old_result = result.get(a, key, z);
-              result.set(old_result + (total + total_2), a, key, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t n = point[1];
+                const int64_t z = point[2];
+                const T peak = result_peaks.get(a, n, z);
+                if (peak != 0.0f) {
+                  const int64_t result_sums_value = result_sums.get(a, n, z);
+                  const T old_result = result.get(a, n, z);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
+                              : of::kInfinity<float>) -
+                               (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
+                                : of::kInfinity<float>)
+                           : (0.0f + of::cast<T>(result_sums_value)) * 9.313226e-10f *
+                               of::binade(peak)),
+                      a, n, z);
+                }
+              });
             }
-          });
+          }
         } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t run_start = run_starts.get(run);
-            const int64_t run_stop = run_stops.get(run);
-            if (run_start < run_stop) {
-              const int64_t key = keys.get(run_start);
-              const int64_t aligned =
-                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-              const int64_t covered =
-                  levels_above_0
-                      ? of::max(
-                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                       aligned),
-                          int64_t{0})
-                      : int64_t{0};
-              T total = T{0};
-              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const T source_value = source.get(a, position, z);
-                total = total + alpha * source_value;
-              }
-              T total_2 = T{0};
-              for (int64_t level = 0;
-                   level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                   ++level) {
-                const int64_t blocks_start = of::negate(
-                    of::shift_right(of::negate(run_start),
-                                    of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                const int64_t blocks_stop =
-                    of::shift_right(run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                const int64_t aligned_2 =
-                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level, int64_t{1}) < levels
-                        ? of::max(
-                            of::subtract(
-                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                aligned_2),
-                            int64_t{0})
-                        : int64_t{0};
-                for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                     ++step) {
-                  const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                  const T block_sum =
-                      block_sums.get(of::shift_left(item, of::multiply(level, int64_t{5})), a, z);
-                  total_2 = total_2 + block_sum;
+          auto keys = of::table(call, 4, terms, N);
+          auto order = of::table(call, 5, terms, terms);
+          auto run_starts = of::table(call, 6, runs, terms);
+          auto run_stops = of::table(call, 7, runs, terms);
+          const bool A_above_0 = 0 < A;
+          const bool Z_above_0 = 0 < Z;
+          const int64_t e_extent = of::max(E, int64_t{0});
+          // For each e < e_extent: writes order, keys.
+          {
+            const auto index = of::open<kI, 1>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
+            of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(N, e);
+              if (A_above_0) {
+                if (Z_above_0) {
+                  const int64_t index_value = index.get(e);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  const bool is_sound = index_value >= 0 && index_value < N;
+                  if (index_value >= 0 && index_value < N) {
+                    if (is_sound) keys.set(index_value, e);
+                  }
                 }
               }
-              const T old_result = result.get(a, key, z);
-              result.set(old_result + (total + total_2), a, key, z);
+            });
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, N);
+          const int64_t levels = of::levels(terms);
+          const auto block_sums = of::scratch<of::f32, 3>(
+              call, 8,
+              {of::shift_right(terms, int64_t{5}), of::max(A, int64_t{0}), of::max(Z, int64_t{0})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms, int64_t{5});
+            // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+            {
+              const auto source = of::open<kT, 3>(call, 3);
+              using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(source, {1, 0, 2});
+              stage.narrow(
+                  {block_extent, of::multiply(int64_t{31}, block_extent), 65, A, Z, N, terms}, keys,
+                  order, source, block_sums);
+              const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+              if (version == 2) {
+                // Vectorized along z.
+                const int32_t Z_i32 = of::cast<int32_t>(Z);
+                const int32_t N_i32 = of::cast<int32_t>(N);
+                stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a = point[1];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  for (const auto lanes : point.lanes()) {
+                    const int32_t z_first = lanes.first;
+                    if (key == last_key && key < N_i32) {
+                      Vec<T, Tile> total = OF_LANES(T, 0.0f);
+                      for (int32_t item = 0; item < 32; ++item) {
+                        const int32_t position = order.get(of::add(block_start, item));
+                        const auto source_value = of::load(source, lanes, true, a, position,
+                                                           of::ramp(z_first, int32_t{1}));
+                        total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                      }
+                      of::store(block_sums, lanes, true, total, block, a,
+                                of::ramp(z_first, int32_t{1}));
+                    }
+                  }
+                });
+              } else if (version == of::kPoints) {
+                // With no lanes.
+                const int32_t N_i32 = of::cast<int32_t>(N);
+                stage.template run<of::kPoints>(
+                    [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a = point[1];
+                  const int32_t z = point[2];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  if (key == last_key && key < N_i32) {
+                    T total = 0.0f;
+                    for (int32_t item = 0; item < 32; ++item) {
+                      const int32_t position = order.get(of::add(block_start, item));
+                      const T source_value = source.get(a, position, z);
+                      total = total + alpha * source_value;
+                    }
+                    block_sums.set(total, block, a, z);
+                  }
+                });
+              } else {
+                // One point at a time, with 64-bit indices.
+                stage.template run<of::kScalar>(
+                    [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t a = point[1];
+                  const int64_t z = point[2];
+                  const int64_t block_start = of::multiply(block, int64_t{32});
+                  const int64_t key = keys.get(block_start);
+                  const int64_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                   int64_t{1}));
+                  if (key == last_key && key < N) {
+                    T total = 0.0f;
+                    for (int64_t item = 0; item < 32; ++item) {
+                      const int64_t position = order.get(of::add(block_start, item));
+                      const T source_value = source.get(a, position, z);
+                      total = total + alpha * source_value;
+                    }
+                    block_sums.set(total, block, a, z);
+                  }
+                });
+              }
             }
-          });
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t a = point[1];
+                const int64_t z = point[2];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < N) {
+                  T total = 0.0f;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5),
+                        a, z);
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5), a, z);
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs, a < A, z < Z: loops over step, level; accumulates into result.
+          {
+            const auto source = of::open<kT, 3>(call, 3);
+            const auto result = of::open<kT, 3>(call, 5);
+            using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
+            of::Stage<3, Tile> stage(call, {runs, A, Z}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(source, {1, 0, 2});
+            stage.follow(result, {1, 0, 2});
+            stage.narrow(
+                {runs, 125, A, Z, terms, of::multiply(int64_t{5}, terms), N, levels,
+                 of::multiply(int64_t{4}, levels)},
+                run_starts, run_stops, keys, order, source, block_sums, result);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t run = point[0];
+                const int32_t a = point[1];
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  if (run_start < run_stop) {
+                    const int32_t key = keys.get(run_start);
+                    const int32_t aligned =
+                        of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                    const int32_t covered =
+                        levels_above_0
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                    aligned),
+                                int32_t{0})
+                            : int32_t{0};
+                    Vec<T, Tile> total = OF_LANES(T, 0.0f);
+                    for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                      const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                      const int32_t position = order.get(item);
+                      const auto source_value =
+                          of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
+                      total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                    }
+                    Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+                    for (
+                        int32_t level = 0;
+                        level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                        ++level) {
+                      const int32_t blocks_start = of::negate(
+                          of::shift_right(of::negate(run_start),
+                                          of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                      const int32_t blocks_stop = of::shift_right(
+                          run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                      const int32_t aligned_2 =
+                          of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                      const int32_t covered_2 =
+                          of::add(level, int32_t{1}) < levels_i32
+                              ? of::max(
+                                  of::subtract(
+                                      of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                      aligned_2),
+                                  int32_t{0})
+                              : int32_t{0};
+                      for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                           ++step) {
+                        const int32_t item =
+                            of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                        const auto block_sum = of::load(
+                            block_sums, lanes, true,
+                            of::shift_left(of::cast<int64_t>(item),
+                                           of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                            a, of::ramp(z_first, int32_t{1}));
+                        total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                      }
+                    }
+                    const auto old_result =
+                        of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
+                    of::store(result, lanes, true,
+                              OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
+                              of::ramp(z_first, int32_t{1}));
+                  }
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t run = point[0];
+                const int32_t a = point[1];
+                const int32_t z = point[2];
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int32_t key = keys.get(run_start);
+                  const int32_t aligned =
+                      of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                  const int32_t covered =
+                      levels_above_0
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(run_stop, int32_t(run_stop & int32_t{31})), aligned),
+                              int32_t{0})
+                          : int32_t{0};
+                  T total = 0.0f;
+                  for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                    const int32_t position = order.get(item);
+                    const T source_value = source.get(a, position, z);
+                    total = total + alpha * source_value;
+                  }
+                  T total_2 = 0.0f;
+                  for (
+                      int32_t level = 0;
+                      level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                      ++level) {
+                    const int32_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                    const int32_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                    const int32_t aligned_2 =
+                        of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                    const int32_t covered_2 =
+                        of::add(level, int32_t{1}) < levels_i32
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                    aligned_2),
+                                int32_t{0})
+                            : int32_t{0};
+                    for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(of::cast<int64_t>(item),
+                                         of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                          a, z);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_result = result.get(a, key, z);
+                  result.set(old_result + (total + total_2), a, key, z);
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t run = point[0];
+                const int64_t a = point[1];
+                const int64_t z = point[2];
+                const int64_t run_start = run_starts.get(run);
+                const int64_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int64_t key = keys.get(run_start);
+                  const int64_t aligned =
+                      of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                  const int64_t covered =
+                      levels_above_0
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(run_stop, int64_t(run_stop & int64_t{31})), aligned),
+                              int64_t{0})
+                          : int64_t{0};
+                  T total = 0.0f;
+                  for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                    const int64_t position = order.get(item);
+                    const T source_value = source.get(a, position, z);
+                    total = total + alpha * source_value;
+                  }
+                  T total_2 = 0.0f;
+                  for (int64_t level = 0;
+                       level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                       ++level) {
+                    const int64_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                    const int64_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                    const int64_t aligned_2 =
+                        of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                    const int64_t covered_2 =
+                        of::add(level, int64_t{1}) < levels
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                    aligned_2),
+                                int64_t{0})
+                            : int64_t{0};
+                    for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(item, of::multiply(level, int64_t{5})), a, z);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_result = result.get(a, key, z);
+                  result.set(old_result + (total + total_2), a, key, z);
+                }
+              });
+            }
+          }
         }
       }
     }
@@ -1259,6 +1592,857 @@ void index_add_i64(const of::Call& call) {
   }
 }
 
+// index_add, for T in f64; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void index_add_f64(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
+  const int64_t A = call.tensors->size(0, 0);
+  const int64_t N = call.tensors->size(0, 1);
+  const int64_t Z = call.tensors->size(0, 2);
+  const int64_t E = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z),
+                                           of::multiply(of::multiply(A, N), Z));
+  const int64_t elements = of::multiply(of::multiply(A, N), Z);
+  const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
+  const bool is_sparse =
+      A == 1 && Z == 1 &&
+          (of::max(E, int64_t{0}) >= 65536 &&
+           of::multiply(of::max(E, int64_t{0}), int64_t{4}) >= N) &&
+          of::multiply(N, int64_t{8}) >= of::max(E, int64_t{0});
+  const int64_t terms = of::max(E, int64_t{0});
+  const int64_t runs = of::min(terms, N);
+  if (0 < A && 0 < E && 0 < Z) {
+    if (takes_turns) {
+      // For each a < A, z < Z, e < E: accumulates into result.
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<of::f64, 3>(call, 5);
+        const char* bad_index_value = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, Z, E}, /*inner_length=*/1, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f64, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point,
+                           of::Deferred<of::f64>& term) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          const int64_t e = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+          const bool is_sound = index_value >= 0 && index_value < N;
+          if (is_sound) term = {result.at(a, index_value, z), alpha * source_value};
+        });
+      }
+    } else {
+      if (0 < chunks) {
+        const auto result_bins = of::scratch<of::f64, 3>(call, 1, {1, elements, chunks});
+        // For each a < A, e < E, z < Z: accumulates into result_bins.
+        {
+          const auto source = of::open<kT, 3>(call, 3);
+          const auto index = of::open<kI, 1>(call, 2);
+          const char* bad_index_value = "index {} is out of range for result, where N is {}";
+          using Tile = of::Tile<of::f64, /*cost=*/17, /*values=*/2>;
+          of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+          stage.spoil_on_fault();
+          stage.keeps_target = call.is_in_place;
+          stage.follow(result_bins, {1, 1, 1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                term = {
+                    int(of::add(of::multiply(of::add(of::multiply(a, N), index_value), Z), z)),
+                    alpha * source_value};
+          });
+        }
+        // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
+        {
+          const auto result = of::open<kT, 3>(call, 5);
+          using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/chunks, /*can_fail=*/false);
+          stage.follow(result, {0, 1, 2});
+          stage.narrow({A, 1, N, N, Z, chunks, of::multiply(A, N)}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t chunks_i32 = of::cast<int32_t>(chunks);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<3, Tile, of::kRows>& point) {
+              const int32_t a = point[0];
+              const int32_t n = point[1];
+              const int32_t z = point[2];
+              Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
+              point.lanes(int32_t{0}, chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
+                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                const auto bin = of::load(
+                    result_bins, lanes, true, int32_t{0},
+                    of::add(
+                        of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_i32), n)), Z),
+                        of::cast<int64_t>(z)),
+                    of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0) {
+                const T old_result = result.get(a, n, z);
+                if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
+              }
+            });
+          } else {
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+              const int64_t a = point[0];
+              const int64_t n = point[1];
+              const int64_t z = point[2];
+              T merged_bin = 0.0;
+              for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+                const T bin = result_bins.get(
+                    int64_t{0}, of::add(of::multiply(of::add(of::multiply(a, N), n), Z), z), chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0) {
+                const T old_result = result.get(a, n, z);
+                result.set(old_result + merged_bin, a, n, z);
+              }
+            });
+          }
+        }
+      } else {
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f64, 3>(call, 2, {A, N, Z});
+          of::clear(call, result_peaks);
+          const auto result_high = of::scratch<of::i64, 3>(call, 3, {A, N, Z});
+          of::clear(call, result_high);
+          const auto result_low = of::scratch<of::i64, 3>(call, 4, {A, N, Z});
+          of::clear(call, result_low);
+          // For each a < A, e < E, z < Z: accumulates into result_peaks.
+          {
+            const auto source = of::open<kT, 3>(call, 3);
+            const auto index = of::open<kI, 1>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::f64, /*cost=*/14, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(result_peaks, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, source, index, result_peaks);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(T, of::abs(alpha * source_value[lane])), a, index_value,
+                            of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak())
+                        .set(of::abs(alpha * source_value), a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak())
+                        .set(of::abs(alpha * source_value), a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, e < E, z < Z: accumulates into result_high, result_low.
+          {
+            const auto source = of::open<kT, 3>(call, 3);
+            const auto index = of::open<kI, 1>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<kT, /*cost=*/47, /*values=*/3>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(source, {0, 1, 2});
+            stage.follow(result_high, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, source, index, result_peaks, result_high, result_low);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto peak = of::load(result_peaks, lanes, is_sound, a, index_value,
+                                             of::ramp(z_first, int32_t{1}));
+                  Vec<T, Tile> term_2;
+                  Vec<T, Tile> scaled;
+                  Vec<T, Tile> rounded;
+                  OF_EACH_LANE {
+                    term_2.lanes[lane] = alpha * source_value[lane];
+                    scaled.lanes[lane] = term_2[lane] / of::binade(peak[lane]) * 1073741824.0;
+                    rounded.lanes[lane] = ::rint(scaled[lane]);
+                  }
+                  of::store(
+                      of::atomic(result_high, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (term_2[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (term_2[lane] == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      a, index_value, of::ramp(z_first, int32_t{1}));
+                  const Vec<T, Tile> scaled_2 =
+                      OF_LANES(T, (scaled[lane] - rounded[lane]) * 1073741824.0);
+                  const Vec<T, Tile> rounded_2 = OF_LANES(T, ::rint(scaled_2[lane]));
+                  of::store(
+                      of::atomic(result_low, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (term_2[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (term_2[lane] == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded_2[lane])),
+                      a, index_value, of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                const T term_2 = alpha * source_value;
+                T scaled = term_2 / of::binade(peak) * 1073741824.0;
+                T rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (term_2 == of::kInfinity<double> ? int64_t{1}
+                                   : (term_2 == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (term_2 == of::kInfinity<double> ? int64_t{1}
+                                   : (term_2 == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                const T term_2 = alpha * source_value;
+                T scaled = term_2 / of::binade(peak) * 1073741824.0;
+                T rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (term_2 == of::kInfinity<double> ? int64_t{1}
+                                   : (term_2 == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (term_2 == of::kInfinity<double> ? int64_t{1}
+                                   : (term_2 == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, n < N, z < Z: accumulates into result.
+          {
+            const auto result = of::open<kT, 3>(call, 5);
+            using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3>;
+            of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0, 1, 2});
+            stage.narrow({A, 32, N, Z}, result_peaks, result_low, result_high, result);
+            const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t n = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0, a,
+                                                           n, of::ramp(z_first, int32_t{1}));
+                    const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0, a,
+                                                            n, of::ramp(z_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a, n,
+                                                     of::ramp(z_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0 : of::kInfinity<double>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0 : of::kInfinity<double>)
+                                 : ((0.0 + of::cast<T>(result_low_value[lane])) *
+                                        9.313225746154785e-10 +
+                                    of::cast<T>(result_high_value[lane])) *
+                                     9.313225746154785e-10 * of::binade(peak[lane]))),
+                        a, n, of::ramp(z_first, int32_t{1}));
+                  }
+                }
+              });
+            } else if (version == 1) {
+              // Vectorized along n.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+                const int32_t a = point[0];
+                const int32_t z = point[2];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t n_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, of::ramp(n_first, int32_t{1}), z);
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0, a,
+                                                           of::ramp(n_first, int32_t{1}), z);
+                    const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0, a,
+                                                            of::ramp(n_first, int32_t{1}), z);
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a,
+                                                     of::ramp(n_first, int32_t{1}), z);
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0 : of::kInfinity<double>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0 : of::kInfinity<double>)
+                                 : ((0.0 + of::cast<T>(result_low_value[lane])) *
+                                        9.313225746154785e-10 +
+                                    of::cast<T>(result_high_value[lane])) *
+                                     9.313225746154785e-10 * of::binade(peak[lane]))),
+                        a, of::ramp(n_first, int32_t{1}), z);
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t n = point[1];
+                const int64_t z = point[2];
+                const T peak = result_peaks.get(a, n, z);
+                if (peak != 0.0) {
+                  const int64_t result_low_value = result_low.get(a, n, z);
+                  const int64_t result_high_value = result_high.get(a, n, z);
+                  const T old_result = result.get(a, n, z);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
+                              : of::kInfinity<double>) -
+                               (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
+                                : of::kInfinity<double>)
+                           : ((0.0 + of::cast<T>(result_low_value)) * 9.313225746154785e-10 +
+                              of::cast<T>(result_high_value)) *
+                               9.313225746154785e-10 * of::binade(peak)),
+                      a, n, z);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 5, terms, N);
+          auto order = of::table(call, 6, terms, terms);
+          auto run_starts = of::table(call, 7, runs, terms);
+          auto run_stops = of::table(call, 8, runs, terms);
+          const bool A_above_0 = 0 < A;
+          const bool Z_above_0 = 0 < Z;
+          const int64_t e_extent = of::max(E, int64_t{0});
+          // For each e < e_extent: writes order, keys.
+          {
+            const auto index = of::open<kI, 1>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/1>;
+            of::Stage<1, Tile> stage(call, {e_extent}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            // One point at a time, with 64-bit indices.
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(N, e);
+              if (A_above_0) {
+                if (Z_above_0) {
+                  const int64_t index_value = index.get(e);
+                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                N);
+                  const bool is_sound = index_value >= 0 && index_value < N;
+                  if (index_value >= 0 && index_value < N) {
+                    if (is_sound) keys.set(index_value, e);
+                  }
+                }
+              }
+            });
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, N);
+          const int64_t levels = of::levels(terms);
+          const auto block_sums = of::scratch<of::f64, 3>(
+              call, 9,
+              {of::shift_right(terms, int64_t{5}), of::max(A, int64_t{0}), of::max(Z, int64_t{0})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms, int64_t{5});
+            // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+            {
+              const auto source = of::open<kT, 3>(call, 3);
+              using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              stage.follow(source, {1, 0, 2});
+              stage.narrow(
+                  {block_extent, of::multiply(int64_t{31}, block_extent), 65, A, Z, N, terms}, keys,
+                  order, source, block_sums);
+              const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+              if (version == 2) {
+                // Vectorized along z.
+                const int32_t Z_i32 = of::cast<int32_t>(Z);
+                const int32_t N_i32 = of::cast<int32_t>(N);
+                stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a = point[1];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  for (const auto lanes : point.lanes()) {
+                    const int32_t z_first = lanes.first;
+                    if (key == last_key && key < N_i32) {
+                      Vec<T, Tile> total = OF_LANES(T, 0.0);
+                      for (int32_t item = 0; item < 32; ++item) {
+                        const int32_t position = order.get(of::add(block_start, item));
+                        const auto source_value = of::load(source, lanes, true, a, position,
+                                                           of::ramp(z_first, int32_t{1}));
+                        total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                      }
+                      of::store(block_sums, lanes, true, total, block, a,
+                                of::ramp(z_first, int32_t{1}));
+                    }
+                  }
+                });
+              } else if (version == of::kPoints) {
+                // With no lanes.
+                const int32_t N_i32 = of::cast<int32_t>(N);
+                stage.template run<of::kPoints>(
+                    [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a = point[1];
+                  const int32_t z = point[2];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  if (key == last_key && key < N_i32) {
+                    T total = 0.0;
+                    for (int32_t item = 0; item < 32; ++item) {
+                      const int32_t position = order.get(of::add(block_start, item));
+                      const T source_value = source.get(a, position, z);
+                      total = total + alpha * source_value;
+                    }
+                    block_sums.set(total, block, a, z);
+                  }
+                });
+              } else {
+                // One point at a time, with 64-bit indices.
+                stage.template run<of::kScalar>(
+                    [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t a = point[1];
+                  const int64_t z = point[2];
+                  const int64_t block_start = of::multiply(block, int64_t{32});
+                  const int64_t key = keys.get(block_start);
+                  const int64_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                   int64_t{1}));
+                  if (key == last_key && key < N) {
+                    T total = 0.0;
+                    for (int64_t item = 0; item < 32; ++item) {
+                      const int64_t position = order.get(of::add(block_start, item));
+                      const T source_value = source.get(a, position, z);
+                      total = total + alpha * source_value;
+                    }
+                    block_sums.set(total, block, a, z);
+                  }
+                });
+              }
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent, a < A, z < Z: loops over item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, A, Z}, /*inner_length=*/1,
+                                       /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t a = point[1];
+                const int64_t z = point[2];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < N) {
+                  T total = 0.0;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5),
+                        a, z);
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5), a, z);
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs, a < A, z < Z: loops over step, level; accumulates into result.
+          {
+            const auto source = of::open<kT, 3>(call, 3);
+            const auto result = of::open<kT, 3>(call, 5);
+            using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
+            of::Stage<3, Tile> stage(call, {runs, A, Z}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(source, {1, 0, 2});
+            stage.follow(result, {1, 0, 2});
+            stage.narrow(
+                {runs, 125, A, Z, terms, of::multiply(int64_t{5}, terms), N, levels,
+                 of::multiply(int64_t{4}, levels)},
+                run_starts, run_stops, keys, order, source, block_sums, result);
+            const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t run = point[0];
+                const int32_t a = point[1];
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  if (run_start < run_stop) {
+                    const int32_t key = keys.get(run_start);
+                    const int32_t aligned =
+                        of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                    const int32_t covered =
+                        levels_above_0
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                    aligned),
+                                int32_t{0})
+                            : int32_t{0};
+                    Vec<T, Tile> total = OF_LANES(T, 0.0);
+                    for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                      const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                      const int32_t position = order.get(item);
+                      const auto source_value =
+                          of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
+                      total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
+                    }
+                    Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+                    for (
+                        int32_t level = 0;
+                        level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                        ++level) {
+                      const int32_t blocks_start = of::negate(
+                          of::shift_right(of::negate(run_start),
+                                          of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                      const int32_t blocks_stop = of::shift_right(
+                          run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                      const int32_t aligned_2 =
+                          of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                      const int32_t covered_2 =
+                          of::add(level, int32_t{1}) < levels_i32
+                              ? of::max(
+                                  of::subtract(
+                                      of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                      aligned_2),
+                                  int32_t{0})
+                              : int32_t{0};
+                      for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                           ++step) {
+                        const int32_t item =
+                            of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                        const auto block_sum = of::load(
+                            block_sums, lanes, true,
+                            of::shift_left(of::cast<int64_t>(item),
+                                           of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                            a, of::ramp(z_first, int32_t{1}));
+                        total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                      }
+                    }
+                    const auto old_result =
+                        of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
+                    of::store(result, lanes, true,
+                              OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
+                              of::ramp(z_first, int32_t{1}));
+                  }
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t run = point[0];
+                const int32_t a = point[1];
+                const int32_t z = point[2];
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int32_t key = keys.get(run_start);
+                  const int32_t aligned =
+                      of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                  const int32_t covered =
+                      levels_above_0
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(run_stop, int32_t(run_stop & int32_t{31})), aligned),
+                              int32_t{0})
+                          : int32_t{0};
+                  T total = 0.0;
+                  for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                    const int32_t position = order.get(item);
+                    const T source_value = source.get(a, position, z);
+                    total = total + alpha * source_value;
+                  }
+                  T total_2 = 0.0;
+                  for (
+                      int32_t level = 0;
+                      level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                      ++level) {
+                    const int32_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                    const int32_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                    const int32_t aligned_2 =
+                        of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                    const int32_t covered_2 =
+                        of::add(level, int32_t{1}) < levels_i32
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                    aligned_2),
+                                int32_t{0})
+                            : int32_t{0};
+                    for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(of::cast<int64_t>(item),
+                                         of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                          a, z);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_result = result.get(a, key, z);
+                  result.set(old_result + (total + total_2), a, key, z);
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t run = point[0];
+                const int64_t a = point[1];
+                const int64_t z = point[2];
+                const int64_t run_start = run_starts.get(run);
+                const int64_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int64_t key = keys.get(run_start);
+                  const int64_t aligned =
+                      of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                  const int64_t covered =
+                      levels_above_0
+                          ? of::max(
+                              of::subtract(
+                                  of::subtract(run_stop, int64_t(run_stop & int64_t{31})), aligned),
+                              int64_t{0})
+                          : int64_t{0};
+                  T total = 0.0;
+                  for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                    const int64_t position = order.get(item);
+                    const T source_value = source.get(a, position, z);
+                    total = total + alpha * source_value;
+                  }
+                  T total_2 = 0.0;
+                  for (int64_t level = 0;
+                       level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                       ++level) {
+                    const int64_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                    const int64_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                    const int64_t aligned_2 =
+                        of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                    const int64_t covered_2 =
+                        of::add(level, int64_t{1}) < levels
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                    aligned_2),
+                                int64_t{0})
+                            : int64_t{0};
+                    for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(item, of::multiply(level, int64_t{5})), a, z);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_result = result.get(a, key, z);
+                  result.set(old_result + (total + total_2), a, key, z);
+                }
+              });
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
 namespace opforge_ops_cuda {
@@ -1277,14 +2461,14 @@ void index_add_kernel(const of::Call& call) {
     OF_VARIANT(9, index_add_int<of::i32, of::i64>),
     OF_VARIANT(10, index_add_i64<of::i64, of::i32>),
     OF_VARIANT(11, index_add_i64<of::i64, of::i64>),
-    OF_VARIANT(12, index_add_float<of::f16, of::i32>),
-    OF_VARIANT(13, index_add_float<of::f16, of::i64>),
-    OF_VARIANT(14, index_add_float<of::bf16, of::i32>),
-    OF_VARIANT(15, index_add_float<of::bf16, of::i64>),
-    OF_VARIANT(16, index_add_float<of::f32, of::i32>),
-    OF_VARIANT(17, index_add_float<of::f32, of::i64>),
-    OF_VARIANT(18, index_add_float<of::f64, of::i32>),
-    OF_VARIANT(19, index_add_float<of::f64, of::i64>),
+    OF_VARIANT(12, index_add_f32<of::f16, of::i32>),
+    OF_VARIANT(13, index_add_f32<of::f16, of::i64>),
+    OF_VARIANT(14, index_add_f32<of::bf16, of::i32>),
+    OF_VARIANT(15, index_add_f32<of::bf16, of::i64>),
+    OF_VARIANT(16, index_add_f32<of::f32, of::i32>),
+    OF_VARIANT(17, index_add_f32<of::f32, of::i64>),
+    OF_VARIANT(18, index_add_f64<of::f64, of::i32>),
+    OF_VARIANT(19, index_add_f64<of::f64, of::i64>),
   };
   kVariants[call.variant](call);
 }

@@ -18,6 +18,8 @@ void scatter_add_f32(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
+  const bool takes_turns =
+      of::takes_turns(of::multiply(A, Z), E, Z, of::multiply(of::multiply(A, N), Z));
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
   const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{4});
   const bool by_row = chunks == 0 && Z < 16;
@@ -51,323 +53,105 @@ void scatter_add_f32(const of::Call& call) {
   const int64_t elements_2 = of::multiply(of::multiply(a_key_count, N), z_key_count);
   const int64_t runs = of::min(terms, elements_2);
   if (0 < A && 0 < E && 0 < Z) {
-    if (0 < row_chunks) {
-      const auto result_bins = of::scratch<of::f32, 3>(call, 1, {rows, bins, row_chunks});
-      // For each a < A, e < E, z < Z: accumulates into result_bins.
+    if (takes_turns) {
+      // For each a < A, z < Z, e < E: accumulates into result.
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<of::f32, 3>(call, 6);
         const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::f32, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, Z, E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 1, 1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f32, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point,
+                           of::Deferred<of::f32>& term) {
           const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
+          const int64_t z = point[1];
+          const int64_t e = point[2];
           const T src_value = src.get(a, e, z);
           const int64_t index_value = index.get(a, e, z);
           point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const bool is_sound = index_value >= 0 && index_value < N;
-          if (is_sound)
-              term = {
-                  int(of::add(
-                          of::multiply(
-                              of::add(of::multiply(by_row ? int64_t{0} : a, N), index_value), Z),
-                          z)),
-                  src_value};
+          if (is_sound) term = {result.at(a, index_value, z), src_value};
         });
       }
-      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/row_chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A, 1, N, N, Z, row_chunks, of::multiply(A, N)}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t row_chunks_i32 = of::cast<int32_t>(row_chunks);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
-            point.lanes(int32_t{0}, row_chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true, by_row ? a : int32_t{0},
-                  of::add(
-                      of::multiply(
-                          of::cast<int64_t>(
-                              of::add(of::multiply(by_row ? int32_t{0} : a, N_i32), n)),
-                          Z),
-                      of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            T merged_bin = 0.0f;
-            for (int64_t chunk = 0; chunk < row_chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  by_row ? a : int64_t{0},
-                  of::add(of::multiply(of::add(of::multiply(by_row ? int64_t{0} : a, N), n), Z), z),
-                  chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0f) {
-              const T old_result = result.get(a, n, z);
-              result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        }
-      }
     } else {
-      if (is_sparse) {
-        const auto result_peaks = of::scratch<of::f32, 3>(call, 2, {A, N, Z});
-        of::clear(call, result_peaks);
-        const auto result_sums = of::scratch<of::i64, 3>(call, 3, {A, N, Z});
-        of::clear(call, result_sums);
-        // For each a < A, e < E, z < Z: accumulates into result_peaks.
+      if (0 < row_chunks) {
+        const auto result_bins = of::scratch<of::f32, 3>(call, 1, {rows, bins, row_chunks});
+        // For each a < A, e < E, z < Z: accumulates into result_bins.
         {
           const auto src = of::open<kT, 3>(call, 5);
           const auto index = of::open<kI, 3>(call, 2);
           const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
+          using Tile = of::Tile<of::f32, /*cost=*/18, /*values=*/2>;
           of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
           stage.keeps_target = call.is_in_place;
-          stage.follow(result_peaks, {0, 1, 2});
-          stage.space_lanes();
-          stage.narrow({A, 1, E, Z, N}, src, index, result_peaks);
-          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z. Its lanes lie unevenly in memory.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto src_value =
-                    of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                const auto index_value =
-                    of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
-                    bad_index_value, index_value, N_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
-                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
-                          OF_LANES(T, of::abs(src_value[lane])), a, index_value,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              const int32_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
-            });
-          }
+          stage.follow(result_bins, {0, 1, 1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                term = {
+                    int(of::add(
+                            of::multiply(
+                                of::add(of::multiply(by_row ? int64_t{0} : a, N), index_value), Z),
+                            z)),
+                    src_value};
+          });
         }
-        // For each a < A, e < E, z < Z: accumulates into result_sums.
-        {
-          const auto src = of::open<kT, 3>(call, 5);
-          const auto index = of::open<kI, 3>(call, 2);
-          const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<kT, /*cost=*/33, /*values=*/3>;
-          of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.keeps_target = call.is_in_place;
-          stage.follow(src, {0, 1, 2});
-          stage.follow(result_sums, {0, 1, 2});
-          stage.space_lanes();
-          stage.narrow({A, 1, E, Z, N}, src, index, result_peaks, result_sums);
-          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z. Its lanes lie unevenly in memory.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto src_value =
-                    of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                const auto index_value =
-                    of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
-                    bad_index_value, index_value, N_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
-                const auto peak = of::load(result_peaks, lanes, is_sound, a, index_value,
-                                           of::ramp(z_first, int32_t{1}));
-                Vec<T, Tile> rounded;
-                OF_EACH_LANE {
-                  const T scaled = src_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
-                  rounded.lanes[lane] = ::rintf(scaled);
-                }
-                of::store(
-                    of::atomic(result_sums, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (src_value[lane] == of::kInfinity<float> ? int64_t{1}
-                               : (src_value[lane] == -of::kInfinity<float> ? int64_t{4294967296}
-                                  : int64_t{0}))
-                            : of::cast<int64_t>(rounded[lane])),
-                    a, index_value, of::ramp(z_first, int32_t{1}));
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              const int32_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
-              const T scaled = src_value / of::binade(peak) * 1073741800.0f;
-              const T rounded = ::rintf(scaled);
-              if (is_sound)
-                  of::atomic(result_sums, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (src_value == of::kInfinity<float> ? int64_t{1}
-                                 : (src_value == -of::kInfinity<float> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          a, index_value, z);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
-              const T scaled = src_value / of::binade(peak) * 1073741800.0f;
-              const T rounded = ::rintf(scaled);
-              if (is_sound)
-                  of::atomic(result_sums, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (src_value == of::kInfinity<float> ? int64_t{1}
-                                 : (src_value == -of::kInfinity<float> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          a, index_value, z);
-            });
-          }
-        }
-        // For each a < A, n < N, z < Z: accumulates into result.
+        // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
         {
           const auto result = of::open<kT, 3>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/2>;
-          of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/1, /*can_fail=*/false);
+          using Tile = of::Tile<kT, /*cost=*/13, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/row_chunks,
+                                   /*can_fail=*/false);
           stage.follow(result, {0, 1, 2});
-          stage.narrow({A, 32, N, Z}, result_peaks, result_sums, result);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+          stage.narrow({A, 1, N, N, Z, row_chunks, of::multiply(A, N)}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t row_chunks_i32 = of::cast<int32_t>(row_chunks);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<3, Tile, of::kRows>& point) {
               const int32_t a = point[0];
               const int32_t n = point[1];
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
+              const int32_t z = point[2];
+              Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
+              point.lanes(int32_t{0}, row_chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
                 const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto peak =
-                    of::load(result_peaks, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
-                const Vec<bool, Tile> if_peak_is_not_0 =
-                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
-                if (of::any(if_peak_is_not_0)) {
-                  const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0, a,
-                                                          n, of::ramp(z_first, int32_t{1}));
-                  const auto old_result = of::load(result, lanes, if_peak_is_not_0, a, n,
-                                                   of::ramp(z_first, int32_t{1}));
-                  of::store(
-                      result, lanes, if_peak_is_not_0,
-                      OF_LANES(
-                          T,
-                          old_result[lane] +
-                              (of::is_inf(peak[lane])
-                               ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0 ? 0.0f
-                                  : of::kInfinity<float>) -
-                                   (of::cast<int32_t>(
-                                        of::shift_right(result_sums_value[lane], int64_t{32})) ==
-                                        0
-                                    ? 0.0f : of::kInfinity<float>)
-                               : (0.0f + of::cast<T>(result_sums_value[lane])) * 9.313226e-10f *
-                                   of::binade(peak[lane]))),
-                      a, n, of::ramp(z_first, int32_t{1}));
-                }
+                const auto bin = of::load(
+                    result_bins, lanes, true, by_row ? a : int32_t{0},
+                    of::add(
+                        of::multiply(
+                            of::cast<int64_t>(
+                                of::add(of::multiply(by_row ? int32_t{0} : a, N_i32), n)),
+                            Z),
+                        of::cast<int64_t>(z)),
+                    of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0f) {
+                const T old_result = result.get(a, n, z);
+                if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
               }
             });
           } else {
@@ -377,158 +161,606 @@ void scatter_add_f32(const of::Call& call) {
               const int64_t a = point[0];
               const int64_t n = point[1];
               const int64_t z = point[2];
-              const T peak = result_peaks.get(a, n, z);
-              if (peak != 0.0f) {
-                const int64_t result_sums_value = result_sums.get(a, n, z);
+              T merged_bin = 0.0f;
+              for (int64_t chunk = 0; chunk < row_chunks; ++chunk) {
+                const T bin = result_bins.get(
+                    by_row ? a : int64_t{0},
+                    of::add(of::multiply(of::add(of::multiply(by_row ? int64_t{0} : a, N), n), Z),
+                            z),
+                    chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0f) {
                 const T old_result = result.get(a, n, z);
-                result.set(
-                    old_result +
-                        (of::is_inf(peak)
-                         ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
-                            : of::kInfinity<float>) -
-                             (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
-                              : of::kInfinity<float>)
-                         : (0.0f + of::cast<T>(result_sums_value)) * 9.313226e-10f *
-                             of::binade(peak)),
-                    a, n, z);
+                result.set(old_result + merged_bin, a, n, z);
               }
             });
           }
         }
       } else {
-        auto keys = of::table(call, 4, terms, elements_2);
-        auto order = of::table(call, 5, terms, terms);
-        auto run_starts = of::table(call, 6, runs, terms);
-        auto run_stops = of::table(call, 7, runs, terms);
-        const int64_t max_E_0 = of::max(E, int64_t{0});
-        const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
-        const bool a_row_count_above_0 = 0 < a_row_count;
-        const bool z_row_count_above_0 = 0 < z_row_count;
-        const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
-        const int64_t e_extent = of::max(E, int64_t{0});
-        const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
-        // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
-        {
-          const auto index = of::open<kI, 3>(call, 2);
-          const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<of::i64, /*cost=*/26, /*values=*/1>;
-          of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
-                                   /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.keeps_target = call.is_in_place;
-          stage.narrow(
-              {a_key_extent, 1, e_extent, z_key_extent, max_E_0,
-               of::multiply(a_key_extent, max_E_0), max_z_key_count_0, elements_2, N,
-               of::multiply(a_key_extent, N), z_key_count},
-              order, keys, index);
-          const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
-          if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t a_key = point[0];
-              const int32_t e = point[1];
-              const int32_t z_key = point[2];
-              const int64_t position = of::add(
-                  of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
-                               max_z_key_count_0),
-                  of::cast<int64_t>(z_key));
-              order.set(position, position);
-              keys.set(elements_2, position);
-              if (a_row_count_above_0) {
-                if (z_row_count_above_0) {
-                  const int64_t index_value = index.get(a_key, e, z_key);
-                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                                N_i32);
-                  const bool is_sound = index_value >= 0 && index_value < N;
-                  if (index_value >= 0 && index_value < N) {
-                    if (is_sound)
-                        keys.set(
-                            of::add(
-                                of::multiply(
-                                    of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)),
-                                            index_value),
-                                    z_key_count),
-                                of::cast<int64_t>(z_key)),
-                            position);
-                  }
-                }
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a_key = point[0];
-              const int64_t e = point[1];
-              const int64_t z_key = point[2];
-              const int64_t position = of::add(
-                  of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
-              order.set(position, position);
-              keys.set(elements_2, position);
-              if (a_row_count_above_0) {
-                if (z_row_count_above_0) {
-                  const int64_t index_value = index.get(a_key, e, z_key);
-                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                                N);
-                  const bool is_sound = index_value >= 0 && index_value < N;
-                  if (index_value >= 0 && index_value < N) {
-                    if (is_sound)
-                        keys.set(
-                            of::add(
-                                of::multiply(of::add(of::multiply(a_key, N), index_value),
-                                             z_key_count),
-                                z_key),
-                            position);
-                  }
-                }
-              }
-            });
-          }
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
-        const int64_t levels = of::levels(terms);
-        const auto block_sums = of::scratch<of::f32, 3>(
-            call, 8,
-            {of::shift_right(terms, int64_t{5}), of::max(a_row_count, int64_t{0}),
-             of::max(z_row_count, int64_t{0})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms, int64_t{5});
-          // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
-          // item; writes block_sums.
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f32, 3>(call, 2, {A, N, Z});
+          of::clear(call, result_peaks);
+          const auto result_sums = of::scratch<of::i64, 3>(call, 3, {A, N, Z});
+          of::clear(call, result_sums);
+          // For each a < A, e < E, z < Z: accumulates into result_peaks.
           {
             const auto src = of::open<kT, 3>(call, 5);
-            using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
-            of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
-                                     /*inner_length=*/1, /*can_fail=*/false);
-            stage.follow(src, {1, 0, 2});
+            const auto index = of::open<kI, 3>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::f32, /*cost=*/13, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(result_peaks, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, src, index, result_peaks);
+            const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z. Its lanes lie unevenly in memory.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto src_value =
+                      of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto index_value = of::widened(
+                      of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                      bad_index_value, index_value, N_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(T, of::abs(src_value[lane])), a, index_value,
+                            of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, e < E, z < Z: accumulates into result_sums.
+          {
+            const auto src = of::open<kT, 3>(call, 5);
+            const auto index = of::open<kI, 3>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<kT, /*cost=*/33, /*values=*/3>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(src, {0, 1, 2});
+            stage.follow(result_sums, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, src, index, result_peaks, result_sums);
+            const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z. Its lanes lie unevenly in memory.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto src_value =
+                      of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto index_value = of::widened(
+                      of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                      bad_index_value, index_value, N_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+                  const auto peak = of::load(result_peaks, lanes, is_sound, a, index_value,
+                                             of::ramp(z_first, int32_t{1}));
+                  Vec<T, Tile> rounded;
+                  OF_EACH_LANE {
+                    const T scaled = src_value[lane] / of::binade(peak[lane]) * 1073741800.0f;
+                    rounded.lanes[lane] = ::rintf(scaled);
+                  }
+                  of::store(
+                      of::atomic(result_sums, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (src_value[lane] == of::kInfinity<float> ? int64_t{1}
+                                 : (src_value[lane] == -of::kInfinity<float> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      a, index_value, of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                const T scaled = src_value / of::binade(peak) * 1073741800.0f;
+                const T rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (src_value == of::kInfinity<float> ? int64_t{1}
+                                   : (src_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                const T scaled = src_value / of::binade(peak) * 1073741800.0f;
+                const T rounded = ::rintf(scaled);
+                if (is_sound)
+                    of::atomic(result_sums, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (src_value == of::kInfinity<float> ? int64_t{1}
+                                   : (src_value == -of::kInfinity<float> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, n < N, z < Z: accumulates into result.
+          {
+            const auto result = of::open<kT, 3>(call, 6);
+            using Tile = of::Tile<kT, /*cost=*/24, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0, 1, 2});
+            stage.narrow({A, 32, N, Z}, result_peaks, result_sums, result);
+            const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t n = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0, a,
+                                                            n, of::ramp(z_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a, n,
+                                                     of::ramp(z_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0f : of::kInfinity<float>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0f : of::kInfinity<float>)
+                                 : (0.0f + of::cast<T>(result_sums_value[lane])) * 9.313226e-10f *
+                                     of::binade(peak[lane]))),
+                        a, n, of::ramp(z_first, int32_t{1}));
+                  }
+                }
+              });
+            } else if (version == 1) {
+              // Vectorized along n.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+                const int32_t a = point[0];
+                const int32_t z = point[2];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t n_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, of::ramp(n_first, int32_t{1}), z);
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0f);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_sums_value = of::load(result_sums, lanes, if_peak_is_not_0, a,
+                                                            of::ramp(n_first, int32_t{1}), z);
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a,
+                                                     of::ramp(n_first, int32_t{1}), z);
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_sums_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0f : of::kInfinity<float>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_sums_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0f : of::kInfinity<float>)
+                                 : (0.0f + of::cast<T>(result_sums_value[lane])) * 9.313226e-10f *
+                                     of::binade(peak[lane]))),
+                        a, of::ramp(n_first, int32_t{1}), z);
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t n = point[1];
+                const int64_t z = point[2];
+                const T peak = result_peaks.get(a, n, z);
+                if (peak != 0.0f) {
+                  const int64_t result_sums_value = result_sums.get(a, n, z);
+                  const T old_result = result.get(a, n, z);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_sums_value & int64_t{4294967295}) == 0 ? 0.0f
+                              : of::kInfinity<float>) -
+                               (of::shift_right(result_sums_value, int64_t{32}) == 0 ? 0.0f
+                                : of::kInfinity<float>)
+                           : (0.0f + of::cast<T>(result_sums_value)) * 9.313226e-10f *
+                               of::binade(peak)),
+                      a, n, z);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 4, terms, elements_2);
+          auto order = of::table(call, 5, terms, terms);
+          auto run_starts = of::table(call, 6, runs, terms);
+          auto run_stops = of::table(call, 7, runs, terms);
+          const int64_t max_E_0 = of::max(E, int64_t{0});
+          const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+          const bool a_row_count_above_0 = 0 < a_row_count;
+          const bool z_row_count_above_0 = 0 < z_row_count;
+          const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
+          const int64_t e_extent = of::max(E, int64_t{0});
+          const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
+          // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
+          {
+            const auto index = of::open<kI, 3>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/26, /*values=*/1>;
+            of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent},
+                                     /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
             stage.narrow(
-                {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count,
-                 z_row_count, elements_2, terms, z_key_count, E},
-                keys, order, src, block_sums);
+                {a_key_extent, 1, e_extent, z_key_extent, max_E_0,
+                 of::multiply(a_key_extent, max_E_0), max_z_key_count_0, elements_2, N,
+                 of::multiply(a_key_extent, N), z_key_count},
+                order, keys, index);
+            const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+            if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a_key = point[0];
+                const int32_t e = point[1];
+                const int32_t z_key = point[2];
+                const int64_t position = of::add(
+                    of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
+                                 max_z_key_count_0),
+                    of::cast<int64_t>(z_key));
+                order.set(position, position);
+                keys.set(elements_2, position);
+                if (a_row_count_above_0) {
+                  if (z_row_count_above_0) {
+                    const int64_t index_value = index.get(a_key, e, z_key);
+                    point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                  N_i32);
+                    const bool is_sound = index_value >= 0 && index_value < N;
+                    if (index_value >= 0 && index_value < N) {
+                      if (is_sound)
+                          keys.set(
+                              of::add(
+                                  of::multiply(
+                                      of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)),
+                                              index_value),
+                                      z_key_count),
+                                  of::cast<int64_t>(z_key)),
+                              position);
+                    }
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a_key = point[0];
+                const int64_t e = point[1];
+                const int64_t z_key = point[2];
+                const int64_t position = of::add(
+                    of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0),
+                    z_key);
+                order.set(position, position);
+                keys.set(elements_2, position);
+                if (a_row_count_above_0) {
+                  if (z_row_count_above_0) {
+                    const int64_t index_value = index.get(a_key, e, z_key);
+                    point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                  N);
+                    const bool is_sound = index_value >= 0 && index_value < N;
+                    if (index_value >= 0 && index_value < N) {
+                      if (is_sound)
+                          keys.set(
+                              of::add(
+                                  of::multiply(of::add(of::multiply(a_key, N), index_value),
+                                               z_key_count),
+                                  z_key),
+                              position);
+                    }
+                  }
+                }
+              });
+            }
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
+          const int64_t levels = of::levels(terms);
+          const auto block_sums = of::scratch<of::f32, 3>(
+              call, 8,
+              {of::shift_right(terms, int64_t{5}), of::max(a_row_count, int64_t{0}),
+               of::max(z_row_count, int64_t{0})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms, int64_t{5});
+            // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
+            // item; writes block_sums.
+            {
+              const auto src = of::open<kT, 3>(call, 5);
+              using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
+              of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
+                                       /*inner_length=*/1, /*can_fail=*/false);
+              stage.follow(src, {1, 0, 2});
+              stage.narrow(
+                  {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count,
+                   z_row_count, elements_2, terms, z_key_count, E},
+                  keys, order, src, block_sums);
+              const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+              if (version == 2) {
+                // Vectorized along z_row.
+                const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
+                const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+                const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+                const int32_t E_i32 = of::cast<int32_t>(E);
+                stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a_row = point[1];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  for (const auto lanes : point.lanes()) {
+                    const int32_t z_row_first = lanes.first;
+                    if (key == last_key && key < elements_i32) {
+                      Vec<T, Tile> total = OF_LANES(T, 0.0f);
+                      for (int32_t item = 0; item < 32; ++item) {
+                        const int32_t position = order.get(of::add(block_start, item));
+                        const int32_t z_key = of::rest(position, z_key_count_i32);
+                        const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                        const int32_t a_key =
+                            of::times(of::times(position, z_key_count_i32), E_i32);
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const int32_t a = of::add(a_key, a_row);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                        total = OF_LANES(T, total[lane] + src_value[lane]);
+                      }
+                      of::store(block_sums, lanes, true, total, block, a_row,
+                                of::ramp(z_row_first, int32_t{1}));
+                    }
+                  }
+                });
+              } else if (version == of::kPoints) {
+                // With no lanes.
+                const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+                const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+                const int32_t E_i32 = of::cast<int32_t>(E);
+                stage.template run<of::kPoints>(
+                    [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a_row = point[1];
+                  const int32_t z_row = point[2];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  if (key == last_key && key < elements_i32) {
+                    T total = 0.0f;
+                    for (int32_t item = 0; item < 32; ++item) {
+                      const int32_t position = order.get(of::add(block_start, item));
+                      const int32_t z_key = of::rest(position, z_key_count_i32);
+                      const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                      const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                      const int32_t z = of::add(z_key, z_row);
+                      const int32_t a = of::add(a_key, a_row);
+                      const T src_value = src.get(a, e, z);
+                      total = total + src_value;
+                    }
+                    block_sums.set(total, block, a_row, z_row);
+                  }
+                });
+              } else {
+                // One point at a time, with 64-bit indices.
+                stage.template run<of::kScalar>(
+                    [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t a_row = point[1];
+                  const int64_t z_row = point[2];
+                  const int64_t block_start = of::multiply(block, int64_t{32});
+                  const int64_t key = keys.get(block_start);
+                  const int64_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                   int64_t{1}));
+                  if (key == last_key && key < elements_2) {
+                    T total = 0.0f;
+                    for (int64_t item = 0; item < 32; ++item) {
+                      const int64_t position = order.get(of::add(block_start, item));
+                      const int64_t z_key = of::rest(position, z_key_count);
+                      const int64_t e = of::rest(of::times(position, z_key_count), E);
+                      const int64_t a_key = of::times(of::times(position, z_key_count), E);
+                      const int64_t z = of::add(z_key, z_row);
+                      const int64_t a = of::add(a_key, a_row);
+                      const T src_value = src.get(a, e, z);
+                      total = total + src_value;
+                    }
+                    block_sums.set(total, block, a_row, z_row);
+                  }
+                });
+              }
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
+            // item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
+                                       /*inner_length=*/1, /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t a_row = point[1];
+                const int64_t z_row = point[2];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < elements_2) {
+                  T total = 0.0f;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5),
+                        a_row, z_row);
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5), a_row, z_row);
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs, a_row < a_row_count, z_row < z_row_count: loops over step, level;
+          // accumulates into result.
+          {
+            const auto src = of::open<kT, 3>(call, 5);
+            const auto result = of::open<kT, 3>(call, 6);
+            using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
+            of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
+                                     /*can_fail=*/false);
+            stage.follow(src, {1, 0, 2});
+            stage.follow(result, {1, 0, 2});
+            stage.narrow(
+                {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
+                 elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
+                run_starts, run_stops, keys, order, src, block_sums, result);
             const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
             if (version == 2) {
               // Vectorized along z_row.
               const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
-              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
               const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
               const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              const int32_t N_i32 = of::cast<int32_t>(N);
               stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-                const int32_t block = point[0];
+                const int32_t run = point[0];
                 const int32_t a_row = point[1];
-                const int32_t block_start = of::multiply(block, int32_t{32});
-                const int32_t key = keys.get(block_start);
-                const int32_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
-                                 int32_t{1}));
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
                 for (const auto lanes : point.lanes()) {
                   const int32_t z_row_first = lanes.first;
-                  if (key == last_key && key < elements_i32) {
+                  if (run_start < run_stop) {
+                    const int32_t key = keys.get(run_start);
+                    const int32_t aligned =
+                        of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                    const int32_t covered =
+                        levels_above_0
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                    aligned),
+                                int32_t{0})
+                            : int32_t{0};
                     Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                    for (int32_t item = 0; item < 32; ++item) {
-                      const int32_t position = order.get(of::add(block_start, item));
+                    for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                      const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                      const int32_t position = order.get(item);
                       const int32_t z_key = of::rest(position, z_key_count_i32);
                       const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
                       const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
@@ -538,139 +770,65 @@ void scatter_add_f32(const of::Call& call) {
                           of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
                       total = OF_LANES(T, total[lane] + src_value[lane]);
                     }
-                    of::store(block_sums, lanes, true, total, block, a_row,
-                              of::ramp(z_row_first, int32_t{1}));
+                    Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+                    for (
+                        int32_t level = 0;
+                        level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                        ++level) {
+                      const int32_t blocks_start = of::negate(
+                          of::shift_right(of::negate(run_start),
+                                          of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                      const int32_t blocks_stop = of::shift_right(
+                          run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                      const int32_t aligned_2 =
+                          of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                      const int32_t covered_2 =
+                          of::add(level, int32_t{1}) < levels_i32
+                              ? of::max(
+                                  of::subtract(
+                                      of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                      aligned_2),
+                                  int32_t{0})
+                              : int32_t{0};
+                      for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                           ++step) {
+                        const int32_t item =
+                            of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                        const auto block_sum = of::load(
+                            block_sums, lanes, true,
+                            of::shift_left(of::cast<int64_t>(item),
+                                           of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                            a_row, of::ramp(z_row_first, int32_t{1}));
+                        total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                      }
+                    }
+                    const auto old_result = of::load(
+                        result, lanes, true,
+                        of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                        of::rest(of::times(key, z_key_count_i32), N_i32),
+                        of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
+                    of::store(
+                        result, lanes, true,
+                        OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
+                        of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                        of::rest(of::times(key, z_key_count_i32), N_i32),
+                        of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
                   }
                 }
               });
             } else if (version == of::kPoints) {
               // With no lanes.
-              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
               const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
               const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              const int32_t N_i32 = of::cast<int32_t>(N);
               stage.template run<of::kPoints>(
                   [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-                const int32_t block = point[0];
+                const int32_t run = point[0];
                 const int32_t a_row = point[1];
                 const int32_t z_row = point[2];
-                const int32_t block_start = of::multiply(block, int32_t{32});
-                const int32_t key = keys.get(block_start);
-                const int32_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
-                                 int32_t{1}));
-                if (key == last_key && key < elements_i32) {
-                  T total = 0.0f;
-                  for (int32_t item = 0; item < 32; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const int32_t z_key = of::rest(position, z_key_count_i32);
-                    const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
-                    const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
-                    const int32_t z = of::add(z_key, z_row);
-                    const int32_t a = of::add(a_key, a_row);
-                    const T src_value = src.get(a, e, z);
-                    total = total + src_value;
-                  }
-                  block_sums.set(total, block, a_row, z_row);
-                }
-              });
-            } else {
-              // One point at a time, with 64-bit indices.
-              stage.template run<of::kScalar>(
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a_row = point[1];
-                const int64_t z_row = point[2];
-                const int64_t block_start = of::multiply(block, int64_t{32});
-                const int64_t key = keys.get(block_start);
-                const int64_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
-                                 int64_t{1}));
-                if (key == last_key && key < elements_2) {
-                  T total = 0.0f;
-                  for (int64_t item = 0; item < 32; ++item) {
-                    const int64_t position = order.get(of::add(block_start, item));
-                    const int64_t z_key = of::rest(position, z_key_count);
-                    const int64_t e = of::rest(of::times(position, z_key_count), E);
-                    const int64_t a_key = of::times(of::times(position, z_key_count), E);
-                    const int64_t z = of::add(z_key, z_row);
-                    const int64_t a = of::add(a_key, a_row);
-                    const T src_value = src.get(a, e, z);
-                    total = total + src_value;
-                  }
-                  block_sums.set(total, block, a_row, z_row);
-                }
-              });
-            }
-          }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
-          // item; writes block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
-                                     /*inner_length=*/1, /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a_row = point[1];
-              const int64_t z_row = point[2];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < elements_2) {
-                T total = 0.0f;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const T block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5),
-                      a_row, z_row);
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5), a_row, z_row);
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs, a_row < a_row_count, z_row < z_row_count: loops over step, level;
-        // accumulates into result.
-        {
-          const auto src = of::open<kT, 3>(call, 5);
-          const auto result = of::open<kT, 3>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
-          of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
-                                   /*can_fail=*/false);
-          stage.follow(src, {1, 0, 2});
-          stage.follow(result, {1, 0, 2});
-          stage.narrow(
-              {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
-               elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
-              run_starts, run_stops, keys, order, src, block_sums, result);
-          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z_row.
-            const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
-            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t levels_i32 = of::cast<int32_t>(levels);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t run = point[0];
-              const int32_t a_row = point[1];
-              const int32_t run_start = run_starts.get(run);
-              const int32_t run_stop = run_stops.get(run);
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_row_first = lanes.first;
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
                 if (run_start < run_stop) {
                   const int32_t key = keys.get(run_start);
                   const int32_t aligned =
@@ -682,20 +840,19 @@ void scatter_add_f32(const of::Call& call) {
                                   of::subtract(run_stop, int32_t(run_stop & int32_t{31})), aligned),
                               int32_t{0})
                           : int32_t{0};
-                  Vec<T, Tile> total = OF_LANES(T, 0.0f);
+                  T total = 0.0f;
                   for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
                     const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                     const int32_t position = order.get(item);
                     const int32_t z_key = of::rest(position, z_key_count_i32);
                     const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
                     const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
-                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const int32_t z = of::add(z_key, z_row);
                     const int32_t a = of::add(a_key, a_row);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + src_value[lane]);
+                    const T src_value = src.get(a, e, z);
+                    total = total + src_value;
                   }
-                  Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+                  T total_2 = 0.0f;
                   for (
                       int32_t level = 0;
                       level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
@@ -718,172 +875,93 @@ void scatter_add_f32(const of::Call& call) {
                     for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
                          ++step) {
                       const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                      const auto block_sum = of::load(
-                          block_sums, lanes, true,
+                      const T block_sum = block_sums.get(
                           of::shift_left(of::cast<int64_t>(item),
                                          of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                          a_row, of::ramp(z_row_first, int32_t{1}));
-                      total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                          a_row, z_row);
+                      total_2 = total_2 + block_sum;
                     }
                   }
-                  const auto old_result = of::load(
-                      result, lanes, true,
+                  const T old_result = result.get(
                       of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
                       of::rest(of::times(key, z_key_count_i32), N_i32),
-                      of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
-                  of::store(
-                      result, lanes, true,
-                      OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                      of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
-                      of::rest(of::times(key, z_key_count_i32), N_i32),
-                      of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
+                      of::add(of::rest(key, z_key_count_i32), z_row));
+                  result.set(old_result + (total + total_2),
+                             of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                             of::rest(of::times(key, z_key_count_i32), N_i32),
+                             of::add(of::rest(key, z_key_count_i32), z_row));
                 }
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t levels_i32 = of::cast<int32_t>(levels);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t run = point[0];
-              const int32_t a_row = point[1];
-              const int32_t z_row = point[2];
-              const int32_t run_start = run_starts.get(run);
-              const int32_t run_stop = run_stops.get(run);
-              if (run_start < run_stop) {
-                const int32_t key = keys.get(run_start);
-                const int32_t aligned =
-                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-                const int32_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                         aligned),
-                            int32_t{0})
-                        : int32_t{0};
-                T total = 0.0f;
-                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const int32_t z_key = of::rest(position, z_key_count_i32);
-                  const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
-                  const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
-                  const int32_t z = of::add(z_key, z_row);
-                  const int32_t a = of::add(a_key, a_row);
-                  const T src_value = src.get(a, e, z);
-                  total = total + src_value;
-                }
-                T total_2 = 0.0f;
-                for (int32_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
-                     ++level) {
-                  const int32_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
-                  const int32_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
-                  const int32_t aligned_2 =
-                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level, int32_t{1}) < levels_i32
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t run = point[0];
+                const int64_t a_row = point[1];
+                const int64_t z_row = point[2];
+                const int64_t run_start = run_starts.get(run);
+                const int64_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int64_t key = keys.get(run_start);
+                  const int64_t aligned =
+                      of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                  const int64_t covered =
+                      levels_above_0
                           ? of::max(
                               of::subtract(
-                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                  aligned_2),
-                              int32_t{0})
-                          : int32_t{0};
-                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                    const T block_sum = block_sums.get(
-                        of::shift_left(of::cast<int64_t>(item),
-                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                        a_row, z_row);
-                    total_2 = total_2 + block_sum;
-                  }
-                }
-                const T old_result = result.get(
-                    of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
-                    of::rest(of::times(key, z_key_count_i32), N_i32),
-                    of::add(of::rest(key, z_key_count_i32), z_row));
-                result.set(old_result + (total + total_2),
-                           of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
-                           of::rest(of::times(key, z_key_count_i32), N_i32),
-                           of::add(of::rest(key, z_key_count_i32), z_row));
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t run = point[0];
-              const int64_t a_row = point[1];
-              const int64_t z_row = point[2];
-              const int64_t run_start = run_starts.get(run);
-              const int64_t run_stop = run_stops.get(run);
-              if (run_start < run_stop) {
-                const int64_t key = keys.get(run_start);
-                const int64_t aligned =
-                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-                const int64_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                         aligned),
-                            int64_t{0})
-                        : int64_t{0};
-                T total = 0.0f;
-                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                  const int64_t position = order.get(item);
-                  const int64_t z_key = of::rest(position, z_key_count);
-                  const int64_t e = of::rest(of::times(position, z_key_count), E);
-                  const int64_t a_key = of::times(of::times(position, z_key_count), E);
-                  const int64_t z = of::add(z_key, z_row);
-                  const int64_t a = of::add(a_key, a_row);
-                  const T src_value = src.get(a, e, z);
-                  total = total + src_value;
-                }
-                T total_2 = 0.0f;
-                for (int64_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                     ++level) {
-                  const int64_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                  const int64_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                  const int64_t aligned_2 =
-                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                  const int64_t covered_2 =
-                      of::add(level, int64_t{1}) < levels
-                          ? of::max(
-                              of::subtract(
-                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                  aligned_2),
+                                  of::subtract(run_stop, int64_t(run_stop & int64_t{31})), aligned),
                               int64_t{0})
                           : int64_t{0};
-                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                    const T block_sum = block_sums.get(
-                        of::shift_left(item, of::multiply(level, int64_t{5})), a_row, z_row);
-                    total_2 = total_2 + block_sum;
+                  T total = 0.0f;
+                  for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                    const int64_t position = order.get(item);
+                    const int64_t z_key = of::rest(position, z_key_count);
+                    const int64_t e = of::rest(of::times(position, z_key_count), E);
+                    const int64_t a_key = of::times(of::times(position, z_key_count), E);
+                    const int64_t z = of::add(z_key, z_row);
+                    const int64_t a = of::add(a_key, a_row);
+                    const T src_value = src.get(a, e, z);
+                    total = total + src_value;
                   }
+                  T total_2 = 0.0f;
+                  for (int64_t level = 0;
+                       level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                       ++level) {
+                    const int64_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                    const int64_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                    const int64_t aligned_2 =
+                        of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                    const int64_t covered_2 =
+                        of::add(level, int64_t{1}) < levels
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                    aligned_2),
+                                int64_t{0})
+                            : int64_t{0};
+                    for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(item, of::multiply(level, int64_t{5})), a_row, z_row);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_result = result.get(
+                      of::add(of::times(of::times(key, z_key_count), N), a_row),
+                      of::rest(of::times(key, z_key_count), N),
+                      of::add(of::rest(key, z_key_count), z_row));
+                  result.set(old_result + (total + total_2),
+                             of::add(of::times(of::times(key, z_key_count), N), a_row),
+                             of::rest(of::times(key, z_key_count), N),
+                             of::add(of::rest(key, z_key_count), z_row));
                 }
-                const T old_result = result.get(
-                    of::add(of::times(of::times(key, z_key_count), N), a_row),
-                    of::rest(of::times(key, z_key_count), N),
-                    of::add(of::rest(key, z_key_count), z_row));
-                result.set(old_result + (total + total_2),
-                           of::add(of::times(of::times(key, z_key_count), N), a_row),
-                           of::rest(of::times(key, z_key_count), N),
-                           of::add(of::rest(key, z_key_count), z_row));
-              }
-            });
+              });
+            }
           }
         }
       }
@@ -1324,6 +1402,8 @@ void scatter_add_f64(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
+  const bool takes_turns =
+      of::takes_turns(of::multiply(A, Z), E, Z, of::multiply(of::multiply(A, N), Z));
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
   const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
   const bool by_row = chunks == 0 && Z < 16;
@@ -1357,365 +1437,105 @@ void scatter_add_f64(const of::Call& call) {
   const int64_t elements_2 = of::multiply(of::multiply(a_key_count, N), z_key_count);
   const int64_t runs = of::min(terms, elements_2);
   if (0 < A && 0 < E && 0 < Z) {
-    if (0 < row_chunks) {
-      const auto result_bins = of::scratch<of::f64, 3>(call, 1, {rows, bins, row_chunks});
-      // For each a < A, e < E, z < Z: accumulates into result_bins.
+    if (takes_turns) {
+      // For each a < A, z < Z, e < E: accumulates into result.
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<of::f64, 3>(call, 6);
         const char* bad_index_value = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::f64, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A, Z, E}, /*inner_length=*/1, /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(result_bins, {0, 1, 1});
-        // Each warp combines its points' terms in shared memory.
-        stage.bin(result_bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+        stage.ordered_axes = 1;
+        // The threads of a block take turns at an element, so a row keeps its order.
+        stage.template take_turns<of::f64, /*kIsSum=*/true>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point,
+                           of::Deferred<of::f64>& term) {
           const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
+          const int64_t z = point[1];
+          const int64_t e = point[2];
           const T src_value = src.get(a, e, z);
           const int64_t index_value = index.get(a, e, z);
           point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
           const bool is_sound = index_value >= 0 && index_value < N;
-          if (is_sound)
-              term = {
-                  int(of::add(
-                          of::multiply(
-                              of::add(of::multiply(by_row ? int64_t{0} : a, N), index_value), Z),
-                          z)),
-                  src_value};
+          if (is_sound) term = {result.at(a, index_value, z), src_value};
         });
       }
-      // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/row_chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A, 1, N, N, Z, row_chunks, of::multiply(A, N)}, result_bins, result);
-        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
-        if (version == of::kRows) {
-          // Vectorized along chunk, which a team of threads shares. A second copy of the loop takes
-          // whole, dense vectors.
-          const int32_t row_chunks_i32 = of::cast<int32_t>(row_chunks);
-          const int32_t N_i32 = of::cast<int32_t>(N);
-          const bool is_dense = stage.is_packed(result_bins, 2);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t a = point[0];
-            const int32_t n = point[1];
-            const int32_t z = point[2];
-            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
-            point.lanes(int32_t{0}, row_chunks_i32).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(
-                  result_bins, lanes, true, by_row ? a : int32_t{0},
-                  of::add(
-                      of::multiply(
-                          of::cast<int64_t>(
-                              of::add(of::multiply(by_row ? int32_t{0} : a, N_i32), n)),
-                          Z),
-                      of::cast<int64_t>(z)),
-                  of::dense(chunk_first));
-              merged_bin_lanes = OF_LANES(
-                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
-            });
-            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(a, n, z);
-              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        } else {
-          // One point at a time, with 64-bit indices.
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t n = point[1];
-            const int64_t z = point[2];
-            T merged_bin = 0.0;
-            for (int64_t chunk = 0; chunk < row_chunks; ++chunk) {
-              const T bin = result_bins.get(
-                  by_row ? a : int64_t{0},
-                  of::add(of::multiply(of::add(of::multiply(by_row ? int64_t{0} : a, N), n), Z), z),
-                  chunk);
-              merged_bin = merged_bin + bin;
-            }
-            if (merged_bin != 0.0) {
-              const T old_result = result.get(a, n, z);
-              result.set(old_result + merged_bin, a, n, z);
-            }
-          });
-        }
-      }
     } else {
-      if (is_sparse) {
-        const auto result_peaks = of::scratch<of::f64, 3>(call, 2, {A, N, Z});
-        of::clear(call, result_peaks);
-        const auto result_high = of::scratch<of::i64, 3>(call, 3, {A, N, Z});
-        of::clear(call, result_high);
-        const auto result_low = of::scratch<of::i64, 3>(call, 4, {A, N, Z});
-        of::clear(call, result_low);
-        // For each a < A, e < E, z < Z: accumulates into result_peaks.
+      if (0 < row_chunks) {
+        const auto result_bins = of::scratch<of::f64, 3>(call, 1, {rows, bins, row_chunks});
+        // For each a < A, e < E, z < Z: accumulates into result_bins.
         {
           const auto src = of::open<kT, 3>(call, 5);
           const auto index = of::open<kI, 3>(call, 2);
           const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+          using Tile = of::Tile<of::f64, /*cost=*/18, /*values=*/2>;
           of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
           stage.spoil_on_fault();
           stage.keeps_target = call.is_in_place;
-          stage.follow(result_peaks, {0, 1, 2});
-          stage.space_lanes();
-          stage.narrow({A, 1, E, Z, N}, src, index, result_peaks);
-          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z. Its lanes lie unevenly in memory.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto src_value =
-                    of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                const auto index_value =
-                    of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
-                    bad_index_value, index_value, N_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
-                of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
-                          OF_LANES(T, of::abs(src_value[lane])), a, index_value,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              const int32_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              if (is_sound)
-                  of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
-            });
-          }
+          stage.follow(result_bins, {0, 1, 1});
+          // Each warp combines its points' terms in shared memory.
+          stage.bin(
+              result_bins, of::Sum(),
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+            const bool is_sound = index_value >= 0 && index_value < N;
+            if (is_sound)
+                term = {
+                    int(of::add(
+                            of::multiply(
+                                of::add(of::multiply(by_row ? int64_t{0} : a, N), index_value), Z),
+                            z)),
+                    src_value};
+          });
         }
-        // For each a < A, e < E, z < Z: accumulates into result_high, result_low.
-        {
-          const auto src = of::open<kT, 3>(call, 5);
-          const auto index = of::open<kI, 3>(call, 2);
-          const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<kT, /*cost=*/46, /*values=*/3>;
-          of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.keeps_target = call.is_in_place;
-          stage.follow(src, {0, 1, 2});
-          stage.follow(result_high, {0, 1, 2});
-          stage.space_lanes();
-          stage.narrow({A, 1, E, Z, N}, src, index, result_peaks, result_high, result_low);
-          const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z. Its lanes lie unevenly in memory.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto src_value =
-                    of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                const auto index_value =
-                    of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-                point.require(
-                    OF_LANES(bool,
-                             !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
-                    bad_index_value, index_value, N_i32);
-                const Vec<bool, Tile> is_sound =
-                    OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
-                const auto peak = of::load(result_peaks, lanes, is_sound, a, index_value,
-                                           of::ramp(z_first, int32_t{1}));
-                Vec<T, Tile> scaled;
-                Vec<T, Tile> rounded;
-                OF_EACH_LANE {
-                  scaled.lanes[lane] = src_value[lane] / of::binade(peak[lane]) * 1073741824.0;
-                  rounded.lanes[lane] = ::rint(scaled[lane]);
-                }
-                of::store(
-                    of::atomic(result_high, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (src_value[lane] == of::kInfinity<double> ? int64_t{1}
-                               : (src_value[lane] == -of::kInfinity<double> ? int64_t{4294967296}
-                                  : int64_t{0}))
-                            : of::cast<int64_t>(rounded[lane])),
-                    a, index_value, of::ramp(z_first, int32_t{1}));
-                const Vec<T, Tile> scaled_2 =
-                    OF_LANES(T, (scaled[lane] - rounded[lane]) * 1073741824.0);
-                const Vec<T, Tile> rounded_2 = OF_LANES(T, ::rint(scaled_2[lane]));
-                of::store(
-                    of::atomic(result_low, of::Sum()), lanes, is_sound,
-                    OF_LANES(
-                        int64_t,
-                        of::is_inf(peak[lane])
-                            ? (src_value[lane] == of::kInfinity<double> ? int64_t{1}
-                               : (src_value[lane] == -of::kInfinity<double> ? int64_t{4294967296}
-                                  : int64_t{0}))
-                            : of::cast<int64_t>(rounded_2[lane])),
-                    a, index_value, of::ramp(z_first, int32_t{1}));
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t a = point[0];
-              const int32_t e = point[1];
-              const int32_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                            N_i32);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
-              T scaled = src_value / of::binade(peak) * 1073741824.0;
-              T rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_high, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (src_value == of::kInfinity<double> ? int64_t{1}
-                                 : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          a, index_value, z);
-              scaled = (scaled - rounded) * 1073741824.0;
-              rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_low, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (src_value == of::kInfinity<double> ? int64_t{1}
-                                 : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          a, index_value, z);
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const T src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
-              const bool is_sound = index_value >= 0 && index_value < N;
-              const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
-              T scaled = src_value / of::binade(peak) * 1073741824.0;
-              T rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_high, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (src_value == of::kInfinity<double> ? int64_t{1}
-                                 : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          a, index_value, z);
-              scaled = (scaled - rounded) * 1073741824.0;
-              rounded = ::rint(scaled);
-              if (is_sound)
-                  of::atomic(result_low, of::Sum())
-                      .set(
-                          of::is_inf(peak)
-                              ? (src_value == of::kInfinity<double> ? int64_t{1}
-                                 : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
-                                    : int64_t{0}))
-                              : of::cast<int64_t>(rounded),
-                          a, index_value, z);
-            });
-          }
-        }
-        // For each a < A, n < N, z < Z: accumulates into result.
+        // For each a < A, n < N, z < Z: loops over chunk; accumulates into result.
         {
           const auto result = of::open<kT, 3>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3>;
-          of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/1, /*can_fail=*/false);
+          using Tile = of::Tile<kT, /*cost=*/13, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/row_chunks,
+                                   /*can_fail=*/false);
           stage.follow(result, {0, 1, 2});
-          stage.narrow({A, 32, N, Z}, result_peaks, result_low, result_high, result);
-          const int version = stage.choose({{2, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z.
-            const int32_t Z_i32 = of::cast<int32_t>(Z);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+          stage.narrow({A, 1, N, N, Z, row_chunks, of::multiply(A, N)}, result_bins, result);
+          const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/1);
+          if (version == of::kRows) {
+            // Vectorized along chunk, which a team of threads shares. A second copy of the loop
+            // takes whole, dense vectors.
+            const int32_t row_chunks_i32 = of::cast<int32_t>(row_chunks);
+            const int32_t N_i32 = of::cast<int32_t>(N);
+            const bool is_dense = stage.is_packed(result_bins, 2);
+            stage.template run<of::kRows>(
+                [=] __device__(const of::Point<3, Tile, of::kRows>& point) {
               const int32_t a = point[0];
               const int32_t n = point[1];
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
+              const int32_t z = point[2];
+              Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
+              point.lanes(int32_t{0}, row_chunks_i32).each(is_dense, [&](const auto lanes) {
+                const int32_t chunk_first = lanes.first;
                 const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-                const auto peak =
-                    of::load(result_peaks, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
-                const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
-                const Vec<bool, Tile> if_peak_is_not_0 =
-                    OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
-                if (of::any(if_peak_is_not_0)) {
-                  const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0, a, n,
-                                                         of::ramp(z_first, int32_t{1}));
-                  const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0, a,
-                                                          n, of::ramp(z_first, int32_t{1}));
-                  const auto old_result = of::load(result, lanes, if_peak_is_not_0, a, n,
-                                                   of::ramp(z_first, int32_t{1}));
-                  of::store(
-                      result, lanes, if_peak_is_not_0,
-                      OF_LANES(
-                          T,
-                          old_result[lane] +
-                              (of::is_inf(peak[lane])
-                               ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0 ? 0.0
-                                  : of::kInfinity<double>) -
-                                   (of::cast<int32_t>(
-                                        of::shift_right(result_high_value[lane], int64_t{32})) ==
-                                        0
-                                    ? 0.0 : of::kInfinity<double>)
-                               : ((0.0 + of::cast<T>(result_low_value[lane])) *
-                                      9.313225746154785e-10 +
-                                  of::cast<T>(result_high_value[lane])) *
-                                   9.313225746154785e-10 * of::binade(peak[lane]))),
-                      a, n, of::ramp(z_first, int32_t{1}));
-                }
+                const auto bin = of::load(
+                    result_bins, lanes, true, by_row ? a : int32_t{0},
+                    of::add(
+                        of::multiply(
+                            of::cast<int64_t>(
+                                of::add(of::multiply(by_row ? int32_t{0} : a, N_i32), n)),
+                            Z),
+                        of::cast<int64_t>(z)),
+                    of::dense(chunk_first));
+                merged_bin_lanes = OF_LANES(
+                    T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
+              });
+              const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+              if (merged_bin != 0.0) {
+                const T old_result = result.get(a, n, z);
+                if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
               }
             });
           } else {
@@ -1725,160 +1545,654 @@ void scatter_add_f64(const of::Call& call) {
               const int64_t a = point[0];
               const int64_t n = point[1];
               const int64_t z = point[2];
-              const T peak = result_peaks.get(a, n, z);
-              if (peak != 0.0) {
-                const int64_t result_low_value = result_low.get(a, n, z);
-                const int64_t result_high_value = result_high.get(a, n, z);
+              T merged_bin = 0.0;
+              for (int64_t chunk = 0; chunk < row_chunks; ++chunk) {
+                const T bin = result_bins.get(
+                    by_row ? a : int64_t{0},
+                    of::add(of::multiply(of::add(of::multiply(by_row ? int64_t{0} : a, N), n), Z),
+                            z),
+                    chunk);
+                merged_bin = merged_bin + bin;
+              }
+              if (merged_bin != 0.0) {
                 const T old_result = result.get(a, n, z);
-                result.set(
-                    old_result +
-                        (of::is_inf(peak)
-                         ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
-                            : of::kInfinity<double>) -
-                             (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
-                              : of::kInfinity<double>)
-                         : ((0.0 + of::cast<T>(result_low_value)) * 9.313225746154785e-10 +
-                            of::cast<T>(result_high_value)) *
-                             9.313225746154785e-10 * of::binade(peak)),
-                    a, n, z);
+                result.set(old_result + merged_bin, a, n, z);
               }
             });
           }
         }
       } else {
-        auto keys = of::table(call, 5, terms, elements_2);
-        auto order = of::table(call, 6, terms, terms);
-        auto run_starts = of::table(call, 7, runs, terms);
-        auto run_stops = of::table(call, 8, runs, terms);
-        const int64_t max_E_0 = of::max(E, int64_t{0});
-        const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
-        const bool a_row_count_above_0 = 0 < a_row_count;
-        const bool z_row_count_above_0 = 0 < z_row_count;
-        const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
-        const int64_t e_extent = of::max(E, int64_t{0});
-        const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
-        // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
-        {
-          const auto index = of::open<kI, 3>(call, 2);
-          const char* bad_index_value = "index {} is out of range for result, where N is {}";
-          using Tile = of::Tile<of::i64, /*cost=*/26, /*values=*/1>;
-          of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent}, /*inner_length=*/1,
-                                   /*can_fail=*/true);
-          stage.spoil_on_fault();
-          stage.keeps_target = call.is_in_place;
-          stage.narrow(
-              {a_key_extent, 1, e_extent, z_key_extent, max_E_0,
-               of::multiply(a_key_extent, max_E_0), max_z_key_count_0, elements_2, N,
-               of::multiply(a_key_extent, N), z_key_count},
-              order, keys, index);
-          const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
-          if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t a_key = point[0];
-              const int32_t e = point[1];
-              const int32_t z_key = point[2];
-              const int64_t position = of::add(
-                  of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
-                               max_z_key_count_0),
-                  of::cast<int64_t>(z_key));
-              order.set(position, position);
-              keys.set(elements_2, position);
-              if (a_row_count_above_0) {
-                if (z_row_count_above_0) {
-                  const int64_t index_value = index.get(a_key, e, z_key);
-                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                                N_i32);
-                  const bool is_sound = index_value >= 0 && index_value < N;
-                  if (index_value >= 0 && index_value < N) {
-                    if (is_sound)
-                        keys.set(
-                            of::add(
-                                of::multiply(
-                                    of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)),
-                                            index_value),
-                                    z_key_count),
-                                of::cast<int64_t>(z_key)),
-                            position);
-                  }
-                }
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a_key = point[0];
-              const int64_t e = point[1];
-              const int64_t z_key = point[2];
-              const int64_t position = of::add(
-                  of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
-              order.set(position, position);
-              keys.set(elements_2, position);
-              if (a_row_count_above_0) {
-                if (z_row_count_above_0) {
-                  const int64_t index_value = index.get(a_key, e, z_key);
-                  point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
-                                N);
-                  const bool is_sound = index_value >= 0 && index_value < N;
-                  if (index_value >= 0 && index_value < N) {
-                    if (is_sound)
-                        keys.set(
-                            of::add(
-                                of::multiply(of::add(of::multiply(a_key, N), index_value),
-                                             z_key_count),
-                                z_key),
-                            position);
-                  }
-                }
-              }
-            });
-          }
-        }
-        of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
-        const int64_t levels = of::levels(terms);
-        const auto block_sums = of::scratch<of::f64, 3>(
-            call, 9,
-            {of::shift_right(terms, int64_t{5}), of::max(a_row_count, int64_t{0}),
-             of::max(z_row_count, int64_t{0})});
-        if (0 < levels) {
-          const int64_t block_extent = of::shift_right(terms, int64_t{5});
-          // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
-          // item; writes block_sums.
+        if (is_sparse) {
+          const auto result_peaks = of::scratch<of::f64, 3>(call, 2, {A, N, Z});
+          of::clear(call, result_peaks);
+          const auto result_high = of::scratch<of::i64, 3>(call, 3, {A, N, Z});
+          of::clear(call, result_high);
+          const auto result_low = of::scratch<of::i64, 3>(call, 4, {A, N, Z});
+          of::clear(call, result_low);
+          // For each a < A, e < E, z < Z: accumulates into result_peaks.
           {
             const auto src = of::open<kT, 3>(call, 5);
-            using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
-            of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
-                                     /*inner_length=*/1, /*can_fail=*/false);
-            stage.follow(src, {1, 0, 2});
+            const auto index = of::open<kI, 3>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::f64, /*cost=*/13, /*values=*/2>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(result_peaks, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, src, index, result_peaks);
+            const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z. Its lanes lie unevenly in memory.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto src_value =
+                      of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto index_value = of::widened(
+                      of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                      bad_index_value, index_value, N_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+                  of::store(of::atomic(result_peaks, of::Peak()), lanes, is_sound,
+                            OF_LANES(T, of::abs(src_value[lane])), a, index_value,
+                            of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                if (is_sound)
+                    of::atomic(result_peaks, of::Peak()).set(of::abs(src_value), a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, e < E, z < Z: accumulates into result_high, result_low.
+          {
+            const auto src = of::open<kT, 3>(call, 5);
+            const auto index = of::open<kI, 3>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<kT, /*cost=*/46, /*values=*/3>;
+            of::Stage<3, Tile> stage(call, {A, E, Z}, /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
+            stage.follow(src, {0, 1, 2});
+            stage.follow(result_high, {0, 1, 2});
+            stage.space_lanes();
+            stage.narrow({A, 1, E, Z, N}, src, index, result_peaks, result_high, result_low);
+            const int version = stage.choose({{2, false}, {of::kPoints, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z. Its lanes lie unevenly in memory.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto src_value =
+                      of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto index_value = of::widened(
+                      of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+                  point.require(
+                      OF_LANES(bool,
+                               !exists[lane] || (index_value[lane] >= 0 && index_value[lane] < N)),
+                      bad_index_value, index_value, N_i32);
+                  const Vec<bool, Tile> is_sound =
+                      OF_LANES(bool, index_value[lane] >= 0 && index_value[lane] < N);
+                  const auto peak = of::load(result_peaks, lanes, is_sound, a, index_value,
+                                             of::ramp(z_first, int32_t{1}));
+                  Vec<T, Tile> scaled;
+                  Vec<T, Tile> rounded;
+                  OF_EACH_LANE {
+                    scaled.lanes[lane] = src_value[lane] / of::binade(peak[lane]) * 1073741824.0;
+                    rounded.lanes[lane] = ::rint(scaled[lane]);
+                  }
+                  of::store(
+                      of::atomic(result_high, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (src_value[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (src_value[lane] == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded[lane])),
+                      a, index_value, of::ramp(z_first, int32_t{1}));
+                  const Vec<T, Tile> scaled_2 =
+                      OF_LANES(T, (scaled[lane] - rounded[lane]) * 1073741824.0);
+                  const Vec<T, Tile> rounded_2 = OF_LANES(T, ::rint(scaled_2[lane]));
+                  of::store(
+                      of::atomic(result_low, of::Sum()), lanes, is_sound,
+                      OF_LANES(
+                          int64_t,
+                          of::is_inf(peak[lane])
+                              ? (src_value[lane] == of::kInfinity<double> ? int64_t{1}
+                                 : (src_value[lane] == -of::kInfinity<double> ? int64_t{4294967296}
+                                    : int64_t{0}))
+                              : of::cast<int64_t>(rounded_2[lane])),
+                      a, index_value, of::ramp(z_first, int32_t{1}));
+                }
+              });
+            } else if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a = point[0];
+                const int32_t e = point[1];
+                const int32_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                              N_i32);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                T scaled = src_value / of::binade(peak) * 1073741824.0;
+                T rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (src_value == of::kInfinity<double> ? int64_t{1}
+                                   : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (src_value == of::kInfinity<double> ? int64_t{1}
+                                   : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require(index_value >= 0 && index_value < N, bad_index_value, index_value, N);
+                const bool is_sound = index_value >= 0 && index_value < N;
+                const T peak = is_sound ? result_peaks.get(a, index_value, z) : 0;
+                T scaled = src_value / of::binade(peak) * 1073741824.0;
+                T rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_high, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (src_value == of::kInfinity<double> ? int64_t{1}
+                                   : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+                scaled = (scaled - rounded) * 1073741824.0;
+                rounded = ::rint(scaled);
+                if (is_sound)
+                    of::atomic(result_low, of::Sum())
+                        .set(
+                            of::is_inf(peak)
+                                ? (src_value == of::kInfinity<double> ? int64_t{1}
+                                   : (src_value == -of::kInfinity<double> ? int64_t{4294967296}
+                                      : int64_t{0}))
+                                : of::cast<int64_t>(rounded),
+                            a, index_value, z);
+              });
+            }
+          }
+          // For each a < A, n < N, z < Z: accumulates into result.
+          {
+            const auto result = of::open<kT, 3>(call, 6);
+            using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3>;
+            of::Stage<3, Tile> stage(call, {A, N, Z}, /*inner_length=*/1, /*can_fail=*/false);
+            stage.follow(result, {0, 1, 2});
+            stage.narrow({A, 32, N, Z}, result_peaks, result_low, result_high, result);
+            const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/1);
+            if (version == 2) {
+              // Vectorized along z.
+              const int32_t Z_i32 = of::cast<int32_t>(Z);
+              stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                const int32_t a = point[0];
+                const int32_t n = point[1];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t z_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, n, of::ramp(z_first, int32_t{1}));
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0, a,
+                                                           n, of::ramp(z_first, int32_t{1}));
+                    const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0, a,
+                                                            n, of::ramp(z_first, int32_t{1}));
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a, n,
+                                                     of::ramp(z_first, int32_t{1}));
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0 : of::kInfinity<double>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0 : of::kInfinity<double>)
+                                 : ((0.0 + of::cast<T>(result_low_value[lane])) *
+                                        9.313225746154785e-10 +
+                                    of::cast<T>(result_high_value[lane])) *
+                                     9.313225746154785e-10 * of::binade(peak[lane]))),
+                        a, n, of::ramp(z_first, int32_t{1}));
+                  }
+                }
+              });
+            } else if (version == 1) {
+              // Vectorized along n.
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+                const int32_t a = point[0];
+                const int32_t z = point[2];
+                for (const auto lanes : point.lanes()) {
+                  const int32_t n_first = lanes.first;
+                  const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+                  const auto peak =
+                      of::load(result_peaks, lanes, true, a, of::ramp(n_first, int32_t{1}), z);
+                  const Vec<bool, Tile> peak_is_not_0 = OF_LANES(bool, peak[lane] != 0.0);
+                  const Vec<bool, Tile> if_peak_is_not_0 =
+                      OF_LANES(bool, exists[lane] && peak_is_not_0[lane]);
+                  if (of::any(if_peak_is_not_0)) {
+                    const auto result_low_value = of::load(result_low, lanes, if_peak_is_not_0, a,
+                                                           of::ramp(n_first, int32_t{1}), z);
+                    const auto result_high_value = of::load(result_high, lanes, if_peak_is_not_0, a,
+                                                            of::ramp(n_first, int32_t{1}), z);
+                    const auto old_result = of::load(result, lanes, if_peak_is_not_0, a,
+                                                     of::ramp(n_first, int32_t{1}), z);
+                    of::store(
+                        result, lanes, if_peak_is_not_0,
+                        OF_LANES(
+                            T,
+                            old_result[lane] +
+                                (of::is_inf(peak[lane])
+                                 ? (int64_t(result_high_value[lane] & int64_t{4294967295}) == 0
+                                    ? 0.0 : of::kInfinity<double>) -
+                                     (of::cast<int32_t>(
+                                          of::shift_right(result_high_value[lane], int64_t{32})) ==
+                                          0
+                                      ? 0.0 : of::kInfinity<double>)
+                                 : ((0.0 + of::cast<T>(result_low_value[lane])) *
+                                        9.313225746154785e-10 +
+                                    of::cast<T>(result_high_value[lane])) *
+                                     9.313225746154785e-10 * of::binade(peak[lane]))),
+                        a, of::ramp(n_first, int32_t{1}), z);
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t n = point[1];
+                const int64_t z = point[2];
+                const T peak = result_peaks.get(a, n, z);
+                if (peak != 0.0) {
+                  const int64_t result_low_value = result_low.get(a, n, z);
+                  const int64_t result_high_value = result_high.get(a, n, z);
+                  const T old_result = result.get(a, n, z);
+                  result.set(
+                      old_result +
+                          (of::is_inf(peak)
+                           ? (int64_t(result_high_value & int64_t{4294967295}) == 0 ? 0.0
+                              : of::kInfinity<double>) -
+                               (of::shift_right(result_high_value, int64_t{32}) == 0 ? 0.0
+                                : of::kInfinity<double>)
+                           : ((0.0 + of::cast<T>(result_low_value)) * 9.313225746154785e-10 +
+                              of::cast<T>(result_high_value)) *
+                               9.313225746154785e-10 * of::binade(peak)),
+                      a, n, z);
+                }
+              });
+            }
+          }
+        } else {
+          auto keys = of::table(call, 5, terms, elements_2);
+          auto order = of::table(call, 6, terms, terms);
+          auto run_starts = of::table(call, 7, runs, terms);
+          auto run_stops = of::table(call, 8, runs, terms);
+          const int64_t max_E_0 = of::max(E, int64_t{0});
+          const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+          const bool a_row_count_above_0 = 0 < a_row_count;
+          const bool z_row_count_above_0 = 0 < z_row_count;
+          const int64_t a_key_extent = of::max(a_key_count, int64_t{0});
+          const int64_t e_extent = of::max(E, int64_t{0});
+          const int64_t z_key_extent = of::max(z_key_count, int64_t{0});
+          // For each a_key < a_key_extent, e < e_extent, z_key < z_key_extent: writes order, keys.
+          {
+            const auto index = of::open<kI, 3>(call, 2);
+            const char* bad_index_value = "index {} is out of range for result, where N is {}";
+            using Tile = of::Tile<of::i64, /*cost=*/26, /*values=*/1>;
+            of::Stage<3, Tile> stage(call, {a_key_extent, e_extent, z_key_extent},
+                                     /*inner_length=*/1, /*can_fail=*/true);
+            stage.spoil_on_fault();
+            stage.keeps_target = call.is_in_place;
             stage.narrow(
-                {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count,
-                 z_row_count, elements_2, terms, z_key_count, E},
-                keys, order, src, block_sums);
+                {a_key_extent, 1, e_extent, z_key_extent, max_E_0,
+                 of::multiply(a_key_extent, max_E_0), max_z_key_count_0, elements_2, N,
+                 of::multiply(a_key_extent, N), z_key_count},
+                order, keys, index);
+            const int version = stage.choose({{of::kPoints, true}}, /*row_stride=*/1);
+            if (version == of::kPoints) {
+              // With no lanes.
+              const int32_t max_E_0_i32 = of::cast<int32_t>(max_E_0);
+              const int32_t N_i32 = of::cast<int32_t>(N);
+              stage.template run<of::kPoints>(
+                  [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                const int32_t a_key = point[0];
+                const int32_t e = point[1];
+                const int32_t z_key = point[2];
+                const int64_t position = of::add(
+                    of::multiply(of::cast<int64_t>(of::add(of::multiply(a_key, max_E_0_i32), e)),
+                                 max_z_key_count_0),
+                    of::cast<int64_t>(z_key));
+                order.set(position, position);
+                keys.set(elements_2, position);
+                if (a_row_count_above_0) {
+                  if (z_row_count_above_0) {
+                    const int64_t index_value = index.get(a_key, e, z_key);
+                    point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                  N_i32);
+                    const bool is_sound = index_value >= 0 && index_value < N;
+                    if (index_value >= 0 && index_value < N) {
+                      if (is_sound)
+                          keys.set(
+                              of::add(
+                                  of::multiply(
+                                      of::add(of::cast<int64_t>(of::multiply(a_key, N_i32)),
+                                              index_value),
+                                      z_key_count),
+                                  of::cast<int64_t>(z_key)),
+                              position);
+                    }
+                  }
+                }
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a_key = point[0];
+                const int64_t e = point[1];
+                const int64_t z_key = point[2];
+                const int64_t position = of::add(
+                    of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0),
+                    z_key);
+                order.set(position, position);
+                keys.set(elements_2, position);
+                if (a_row_count_above_0) {
+                  if (z_row_count_above_0) {
+                    const int64_t index_value = index.get(a_key, e, z_key);
+                    point.require(index_value >= 0 && index_value < N, bad_index_value, index_value,
+                                  N);
+                    const bool is_sound = index_value >= 0 && index_value < N;
+                    if (index_value >= 0 && index_value < N) {
+                      if (is_sound)
+                          keys.set(
+                              of::add(
+                                  of::multiply(of::add(of::multiply(a_key, N), index_value),
+                                               z_key_count),
+                                  z_key),
+                              position);
+                    }
+                  }
+                }
+              });
+            }
+          }
+          of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
+          const int64_t levels = of::levels(terms);
+          const auto block_sums = of::scratch<of::f64, 3>(
+              call, 9,
+              {of::shift_right(terms, int64_t{5}), of::max(a_row_count, int64_t{0}),
+               of::max(z_row_count, int64_t{0})});
+          if (0 < levels) {
+            const int64_t block_extent = of::shift_right(terms, int64_t{5});
+            // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
+            // item; writes block_sums.
+            {
+              const auto src = of::open<kT, 3>(call, 5);
+              using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true, /*lanes=*/8>;
+              of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
+                                       /*inner_length=*/1, /*can_fail=*/false);
+              stage.follow(src, {1, 0, 2});
+              stage.narrow(
+                  {block_extent, of::multiply(int64_t{31}, block_extent), 65, a_row_count,
+                   z_row_count, elements_2, terms, z_key_count, E},
+                  keys, order, src, block_sums);
+              const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
+              if (version == 2) {
+                // Vectorized along z_row.
+                const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
+                const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+                const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+                const int32_t E_i32 = of::cast<int32_t>(E);
+                stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a_row = point[1];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  for (const auto lanes : point.lanes()) {
+                    const int32_t z_row_first = lanes.first;
+                    if (key == last_key && key < elements_i32) {
+                      Vec<T, Tile> total = OF_LANES(T, 0.0);
+                      for (int32_t item = 0; item < 32; ++item) {
+                        const int32_t position = order.get(of::add(block_start, item));
+                        const int32_t z_key = of::rest(position, z_key_count_i32);
+                        const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                        const int32_t a_key =
+                            of::times(of::times(position, z_key_count_i32), E_i32);
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const int32_t a = of::add(a_key, a_row);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                        total = OF_LANES(T, total[lane] + src_value[lane]);
+                      }
+                      of::store(block_sums, lanes, true, total, block, a_row,
+                                of::ramp(z_row_first, int32_t{1}));
+                    }
+                  }
+                });
+              } else if (version == of::kPoints) {
+                // With no lanes.
+                const int32_t elements_i32 = of::cast<int32_t>(elements_2);
+                const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
+                const int32_t E_i32 = of::cast<int32_t>(E);
+                stage.template run<of::kPoints>(
+                    [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
+                  const int32_t block = point[0];
+                  const int32_t a_row = point[1];
+                  const int32_t z_row = point[2];
+                  const int32_t block_start = of::multiply(block, int32_t{32});
+                  const int32_t key = keys.get(block_start);
+                  const int32_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
+                                   int32_t{1}));
+                  if (key == last_key && key < elements_i32) {
+                    T total = 0.0;
+                    for (int32_t item = 0; item < 32; ++item) {
+                      const int32_t position = order.get(of::add(block_start, item));
+                      const int32_t z_key = of::rest(position, z_key_count_i32);
+                      const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
+                      const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
+                      const int32_t z = of::add(z_key, z_row);
+                      const int32_t a = of::add(a_key, a_row);
+                      const T src_value = src.get(a, e, z);
+                      total = total + src_value;
+                    }
+                    block_sums.set(total, block, a_row, z_row);
+                  }
+                });
+              } else {
+                // One point at a time, with 64-bit indices.
+                stage.template run<of::kScalar>(
+                    [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t a_row = point[1];
+                  const int64_t z_row = point[2];
+                  const int64_t block_start = of::multiply(block, int64_t{32});
+                  const int64_t key = keys.get(block_start);
+                  const int64_t last_key = keys.get(
+                      of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
+                                   int64_t{1}));
+                  if (key == last_key && key < elements_2) {
+                    T total = 0.0;
+                    for (int64_t item = 0; item < 32; ++item) {
+                      const int64_t position = order.get(of::add(block_start, item));
+                      const int64_t z_key = of::rest(position, z_key_count);
+                      const int64_t e = of::rest(of::times(position, z_key_count), E);
+                      const int64_t a_key = of::times(of::times(position, z_key_count), E);
+                      const int64_t z = of::add(z_key, z_row);
+                      const int64_t a = of::add(a_key, a_row);
+                      const T src_value = src.get(a, e, z);
+                      total = total + src_value;
+                    }
+                    block_sums.set(total, block, a_row, z_row);
+                  }
+                });
+              }
+            }
+          }
+          for (int64_t level = 1; level < levels; ++level) {
+            const int64_t level_plus_1_times_5 =
+                of::multiply(of::add(level, int64_t{1}), int64_t{5});
+            const int64_t level_minus_1_times_5 =
+                of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+            const int64_t level_times_5 = of::multiply(level, int64_t{5});
+            const int64_t block_extent =
+                of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+            // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
+            // item; writes block_sums.
+            {
+              using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+              of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
+                                       /*inner_length=*/1, /*can_fail=*/false);
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t block = point[0];
+                const int64_t a_row = point[1];
+                const int64_t z_row = point[2];
+                const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+                const int64_t key = keys.get(block_start);
+                const int64_t last_key = keys.get(
+                    of::subtract(
+                        of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                        int64_t{1}));
+                if (key == last_key && key < elements_2) {
+                  T total = 0.0;
+                  for (int64_t item = 0; item < 32; ++item) {
+                    const T block_sum = block_sums.get(
+                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                       level_minus_1_times_5),
+                        a_row, z_row);
+                    total = total + block_sum;
+                  }
+                  block_sums.set(total, of::shift_left(block, level_times_5), a_row, z_row);
+                }
+              });
+            }
+          }
+          const bool levels_above_0 = 0 < levels;
+          // For each run < runs, a_row < a_row_count, z_row < z_row_count: loops over step, level;
+          // accumulates into result.
+          {
+            const auto src = of::open<kT, 3>(call, 5);
+            const auto result = of::open<kT, 3>(call, 6);
+            using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
+            of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
+                                     /*can_fail=*/false);
+            stage.follow(src, {1, 0, 2});
+            stage.follow(result, {1, 0, 2});
+            stage.narrow(
+                {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
+                 elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
+                run_starts, run_stops, keys, order, src, block_sums, result);
             const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
             if (version == 2) {
               // Vectorized along z_row.
               const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
-              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
               const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
               const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              const int32_t N_i32 = of::cast<int32_t>(N);
               stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-                const int32_t block = point[0];
+                const int32_t run = point[0];
                 const int32_t a_row = point[1];
-                const int32_t block_start = of::multiply(block, int32_t{32});
-                const int32_t key = keys.get(block_start);
-                const int32_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
-                                 int32_t{1}));
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
                 for (const auto lanes : point.lanes()) {
                   const int32_t z_row_first = lanes.first;
-                  if (key == last_key && key < elements_i32) {
+                  if (run_start < run_stop) {
+                    const int32_t key = keys.get(run_start);
+                    const int32_t aligned =
+                        of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
+                    const int32_t covered =
+                        levels_above_0
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                    aligned),
+                                int32_t{0})
+                            : int32_t{0};
                     Vec<T, Tile> total = OF_LANES(T, 0.0);
-                    for (int32_t item = 0; item < 32; ++item) {
-                      const int32_t position = order.get(of::add(block_start, item));
+                    for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                      const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
+                      const int32_t position = order.get(item);
                       const int32_t z_key = of::rest(position, z_key_count_i32);
                       const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
                       const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
@@ -1888,139 +2202,65 @@ void scatter_add_f64(const of::Call& call) {
                           of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
                       total = OF_LANES(T, total[lane] + src_value[lane]);
                     }
-                    of::store(block_sums, lanes, true, total, block, a_row,
-                              of::ramp(z_row_first, int32_t{1}));
+                    Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+                    for (
+                        int32_t level = 0;
+                        level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
+                        ++level) {
+                      const int32_t blocks_start = of::negate(
+                          of::shift_right(of::negate(run_start),
+                                          of::multiply(of::add(level, int32_t{1}), int32_t{5})));
+                      const int32_t blocks_stop = of::shift_right(
+                          run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
+                      const int32_t aligned_2 =
+                          of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
+                      const int32_t covered_2 =
+                          of::add(level, int32_t{1}) < levels_i32
+                              ? of::max(
+                                  of::subtract(
+                                      of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                      aligned_2),
+                                  int32_t{0})
+                              : int32_t{0};
+                      for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                           ++step) {
+                        const int32_t item =
+                            of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
+                        const auto block_sum = of::load(
+                            block_sums, lanes, true,
+                            of::shift_left(of::cast<int64_t>(item),
+                                           of::cast<int64_t>(of::multiply(level, int32_t{5}))),
+                            a_row, of::ramp(z_row_first, int32_t{1}));
+                        total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                      }
+                    }
+                    const auto old_result = of::load(
+                        result, lanes, true,
+                        of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                        of::rest(of::times(key, z_key_count_i32), N_i32),
+                        of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
+                    of::store(
+                        result, lanes, true,
+                        OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
+                        of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                        of::rest(of::times(key, z_key_count_i32), N_i32),
+                        of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
                   }
                 }
               });
             } else if (version == of::kPoints) {
               // With no lanes.
-              const int32_t elements_i32 = of::cast<int32_t>(elements_2);
               const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
               const int32_t E_i32 = of::cast<int32_t>(E);
+              const int32_t levels_i32 = of::cast<int32_t>(levels);
+              const int32_t N_i32 = of::cast<int32_t>(N);
               stage.template run<of::kPoints>(
                   [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-                const int32_t block = point[0];
+                const int32_t run = point[0];
                 const int32_t a_row = point[1];
                 const int32_t z_row = point[2];
-                const int32_t block_start = of::multiply(block, int32_t{32});
-                const int32_t key = keys.get(block_start);
-                const int32_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}),
-                                 int32_t{1}));
-                if (key == last_key && key < elements_i32) {
-                  T total = 0.0;
-                  for (int32_t item = 0; item < 32; ++item) {
-                    const int32_t position = order.get(of::add(block_start, item));
-                    const int32_t z_key = of::rest(position, z_key_count_i32);
-                    const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
-                    const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
-                    const int32_t z = of::add(z_key, z_row);
-                    const int32_t a = of::add(a_key, a_row);
-                    const T src_value = src.get(a, e, z);
-                    total = total + src_value;
-                  }
-                  block_sums.set(total, block, a_row, z_row);
-                }
-              });
-            } else {
-              // One point at a time, with 64-bit indices.
-              stage.template run<of::kScalar>(
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a_row = point[1];
-                const int64_t z_row = point[2];
-                const int64_t block_start = of::multiply(block, int64_t{32});
-                const int64_t key = keys.get(block_start);
-                const int64_t last_key = keys.get(
-                    of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}),
-                                 int64_t{1}));
-                if (key == last_key && key < elements_2) {
-                  T total = 0.0;
-                  for (int64_t item = 0; item < 32; ++item) {
-                    const int64_t position = order.get(of::add(block_start, item));
-                    const int64_t z_key = of::rest(position, z_key_count);
-                    const int64_t e = of::rest(of::times(position, z_key_count), E);
-                    const int64_t a_key = of::times(of::times(position, z_key_count), E);
-                    const int64_t z = of::add(z_key, z_row);
-                    const int64_t a = of::add(a_key, a_row);
-                    const T src_value = src.get(a, e, z);
-                    total = total + src_value;
-                  }
-                  block_sums.set(total, block, a_row, z_row);
-                }
-              });
-            }
-          }
-        }
-        for (int64_t level = 1; level < levels; ++level) {
-          const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-          const int64_t level_minus_1_times_5 =
-              of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-          const int64_t level_times_5 = of::multiply(level, int64_t{5});
-          const int64_t block_extent =
-              of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-          // For each block < block_extent, a_row < a_row_count, z_row < z_row_count: loops over
-          // item; writes block_sums.
-          {
-            using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-            of::Stage<3, Tile> stage(call, {block_extent, a_row_count, z_row_count},
-                                     /*inner_length=*/1, /*can_fail=*/false);
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a_row = point[1];
-              const int64_t z_row = point[2];
-              const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
-              const int64_t key = keys.get(block_start);
-              const int64_t last_key = keys.get(
-                  of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
-                               int64_t{1}));
-              if (key == last_key && key < elements_2) {
-                T total = 0.0;
-                for (int64_t item = 0; item < 32; ++item) {
-                  const T block_sum = block_sums.get(
-                      of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
-                                     level_minus_1_times_5),
-                      a_row, z_row);
-                  total = total + block_sum;
-                }
-                block_sums.set(total, of::shift_left(block, level_times_5), a_row, z_row);
-              }
-            });
-          }
-        }
-        const bool levels_above_0 = 0 < levels;
-        // For each run < runs, a_row < a_row_count, z_row < z_row_count: loops over step, level;
-        // accumulates into result.
-        {
-          const auto src = of::open<kT, 3>(call, 5);
-          const auto result = of::open<kT, 3>(call, 6);
-          using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true, /*lanes=*/8>;
-          of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count}, /*inner_length=*/1,
-                                   /*can_fail=*/false);
-          stage.follow(src, {1, 0, 2});
-          stage.follow(result, {1, 0, 2});
-          stage.narrow(
-              {runs, 125, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
-               elements_2, z_key_count, E, levels, of::multiply(int64_t{4}, levels), N},
-              run_starts, run_stops, keys, order, src, block_sums, result);
-          const int version = stage.choose({{2, true}, {of::kPoints, true}}, /*row_stride=*/1);
-          if (version == 2) {
-            // Vectorized along z_row.
-            const int32_t z_row_count_i32 = of::cast<int32_t>(z_row_count);
-            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t levels_i32 = of::cast<int32_t>(levels);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t run = point[0];
-              const int32_t a_row = point[1];
-              const int32_t run_start = run_starts.get(run);
-              const int32_t run_stop = run_stops.get(run);
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_row_first = lanes.first;
+                const int32_t run_start = run_starts.get(run);
+                const int32_t run_stop = run_stops.get(run);
                 if (run_start < run_stop) {
                   const int32_t key = keys.get(run_start);
                   const int32_t aligned =
@@ -2032,20 +2272,19 @@ void scatter_add_f64(const of::Call& call) {
                                   of::subtract(run_stop, int32_t(run_stop & int32_t{31})), aligned),
                               int32_t{0})
                           : int32_t{0};
-                  Vec<T, Tile> total = OF_LANES(T, 0.0);
+                  T total = 0.0;
                   for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
                     const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                     const int32_t position = order.get(item);
                     const int32_t z_key = of::rest(position, z_key_count_i32);
                     const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
                     const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
-                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const int32_t z = of::add(z_key, z_row);
                     const int32_t a = of::add(a_key, a_row);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + src_value[lane]);
+                    const T src_value = src.get(a, e, z);
+                    total = total + src_value;
                   }
-                  Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+                  T total_2 = 0.0;
                   for (
                       int32_t level = 0;
                       level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
@@ -2068,172 +2307,93 @@ void scatter_add_f64(const of::Call& call) {
                     for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
                          ++step) {
                       const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                      const auto block_sum = of::load(
-                          block_sums, lanes, true,
+                      const T block_sum = block_sums.get(
                           of::shift_left(of::cast<int64_t>(item),
                                          of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                          a_row, of::ramp(z_row_first, int32_t{1}));
-                      total_2 = OF_LANES(T, total_2[lane] + block_sum[lane]);
+                          a_row, z_row);
+                      total_2 = total_2 + block_sum;
                     }
                   }
-                  const auto old_result = of::load(
-                      result, lanes, true,
+                  const T old_result = result.get(
                       of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
                       of::rest(of::times(key, z_key_count_i32), N_i32),
-                      of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
-                  of::store(
-                      result, lanes, true,
-                      OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                      of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
-                      of::rest(of::times(key, z_key_count_i32), N_i32),
-                      of::ramp(of::add(of::rest(key, z_key_count_i32), z_row_first), int32_t{1}));
+                      of::add(of::rest(key, z_key_count_i32), z_row));
+                  result.set(old_result + (total + total_2),
+                             of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
+                             of::rest(of::times(key, z_key_count_i32), N_i32),
+                             of::add(of::rest(key, z_key_count_i32), z_row));
                 }
-              }
-            });
-          } else if (version == of::kPoints) {
-            // With no lanes.
-            const int32_t z_key_count_i32 = of::cast<int32_t>(z_key_count);
-            const int32_t E_i32 = of::cast<int32_t>(E);
-            const int32_t levels_i32 = of::cast<int32_t>(levels);
-            const int32_t N_i32 = of::cast<int32_t>(N);
-            stage.template run<of::kPoints>(
-                [=] __device__(const of::Point<3, Tile, of::kPoints>& point) {
-              const int32_t run = point[0];
-              const int32_t a_row = point[1];
-              const int32_t z_row = point[2];
-              const int32_t run_start = run_starts.get(run);
-              const int32_t run_stop = run_stops.get(run);
-              if (run_start < run_stop) {
-                const int32_t key = keys.get(run_start);
-                const int32_t aligned =
-                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
-                const int32_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
-                                         aligned),
-                            int32_t{0})
-                        : int32_t{0};
-                T total = 0.0;
-                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const int32_t z_key = of::rest(position, z_key_count_i32);
-                  const int32_t e = of::rest(of::times(position, z_key_count_i32), E_i32);
-                  const int32_t a_key = of::times(of::times(position, z_key_count_i32), E_i32);
-                  const int32_t z = of::add(z_key, z_row);
-                  const int32_t a = of::add(a_key, a_row);
-                  const T src_value = src.get(a, e, z);
-                  total = total + src_value;
-                }
-                T total_2 = 0.0;
-                for (int32_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels_i32 : int32_t{0});
-                     ++level) {
-                  const int32_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int32_t{1}), int32_t{5})));
-                  const int32_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int32_t{1}), int32_t{5}));
-                  const int32_t aligned_2 =
-                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level, int32_t{1}) < levels_i32
+              });
+            } else {
+              // One point at a time, with 64-bit indices.
+              stage.template run<of::kScalar>(
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t run = point[0];
+                const int64_t a_row = point[1];
+                const int64_t z_row = point[2];
+                const int64_t run_start = run_starts.get(run);
+                const int64_t run_stop = run_stops.get(run);
+                if (run_start < run_stop) {
+                  const int64_t key = keys.get(run_start);
+                  const int64_t aligned =
+                      of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
+                  const int64_t covered =
+                      levels_above_0
                           ? of::max(
                               of::subtract(
-                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
-                                  aligned_2),
-                              int32_t{0})
-                          : int32_t{0};
-                  for (int32_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int32_t item = of::add(step, step < aligned_2 ? int32_t{0} : covered_2);
-                    const T block_sum = block_sums.get(
-                        of::shift_left(of::cast<int64_t>(item),
-                                       of::cast<int64_t>(of::multiply(level, int32_t{5}))),
-                        a_row, z_row);
-                    total_2 = total_2 + block_sum;
-                  }
-                }
-                const T old_result = result.get(
-                    of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
-                    of::rest(of::times(key, z_key_count_i32), N_i32),
-                    of::add(of::rest(key, z_key_count_i32), z_row));
-                result.set(old_result + (total + total_2),
-                           of::add(of::times(of::times(key, z_key_count_i32), N_i32), a_row),
-                           of::rest(of::times(key, z_key_count_i32), N_i32),
-                           of::add(of::rest(key, z_key_count_i32), z_row));
-              }
-            });
-          } else {
-            // One point at a time, with 64-bit indices.
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t run = point[0];
-              const int64_t a_row = point[1];
-              const int64_t z_row = point[2];
-              const int64_t run_start = run_starts.get(run);
-              const int64_t run_stop = run_stops.get(run);
-              if (run_start < run_stop) {
-                const int64_t key = keys.get(run_start);
-                const int64_t aligned =
-                    of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
-                const int64_t covered =
-                    levels_above_0
-                        ? of::max(
-                            of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
-                                         aligned),
-                            int64_t{0})
-                        : int64_t{0};
-                T total = 0.0;
-                for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
-                  const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
-                  const int64_t position = order.get(item);
-                  const int64_t z_key = of::rest(position, z_key_count);
-                  const int64_t e = of::rest(of::times(position, z_key_count), E);
-                  const int64_t a_key = of::times(of::times(position, z_key_count), E);
-                  const int64_t z = of::add(z_key, z_row);
-                  const int64_t a = of::add(a_key, a_row);
-                  const T src_value = src.get(a, e, z);
-                  total = total + src_value;
-                }
-                T total_2 = 0.0;
-                for (int64_t level = 0;
-                     level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
-                     ++level) {
-                  const int64_t blocks_start = of::negate(
-                      of::shift_right(of::negate(run_start),
-                                      of::multiply(of::add(level, int64_t{1}), int64_t{5})));
-                  const int64_t blocks_stop = of::shift_right(
-                      run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-                  const int64_t aligned_2 =
-                      of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
-                  const int64_t covered_2 =
-                      of::add(level, int64_t{1}) < levels
-                          ? of::max(
-                              of::subtract(
-                                  of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
-                                  aligned_2),
+                                  of::subtract(run_stop, int64_t(run_stop & int64_t{31})), aligned),
                               int64_t{0})
                           : int64_t{0};
-                  for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
-                       ++step) {
-                    const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
-                    const T block_sum = block_sums.get(
-                        of::shift_left(item, of::multiply(level, int64_t{5})), a_row, z_row);
-                    total_2 = total_2 + block_sum;
+                  T total = 0.0;
+                  for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                    const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
+                    const int64_t position = order.get(item);
+                    const int64_t z_key = of::rest(position, z_key_count);
+                    const int64_t e = of::rest(of::times(position, z_key_count), E);
+                    const int64_t a_key = of::times(of::times(position, z_key_count), E);
+                    const int64_t z = of::add(z_key, z_row);
+                    const int64_t a = of::add(a_key, a_row);
+                    const T src_value = src.get(a, e, z);
+                    total = total + src_value;
                   }
+                  T total_2 = 0.0;
+                  for (int64_t level = 0;
+                       level < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                       ++level) {
+                    const int64_t blocks_start = of::negate(
+                        of::shift_right(of::negate(run_start),
+                                        of::multiply(of::add(level, int64_t{1}), int64_t{5})));
+                    const int64_t blocks_stop = of::shift_right(
+                        run_stop, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+                    const int64_t aligned_2 =
+                        of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
+                    const int64_t covered_2 =
+                        of::add(level, int64_t{1}) < levels
+                            ? of::max(
+                                of::subtract(
+                                    of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                    aligned_2),
+                                int64_t{0})
+                            : int64_t{0};
+                    for (int64_t step = blocks_start; step < of::subtract(blocks_stop, covered_2);
+                         ++step) {
+                      const int64_t item = of::add(step, step < aligned_2 ? int64_t{0} : covered_2);
+                      const T block_sum = block_sums.get(
+                          of::shift_left(item, of::multiply(level, int64_t{5})), a_row, z_row);
+                      total_2 = total_2 + block_sum;
+                    }
+                  }
+                  const T old_result = result.get(
+                      of::add(of::times(of::times(key, z_key_count), N), a_row),
+                      of::rest(of::times(key, z_key_count), N),
+                      of::add(of::rest(key, z_key_count), z_row));
+                  result.set(old_result + (total + total_2),
+                             of::add(of::times(of::times(key, z_key_count), N), a_row),
+                             of::rest(of::times(key, z_key_count), N),
+                             of::add(of::rest(key, z_key_count), z_row));
                 }
-                const T old_result = result.get(
-                    of::add(of::times(of::times(key, z_key_count), N), a_row),
-                    of::rest(of::times(key, z_key_count), N),
-                    of::add(of::rest(key, z_key_count), z_row));
-                result.set(old_result + (total + total_2),
-                           of::add(of::times(of::times(key, z_key_count), N), a_row),
-                           of::rest(of::times(key, z_key_count), N),
-                           of::add(of::rest(key, z_key_count), z_row));
-              }
-            });
+              });
+            }
           }
         }
       }

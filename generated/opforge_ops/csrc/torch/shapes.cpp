@@ -5512,6 +5512,9 @@ bool opforge_max_unpool_derived_backward_shapes_rule(of::ShapeCall& call) {
                call.size(1, 2));
   call.require(C > 0 && E > 0, "only the batch may be empty (C = {}, E = {})", C, E);
   call.require(length >= 0, "result would have shape [N, C, length], but length is {}", length);
+  call.require(of::max(E, of::Size(int64_t{0})) < 4294967296,
+               "a loop of {} stores that may overwrite others is too long to differentiate",
+               of::max(E, of::Size(int64_t{0})));
   call.match(3, "grad_result", {of::axis(), of::axis(), of::axis()}, "[N, C, length]");
   call.require(call.size(3, 0) == N,
                "grad_result must have shape [N, C, length], but has size {} for {}",
@@ -6132,6 +6135,9 @@ bool opforge_index_copy_derived_backward_shapes_rule(of::ShapeCall& call) {
   call.require(call.size(3, 1) == E,
                "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E,
                call.size(3, 1));
+  call.require(of::max(E, of::Size(int64_t{0})) < 4294967296,
+               "a loop of {} stores that may overwrite others is too long to differentiate",
+               of::max(E, of::Size(int64_t{0})));
   call.match(4, "grad_result", {of::group(0), of::axis(), of::group(1)}, "[*A, N, *Z]");
   call.require(call.size(4, 1) == N,
                "grad_result must have shape [*A, N, *Z], but has size {} for {}", call.size(4, 1),
@@ -7178,16 +7184,16 @@ extern const of::ShapeFunction max_unpool_shapes =
 
 extern const of::ShapeFunction opforge_max_unpool_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
-  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {3, of::f16}, {5, of::i64}, {4, of::f16}}) &&
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {3, of::f16}, {5, of::i32}, {4, of::f16}}) &&
       opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {3, of::bf16}, {5, of::i64}, {4, of::bf16}}) &&
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {3, of::bf16}, {5, of::i32}, {4, of::bf16}}) &&
       opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {3, of::f32}, {5, of::i64}, {4, of::f32}}) &&
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {3, of::f32}, {5, of::i32}, {4, of::f32}}) &&
       opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
-  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {3, of::f64}, {5, of::i64}, {4, of::f64}}) &&
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {3, of::f64}, {5, of::i32}, {4, of::f64}}) &&
       opforge_max_unpool_derived_backward_shapes_rule(call))
       return;
   call.refuse_dtypes();
@@ -7915,25 +7921,25 @@ extern const of::ShapeFunction opforge_index_copy_derived_backward_shapes =
     {/*has_unknowns=*/false, [](of::ShapeCall& call) {
   if (call.takes(
           0,
-          {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}, {9, of::i64}, {10, of::f32},
+          {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}, {9, of::i32}, {10, of::f32},
            {8, of::f16}, {7, of::f16}}) &&
       opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           1,
-          {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}, {9, of::i64}, {10, of::f32},
+          {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}, {9, of::i32}, {10, of::f32},
            {8, of::bf16}, {7, of::bf16}}) &&
       opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           2,
-          {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}, {9, of::i64}, {10, of::f32},
+          {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}, {9, of::i32}, {10, of::f32},
            {8, of::f32}, {7, of::f32}}) &&
       opforge_index_copy_derived_backward_shapes_rule(call))
       return;
   if (call.takes(
           3,
-          {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}, {9, of::i64}, {10, of::f64},
+          {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}, {9, of::i32}, {10, of::f64},
            {8, of::f64}, {7, of::f64}}) &&
       opforge_index_copy_derived_backward_shapes_rule(call))
       return;

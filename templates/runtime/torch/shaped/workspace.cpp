@@ -156,8 +156,9 @@ void TensorWorkspace::write_back(int slot) {
 
 const Tensor& TensorWorkspace::opened(int slot, DType dtype, bool keeps_values, Strided& merged) {
   for (int other = 0; other < std::ssize(held_); ++other) {
-    if (held_[other].copy.defined() && other != slot && root(other) == root(slot))
-      write_back(other);
+    const Tensor& copy = held_[other].copy;
+    if (!copy.defined() || root(other) != root(slot)) continue;
+    if (other != slot || copy.scalar_type() != scalar_type(dtype)) write_back(other);
   }
   const Slot& declared = shapes_.slots()[slot];
   const Tensor& own = tensor(slot);
