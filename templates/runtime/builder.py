@@ -144,7 +144,7 @@ class Binaries:
             if not self.can_load(capability):
                 self.build([], lock)
             if not self.stamp.vouches_for(path):
-                workshop = self._workshop(lock)
+                workshop = replace(self._workshop(lock), function=f"{name} ({kind})")
                 if folder == "cuda" and (fault := probes.cuda_fault(self.work)):
                     raise MissingTool(fault)
                 manifest = Manifest(self.package, is_on_demand=True)

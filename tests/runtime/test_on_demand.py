@@ -119,7 +119,8 @@ def test_threads_that_make_the_first_call_at_once_compile_once(installed, device
     """
     done = installed.run(code, device)
     assert done.stdout == "[2, 3] [2, 3] [2, 3]\n"
-    assert done.stderr.count("lazy: compiling") == 1
+    [line] = (line for line in done.stderr.splitlines() if line.startswith("lazy: "))
+    assert line.startswith("lazy: compiling threaded")
 
 
 def test_so_do_processes(installed):

@@ -23,6 +23,8 @@ class Workshop:
     folder: Path
     lock: int
     """The descriptor that keeps other builds out."""
+    function: str = ""
+    """For a build on demand, what it is for. One line then reports all of it."""
 
     def make(
         self,
@@ -92,9 +94,10 @@ class Workshop:
         env = toolchain.environment() | {"NINJA_STATUS": f"{prefix}[%f/%t] "}
 
         def is_progress(line: str) -> bool:
-            return line.startswith(prefix) and say(line)
+            return line.startswith(prefix) and (bool(self.function) or say(line))
 
-        say(f"{self.library}: compiling in {self.folder.parent}\n")
+        what = self.function or f"in {self.folder.parent}"
+        say(f"{self.library}: compiling {what}\n")
         command = [toolchain.ninja(), "-j", jobs]
         status, output = processes.run(
             command, self.folder, env, is_progress, self.lock
