@@ -1,4 +1,4 @@
-"""A kernel asks for no more resident threads than its architecture has."""
+"""A kernel asks for no more resident threads than there are, and has no fence."""
 
 import re
 import subprocess
@@ -21,7 +21,10 @@ void run(const of::Call& call, float* data) {
   using Tile = of::Tile<of::f32, /*cost=*/1, /*values=*/1>;
   const of::Stage<1, Tile> stage(call, {1}, /*inner_length=*/1, /*can_fail=*/false);
   using Point = of::Point<1, Tile, 0>;
-  stage.run<0>([=] __device__(const Point& point) { data[point[0]] = 1; });
+  stage.run<0>([=] __device__(const Point& point) {
+    point.require(data[point[0]] >= 0, "negative");
+    data[point[0]] = 1;
+  });
 }
 """
 
@@ -41,5 +44,8 @@ def test_launch_bounds_fit(tmp_path, architecture):
     ]
     command = [*toolchain.nvcc(), *toolchain.device_flags(), *flags, "light.cu"]
     subprocess.run([*command, f"-I{ROOT / 'templates'}"], cwd=tmp_path, check=True)
-    blocks = re.findall(r"\.minnctapersm (\d+)", (tmp_path / "light.ptx").read_text())
+    ptx = (tmp_path / "light.ptx").read_text()
+    blocks = re.findall(r"\.minnctapersm (\d+)", ptx)
     assert blocks == ["4" if architecture == 75 else "6"]
+    # With one, a check would make each of the kernel's atomics wait for its result.
+    assert "st.release.sys" in ptx and not re.search("membar|fence", ptx)

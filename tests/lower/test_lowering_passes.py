@@ -37,3 +37,13 @@ def test_a_starting_value_is_folded_into_the_first_store(tmp_path):
     before, after = around(tmp_path, body, "fuse_fills")
     assert [len(matching(code, "^stage")) for code in (before, after)] == [2, 1]
     assert matching(after, r"result\[i\] = 7 \+ ")
+
+
+def test_a_branch_on_the_host_takes_the_fill_to_the_side_that_needs_it(tmp_path):
+    body = (
+        "result: T[N] = 7;if n > 0:;  for i in grid(N):;    result[i] += self[i];"
+        "else:;  for i in grid(N // 2):;    result[i] += self[i]"
+    )
+    _, after = around(tmp_path, body, "fuse_fills")
+    [folded], [fill] = matching(after, r"\] = 7 \+ "), matching(after, r"\] = 7$")
+    assert folded < matching(after, "^else")[0] < fill

@@ -35,10 +35,10 @@ def check_splat(ops, device, dtype):
 
 
 def check_row_sums(ops, device):
-    # On CUDA: one copy, one a row with 1, 4 and 2 squads, fixed point, and a sort.
+    # On CUDA: one copy, one a row with 1, 4 and 2 squads, fixed point, a sort, turns.
     for rows, count, bins in [
-        *[(3, 200, 5), (40, 70, 90), (3, 9000, 1100), (2, 1600, 6000)],
-        *[(2, 33000, 7000), (3, 50, 7000), (0, 5, 5), (2, 0, 5)],
+        *[(3, 200, 5), (160, 200, 20), (3, 9000, 1100), (2, 5000, 6000)],
+        *[(2, 33000, 7000), (3, 5000, 30000), (40, 70, 90), (0, 5, 5), (2, 0, 5)],
     ]:
         x, index = whole(count, rows).T, torch.randint(bins, (rows, count))
         expected = torch.zeros(rows, bins).scatter_add(1, index, x)

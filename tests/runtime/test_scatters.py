@@ -34,7 +34,8 @@ def noisy(arguments):
 @pytest.mark.parametrize("cells", [4096, 9000])
 def test_sums_around_the_most_keys_that_are_counted(scatters, cuda, cells, terms):
     for spread in SPREADS:
-        op, arguments, [right] = case("cells", "float32", (cells, terms, 1), spread)
+        # Narrower rows would be added in turn.
+        op, arguments, [right] = case("rows", "float32", (cells, terms, 65), spread)
         [result] = results_of(scatters, op, moved(arguments, cuda))
         assert torch.equal(result.cpu(), right.float()), spread
 

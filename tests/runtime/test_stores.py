@@ -53,7 +53,10 @@ def test_the_same_on_the_simulator(monkeypatch, has_wide_slots):
         check_rows_of_two_tensors(simulated, "cpu", size, count, min(width, 5))
 
 
-@pytest.mark.parametrize(("size", "count", "width"), SIZES)
+# A GPU applies the first few in turn, and lists the keys of the others.
+@pytest.mark.parametrize(
+    ("size", "count", "width"), [*SIZES, (700, 9000, 67), (90_000, 5000, 1)]
+)
 def test_only_a_winner_has_a_gradient(stores, device, size, count, width):
     x, source = torch.randn(size, width), torch.randn(count, width)
     index = torch.randint(size, (count, width))

@@ -419,6 +419,8 @@ class PlanMachine(VersionMachine):
     def _read(self, read):
         if read.field is ir.Field.OVERWRITTEN:
             return self._in_place and self._launches.can_overwrite
+        if read.field is ir.Field.NARROW:
+            return self._draw.random() < 0.5
         if read.field is ir.Field.UNKNOWN:
             return 0
         if read.field is ir.Field.SETTING:

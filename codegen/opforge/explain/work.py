@@ -16,7 +16,7 @@ from opforge.analysis.accesses import stores
 from opforge.analysis.loop_nests import walk_with_nests
 from opforge.explain.counts import Counts
 from opforge.explain.growth import GIVEN, ONE, Formula, Kind
-from opforge.ir.plans import Launches
+from opforge.ir.plans import Launches, widened_by
 from opforge.ir.programs import Program
 from opforge.lower.partition import is_over_strips
 
@@ -204,11 +204,12 @@ def _workspaces(
         yield Workspace(
             buffer.name, size, str(buffer.element), declared.get(buffer), is_rare
         )
+    widened = plan.widened.union(*map(widened_by, plan.stages))
     for buffer in (each for each in program.buffers if not each.base):
         size = counts.elements(buffer)
         if buffer.is_written and not plan.can_overwrite:
             yield Workspace(f"a copy of {buffer.name}", size, str(buffer.element))
-        if buffer in plan.widened and buffer.name in halves:
+        if buffer in widened and buffer.name in halves:
             yield Workspace(f"a copy of {buffer.name} if it is a half", size, "f32")
 
 

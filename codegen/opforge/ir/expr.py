@@ -114,6 +114,8 @@ class Field(Enum):
     """Whether group `position` is nowhere longer than group `detail`."""
     OVERWRITTEN = auto()
     """Whether a result is being written straight into this argument."""
+    NARROW = auto()
+    """Whether a tensor's elements load as a wider type, as halves do."""
     SETTING = auto()
     """The flag of the call itself that the name gives. See runtime/core/call.h."""
     UNKNOWN = auto()

@@ -202,7 +202,7 @@ TERMS_IN_TURN = in_runtime("terms_in_turn", 1, Domain.INTEGERS, lambda _: 0)
 """Positive if a GPU's thread should add so many colliding terms one after another."""
 
 TAKES_TURNS = replace(
-    in_runtime("takes_turns", 4, Domain.INTEGERS, lambda *_: False), is_predicate=True
+    in_runtime("takes_turns", 5, Domain.INTEGERS, lambda *_: False), is_predicate=True
 )
 """Whether blocks should apply whole rows of terms. See runtime/cuda/turns.cuh."""
 

@@ -200,6 +200,8 @@ class Printer:
                 buffer = self._slots.get(read.position)
                 tensor = self.name(buffer) if buffer else argument
                 return f"{tensor}.{read.field.name.lower()}({read.detail})"
+            case ir.Field.NARROW:
+                return f"is_narrow({argument})"
             case ir.Field.ITEM:
                 return f"{argument}[{read.detail}]"
             case ir.Field.EQUALS:

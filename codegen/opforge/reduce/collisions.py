@@ -113,8 +113,12 @@ class _Collisions:
             left = gather_taps(self._ints, rest)
             self.differs |= left != [rest]
         launches = surround(left, *taken)
-        has_winners = target is Target.CUDA and taken and has_pinned_loop(self.stage)
-        if has_winners and (scatter := scatter_winners(self._marked([]))):
+        has_windows = not all(gather.is_portable for gather in taken)
+        if (
+            has_windows
+            and target is Target.CUDA
+            and (scatter := scatter_winners(self._marked([])))
+        ):
             launches = [scatter.or_else(*launches)]
         if offsets := names(each.offsets for each in self.segments):
             choice = f"checks that {offsets} never falls, so that segments are disjoint"

@@ -21,11 +21,12 @@ from opforge.analysis.vector_axes import stride
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import TAKES_TURNS
-from opforge.ir.remarks import remark
+from opforge.ir.remarks import recording, remark
 from opforge.loops.pin import pin_loops
 from opforge.opt.slicing import clone_stage
 from opforge.reduce.owner_computes import colliding_indices
 from opforge.reduce.replacement import Shortcut
+from opforge.spec.dtypes import DType
 
 # Stands for the rows of a pooling, where their number must have no say.
 _USUAL_ROWS = 48
@@ -47,7 +48,9 @@ def apply_in_turn(host: ir.Builder, stage: ir.Stage) -> Shortcut | None:
     sharing = [axis for axis in rows if axis in inner or axis.index not in keyed]
     counts = (ir.product(r.stop for r in own) for own in (rows, terms, sharing))
     elements = ir.product(store.buffer.shape) if store.combine else ir.ZERO
-    applies = host.bind(ir.Call(TAKES_TURNS, (*counts, elements)), "takes_turns")
+    is_half = ir.Read(store.buffer.slot, "is_half", DType.bool, ir.Field.NARROW)
+    sizes = *counts, elements, ir.select(is_half, elements, ir.ZERO)
+    applies = host.bind(ir.Call(TAKES_TURNS, sizes), "takes_turns")
     return Shortcut(applies, [ordered])
 
 
@@ -56,8 +59,9 @@ def scatter_winners(stage: ir.Stage) -> Shortcut | None:
 
     Only a row's own length and layout decide, so its bits are the same in any batch.
     """
-    [pinned] = pin_loops(stage)
-    if not isinstance(pinned, ir.Stage) or not (ordered := _ordered(pinned)):
+    with recording("pin_loops", []):  # That pass will say so of the gather.
+        [pinned] = ir.find(ir.Stage, *pin_loops(stage))
+    if pinned is stage or not (ordered := _ordered(pinned)):
         return None
     [store] = stores(pinned)
     remark(
@@ -67,8 +71,8 @@ def scatter_winners(stage: ir.Stage) -> Shortcut | None:
     )
     terms = ir.product(axis.stop for axis in _rows_and_terms(pinned)[1])
     is_dense = stride(store.buffer, len(store.subscripts) - 1) < 2
-    is_short = ir.Call(TAKES_TURNS, (ir.integer(_USUAL_ROWS), terms, ir.ONE, ir.ZERO))
-    return Shortcut(is_dense & is_short, [ordered])
+    sizes = ir.integer(_USUAL_ROWS), terms, ir.ONE, ir.ZERO, ir.ZERO
+    return Shortcut(is_dense & ir.Call(TAKES_TURNS, sizes), [ordered])
 
 
 def _key_sources(stage: ir.Stage, store: ir.Store) -> frozenset[ir.Var]:
@@ -90,7 +94,11 @@ def _ordered(stage: ir.Stage) -> ir.Stage | None:
     if others or stores(*loops) or store.buffer.root in loaded_buffers(stage):
         return None
     is_sum = store.combine is builtins.ADD and store.buffer.type.is_float
-    if not terms or (store.combine and not is_sum):
+    if (
+        not terms
+        or (store.combine and not is_sum)
+        or store.buffer.role is ir.Role.SCRATCH
+    ):
         return None
     applied = replace(store, is_atomic=is_sum)
     body = ir.rewrite_each(ir.Store, stage.body, lambda _: [applied])

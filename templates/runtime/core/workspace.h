@@ -34,6 +34,8 @@ class Workspace {
   virtual bool within(int inner, int outer) const = 0;
   // Whether the result is being written straight into this argument.
   virtual bool overwritten(int slot) const = 0;
+  // Whether its elements load as a wider type, as halves do.
+  virtual bool narrow(int slot) const = 0;
 
   // The tensor, or a copy if a group's axes do not merge or the dtype is another. What is
   // written to a copy reaches the tensor before anything else can read it.

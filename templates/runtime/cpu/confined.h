@@ -38,6 +38,7 @@ class Confined final : Workspace {
   int64_t stride(int slot, int axis) override { return real_.stride(slot, axis); }
   bool within(int inner, int outer) const override { return real_.within(inner, outer); }
   bool overwritten(int slot) const override { return real_.overwritten(slot); }
+  bool narrow(int slot) const override { return real_.narrow(slot); }
   Strided open(int slot, DType dtype) override;
   void fill(int slot, DType dtype, double value) override {
     real_.fill(slot, started_as(slot, dtype), value);

@@ -20,11 +20,13 @@ struct Deferred {
 };
 
 // Whether blocks should take rows of so many terms. `sharing` rows have the same keys, or lie side
-// by side in memory. A sum has so many `elements`, which halves must copy. Plain stores count none.
-inline bool takes_turns(int64_t rows, int64_t terms, int64_t sharing, int64_t elements) {
+// by side in memory. A sum has so many `elements`, of which so many need a float32 copy.
+inline bool takes_turns(int64_t rows, int64_t terms, int64_t sharing, int64_t elements,
+                        int64_t copied) {
   const int64_t all = multiply(rows, terms);
-  const bool is_sparse = elements / 128 > std::max<int64_t>(all, 512);
-  if (elements && (is_sparse || all / 8 > elements)) return false;
+  // Long runs are quicker, and more accurate, in chunks.
+  if (elements && all / 8 > elements) return false;
+  if (copied / 4 > std::max<int64_t>(all, 1 << 16)) return false;
   // Such rows are quicker sorted, but for a sort's launches, of which long rows take more.
   if (sharing >= 4 && all > (terms <= 1 << 12 ? 1 << 17 : 1 << 19)) return false;
   // The other methods get through terms as fast as 64 blocks do, after a slow start.
@@ -34,8 +36,6 @@ inline bool takes_turns(int64_t rows, int64_t terms, int64_t sharing, int64_t el
 namespace cuda {
 
 constexpr int kMostTurnThreads = 1024;
-// So few threads then share a slot by chance that three or four rounds serve them all.
-constexpr int kSlotsOfThread = 8;
 
 // Few rows get large blocks. So do long ones, since the cache must hold all that are under way.
 // Short ones share a block.
@@ -66,33 +66,73 @@ __device__ __forceinline__ void apply(Deferred<kType> term) {
   }
 }
 
+// A block's shared memory.
+template <DType kType>
+class Queue {
+ public:
+  // So few threads then share a slot by chance that three or four rounds serve them all.
+  static constexpr int kSlotsOfThread = 8;
+  static constexpr size_t kBytesOfThread =
+      sizeof(Deferred<kType>) + kSlotsOfThread * sizeof(unsigned);
+
+  __device__ __forceinline__ explicit Queue(char* memory)
+      : waiting_(reinterpret_cast<Deferred<kType>*>(memory)),
+        bids_(reinterpret_cast<unsigned*>(waiting_ + blockDim.x)) {
+    for (int i = 0; i < kSlotsOfThread; ++i) bids_[i * blockDim.x + threadIdx.x] = kFree;
+    __syncthreads();
+  }
+
+  // Every thread of the block must call this.
+  template <bool kIsSum>
+  __device__ __forceinline__ void apply_in_order(Deferred<kType> term) const {
+    const unsigned thread = threadIdx.x, slot = slot_of(term);
+    bool waits = term.address && !(kIsSum && term.value == 0);
+    int round = 0;
+    do {
+      const bool is_last = ++round == kRounds;
+      if (waits) atomicMin(bids_ + slot, thread);
+      if (is_last) waiting_[thread] = waits ? term : Deferred<kType>();
+      __syncthreads();
+      const bool wins = waits && atomicCAS(bids_ + slot, thread, kFree) == thread;
+      if (wins) apply<kIsSum>(term);
+      if (wins && is_last) {
+        for (unsigned later = thread + 1; later < blockDim.x; ++later) {
+          const Deferred<kType> other = waiting_[later];
+          if (other.address && slot_of(other) == slot) apply<kIsSum>(other);
+        }
+      }
+      waits &= !wins && !is_last;
+    } while (__syncthreads_or(waits));
+  }
+
+ private:
+  static constexpr unsigned kFree = ~0u;
+  // A crowd would take a round for each term. So the last round's winner serves all of its slot.
+  static constexpr int kRounds = 8;
+
+  __device__ __forceinline__ static unsigned slot_of(Deferred<kType> term) {
+    const unsigned hash = unsigned(reinterpret_cast<uintptr_t>(term.address)) * 0x9e3779b1u;
+    return __umulhi(hash, kSlotsOfThread * blockDim.x);
+  }
+
+  Deferred<kType>* const waiting_;
+  unsigned* const bids_;
+};
+
 template <class Point, DType kType, bool kIsSum, class Body>
 __global__ void __launch_bounds__(kMostTurnThreads, 1)
     turn_kernel(const typename Point::Mapping mapping, Reporter reporter, const uint64_t run,
                 const Body of_batch) {
   const Body body = of_batch;
-  constexpr unsigned kFree = ~0u;
-  const unsigned thread = threadIdx.x, slots = kSlotsOfThread * blockDim.x;
-  extern __shared__ unsigned bids[];
-  for (unsigned slot = thread; slot < slots; slot += blockDim.x) bids[slot] = kFree;
-  __syncthreads();
-
+  extern __shared__ __align__(8) char memory[];
+  const Queue<kType> queue(memory);
   await_turn();
   for (uint64_t start = blockIdx.x * run; start < mapping.points; start += gridDim.x * run) {
     const uint64_t end = start + run < mapping.points ? start + run : mapping.points;
     for (uint64_t first = start; first < end; first += blockDim.x) {
       Deferred<kType> term;
-      if (first + thread < end) body(Point{mapping, first + thread, 0, reporter}, term);
-      const unsigned hash = unsigned(reinterpret_cast<uintptr_t>(term.address)) * 0x9e3779b1u;
-      unsigned* const bid = bids + __umulhi(hash, slots);
-      bool waits = term.address && !(kIsSum && term.value == 0);
-      do {
-        if (waits) atomicMin(bid, thread);
-        __syncthreads();
-        const bool wins = waits && atomicCAS(bid, thread, kFree) == thread;
-        if (wins) apply<kIsSum>(term);
-        waits &= !wins;
-      } while (__syncthreads_or(waits));
+      if (first + threadIdx.x < end) body(Point{mapping, first + threadIdx.x, 0, reporter}, term);
+      queue.template apply_in_order<kIsSum>(term);
     }
   }
 }

@@ -280,7 +280,7 @@ class Stage : public Nest {
     for (int axis = kAxes - ordered_axes; axis < kAxes; ++axis) terms *= extents[axis];
     const cuda::Turns turns(points(), terms);
     const unsigned blocks = cuda::grid_size(divide_up(points(), turns.run), 1, limits_);
-    const size_t bytes = cuda::kSlotsOfThread * turns.threads * sizeof(unsigned);
+    const size_t bytes = cuda::Queue<kType>::kBytesOfThread * turns.threads;
     cuda::launch(call, cuda::turn_kernel<Own, kType, kIsSum, Body>, {blocks, turns.threads, bytes},
                  typename Own::Mapping(*this, cuda::plan_launch(*this, kScalar, limits_)),
                  reporter(), turns.run, body);

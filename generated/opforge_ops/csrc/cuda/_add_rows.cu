@@ -16,7 +16,8 @@ void add_rows_float(const of::Call& call) {
   const int64_t D = call.tensors->size(0, 1);
   const int64_t E = call.tensors->size(1, 0);
   of::fill(call, {/*result*/ 5, kT}, T{0});
-  const bool takes_turns = of::takes_turns(D, E, D, of::multiply(rows, D));
+  const bool takes_turns = of::takes_turns(
+      D, E, D, of::multiply(rows, D), call.tensors->narrow(5) ? of::multiply(rows, D) : int64_t{0});
   const int64_t elements = of::multiply(rows, D);
   const int64_t chunks = of::bin_chunks(of::multiply(E, D), elements, int64_t{sizeof(T)});
   const int64_t terms = of::max(E, int64_t{0});

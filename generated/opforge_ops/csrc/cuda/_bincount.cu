@@ -867,7 +867,8 @@ void bincount_i32_2(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0f);
-  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size,
+                                           call.tensors->narrow(3) ? result_size : int64_t{0});
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -1578,7 +1579,8 @@ void bincount_i32_3(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top_2, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0);
-  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size,
+                                           call.tensors->narrow(3) ? result_size : int64_t{0});
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -2332,7 +2334,8 @@ void bincount_i64_2(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0f);
-  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size,
+                                           call.tensors->narrow(3) ? result_size : int64_t{0});
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{4});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&
@@ -3045,7 +3048,8 @@ void bincount_i64_3(const of::Call& call) {
   const int64_t result_size = of::max(of::add(top, int64_t{1}), minlength);
   call.tensors->settle(3, {result_size});
   of::fill(call, {/*result*/ 3, kW}, 0.0);
-  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size);
+  const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, result_size,
+                                           call.tensors->narrow(3) ? result_size : int64_t{0});
   const int64_t chunks_2 = of::bin_chunks(E, result_size, int64_t{8});
   const bool is_sparse =
       of::max(E, int64_t{0}) >= 65536 &&

@@ -19,7 +19,8 @@ void index_copy_float(const of::Call& call) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (0 < A && 0 < E && 0 < Z) {
-    const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z), int64_t{0});
+    const bool takes_turns =
+        of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z), int64_t{0}, int64_t{0});
     if (takes_turns) {
       // For each a < A, z < Z, e < E: writes result.
       {
@@ -167,7 +168,8 @@ void index_copy_int(const of::Call& call) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (0 < A && 0 < E && 0 < Z) {
-    const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z), int64_t{0});
+    const bool takes_turns =
+        of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z), int64_t{0}, int64_t{0});
     if (takes_turns) {
       // For each a < A, z < Z, e < E: writes result.
       {

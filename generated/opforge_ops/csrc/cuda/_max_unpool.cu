@@ -17,7 +17,8 @@ void max_unpool_float(const of::Call& call) {
   const int64_t E = call.tensors->size(0, 2);
   of::fill(call, {/*result*/ 3, kT}, T{0});
   if (0 < N && 0 < C && 0 < E) {
-    const bool takes_turns = of::takes_turns(of::multiply(N, C), E, int64_t{1}, int64_t{0});
+    const bool takes_turns =
+        of::takes_turns(of::multiply(N, C), E, int64_t{1}, int64_t{0}, int64_t{0});
     if (takes_turns) {
       // For each n < N, c < C, e < E: writes result.
       {

@@ -21,7 +21,7 @@ void opforge_adaptive_max_pool_derived_backward_float(const of::Call& call) {
   const int64_t OW = call[1].item<int64_t>(2);
   const bool OD_is_not_0 = OD != 0;
   if (call.tensors->stride(6, 4) < 2 &&
-      of::takes_turns(int64_t{48}, of::multiply(of::multiply(OD, OH), OW), int64_t{1},
+      of::takes_turns(int64_t{48}, of::multiply(of::multiply(OD, OH), OW), int64_t{1}, int64_t{0},
                       int64_t{0})) {
     of::fill(call, {/*grad_self*/ 6, of::kDType<T>}, T{0});
     // For each n < N, c < C, d < OD, h < OH, w < OW: accumulates into grad_self.

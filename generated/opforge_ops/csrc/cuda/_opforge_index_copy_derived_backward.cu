@@ -21,7 +21,7 @@ void opforge_index_copy_derived_backward_float(const of::Call& call) {
   if (0 < A) {
     const bool Z_above_0 = 0 < Z;
     if (0 < E) {
-      const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, int64_t{0});
+      const bool takes_turns = of::takes_turns(int64_t{1}, E, int64_t{1}, int64_t{0}, int64_t{0});
       if (takes_turns) {
         // For each e < E: writes result_last_e.
         {

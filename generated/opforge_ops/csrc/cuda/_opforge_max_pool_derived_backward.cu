@@ -64,7 +64,7 @@ void opforge_max_pool_derived_backward_float(const of::Call& call) {
           ? int64_t{1} : int64_t{0});
   if (call.tensors->stride(10, 4) < 2 &&
       of::takes_turns(int64_t{48}, of::multiply(of::multiply(count_2, count_4), count_6),
-                      int64_t{1}, int64_t{0})) {
+                      int64_t{1}, int64_t{0}, int64_t{0})) {
     of::fill(call, {/*grad_self*/ 10, of::kDType<T>}, T{0});
     // For each n < N, c < C, d < count_2, h < count_4, w < count_6: accumulates into grad_self.
     {

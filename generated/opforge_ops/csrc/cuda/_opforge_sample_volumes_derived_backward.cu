@@ -2081,7 +2081,9 @@ void opforge_sample_volumes_derived_backward_float_2(const of::Call& call) {
   if (wants_input) {
     const bool takes_turns = of::takes_turns(
         of::multiply(N, C), of::multiply(of::multiply(OD, OH), OW), C,
-        of::multiply(of::multiply(of::multiply(of::multiply(N, C), D), H), W_2));
+        of::multiply(of::multiply(of::multiply(of::multiply(N, C), D), H), W_2),
+        call.tensors->narrow(6)
+            ? of::multiply(of::multiply(of::multiply(of::multiply(N, C), D), H), W_2) : int64_t{0});
     const int64_t elements =
         of::multiply(of::multiply(of::multiply(of::multiply(N, C), D), H), W_2);
     const int64_t chunks = of::bin_chunks(

@@ -19,8 +19,9 @@ void index_add_f32(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const T alpha = call[4].as<T>();
-  const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z),
-                                           of::multiply(of::multiply(A, N), Z));
+  const bool takes_turns = of::takes_turns(
+      of::multiply(A, Z), E, of::multiply(A, Z), of::multiply(of::multiply(A, N), Z),
+      call.tensors->narrow(5) ? of::multiply(of::multiply(A, N), Z) : int64_t{0});
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
   const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{4});
   const bool is_sparse =
@@ -1605,8 +1606,9 @@ void index_add_f64(const of::Call& call) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
   const T alpha = call[4].as<T>();
-  const bool takes_turns = of::takes_turns(of::multiply(A, Z), E, of::multiply(A, Z),
-                                           of::multiply(of::multiply(A, N), Z));
+  const bool takes_turns = of::takes_turns(
+      of::multiply(A, Z), E, of::multiply(A, Z), of::multiply(of::multiply(A, N), Z),
+      call.tensors->narrow(5) ? of::multiply(of::multiply(A, N), Z) : int64_t{0});
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
   const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
   const bool is_sparse =

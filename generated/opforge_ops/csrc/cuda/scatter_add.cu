@@ -18,8 +18,9 @@ void scatter_add_f32(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
-  const bool takes_turns =
-      of::takes_turns(of::multiply(A, Z), E, Z, of::multiply(of::multiply(A, N), Z));
+  const bool takes_turns = of::takes_turns(
+      of::multiply(A, Z), E, Z, of::multiply(of::multiply(A, N), Z),
+      call.tensors->narrow(6) ? of::multiply(of::multiply(A, N), Z) : int64_t{0});
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
   const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{4});
   const bool by_row = chunks == 0 && Z < 16;
@@ -1402,8 +1403,9 @@ void scatter_add_f64(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 4, kT}, {/*self*/ 0, kT});
   }
-  const bool takes_turns =
-      of::takes_turns(of::multiply(A, Z), E, Z, of::multiply(of::multiply(A, N), Z));
+  const bool takes_turns = of::takes_turns(
+      of::multiply(A, Z), E, Z, of::multiply(of::multiply(A, N), Z),
+      call.tensors->narrow(6) ? of::multiply(of::multiply(A, N), Z) : int64_t{0});
   const int64_t elements = of::multiply(of::multiply(A, N), Z);
   const int64_t chunks = of::bin_chunks(of::multiply(of::multiply(A, E), Z), elements, int64_t{8});
   const bool by_row = chunks == 0 && Z < 16;

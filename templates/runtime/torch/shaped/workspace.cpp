@@ -107,6 +107,11 @@ bool TensorWorkspace::overwritten(int slot) const {
   return held_[frame_.op.arguments].tensor.is_same(held_[slot].tensor);
 }
 
+bool TensorWorkspace::narrow(int slot) const {
+  const DType dtype = shapes_.slots()[slot].dtype;
+  return compute_dtype(dtype) != dtype;
+}
+
 bool TensorWorkspace::is_unsaved(int slot) const {
   const Residuals& residuals = frame_.op.residuals;
   const int number = slot - frame_.op.arguments - frame_.op.results;

@@ -26,6 +26,7 @@ class TensorWorkspace final : public Workspace {
     return concrete(shapes_.within(inner, outer));
   }
   bool overwritten(int slot) const override;
+  bool narrow(int slot) const override;
   Strided open(int slot, DType dtype) override;
   void fill(int slot, DType dtype, double value) override;
   void fill(int slot, DType dtype, int64_t value) override;
