@@ -86,6 +86,7 @@ class Queue {
   template <bool kIsSum>
   __device__ __forceinline__ void apply_in_order(Deferred<kType> term) const {
     const unsigned thread = threadIdx.x, slot = slot_of(term);
+    // Adding a zero could change only the sign of another, as in the bins.
     bool waits = term.address && !(kIsSum && term.value == 0);
     int round = 0;
     do {
