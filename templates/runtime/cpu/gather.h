@@ -33,26 +33,6 @@ OF_INLINE void spill_offsets(const Place<T, true>& place, Vec<bool, T> mask,
   spill(where(mask, place.offsets + int32_t(place.offset), Vec<int32_t, T>(0)), offsets);
 }
 
-// Fills a register from single loads. Through memory, a load would wait for many stores.
-template <int kCount, class Element, int kAll>
-OF_INLINE Register<Element, kCount> pick(const Element* data, int32_t (&offsets)[kAll], int first) {
-  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
-    if constexpr (kCount * sizeof(Element) > 16) {
-      const auto low = pick<kCount / 2>(data, offsets, first);
-      const auto high = pick<kCount / 2>(data, offsets, first + kCount / 2);
-      return __builtin_shufflevector(low, high, kLane...);
-    } else {
-      // Loads are what takes the time, so one fetches two offsets.
-      uint64_t pairs[kCount / 2];
-      std::memcpy(pairs, offsets + first, sizeof pairs);
-      Register<Element, kCount> own = {data[uint32_t(pairs[kLane / 2] >> kLane % 2 * 32)]...};
-      // Left to itself, g++ loads every offset first, and runs out of registers.
-      asm("" : "+x"(own), "+m"(offsets));
-      return own;
-    }
-  }(std::make_integer_sequence<int, kCount>());
-}
-
 // Many processors' own gathers are slower than this. A lane that is ruled out gets any value.
 template <DType kType, int kRank, class T>
 OF_INLINE Vec<Loaded<kType>, T> gather(const View<kType, kRank>& view, const Place<T, true>& place,
@@ -69,9 +49,25 @@ OF_INLINE Vec<Loaded<kType>, T> gather(const View<kType, kRank>& view, const Pla
       OF_REPEAT(i, kGroup<T>, staged[first + i] = view.data[offsets[first + i]]);
     return load_dense<kType, T>(staged);
   } else {
+    // Through memory, a load would wait for many stores.
+    const auto group =
+        [&]<int... lane>(int first, std::integer_sequence<int, lane...>)
+            __attribute__((always_inline)) {
+              Register<Stored<kType>, kGroup<T>> own = {view.data[offsets[first + lane]]...};
+              // Left to itself, g++ loads every offset first, and runs out of registers.
+              asm("" : "+x"(own), "+m"(offsets));
+              return own;
+            };
     const auto part = [&](int i) __attribute__((always_inline)) {
-      if (bits >> i * V::kWidth)
-        result.parts[i] = pick<V::kWidth>(view.data, offsets, i * V::kWidth);
+      constexpr auto kEach = std::make_integer_sequence<int, kGroup<T>>();
+      if (!(bits >> i * V::kWidth)) return;
+      const auto low = group(i * V::kWidth, kEach);
+      if constexpr (V::kWidth == kGroup<T>)
+        result.parts[i] = low;
+      else
+        result.parts[i] =
+            __builtin_shufflevector(low, group(i * V::kWidth + kGroup<T>, kEach), 0, 1, 2, 3, 4, 5,
+                                    6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     };
     OF_REPEAT(i, 2, part(i));
     return result;
