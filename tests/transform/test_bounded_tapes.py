@@ -5,6 +5,7 @@ import random
 import pytest
 
 from opforge import ir
+from opforge.analysis.accesses import accesses
 from opforge.ir.builtins import Target
 from opforge.ir.kernel_interpreter import Array, ShapedMachine
 from support.gradients import assert_differentiates, derived_ops
@@ -226,3 +227,28 @@ def test_packed_sequences_are_not_quadratic(tmp_path, name):
 
     assert cost(800)[0] < 7 * cost(200)[0]
     assert cost(*[10] * 40)[1] < 4.5 * cost(*[10] * 10)[1]
+
+
+PENDULUM = """\
+x: T[N]
+c: T[K]
+result: T[N]
+for n in grid(N):
+  angle, speed = x[n], c[0]
+  for _ in range(K + 4):
+    speed -= sin(angle) / 8
+    angle += speed / 8
+  result[n] = angle
+"""
+
+
+def test_a_strip_that_touches_only_its_tape_runs_on_vectors(tmp_path):
+    ops, draw = derived_ops(tmp_path, tensors(PENDULUM, "x", "c")), random.Random(0)
+    [plan] = ops.backward.plans.values()
+    taping = [
+        stage
+        for stage in plan.launches[Target.SIMD].stages
+        if any(access.buffer.name == "angle_tape" for access in accesses(stage))
+    ]
+    assert len(taping) == 2 and all(stage.schedule.vector_axes for stage in taping)
+    assert_gradients(ops, floats(draw, (5,), (3,)), draw)

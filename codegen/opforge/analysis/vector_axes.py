@@ -66,6 +66,8 @@ def choose_schedule(
     elif waits and target is Target.CUDA:
         rows = list(traffic.rows(stage.body, prefers_grids=True))
     axes = [*_dense(guides[-1], free_layouts)] if guides else []
+    if not guides and target is Target.SIMD:
+        axes += _taped_axis(stage)
     channels = (channel(traffic.flow, stage, a.subscripts) for a in accesses(stage))
     axes += islice(filter(None, channels), 1)
     axes += traffic.image_channels(rows)
@@ -275,6 +277,14 @@ def _dense(guide: ir.LayoutGuide, free_layouts: frozenset[str]) -> tuple[ir.Var,
     if buffer.name in free_layouts and _CHANNEL_AXIS in movers:
         found.append(movers[_CHANNEL_AXIS])
     return tuple(found)
+
+
+def _taped_axis(stage: ir.Stage) -> Iterator[ir.Var]:
+    """A loop that goes on from a checkpoint, or back, may touch only its tape."""
+    loops = (s for s in ir.find(ir.For, stage) if s.carried and not s.combine)
+    ends = {at for access in accesses(*loops) for at in access.subscripts[-1:]}
+    written = {at for store in stores(stage) for at in store.subscripts[-1:]}
+    return (index for index in stage.indices[-1:] if index in ends & written)
 
 
 def channel(
