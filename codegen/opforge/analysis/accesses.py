@@ -38,6 +38,13 @@ def has_loop(*statements: ir.Statement) -> bool:
     return ir.contains(ir.For | ir.Loop, *statements)
 
 
+def lone_store(stage: ir.Stage) -> ir.Store | None:
+    """The stage's only store, if a point runs it once at most."""
+    store, *others = stores(stage)
+    loops = (s for s in ir.walk(stage.body) if isinstance(s, ir.For | ir.Loop))
+    return None if others or stores(*loops) else store
+
+
 def checked(*statements: ir.Statement) -> list[ir.Expr]:
     """What holds once these statements have run without failing."""
     return [s.condition for s in statements if isinstance(s, ir.Check)]

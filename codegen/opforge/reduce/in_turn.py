@@ -15,7 +15,7 @@ from dataclasses import replace
 from itertools import dropwhile
 
 from opforge import ir
-from opforge.analysis.accesses import loaded_buffers, stores
+from opforge.analysis.accesses import loaded_buffers, lone_store, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.vector_axes import stride
 from opforge.ir import builtins
@@ -89,10 +89,10 @@ def _rows_and_terms(stage: ir.Stage) -> tuple[list[ir.Range], list[ir.Range]]:
 def _ordered(stage: ir.Stage) -> ir.Stage | None:
     """None unless a point has one plain store or one float term, at most."""
     stage = clone_stage(stage)
-    (store, *others), (rows, terms) = stores(stage), _rows_and_terms(stage)
-    loops = (s for s in ir.walk(stage.body) if isinstance(s, ir.For | ir.Loop))
-    if others or stores(*loops) or store.buffer.root in loaded_buffers(stage):
+    store = lone_store(stage)
+    if not store or store.buffer.root in loaded_buffers(stage):
         return None
+    rows, terms = _rows_and_terms(stage)
     is_sum = store.combine is builtins.ADD and store.buffer.type.is_float
     if (
         not terms

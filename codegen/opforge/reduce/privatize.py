@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import has_loop, stores
+from opforge.analysis.accesses import has_loop, lone_store, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.ir.builtins import NOT_EQUAL
 from opforge.ir.intrinsics import BIN_CHUNKS, ROW_BIN_CHUNKS
@@ -33,9 +33,8 @@ _WIDE_ROW = 16
 
 def privatize_on_gpu(host: ir.Builder, stage: ir.Stage) -> Shortcut | None:
     """For a stage that has points. It applies if each has at most one term."""
-    store, *others = stores(stage)
-    loops = (s for s in ir.walk(stage.body) if isinstance(s, ir.For | ir.Loop))
-    if others or stores(*loops) or not store.combine:
+    store = lone_store(stage)
+    if not store or not store.combine:
         return None
     buffer, has_rows = store.buffer, _stays_in_rows(stage, store)
     few = f"{buffer.name}, or a row of it," if has_rows else buffer.name
