@@ -39,7 +39,7 @@ def apply_in_turn(host: ir.Builder, stage: ir.Stage) -> Shortcut | None:
     [store] = stores(stage)
     remark(
         f"where the terms of {store.buffer.name} are few, or fall into many rows, "
-        "a block applies each row's in order instead"
+        "a block applies each row's in order instead, slowly if many share an element"
     )
     rows, terms = _rows_and_terms(stage)
     inner = list(dropwhile(rows.__contains__, ir.ranges(stage)))
@@ -66,7 +66,7 @@ def scatter_winners(stage: ir.Stage) -> Shortcut | None:
     [store] = stores(pinned)
     remark(
         f"where a row of {store.buffer.name} is dense and has few windows, "
-        "a block adds their terms in order instead",
+        "a block adds their terms in order instead, slowly if many share an element",
         target=Target.CUDA,
     )
     terms = ir.product(axis.stop for axis in _rows_and_terms(pinned)[1])
