@@ -45,8 +45,9 @@ def choose_schedule(
 ) -> ir.Schedule:
     """`free_layouts` names the tensors that may well be channels-last.
 
-    Only a schedule with barriers depends on the target. A GPU gives its rows to teams
-    whatever their strides, and a CPU judges them by the densest tensor that they walk.
+    Two kinds of schedule depend on the target. With barriers, a GPU gives its rows to
+    teams whatever their strides, and a CPU judges them by the densest tensor that they
+    walk. With no tensor to guide it, a CPU's lanes follow the stage's tape.
     """
     traffic = _Traffic(stage)
     guides = traffic.guides()
